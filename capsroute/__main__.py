@@ -1,0 +1,18 @@
+"""`python -m capsroute`: each back end, what it runs on, and why one is missing."""
+
+import torch
+
+from capsroute.backends import FUSED, NO_CUDA
+
+
+def main() -> None:
+    print(f"{'reference':10} available  PyTorch {torch.__version__}, any device")
+    for name, backend in FUSED.items():
+        missing = backend.missing()
+        state = f"missing    {missing}" if missing else f"available  {backend.describe()}"
+        print(f"{name:10} {state}")
+    print(f"{'cuda':10} missing    {NO_CUDA}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+new_tape=None

@@ -1,0 +1,90 @@
+"""Algorithm 1 of Lin et al. 2020, line by line. Every back end is tested against it.
+
+Axes: b sample, t token, i input capsule, j output capsule; u, v and m are the features of a
+capsule, a vote and a context vector.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from capsroute.options import Options, Weights
+
+
+class Trace(NamedTuple):
+    """What each iteration aggregated with, as [iterations, B, T, J, N]; 0 at masked capsules."""
+
+    c: Tensor
+    rho: Tensor
+
+
+def centre(x: Tensor) -> Tensor:
+    # Measured from its first feature, a constant vector is exactly 0, however large it is.
+    x = x - x[..., :1].detach()
+    return x - x.mean(-1, keepdim=True)
+
+
+def inverse_norm(centred: Tensor, eps: float) -> Tensor:
+    """1 / sqrt(x' . x' + eps) for each vector, and 0 without a gradient for a constant one."""
+    squares = centred.square().sum(-1, keepdim=True)
+    is_constant = squares <= eps
+    return (squares.masked_fill(is_constant, 1) + eps).rsqrt().masked_fill(is_constant, 0)
+
+
+def standardise(x: Tensor, eps: float) -> Tensor:
+    """pearson(x, y) is the dot product of standardise(x) and standardise(y)."""
+    centred = centre(x)
+    return centred * inverse_norm(centred, eps)
+
+
+def softmax_over_present(logits: Tensor, present: Tensor, over: str) -> Tensor:
+    """The softmax of [B, T, J, N] logits over "inputs" or "outputs", and 0 where absent."""
+    if over == "outputs":
+        return logits.softmax(-2) * present
+    return logits.masked_fill(~present, torch.finfo(logits.dtype).min).softmax(-1) * present
+
+
+def alpha_and_beta(present: Tensor, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    n = present.sum(-1, keepdim=True).clamp(min=1).to(torch.promote_types(dtype, torch.float32))
+    return (n**-options.alpha_power).to(dtype), (n**-options.beta_power).to(dtype)
+
+
+def algorithm_1(
+    context: Tensor,
+    capsules: Tensor,
+    weights: Weights,
+    mask: Tensor | None,
+    options: Options,
+    keep: Tensor | None = None,
+) -> tuple[Tensor, Trace]:
+    """Returns m as [B, T, J, Dm], in the inputs' dtype. `keep` is each iteration's dropout mask."""
+    W, W_m, W_v, query_bias, gate_bias = weights
+    if mask is None:
+        mask = capsules.new_ones(capsules.shape[:2], dtype=torch.bool)
+    present = mask[:, None, None, :]
+    u = capsules.masked_fill(~mask[..., None], 0)
+    alpha, beta = alpha_and_beta(present, options, u.dtype)
+    gamma = options.gamma(W.shape[-2])
+
+    def correlation(m: Tensor) -> Tensor:
+        query = standardise(linear(m, W_m, query_bias), options.eps)
+        return torch.einsum("biu,btju->btji", standardise(u, options.eps), query).tanh()
+
+    m = context[:, :, None].expand(-1, -1, W.shape[-3], -1)
+    vote = torch.einsum("ijvu,biu->bijv" if W.dim() == 4 else "jvu,biu->bijv", W, u)
+    rho = correlation(m)
+    b = torch.zeros_like(rho)
+    couplings, correlations = [], []
+    for iteration in range(options.iterations):
+        c = softmax_over_present(b, present, options.softmax_over)
+        couplings.append(c)
+        correlations.append(rho)
+        v = torch.einsum("btji,bijv->btjv", alpha * c + beta * rho, vote)
+        m = m * linear(v, W_v, gate_bias)
+        if keep is not None:
+            m = m * keep[iteration] * options.keep_scale
+        rho = correlation(m)
+        b = b + gamma * rho * torch.einsum("bijv,btjv->btji", vote, v)
+    return m, Trace(torch.stack(couplings), torch.stack(correlations))

@@ -1,0 +1,151 @@
+"""The public function: check, cast, prepare, draw the dropout mask, and call a back end."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from capsroute import reference
+from capsroute.backends import FUSED, choose
+from capsroute.definition import Trace, algorithm_1
+from capsroute.ops import forward_op, without_autocast
+from capsroute.options import Options, Weights, check_call
+from capsroute.prepare import PreparedCapsules, capsule_statistics, fold
+
+
+def context_routing(
+    context: Tensor,
+    capsules: Tensor,
+    vote_weight: Tensor,
+    query_weight: Tensor,
+    gate_weight: Tensor,
+    query_bias: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    iterations: int = 3,
+    softmax_over: str = "inputs",
+    scale: str = "mean",
+    dropout_p: float = 0.0,
+    eps: float = 1e-6,
+    backend: str = "auto",
+) -> Tensor:
+    """Routes each sample's capsules under the guidance of each of its context vectors.
+
+    This is Algorithm 1 of Lin et al. 2020; `capsroute/definition.py` has it line by line.
+
+    Args:
+        context: [B, T, Dm].
+        capsules: [B, N, Du].
+        vote_weight: [J, Dv, Du], or on the reference back end [N, J, Dv, Du], one matrix a pair.
+        query_weight: [Du, Dm], W_m.
+        gate_weight: [Dm, Dv], W_v.
+        query_bias: [Du]; None is 0.
+        gate_bias: [Dm]; None is 0.
+        mask: [B, N] bool, True where the capsule is present.
+        iterations: how often the context is gated.
+        softmax_over: "inputs" or "outputs".
+        scale: "mean", "sqrt" or "none"; how the sum over capsules is kept from growing.
+        dropout_p: the share of the result that is dropped, over all iterations together.
+        eps: a vector whose centred sum of squares is at most this correlates with nothing.
+        backend: "auto", "reference", "cpu", "triton" or "cuda". A named one runs or raises.
+
+    Returns:
+        [B, T, J, Dm], in the context's dtype or autocast's.
+    """
+    options = Options(iterations, softmax_over, scale, dropout_p, eps, backend)
+    weights = Weights(vote_weight, query_weight, gate_weight, query_bias, gate_bias)
+    dtype = check_call(context, capsules, weights, mask)
+    if vote_weight.dim() == 3:
+        return route(context, prepare(capsules, weights, mask, options, dtype), options)
+    if backend not in ("auto", "reference"):
+        raise ValueError(
+            f'backend="{backend}" takes a vote_weight of shape [J, Dv, Du], got '
+            f'{list(vote_weight.shape)}; one matrix a pair needs backend="reference"'
+        )
+    keep = draw_dropout(context, vote_weight.shape[1], options)
+    return run_definition(context, capsules, weights, mask, options, keep)[0].to(dtype)
+
+
+def prepare(
+    capsules: Tensor,
+    weights: Weights,
+    mask: Tensor | None,
+    options: Options,
+    dtype: torch.dtype,
+    for_reuse: bool = False,
+) -> PreparedCapsules:
+    """Chooses the back end and readies its inputs. For one use, a kernel takes the norms itself."""
+    outputs, width = weights.vote_weight.shape[0], max(weights.query_weight.shape)
+    # operator.index has torch.compile specialise on these sizes, so that the choice is a constant.
+    sizes = operator.index(width), operator.index(outputs), operator.index(options.iterations)
+    backend = choose(options.backend, capsules.device, dtype, *sizes)
+    with without_autocast(capsules.device):
+        statistics = None
+        if backend == "reference":
+            capsules = capsules.to(torch.promote_types(dtype, torch.float32))
+            if mask is not None:
+                capsules = capsules.masked_fill(~mask[..., None], 0)
+            statistics = capsule_statistics(capsules, options.eps)
+        else:
+            capsules = capsules.to(FUSED[backend].compute_dtype(dtype))
+            if for_reuse:
+                capsules = capsules.contiguous()
+                statistics = capsule_statistics(capsules.detach(), options.eps)
+        folded = fold(weights.to(capsules.dtype), options)
+    return PreparedCapsules(backend, dtype, folded, capsules, mask, statistics)
+
+
+def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tensor:
+    capsules, weights, mask = prepared._capsules, prepared._weights, prepared._mask
+    statistics = prepared._statistics
+    context = context.to(capsules.dtype)
+    keep = draw_dropout(context, weights.gate_weight.shape[0], options)
+    if prepared.backend == "reference":
+        assert statistics is not None
+        with without_autocast(context.device):
+            m = reference.route(context, capsules, weights, mask, statistics, keep, options)
+        return m.to(prepared._dtype)
+
+    tensors = (context, capsules, *weights)
+    with_tape = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    m, _ = forward_op(
+        *tensors,
+        mask,
+        statistics,
+        keep,
+        options.iterations,
+        options.softmax_over == "outputs",
+        options.alpha_power,
+        options.beta_power,
+        options.keep_scale,
+        options.eps,
+        prepared.backend,
+        with_tape,
+    )
+    return m.to(prepared._dtype)
+
+
+def run_definition(
+    context: Tensor,
+    capsules: Tensor,
+    weights: Weights,
+    mask: Tensor | None,
+    options: Options,
+    keep: Tensor | None = None,
+) -> tuple[Tensor, Trace]:
+    """The line-by-line algorithm, in at least float32."""
+    dtype = torch.promote_types(context.dtype, torch.float32)
+    with without_autocast(context.device):
+        return algorithm_1(
+            context.to(dtype), capsules.to(dtype), weights.to(dtype), mask, options, keep
+        )
+
+
+def draw_dropout(context: Tensor, outputs: int, options: Options) -> Tensor | None:
+    """[iterations, B, T, J, Dm], True for the survivors. Drawn here, it suits every back end."""
+    if options.dropout_p == 0:
+        return None
+    B, T, Dm = context.shape
+    shape = (options.iterations, B, T, outputs, Dm)
+    return torch.rand(shape, dtype=torch.float32, device=context.device) < options.keep_p

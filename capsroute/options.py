@@ -1,0 +1,166 @@
+"""The operator's options, and the check of every argument."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+BACKEND_NAMES = ("auto", "reference", "cpu", "triton", "cuda")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+BETA_POWERS = {"mean": 1.0, "sqrt": 0.5, "none": 0.0}
+
+
+class Weights(NamedTuple):
+    vote_weight: Tensor  # [J, Dv, Du], or [N, J, Dv, Du]
+    query_weight: Tensor  # [Du, Dm]
+    gate_weight: Tensor  # [Dm, Dv]
+    query_bias: Tensor | None = None  # [Du]
+    gate_bias: Tensor | None = None  # [Dm]
+
+    def to(self, dtype: torch.dtype) -> "Weights":
+        cast: list[Any] = [None if weight is None else weight.to(dtype) for weight in self]
+        return Weights(*cast)
+
+
+@dataclass(frozen=True)
+class Options:
+    iterations: int = 3
+    softmax_over: str = "inputs"
+    scale: str = "mean"
+    dropout_p: float = 0.0
+    eps: float = 1e-6
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_count("iterations", self.iterations)
+        check_choice("softmax_over", self.softmax_over, ("inputs", "outputs"))
+        check_choice("scale", self.scale, tuple(BETA_POWERS))
+        check_number("dropout_p", self.dropout_p, most=1.0)
+        check_number("eps", self.eps, most=1e30)
+        check_choice("backend", self.backend, BACKEND_NAMES)
+
+    @property
+    def alpha_power(self) -> float:
+        """alpha = n^-alpha_power"""
+        return 1.0 if self.softmax_over == "outputs" and self.scale != "none" else 0.0
+
+    @property
+    def beta_power(self) -> float:
+        """beta = n^-beta_power"""
+        return BETA_POWERS[self.scale]
+
+    def gamma(self, vote_width: int) -> float:
+        return 1.0 if self.scale == "none" else vote_width**-0.5
+
+    @property
+    def keep_p(self) -> float:
+        """The share of m that survives one iteration's dropout."""
+        return (1.0 - self.dropout_p) ** (1.0 / self.iterations)
+
+    @property
+    def keep_scale(self) -> float:
+        return 1.0 / self.keep_p if self.dropout_p < 1 else 0.0
+
+
+def check_count(name: str, value: Any) -> None:
+    if not isinstance(value, int | torch.SymInt | Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+
+
+def check_number(name: str, value: Any, most: float) -> None:
+    if not isinstance(value, float | Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 <= float(value) <= most:
+        raise ValueError(f"{name} must be between 0 and {most:g}, got {value}")
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_shape(name: str, tensor: Any, axes: tuple[str, ...], **known: int) -> None:
+    """Checks that `tensor` has the named axes, and that those in `known` have that size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
+    fits = tensor.dim() == len(axes)
+    for axis, size in zip(axes, tensor.shape, strict=False):
+        fits = fits and (axis not in known or size == known[axis])
+    if not fits:
+        wanted = ", ".join(f"{axis}={known[axis]}" if axis in known else axis for axis in axes)
+        raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
+
+
+def check_device(name: str, tensor: Tensor, other: str, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, like {other}, got {tensor.device}")
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def result_dtype(name: str, tensor: Tensor) -> torch.dtype:
+    """The dtype that `tensor` counts as: its own, or autocast's."""
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, got {tensor.dtype}")
+    if tensor.dtype != torch.float64 and is_autocasting(tensor.device):
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
+def check_like(
+    name: str, tensor: Tensor, other: str, dtype: torch.dtype, device: torch.device
+) -> None:
+    check_device(name, tensor, other, device)
+    if tensor.dtype != dtype and result_dtype(name, tensor) != dtype:
+        raise TypeError(f"{name} must be {dtype}, like {other}, got {tensor.dtype}")
+
+
+def check_mask(mask: Any, capsules: Tensor) -> None:
+    if mask is None:
+        return
+    check_shape("mask", mask, ("B", "N"), B=capsules.shape[0], N=capsules.shape[1])
+    check_device("mask", mask, "capsules", capsules.device)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask must be torch.bool, True where present, got {mask.dtype}")
+
+
+def check_call(context: Any, capsules: Any, weights: Weights, mask: Any) -> torch.dtype:
+    """Checks the tensors of `context_routing`, and returns the result's dtype."""
+    check_shape("context", context, ("B", "T", "Dm"))
+    check_shape("capsules", capsules, ("B", "N", "Du"), B=context.shape[0])
+    dtype = result_dtype("context", context)
+    check_like("capsules", capsules, "context", dtype, context.device)
+    check_mask(mask, capsules)
+
+    sizes = {"Dm": context.shape[2], "N": capsules.shape[1], "Du": capsules.shape[2]}
+    vote_weight = weights.vote_weight
+    per_pair = isinstance(vote_weight, Tensor) and vote_weight.dim() == 4
+    vote_axes = ("N", "J", "Dv", "Du") if per_pair else ("J", "Dv", "Du")
+    check_shape("vote_weight", vote_weight, vote_axes, **sizes)
+    sizes["Dv"] = vote_weight.shape[-2]
+    check_shape("query_weight", weights.query_weight, ("Du", "Dm"), **sizes)
+    check_shape("gate_weight", weights.gate_weight, ("Dm", "Dv"), **sizes)
+    if weights.query_bias is not None:
+        check_shape("query_bias", weights.query_bias, ("Du",), **sizes)
+    if weights.gate_bias is not None:
+        check_shape("gate_bias", weights.gate_bias, ("Dm",), **sizes)
+    for name, weight in zip(Weights._fields, weights, strict=True):
+        if weight is not None:
+            check_like(name, weight, "context", dtype, context.device)
+
+    for name, tensor, axes in (
+        ("context", context, 1),
+        ("capsules", capsules, 1),
+        ("vote_weight", vote_weight, 3),
+    ):
+        if any(size == 0 for size in tensor.shape[-axes:]):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; only B, T and N may be 0")
+    return dtype

@@ -1,0 +1,73 @@
+"""The algebra that all back ends share: what depends on the picture and the weights alone.
+
+With U the capsules and w = alpha c + beta rho, the votes need never be formed:
+
+    s = w U        gate = (W_v W_j) s + gate_bias        agreement = U (gamma W_j^T W_j s)
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsroute.definition import centre, inverse_norm
+from capsroute.options import Options, Weights
+
+
+class FoldedWeights(NamedTuple):
+    query_weight: Tensor  # [Du, Dm]     W_m
+    query_bias: Tensor  # [Du]
+    gate_weight: Tensor  # [J, Dm, Du]  W_v W_j
+    gate_bias: Tensor  # [Dm]
+    gram_weight: Tensor  # [J, Du, Du]  gamma W_j^T W_j
+
+
+def fold(weights: Weights, options: Options) -> FoldedWeights:
+    W, W_m, W_v, query_bias, gate_bias = weights
+    return FoldedWeights(
+        query_weight=W_m,
+        query_bias=W_m.new_zeros(W_m.shape[0]) if query_bias is None else query_bias,
+        gate_weight=torch.bmm(W_v.expand(W.shape[0], -1, -1), W),
+        gate_bias=W_v.new_zeros(W_v.shape[0]) if gate_bias is None else gate_bias,
+        gram_weight=torch.bmm(W.transpose(1, 2), W * options.gamma(W.shape[1])),
+    )
+
+
+def capsule_statistics(capsules: Tensor, eps: float) -> Tensor:
+    """[B, N, 2]: each capsule's mean and the inverse norm of its centred features."""
+    u = capsules.to(torch.promote_types(capsules.dtype, torch.float32))
+    return torch.cat([u.mean(-1, keepdim=True), inverse_norm(centre(u), eps)], dim=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedCapsules:
+    """Pictures ready for routing, from `ContextRouting.prepare`.
+
+    `prepared[rows]` keeps some of the pictures, `len(prepared)` counts them, and
+    `prepared.backend` names the back end that will route them. The other fields are private.
+    """
+
+    backend: str
+    _dtype: torch.dtype  # of the result; the tensors are in the dtype that the back end computes in
+    _weights: FoldedWeights
+    _capsules: Tensor
+    _mask: Tensor | None
+    _statistics: Tensor | None  # None leaves them to the kernel
+
+    def __len__(self) -> int:
+        return self._capsules.shape[0]
+
+    def __getitem__(self, rows: Tensor | slice | list[int] | int) -> "PreparedCapsules":
+        if isinstance(rows, tuple) or (isinstance(rows, Tensor) and rows.dim() > 1):
+            raise TypeError("rows must index the pictures alone: a slice, list or 1-D tensor")
+        if isinstance(rows, Tensor):
+            rows = rows.reshape(-1)
+        elif not isinstance(rows, slice | list):
+            rows = [rows]
+        return replace(
+            self,
+            _capsules=self._capsules[rows],
+            _mask=None if self._mask is None else self._mask[rows],
+            _statistics=None if self._statistics is None else self._statistics[rows],
+        )

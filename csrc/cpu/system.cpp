@@ -1,0 +1,59 @@
+// Threads, the floating-point mode and paging.
+#include "kernels.h"
+
+#ifndef _OPENMP
+#include <thread>
+#include <vector>
+#endif
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace capsroute {
+namespace {
+
+// A sharp softmax makes denormals, which x86 handles very slowly.
+struct FlushDenormals {
+#ifdef __SSE__
+  static constexpr unsigned kFlushToZero = 0x8000, kDenormalsAreZero = 0x0040;
+  const unsigned before = _mm_getcsr();
+  FlushDenormals() { _mm_setcsr(before | kFlushToZero | kDenormalsAreZero); }
+  ~FlushDenormals() { _mm_setcsr(before); }
+#endif
+};
+
+}  // namespace
+
+void run_workers(int workers, [[maybe_unused]] int threads, void (*job)(const void*, int),
+                 const void* state) {
+  const auto work = [=](int worker) {
+    [[maybe_unused]] const FlushDenormals mode;
+    job(state, worker);
+  };
+  if (workers == 1) return work(0);
+#ifdef _OPENMP
+  // The team keeps PyTorch's size: a smaller one would end threads that it then starts again.
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int worker = 0; worker < workers; worker++) work(worker);
+#else
+  std::vector<std::thread> team;
+  for (int worker = 1; worker < workers; worker++) team.emplace_back(work, worker);
+  work(0);
+  for (std::thread& thread : team) thread.join();
+#endif
+}
+
+void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto address = reinterpret_cast<std::uintptr_t>(start);
+  const std::uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const std::uintptr_t last = (address + bytes) / kHugePage * kHugePage;
+  if (start && first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace capsroute

@@ -1,0 +1,127 @@
+// A vector of CAPSROUTE_LANES floats, and the functions of it that routing needs.
+#pragma once
+
+#include <utility>
+
+#include "../problem.h"
+
+#define CAPSROUTE_INLINE inline __attribute__((always_inline))
+#define CAPSROUTE_UNROLL _Pragma("GCC unroll 16")
+
+namespace capsroute::CAPSROUTE_ISA {
+
+constexpr int kLanes = CAPSROUTE_LANES;
+#if CAPSROUTE_LANES == 16 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+constexpr float kInfinity = __builtin_inff();
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t IntVec __attribute__((vector_size(4 * kLanes)));
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef float Quad __attribute__((vector_size(16), aligned(4)));
+
+template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+CAPSROUTE_INLINE Vec load(const float* p) { return *reinterpret_cast<const UnalignedVec*>(p); }
+CAPSROUTE_INLINE void store(float* p, Vec x) { *reinterpret_cast<UnalignedVec*>(p) = x; }
+CAPSROUTE_INLINE Vec splat(float x) { return x - Vec{}; }
+
+CAPSROUTE_INLINE Vec select(IntVec condition, Vec a, Vec b) {
+  return Vec((condition & IntVec(a)) | (~condition & IntVec(b)));
+}
+
+CAPSROUTE_INLINE Vec max(Vec a, Vec b) { return select(a < b, b, a); }
+
+// Lane i of the result is lane Pattern::source(i) of a followed by b.
+template <class Pattern, int... lane>
+CAPSROUTE_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::source(lane)...);
+#else
+  return __builtin_shuffle(a, b, IntVec{Pattern::source(lane)...});
+#endif
+}
+
+template <class Pattern> CAPSROUTE_INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int distance> struct Exchange {
+  static constexpr int source(int lane) { return (lane ^ distance) % kLanes; }
+};
+
+// In each group of four lanes: two of a's, then the same two of b's.
+template <int parity> struct Alternate {
+  static constexpr int source(int lane) {
+    return lane / 4 * 4 + lane % 2 * 2 + parity + (lane % 4 < 2 ? 0 : kLanes);
+  }
+};
+
+CAPSROUTE_INLINE Vec add_pairs(Vec a, Vec b) {
+  return shuffle<Alternate<0>>(a, b) + shuffle<Alternate<1>>(a, b);
+}
+
+// Adds up the lanes that are a multiple of `distance` apart.
+template <int distance> CAPSROUTE_INLINE Vec fold_lanes(Vec x) {
+  if constexpr (distance >= kLanes) return x;
+  else return fold_lanes<2 * distance>(x + shuffle<Exchange<distance>>(x, x));
+}
+
+CAPSROUTE_INLINE float sum_lanes(Vec x) { return fold_lanes<1>(x)[0]; }
+
+// The sums of four vectors' lanes, side by side.
+CAPSROUTE_INLINE Quad sum_lanes(const Vec (&x)[4]) {
+  const Vec sums = fold_lanes<4>(add_pairs(add_pairs(x[0], x[1]), add_pairs(x[2], x[3])));
+  return Quad{sums[0], sums[1], sums[2], sums[3]};
+}
+
+template <int distance = 1> CAPSROUTE_INLINE float max_lanes(Vec x) {
+  if constexpr (distance >= kLanes) return x[0];
+  else return max_lanes<2 * distance>(max(x, shuffle<Exchange<distance>>(x, x)));
+}
+
+// exp(x) for x <= 0, as 2^k exp(r) with |r| <= ln(2) / 2 and exp(r) by its Taylor series.
+CAPSROUTE_INLINE Vec exp_nonpositive(Vec x) {
+  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: a sum with it has no bits for a fraction
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const Vec shifted = x * kLog2E + kRounder;
+  const Vec k = shifted - kRounder;
+  const Vec r = x - k * kLn2High - k * kLn2Low;
+  Vec series = r * (1.f / 5040) + 1.f / 720;
+  series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
+  series = (series * r + 1.f) * r + 1.f;
+  const Vec two_to_k = Vec((((IntVec(shifted) & 0xff) + 127) & 0xff) << 23);
+  return select(x < -87.f, Vec{}, series * two_to_k);
+}
+
+// tanh(x) for a correlation: on [-1, 1] this Pade approximant is within 5e-8.
+CAPSROUTE_INLINE Vec tanh_of_correlation(Vec x) {
+  const Vec square = x * x;
+  return x * ((square + 105.f) * square + 945.f) / ((square * 15.f + 420.f) * square + 945.f);
+}
+
+inline void fill(float* x, Index count, float value) {
+  for (Index i = 0; i < count; i++) x[i] = value;
+}
+
+inline void copy(float* to, const float* from, Index count) {
+  for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i));
+}
+
+inline void add(float* to, const float* from, Index count) {
+  for (Index i = 0; i < count; i += kLanes) store(to + i, load(to + i) + load(from + i));
+}
+
+inline float dot(const float* a, const float* b, Index count) {
+  Vec total{};
+  for (Index i = 0; i < count; i += kLanes) total += load(a + i) * load(b + i);
+  return sum_lanes(total);
+}
+
+}  // namespace capsroute::CAPSROUTE_ISA

@@ -1,0 +1,198 @@
+"""The Transformer, and DCCN (Lin et al. 2020), which reads the picture in its last layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from mmt_models.data.batches import Batch
+from mmt_models.data.text import PAD, START
+from mmt_models.errors import UserError
+from mmt_models.models.base import DataShape, Losses, Memory, Model, State, System, register
+from mmt_models.models.layers import Attention, Dropout, Residual, SmoothedLoss, positions
+from mmt_models.models.readers import PictureReader, RoutingSettings, View
+from mmt_models.settings import Settings, SubwordSettings, number, section
+
+CPU_LOGITS_AT_ONCE = 1 << 21  # So that they stay in the cache.
+
+
+@dataclass(frozen=True)
+class TransformerSettings:
+    layers: int = number(4, least=1)
+    width: int = number(128, least=2)
+    feedforward: int = number(256, least=1)
+    heads: int = number(4, least=1)
+    prenorm: bool = True
+    tie_embeddings: bool = True  # The source's too, if the vocabulary is joint.
+    dropout: float = number(0.1, least=0, below=1)
+    label_smoothing: float = number(0.1, least=0, below=1)
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise UserError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+
+
+class SourceMemory(NamedTuple):
+    remembered: list[Tensor]  # each decoder layer's keys and values of the source
+    mask: Tensor  # [B, S], True at real tokens
+    views: dict[str, View]
+
+    def keep(self, sentences: Tensor) -> "SourceMemory":
+        return SourceMemory(
+            [layer[sentences] for layer in self.remembered],
+            self.mask[sentences],
+            {kind: view.keep(sentences) for kind, view in self.views.items()},
+        )
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, settings: TransformerSettings) -> None:
+        super().__init__()
+        width, inner = settings.width, settings.feedforward
+        self.self_attention = Attention(width, settings.heads)
+        self.around_self = Residual(width, settings.dropout, settings.prenorm)
+        self.feedforward = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width))
+        self.around_feedforward = Residual(width, settings.dropout, settings.prenorm)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        y = self.around_self.enter(x)
+        context = self.self_attention.context(y, self.self_attention.remember(y), mask)
+        x = self.around_self.leave(x, self.self_attention.output(context))
+        return self.around_feedforward.leave(x, self.feedforward(self.around_feedforward.enter(x)))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, settings: TransformerSettings) -> None:
+        super().__init__()
+        width, inner = settings.width, settings.feedforward
+        self.self_attention = Attention(width, settings.heads)
+        self.around_self = Residual(width, settings.dropout, settings.prenorm)
+        self.source_attention = Attention(width, settings.heads)
+        self.around_source = Residual(width, settings.dropout, settings.prenorm)
+        self.feedforward = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width))
+        self.around_feedforward = Residual(width, settings.dropout, settings.prenorm)
+
+    def forward(
+        self,
+        x: Tensor,
+        source: Tensor,
+        mask: Tensor,
+        past: Tensor | None,
+        finish_context: Callable[[Tensor], Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """x is [B, T, width] in training, and [B beams, 1, width] after the keys in `past`."""
+        y = self.around_self.enter(x)
+        remembered = self.self_attention.remember(y)
+        if past is not None:
+            remembered = torch.cat([past, remembered], dim=1)
+        context = self.self_attention.context(y, remembered, causal=past is None)
+        x = self.around_self.leave(x, self.self_attention.output(context))
+
+        # A sentence's beams go on the T axis, so its source and picture are never repeated.
+        y = self.around_source.enter(x).reshape(len(source), -1, x.shape[-1])
+        change = finish_context(self.source_attention.context(y, source, mask))
+        x = self.around_source.leave(x, change.view(x.shape))
+        x = self.around_feedforward.leave(x, self.feedforward(self.around_feedforward.enter(x)))
+        return x, remembered
+
+
+class Transformer(Model):
+    def __init__(self, all_settings: Settings, data: DataShape) -> None:
+        super().__init__()
+        settings = self.settings = section(TransformerSettings, all_settings)
+        width, is_tied = settings.width, settings.tie_embeddings
+
+        def table(size: int) -> nn.Parameter:
+            return nn.Parameter(torch.randn(size, width) * width**-0.5)
+
+        is_shared = is_tied and section(SubwordSettings, all_settings).joint_vocabulary
+        self.target_embeddings = table(data.target_vocabulary)
+        self.own_source_embeddings = None if is_shared else table(data.source_vocabulary)
+        self.own_output_embeddings = None if is_tied else table(data.target_vocabulary)
+        self.dropout = Dropout(settings.dropout)
+        self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.layers))
+        self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.layers))
+        self.encoder_norm = nn.LayerNorm(width) if settings.prenorm else nn.Identity()
+        self.decoder_norm = nn.LayerNorm(width) if settings.prenorm else nn.Identity()
+        routing = section(RoutingSettings, all_settings)
+        self.picture = PictureReader(data, width, routing) if data.features else None
+
+    def forward(self, batch: Batch) -> Losses:
+        previous = torch.cat([torch.full_like(batch.target[:, :1], START), batch.target[:, :-1]], 1)
+        states, _ = self.decode(previous, self.encode(batch, reuse=False), state=None)
+        is_real = batch.target != PAD
+        states, target = states[is_real], batch.target[is_real]
+        rows = len(states) if states.is_cuda else -(-CPU_LOGITS_AT_ONCE // len(self.target_embeddings))
+        parts = [
+            SmoothedLoss.apply(self.logits(some), wanted, self.settings.label_smoothing)
+            for some, wanted in zip(states.split(rows), target.split(rows), strict=True)
+        ]
+        loss, nll = (
+            values.new_zeros(is_real.shape).masked_scatter(is_real, values).sum(1)
+            for values in map(torch.cat, zip(*parts, strict=True))
+        )
+        return Losses(loss, {"nll": nll}, is_real.sum(1))
+
+    def start(self, batch: Batch, beams: int) -> tuple[Memory, State]:
+        memory = self.encode(batch, reuse=True)
+        shape = len(batch.source) * beams, 0, 2 * self.settings.width
+        return memory, [layer.new_empty(shape) for layer in memory.remembered]
+
+    def step(self, tokens: Tensor, memory: Memory, state: State) -> tuple[Tensor, State]:
+        assert isinstance(memory, SourceMemory)
+        states, state = self.decode(tokens.reshape(-1, 1), memory, state)
+        return self.logits(states).float().log_softmax(-1).view(*tokens.shape, -1), state
+
+    def encode(self, batch: Batch, reuse: bool) -> SourceMemory:
+        table = self.own_source_embeddings
+        table = self.target_embeddings if table is None else table
+        x, mask = self.embed(batch.source, table, first_position=0), batch.source != PAD
+        for layer in self.encoder:
+            x = layer(x, mask)
+        x = self.encoder_norm(x)
+        views = self.picture.look(batch.features, len(x), table, reuse) if self.picture else {}
+        return SourceMemory([a.remember(x) for a in self.source_attentions()], mask, views)
+
+    def decode(
+        self, tokens: Tensor, memory: SourceMemory, state: State | None
+    ) -> tuple[Tensor, State]:
+        x = self.embed(tokens, self.target_embeddings, state[0].shape[1] if state else 0)
+        finishes: list[Callable[[Tensor], Tensor]] = [a.output for a in self.source_attentions()]
+        if self.picture:
+            finishes[-1] = partial(self.read_picture, memory.views, finishes[-1])
+        new_state = []
+        for i, layer in enumerate(self.decoder):
+            past = state[i] if state else None
+            x, remembered = layer(x, memory.remembered[i], memory.mask, past, finishes[i])
+            new_state.append(remembered)
+        return self.decoder_norm(x), new_state
+
+    def read_picture(
+        self, views: dict[str, View], project: Callable[[Tensor], Tensor], context: Tensor
+    ) -> Tensor:
+        assert self.picture
+        if self.picture.placement == "context":
+            return project(self.picture(context, views))
+        return self.picture(project(context), views)
+
+    def source_attentions(self) -> list[Attention]:
+        return [layer.source_attention for layer in self.decoder]  # type: ignore[misc]
+
+    def embed(self, tokens: Tensor, table: Tensor, first_position: int) -> Tensor:
+        x = nn.functional.embedding(tokens, table) * self.settings.width**0.5
+        return self.dropout(x + positions(first_position, tokens.shape[1], x))
+
+    def logits(self, states: Tensor) -> Tensor:
+        table = self.own_output_embeddings
+        return linear(states, self.target_embeddings if table is None else table)
+
+
+_SECTIONS = (TransformerSettings, RoutingSettings)
+register(System("transformer", Transformer, _SECTIONS))
+register(System("dccn", Transformer, _SECTIONS, reads=("grid", "regions")))
+register(System("dccn-global", Transformer, _SECTIONS, reads=("grid",)))
+register(System("dccn-regional", Transformer, _SECTIONS, reads=("regions",)))
