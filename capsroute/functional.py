@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capsroute import reference
-from capsroute.backends import FUSED, choose
+from capsroute.backends import FUSED, choose, under_transform
 from capsroute.definition import Trace, algorithm_1
 from capsroute.ops import forward_op, without_autocast
 from capsroute.options import Options, Weights, check_call
@@ -79,7 +79,7 @@ def prepare(
     outputs, width = weights.vote_weight.shape[0], max(weights.query_weight.shape)
     # operator.index has torch.compile specialise on these sizes, so that the choice is a constant.
     sizes = operator.index(width), operator.index(outputs), operator.index(options.iterations)
-    backend = choose(options.backend, capsules.device, dtype, *sizes)
+    backend = choose(options.backend, capsules.device, dtype, *sizes, under_transform())
     with without_autocast(capsules.device):
         statistics = None
         if backend == "reference":

@@ -3,6 +3,7 @@
 import warnings
 
 import torch
+from torch.autograd import forward_ad
 
 from capsroute.backends.base import Backend
 from capsroute.backends.cpu import CpuBackend
@@ -28,6 +29,7 @@ def choose(
     width: int,
     outputs: int,
     iterations: int,
+    is_transformed: bool,
 ) -> str:
     """The back end for a call. B, T and N play no part, so a traced call suits any of them."""
     if requested == "reference":
@@ -37,10 +39,15 @@ def choose(
     excess = _excess(width, outputs, iterations)
     if requested != "auto":
         _insist_on(FUSED[requested], device, dtype, excess)
+        if is_transformed:
+            raise RuntimeError(
+                f'backend="{requested}" does not run under torch.func or forward-mode '
+                'differentiation; "reference" does'
+            )
         return requested
 
     native = next((b for b in FUSED.values() if b.device_type == device.type), None)
-    if native is None or dtype == torch.float64:
+    if native is None or dtype == torch.float64 or is_transformed:
         return "reference"
     if missing := native.missing(device):
         _warn_once(native.name, f'The "{native.name}" back end is missing. {missing}')
@@ -54,6 +61,11 @@ def choose(
 # torch.compile runs `choose` once while tracing, warning and all. This is the mark that
 # torch.compiler.assume_constant_result sets; calling that would import Dynamo, which takes seconds.
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def under_transform() -> bool:
+    """In torch.func or forward-mode AD, where a custom operator fails or drops the tangent."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _excess(width: int, outputs: int, iterations: int) -> tuple[str, str] | None:

@@ -51,28 +51,24 @@ class Features(NamedTuple):
 class FeatureStore:
     """A manifest and numbered shards. A shard counts only once the manifest lists it."""
 
-    def __init__(self, folder: Path) -> None:
-        manifest = read_manifest(folder / MANIFEST, FORMAT, "feature store", "mmt features")
+    def __init__(self, folder: Path, spec: FeatureSpec | None = None) -> None:
+        """With a `spec`, the store must match it, or else comes into being with the first `add`."""
         self.folder = folder
-        self.spec = FeatureSpec(**manifest["spec"])
         self._shards: list[dict[str, Any]] = []
         self._arrays: list[dict[str, np.ndarray]] = []
         self._places: dict[str, tuple[int, int]] = {}
-        for shard in manifest["shards"]:
-            self._open_shard(shard)
-
-    @classmethod
-    def open_or_create(cls, folder: Path, spec: FeatureSpec) -> "FeatureStore":
-        if is_vacant(folder):
-            with atomic(folder) as scratch:
-                write_manifest(scratch / MANIFEST, FORMAT, {"spec": asdict(spec), "shards": []})
-        store = cls(folder)
-        if store.spec != spec:
+        if spec and is_vacant(folder):
+            self.spec = spec
+            return
+        manifest = read_manifest(folder / MANIFEST, FORMAT, "feature store", "mmt features")
+        self.spec = FeatureSpec(**manifest["spec"])
+        if spec and spec != self.spec:
             raise UserError(
-                f"{folder} holds other features ({store.spec}) than these ({spec}). "
+                f"{folder} holds other features ({self.spec}) than these ({spec}). "
                 "Choose another folder."
             )
-        return store
+        for shard in manifest["shards"]:
+            self._open_shard(shard)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -83,12 +79,14 @@ class FeatureStore:
     def add(self, names: Sequence[str], values: np.ndarray, **extras: np.ndarray) -> None:
         """Appends one shard. `extras` are the pictures' `mask` and `boxes`, if they have any."""
         arrays = {"values": values, **extras}
+        if is_vacant(self.folder):
+            with atomic(self.folder) as scratch:
+                self._write_manifest(scratch)
         for part, array in arrays.items():
             with atomic(self._path(len(self._shards), part)) as scratch, scratch.open("wb") as file:
                 np.save(file, array)
         self._open_shard({"parts": list(arrays), "pictures": [picture_key(n) for n in names]})
-        content = {"spec": asdict(self.spec), "shards": self._shards}
-        write_manifest(self.folder / MANIFEST, FORMAT, content)
+        self._write_manifest(self.folder)
 
     def lookup(self, names: Sequence[str]) -> Features:
         """The features of the named pictures. An empty or unknown name has no row."""
@@ -102,6 +100,9 @@ class FeatureStore:
             for part in self._arrays[0]
         }
         return Features(rows, parts["values"], parts.get("mask"), parts.get("boxes"))
+
+    def _write_manifest(self, folder: Path) -> None:
+        write_manifest(folder / MANIFEST, FORMAT, {"spec": asdict(self.spec), "shards": self._shards})
 
     def _path(self, shard: int, part: str) -> Path:
         return self.folder / f"{shard:05}.{part}.npy"

@@ -55,7 +55,7 @@ def extract_grids(images: Path, out: Path, backbone: str, device: str | None) ->
     with find_pictures(images) as pictures:
         extractor = GridExtractor(backbone, find_device(device))
         log.info(f"Device: {extractor.device}.")
-        store = FeatureStore.open_or_create(out, extractor.spec)
+        store = FeatureStore(out, extractor.spec)
         wanted = [file for file in pictures.values() if file.name not in store]
         with tqdm(total=len(wanted), desc="features", unit="picture") as progress:
             for start in range(0, len(wanted), SHARD_PICTURES):

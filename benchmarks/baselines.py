@@ -1,0 +1,90 @@
+"""Routing in plain PyTorch, for J = 1 and the default options."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+ITERATIONS, EPS = 3, 1e-6
+
+
+def centre(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x - mean(x) in float32, and its inverse norm."""
+    x = x.float()
+    centred = x - x.mean(-1, keepdim=True)
+    squares = torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square()
+    return centred, (squares + EPS).rsqrt() * (squares > EPS)
+
+
+def prepare(U: Tensor, W: Tensor, W_v: Tensor, folded: bool) -> tuple[Tensor, ...]:
+    """The capsules' inverse norms, then the two matrices that `step` applies to s."""
+    W, gamma = W[0], W.shape[1] ** -0.5
+    inverse_norms = centre(U)[1].mT
+    return (inverse_norms, W_v @ W, gamma * W.T @ W) if folded else (inverse_norms, W_v, W)
+
+
+def step(
+    context: Tensor,
+    U: Tensor,
+    W_m: Tensor,
+    query_bias: Tensor,
+    gate_bias: Tensor,
+    prepared: tuple[Tensor, ...],
+    folded: bool,
+) -> Tensor:
+    """The factored algorithm: no votes, no first softmax, no last update of rho and b."""
+    inverse_norms, to_gate, W = prepared
+    n, dtype = U.shape[1], U.dtype
+    m, b, z = context.float(), None, None
+    for iteration in range(ITERATIONS):
+        centred, query_norm = centre(linear(m.to(dtype), W_m, query_bias))
+        q = (centred * query_norm).to(dtype)
+        if z is None:
+            rho = (q @ U.mT * inverse_norms).tanh()
+            w = (1 + rho) / n
+        else:  # One pass over U gives both scores.
+            score, agreement = (torch.cat([q, z], dim=1) @ U.mT).chunk(2, dim=1)
+            rho = (score * inverse_norms).tanh()
+            b = rho * agreement if b is None else b + rho * agreement
+            w = b.softmax(-1) + rho / n
+        s = w.to(dtype) @ U
+        v = s if folded else linear(s, W)
+        m = m * linear(v, to_gate, gate_bias)
+        if iteration + 1 < ITERATIONS:
+            z = linear(s, W) if folded else v @ W * W.shape[0] ** -0.5
+    return m.to(dtype)[:, :, None]
+
+
+def factored(folded: bool) -> Callable[..., Tensor]:
+    """The baseline, with the weights folded or applied in turn. Nothing is kept between calls."""
+
+    def route(context: Tensor, U: Tensor, *weights: Tensor) -> Tensor:
+        W, W_m, W_v, query_bias, gate_bias = weights
+        return step(context, U, W_m, query_bias, gate_bias, prepare(U, W, W_v, folded), folded)
+
+    return route
+
+
+def broadcast(context: Tensor, U: Tensor, *weights: Tensor) -> Tensor:
+    """The usual form, with [B, T, N, D] temporaries."""
+    W, W_m, W_v, query_bias, gate_bias = weights
+    votes, unit_capsules = linear(U, W[0])[:, None], torch.mul(*centre(U)).to(U.dtype)[:, None]
+
+    def correlation(m: Tensor) -> Tensor:
+        q = torch.mul(*centre(linear(m, W_m, query_bias))).to(U.dtype)
+        return (unit_capsules * q[:, :, None]).sum(-1).tanh()
+
+    m, rho = context, correlation(context)
+    b = torch.zeros_like(rho)
+    for _ in range(ITERATIONS):
+        v = ((b.softmax(-1) + rho / U.shape[1])[..., None] * votes).sum(2)
+        m = m * linear(v, W_v, gate_bias)
+        rho = correlation(m)
+        b = b + rho * (votes * v[:, :, None]).sum(-1) * W.shape[1] ** -0.5
+    return m[:, :, None]
+
+
+def attention(context: Tensor, U: Tensor, *_: Tensor) -> Tensor:
+    """Not routing: one head of attention at the same shape, without projections, for scale."""
+    return scaled_dot_product_attention(context[:, None], U[:, None], U[:, None]).transpose(1, 2)

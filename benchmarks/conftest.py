@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import capsroute
+from benchmarks.contest import FOR_SCALE, Contest
+from benchmarks.measure import measure_hardware
+from benchmarks.report import Row, describe_machine, format_table, write_results
+from benchmarks.shapes import PREPARED, SHAPES
+from capsroute.backends import FUSED
+
+ROWS = pytest.StashKey[list[Row]]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("capsroute")
+    group.addoption("--shapes", help=f"some of {','.join(SHAPES)} (default: grid)")
+    group.addoption(
+        "--full", action="store_true", help="every shape, with the broadcast form and attention"
+    )
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    group.addoption("--device", default=default, choices=["cpu", "cuda"])
+    group.addoption("--results", type=Path, help="a folder for <device>.csv and <device>.json")
+
+
+def pytest_configure(config):
+    config.stash[ROWS] = []
+    config.option.benchmark_quiet = True  # Our table takes the place of pytest-benchmark's.
+
+
+def pytest_generate_tests(metafunc):
+    option = metafunc.config.option
+    names = option.shapes.split(",") if option.shapes else list(SHAPES) if option.full else ["grid"]
+    if unknown := [name for name in names if name not in SHAPES]:
+        raise pytest.UsageError(f"There is no shape {unknown[0]}. The shapes: {', '.join(SHAPES)}")
+    cases = [(name, mode) for name in names for mode in SHAPES[name].modes]
+    metafunc.parametrize("contest", cases, indirect=True, ids="-".join, scope="module")
+    fused = [
+        name
+        for name in capsroute.available_backends()
+        if name in FUSED and FUSED[name].device_type == option.device
+    ]
+    metafunc.parametrize("contender", [*fused, "reference", *(FOR_SCALE if option.full else ())])
+
+
+@pytest.fixture(scope="module")
+def contest(request):
+    name, mode = request.param
+    return name, Contest(SHAPES[name], mode, torch.device(request.config.option.device))
+
+
+@pytest.fixture(autouse=True)
+def skip_what_cannot_run(contest, contender):
+    B, T, N, D, _ = contest[1].shape
+    if contender in FOR_SCALE and contest[1].mode == PREPARED:
+        pytest.skip(f"{contender} has no prepared form")
+    if contender == "broadcast" and B * T * N * D > 1 << 30:
+        pytest.skip("each of its temporaries would take several GB")
+
+
+@pytest.fixture
+def rows(request):
+    return request.config.stash[ROWS]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    rows = config.stash.get(ROWS, [])
+    if not rows:
+        return
+    device = torch.device(config.option.device)
+    machine = describe_machine(device, measure_hardware(device))
+    terminalreporter.section("context-guided routing")
+    terminalreporter.line("; ".join(f"{key}: {value}" for key, value in machine.items()) + "\n")
+    for line in format_table(rows):
+        terminalreporter.line(line)
+    if config.option.results:
+        write_results(config.option.results, device.type, rows, machine)

@@ -1,0 +1,95 @@
+"""One shape and mode: its inputs, the right answer, and every way of computing it."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+import capsroute
+from benchmarks import baselines
+from benchmarks.measure import DTYPES, Timed, fastest, peak_bytes
+from benchmarks.shapes import PREPARED, WITH_BACKWARD, Shape
+
+Results = Callable[[], Sequence[Tensor]]  # The output, then any gradients.
+FOR_SCALE = {"broadcast": baselines.broadcast, "attention": baselines.attention}
+
+# The relative L2 distance from float64 that is allowed to the output, and to a gradient.
+TOLERANCES = {torch.float32: (2e-5, 2e-4), torch.bfloat16: (3e-2, 1e-1)}
+
+
+class Contest:
+    def __init__(self, shape: Shape, mode: str, device: torch.device) -> None:
+        self.shape, self.mode, self.device = shape, mode, device
+        self.dtype = DTYPES[device.type]
+        self.inputs = shape.inputs(device, self.dtype)
+        self.d_out = torch.randn(shape.B, shape.T, 1, shape.D).to(device, self.dtype)
+
+    def contender(self, name: str) -> Results:
+        if name in FOR_SCALE:
+            return self._results_of(FOR_SCALE[name], self.inputs)
+        if self.mode != PREPARED:
+            return self._results_of(partial(capsroute.context_routing, backend=name), self.inputs)
+        context, capsules, *weights = self.inputs
+        D = self.shape.D
+        module = capsroute.ContextRouting(D, D, backend=name, device=self.device, dtype=self.dtype)
+        names = "vote_weight", "query_weight", "gate_weight", "query_bias", "gate_bias"
+        module.load_state_dict(dict(zip(names, weights, strict=True)), strict=False)
+        prepared = module.requires_grad_(False).prepare(capsules)
+        return lambda: [module(context, prepared)[:, :, None]]
+
+    def check(self, name: str, results: Results) -> None:
+        output_tolerance, gradient_tolerance = TOLERANCES[self.dtype]
+        for i, (found, wanted) in enumerate(zip(results(), self._right_answer, strict=True)):
+            error = ((found.double() - wanted).norm() / wanted.norm()).item()
+            assert error <= (gradient_tolerance if i else output_tolerance), (name, i, error)
+
+    @cached_property
+    def baseline(self) -> tuple[str, Timed]:
+        """The fastest that plain PyTorch does."""
+        torch.compiler.reset()
+        compile_ = partial(torch.compile, fullgraph=True, dynamic=False)
+        candidates = {}
+        for name, results in (self._baselines("eager") | self._baselines("compiled", compile_)).items():
+            self.check(name, results)
+            candidates[name] = Timed.of(results, self.device)
+        name = fastest(candidates, rounds=5)
+        return name, candidates[name]
+
+    @cached_property
+    def baseline_bytes(self) -> int:
+        """Of the leaner eager baseline."""
+        return min(peak_bytes(call, self.device) for call in self._baselines("eager").values())
+
+    def _baselines(self, style: str, wrap: Callable = lambda f: f) -> dict[str, Results]:
+        if self.mode != PREPARED:
+            return {
+                f"{style}, {name}": self._results_of(wrap(baselines.factored(folded)), self.inputs)
+                for name, folded in (("folded", True), ("in turn", False))
+            }
+        context, U, W, W_m, W_v, *biases = self.inputs
+        prepared = baselines.prepare(U, W, W_v, folded=True)
+        fuse = torch.eye(self.shape.D).to(W), torch.zeros_like(W[0, 0])
+
+        @wrap
+        def step(context: Tensor) -> Tensor:  # As the module does, it ends in the fusing layer.
+            m = baselines.step(context, U, W_m, *biases, prepared, folded=True)
+            return torch.nn.functional.linear(m, *fuse)
+
+        return {f"{style}, folded": lambda: [step(context)]}
+
+    @cached_property
+    def _right_answer(self) -> Sequence[Tensor]:
+        reference = partial(capsroute.context_routing, backend="reference")
+        return self._results_of(reference, [x.double() for x in self.inputs])()
+
+    def _results_of(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> Results:
+        if self.mode != WITH_BACKWARD:
+            return lambda: [function(*inputs)]
+        leaves, d_out = [x.detach().requires_grad_() for x in inputs], self.d_out.to(inputs[0])
+
+        def results() -> list[Tensor]:
+            out = function(*leaves)
+            return [out.detach(), *torch.autograd.grad(out, leaves, d_out, allow_unused=True)]
+
+        return results

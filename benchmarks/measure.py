@@ -1,0 +1,112 @@
+"""Time, peak memory, and the limit that the hardware sets."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from statistics import median
+
+import torch
+
+from benchmarks.shapes import WITH_BACKWARD, Shape
+
+Call = Callable[[], object]
+DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
+GRAPH_CALLS = 10
+
+
+@dataclass(frozen=True)
+class Timed:
+    """`run` makes `calls` calls and waits for them. On a GPU it replays a CUDA graph."""
+
+    run: Call
+    calls: int
+
+    @classmethod
+    def of(cls, call: Call, device: torch.device, calls: int | None = None) -> "Timed":
+        if device.type == "cpu":
+            call()
+            # A quick call is repeated, so that it is timed with its own data in the cache.
+            count = calls or max(1, min(50, int(0.01 / cls(call, 1).seconds())))
+            return cls(lambda: _repeat(call, count), count)
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            _repeat(call, 2)
+        with torch.cuda.graph(graph, stream=stream):
+            _repeat(call, calls or GRAPH_CALLS)
+        return cls(lambda: (graph.replay(), torch.cuda.synchronize()), calls or GRAPH_CALLS)
+
+    def seconds(self) -> float:
+        """Of one call."""
+        start = time.perf_counter()
+        self.run()
+        return (time.perf_counter() - start) / self.calls
+
+
+def _repeat(call: Call, count: int) -> None:
+    for _ in range(count):
+        call()
+
+
+def fastest(candidates: dict[str, Timed], rounds: int) -> str:
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    for _ in range(rounds):
+        for name, timed in candidates.items():
+            times[name].append(timed.seconds())
+    return min(times, key=lambda name: median(times[name]))
+
+
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """The most that the call holds at once, beyond what was allocated before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    operations_per_second: float
+    bytes_per_second: float  # read and written together
+    launch_seconds: float
+    element_bytes: int
+
+    def limit(self, shape: Shape, mode: str) -> float:
+        """The longest of arithmetic, the least possible traffic, and one launch, in seconds."""
+        B, T, N, D, _ = shape
+        passes = 3 if mode == WITH_BACKWARD else 1
+        arithmetic = 16 * B * T * D * (D + N) / self.operations_per_second
+        traffic = B * (2 * T + N) * D * self.element_bytes / self.bytes_per_second
+        return max(passes * arithmetic, passes * traffic, self.launch_seconds)
+
+
+@cache
+def measure_hardware(device: torch.device) -> Hardware:
+    dtype = DTYPES[device.type]
+
+    def best(call: Call, calls: int | None = None) -> float:
+        timed = Timed.of(call, device, calls)
+        return min(timed.seconds() for _ in range(7))
+
+    size = 2_048 if device.type == "cpu" else 8_192
+    a, b, product = torch.randn(3, size, size, device=device, dtype=dtype)
+    product_seconds = best(lambda: torch.mm(a, b, out=product))
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        # On some processors oneDNN is well ahead of the library behind torch.mm.
+        a_packed, b_packed = a.to_mkldnn(), b.to_mkldnn()
+        product_seconds = min(product_seconds, best(lambda: torch.nn.functional.linear(a_packed, b_packed)))
+    source, target = torch.ones(2, 1 << 28, device=device, dtype=torch.uint8)
+    return Hardware(
+        2 * size**3 / product_seconds,
+        2 * len(source) / best(lambda: target.copy_(source)),
+        best(target[:1].zero_, calls=200),
+        dtype.itemsize,
+    )

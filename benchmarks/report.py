@@ -1,0 +1,83 @@
+"""The table that ends a run, and the files that record it."""
+
+import csv
+import json
+import platform
+from dataclasses import asdict, dataclass
+from datetime import date
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import Hardware
+from capsroute.backends import FUSED
+
+
+@dataclass(frozen=True)
+class Row:
+    shape: str
+    mode: str
+    contender: str
+    tokens: int
+    seconds: float  # the median
+    interquartile_seconds: float
+    baseline: str
+    baseline_seconds: float  # timed in turn with this contender
+    limit_seconds: float
+    peak_bytes: int
+    baseline_peak_bytes: int
+
+
+def format_table(rows: list[Row]) -> list[str]:
+    table = [["shape", "mode", "", "ms", "tokens/s", "vs baseline", "of limit", "peak MB"]]
+
+    def line(row: Row, name: str, seconds: float, ratio: float, peak: int) -> list[str]:
+        share = "" if name == "attention" else f"{row.limit_seconds / seconds:.0%}"
+        numbers = f"{seconds * 1e3:.3f}", f"{row.tokens / seconds:,.0f}", f"{ratio:.2f}x"
+        return [row.shape, row.mode, name, *numbers, share, f"{peak / 1e6:.1f}"]
+
+    for previous, row in zip([None, *rows], rows, strict=False):
+        if previous is None or (previous.shape, previous.mode) != (row.shape, row.mode):
+            name = f"baseline ({row.baseline})"
+            table.append(line(row, name, row.baseline_seconds, 1, row.baseline_peak_bytes))
+        ratio = row.baseline_seconds / row.seconds
+        table.append(["", "", *line(row, row.contender, row.seconds, ratio, row.peak_bytes)[2:]])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if i < 3 else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        )
+        for cells in table
+    ]
+
+
+def describe_machine(device: torch.device, hardware: Hardware) -> dict[str, str]:
+    from cpuinfo import get_cpu_info
+
+    cpu = get_cpu_info()
+    facts = {
+        "date": date.today().isoformat(),
+        "processor": f"{cpu.get('brand_raw')} (family {cpu.get('family')}, model {cpu.get('model')})",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "best matrix product": f"{hardware.operations_per_second / 1e9:,.0f} GFLOP/s",
+        "large copy": f"{hardware.bytes_per_second / 1e9:,.1f} GB/s",
+    }
+    if device.type == "cuda":
+        facts["triton"] = version("triton")
+    for name, backend in FUSED.items():
+        if backend.device_type == device.type and not backend.missing():
+            facts[f"back end {name}"] = backend.describe()
+    return facts
+
+
+def write_results(folder: Path, name: str, rows: list[Row], machine: dict[str, str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(machine, indent=1) + "\n", encoding="utf-8")
+    with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(asdict(rows[0])), lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({k: f"{v:.4g}" if type(v) is float else v for k, v in asdict(row).items()})

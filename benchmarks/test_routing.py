@@ -1,0 +1,42 @@
+"""Every back end beside the best plain PyTorch. A wrong result fails; a time never does."""
+
+from statistics import median
+
+from benchmarks.measure import Timed, measure_hardware, peak_bytes
+from benchmarks.report import Row
+
+SECONDS_EACH = 3
+
+
+def test_routing(benchmark, contest, contender, rows):
+    name, contest = contest
+    results = contest.contender(contender)
+    if contender != "attention":
+        contest.check(contender, results)
+    baseline_name, baseline = contest.baseline
+    timed = Timed.of(results, contest.device)
+
+    # The baseline runs before each round, so both sides meet the same noise.
+    baseline_times = []
+    round_seconds = timed.seconds() * timed.calls + baseline.seconds() * baseline.calls
+    benchmark.pedantic(
+        timed.run,
+        setup=lambda: baseline_times.append(baseline.seconds()),
+        rounds=max(3 if round_seconds > 2 else 9, min(100, int(SECONDS_EACH / round_seconds))),
+    )
+    if benchmark.stats:
+        rows.append(
+            Row(
+                name,
+                contest.mode,
+                contender,
+                contest.shape.B * contest.shape.T,
+                benchmark.stats["median"] / timed.calls,
+                benchmark.stats["iqr"] / timed.calls,
+                baseline_name,
+                median(baseline_times),
+                measure_hardware(contest.device).limit(contest.shape, contest.mode),
+                peak_bytes(results, contest.device),
+                contest.baseline_bytes,
+            )
+        )

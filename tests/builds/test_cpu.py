@@ -1,0 +1,61 @@
+"""The CPU kernels on every instruction set, under sanitizers, and for another architecture."""
+
+import shutil
+
+import pytest
+
+from capsroute.backends import FUSED
+from tests.programs import ROOT, copy_sources, python, run
+
+KERNEL_TESTS = [f"tests/routing/test_{name}.py" for name in ("results", "edges", "properties")]
+SUITE = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--backends=cpu", *KERNEL_TESTS
+
+
+@pytest.fixture(autouse=True)
+def needs_a_compiler(require):
+    require("cpu")
+
+
+def build(folder, flags):
+    """Every vector width, made of whatever instructions this processor has."""
+    python("setup.py", "build_ext", "--inplace", cwd=copy_sources(folder), CXXFLAGS=f"-DCAPSROUTE_GENERIC_VECTORS {flags}")
+    return folder
+
+
+def assert_suite_passes(folder, instruction_set, **environment):
+    environment |= {"cwd": folder, "CAPSROUTE_CPU_ISA": instruction_set}
+    assert f"available  {instruction_set}" in python("-m", "capsroute", **environment).stdout
+    python(*SUITE, **environment)
+
+
+@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512"])
+def test_every_instruction_set(instruction_set, tmp_path):
+    native = instruction_set in [s.name for s in FUSED["cpu"].library.instruction_sets()]
+    assert_suite_passes(ROOT if native else build(tmp_path / "generic", "-O1"), instruction_set)
+
+
+def test_an_instruction_set_that_the_processor_lacks():
+    out = python("-m", "capsroute", CAPSROUTE_CPU_ISA="avx1024").stdout
+    assert "missing    CAPSROUTE_CPU_ISA is 'avx1024'" in out and "portable" in out
+
+
+@pytest.mark.slow
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    flags = "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
+    folder = build(tmp_path / "sanitized", flags)
+    # The sanitizer must be loaded first, and libstdc++ with it for it to catch exceptions.
+    runtimes = [run("c++", f"-print-file-name={lib}").stdout.strip() for lib in ("libasan.so", "libstdc++.so")]
+    for instruction_set in ("portable", "avx2", "avx512"):
+        environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+        assert_suite_passes(folder, instruction_set, **environment)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-g++", "clang++"])
+def test_the_portable_path_with_other_compilers(compiler, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler} (Debian: g++-aarch64-linux-gnu, clang)")
+    flags = "-std=c++17", "-O2", "-Wall", "-Werror", "-DCAPSROUTE_ISA=portable", "-DCAPSROUTE_LANES=4"
+    sources = "csrc/cpu/kernels.cpp", "csrc/cpu/system.cpp"
+    run(compiler, *flags, "-shared", "-fPIC", "-Wl,--no-undefined", *sources, "-o", tmp_path / "kernels.so")
+    assert (tmp_path / "kernels.so").stat().st_size > 10_000

@@ -1,0 +1,100 @@
+"""Inputs for the operator, and the comparison of a back end with the float64 definition."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import capsroute
+from capsroute.definition import algorithm_1
+from capsroute.functional import draw_dropout
+from capsroute.options import Options, Weights
+
+NAMES = ("context", "capsules", *Weights._fields)
+OUTPUT_TOLERANCE, GRADIENT_TOLERANCE, HARD_GRADIENT_TOLERANCE = 2e-5, 2e-4, 5e-3
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def device_of(backend):
+    return "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def is_simulated(backend):
+    return backend == "triton" and not torch.cuda.is_available()
+
+
+def make_inputs(backend, B=2, T=3, N=7, J=1, Dm=16, Du=16, Dv=12, mean=0.0, dtype=torch.float32):
+    """The seven tensors, in the function's order. W_v is not zero, so the picture matters."""
+    tensors = [
+        torch.randn(B, T, Dm) + mean,
+        torch.randn(B, N, Du) + mean,
+        torch.randn(J, Dv, Du) / Du**0.5 / max(1.0, mean),
+        torch.randn(Du, Dm) / Dm**0.5,
+        torch.randn(Dm, Dv) / Dv**0.5,
+        torch.randn(Du) * 0.3,
+        1 + torch.randn(Dm) * 0.3,
+    ]
+    return [x.to(device_of(backend), dtype) for x in tensors]
+
+
+def make_mask(inputs, share=0.7):
+    return (torch.rand(inputs[1].shape[:2]) < share).to(inputs[1].device)
+
+
+def make_module(backend, context_dim=16, capsule_dim=12, kind=capsroute.ContextRouting, **options):
+    """A module as after some training: a fresh one ignores the picture."""
+    module = kind(context_dim, capsule_dim, backend=backend, **options)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter += torch.randn_like(parameter) * 0.2
+    return module.to(device_of(backend))
+
+
+def by_definition(context, capsules, *weights, mask=None, keep=None, **options):
+    return algorithm_1(context, capsules, Weights(*weights), mask, Options(**options), keep)[0]
+
+
+def with_gradients(function, inputs, d_out=None):
+    """The output, then each input's gradient. Without `d_out`, a fixed one is used."""
+    leaves = [None if x is None else x.detach().requires_grad_() for x in inputs]
+    out = function(*leaves)
+    if d_out is None:  # Exact in every dtype.
+        d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).mul(8).round() / 8
+    given = [x for x in leaves if x is not None]
+    return [out.detach(), *torch.autograd.grad(out, given, d_out.to(out), materialize_grads=True)]
+
+
+def on(backend, **options):
+    return partial(capsroute.context_routing, backend=backend, **options)
+
+
+def in_float64(inputs):
+    return [None if x is None else x.double() for x in inputs]
+
+
+def error(found, wanted):
+    """The relative L2 distance, or the absolute one from a tensor of zeros."""
+    assert found.shape == wanted.shape
+    distance, size = (found.double() - wanted.double()).norm(), wanted.double().norm()
+    return (distance / size if size > 0 else distance).item()
+
+
+def assert_close(found, wanted, gradient_tolerance=GRADIENT_TOLERANCE):
+    """Compares two results of `with_gradients` by the promise for float32."""
+    errors = [error(a, b) for a, b in zip(found, wanted, strict=True)]
+    assert errors[0] <= OUTPUT_TOLERANCE, errors
+    assert all(e <= gradient_tolerance for e in errors[1:]), errors
+
+
+def assert_matches_definition(backend, inputs, tolerance=GRADIENT_TOLERANCE, **options):
+    torch.manual_seed(7)
+    keep = draw_dropout(inputs[0], inputs[2].shape[-3], Options(**options_only(options)))
+    wanted = with_gradients(partial(by_definition, keep=keep, **options), in_float64(inputs))
+    torch.manual_seed(7)
+    found = with_gradients(on(backend, **options), inputs)
+    assert_close(found, wanted, tolerance)
+    return found
+
+
+def options_only(arguments):
+    return {name: value for name, value in arguments.items() if name != "mask"}

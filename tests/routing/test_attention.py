@@ -1,0 +1,84 @@
+"""`RoutingAttention` in the place of `nn.MultiheadAttention`."""
+
+import pytest
+import torch
+from torch import nn
+
+from capsroute import RoutingAttention
+from tests.routing.cases import device_of, error, make_module
+from tests.routing.test_module import make_data
+
+
+def make_attention(backend="reference", **options):
+    return make_module(backend, kind=RoutingAttention, **{"batch_first": True} | options)
+
+
+def test_it_returns_the_routed_vector_minus_the_query(backend):
+    attention = make_attention(backend, num_outputs=2)
+    query, key, present = make_data(backend)
+    out, weights = attention(query, key, key, key_padding_mask=~present)
+    assert torch.equal(out, attention.routing(query, key, present) - query)
+    c, rho = attention.routing.trace(query, key, present)
+    wanted = c[-1] + rho[-1] / present.sum(1).view(3, 1, 1, 1)
+    assert error(weights, wanted.mean(2)) < 1e-6
+    _, each = attention(query, key, key, ~present, average_attn_weights=False)
+    assert error(each, wanted.transpose(1, 2)) < 1e-6
+    assert attention(query, key, key, need_weights=False)[1] is None
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_fresh_one_adds_nothing(backend, autocast):
+    device = device_of(backend)
+    attention = RoutingAttention(16, 12, batch_first=True, backend=backend, device=device)
+    query, key, _ = make_data(backend)
+    with torch.autocast(device, torch.float16, enabled=autocast):
+        assert not attention(query, key, key)[0].any()
+
+
+def test_layouts_and_float_masks():
+    attention = make_attention()
+    query, key, present = make_data("reference")
+    out, weights = attention(query, key, key, ~present)
+    additive = torch.zeros_like(present, dtype=torch.float).masked_fill(~present, float("-inf"))
+    assert torch.equal(attention(query, key, key, additive)[0], out)
+
+    one_out, one_weights = attention(query[1], key[1], key[1], ~present[1])
+    assert error(one_out, out[1]) < 2e-5 and error(one_weights, weights[1]) < 2e-5
+
+    attention.batch_first = False
+    turned = attention(query.transpose(0, 1), key.transpose(0, 1), key.transpose(0, 1), ~present)
+    assert error(turned[0].transpose(0, 1), out) < 2e-5 and error(turned[1], weights) < 2e-5
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_in_a_stock_decoder(backend, batch_first, norm_first):
+    layer = nn.TransformerDecoderLayer(16, 2, 32, 0.0, batch_first=batch_first, norm_first=norm_first)
+    layer.multihead_attn = make_attention(backend, batch_first=batch_first)
+    decoder = nn.TransformerDecoder(layer, 2).to(device_of(backend))
+    target, memory, present = make_data(backend, T=4)
+    memory[~present] = float("nan")
+    if not batch_first:
+        target, memory = target.transpose(0, 1), memory.transpose(0, 1)
+    out = decoder(target, memory.requires_grad_(), memory_key_padding_mask=~present)
+    (out * torch.randn_like(out)).sum().backward()
+    gradient = memory.grad if batch_first else memory.grad.transpose(0, 1)
+    assert out.shape == target.shape and out.isfinite().all()
+    assert torch.equal(gradient.any(-1), present)
+
+
+def test_what_it_cannot_honour():
+    attention = make_attention().cpu()
+    query, key, present = make_data("cpu")
+    for arguments, message in [
+        ({"attn_mask": torch.zeros(3, 7)}, "attn_mask"),
+        ({"is_causal": True}, "is_causal"),
+        ({"value": key + 1}, "value"),
+        ({"key_padding_mask": present * -5.0}, "only 0 and -inf"),
+        ({"key_padding_mask": present.long()}, "key_padding_mask must be bool"),
+        ({"key_padding_mask": present.T}, r"key_padding_mask must have shape \[B=3, N=7\]"),
+        ({"key": key[0]}, "key must have shape"),
+        ({"query": query[..., :3]}, "query must have shape"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            attention(**{"query": query, "key": key, "value": key} | arguments)

@@ -1,0 +1,165 @@
+"""`ContextRouting`, with `prepare` and `trace`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import capsroute
+from capsroute import ContextRouting
+from tests.routing.cases import (
+    assert_close,
+    device_of,
+    error,
+    make_inputs,
+    make_mask,
+    make_module,
+    with_gradients,
+)
+
+
+def make_data(backend, **sizes):
+    inputs = make_inputs(backend, **{"B": 3, "Du": 12} | sizes)
+    return inputs[0], inputs[1], make_mask(inputs)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_outputs": 3}, {"route_dim": 8}])
+def test_a_fresh_module_returns_its_context(backend, options):
+    context, capsules, mask = make_data(backend)
+    module = ContextRouting(16, 12, backend=backend, device=device_of(backend), **options)
+    assert error(module(context, capsules, mask), context) < 1e-6
+
+
+def test_the_picture_gets_its_first_gradient_at_the_second_step(backend):
+    context, capsules, _ = make_data(backend)
+    module = ContextRouting(16, 12, backend=backend, device=device_of(backend))
+    optimizer, has_gradient = torch.optim.SGD(module.parameters(), lr=0.01), []
+    for _ in range(2):
+        module(context, capsules.requires_grad_()).square().sum().backward()
+        has_gradient.append(bool(capsules.grad.any()))
+        optimizer.step()
+    assert has_gradient == [False, True]
+
+
+def test_without_biases_the_gate_starts_as_a_xavier_matrix():
+    module = ContextRouting(64, 32, 2, bias=False)
+    assert not any("bias" in name for name in module.state_dict())
+    assert module.gate_weight.std().item() == pytest.approx((2 / 128) ** 0.5, rel=0.1)
+    assert module.vote_weight.std().item() == pytest.approx((2 / 96) ** 0.5, rel=0.1)
+
+
+def test_it_is_the_function_and_one_linear_layer(backend):
+    options = {"iterations": 2, "softmax_over": "outputs", "scale": "sqrt", "eps": 0.1}
+    module = make_module(backend, num_outputs=2, **options)
+    context, capsules, mask = make_data(backend)
+    weights = dict(module.named_parameters(recurse=False))
+    m = capsroute.context_routing(context, capsules, **weights, mask=mask, backend=backend, **options)
+    assert torch.equal(module(context, capsules, mask), module.fuse(m.flatten(2)))
+
+
+def test_route_dim_keeps_masked_nan_out_of_every_gradient(backend):
+    module = make_module(backend, route_dim=8)
+    context, capsules, mask = make_data(backend)
+    capsules[~mask] = float("nan")
+    module(context, capsules, mask).sum().backward()
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in module.parameters())
+
+
+def test_dropout_is_for_training_only(backend):
+    module, data = make_module(backend, dropout=0.5), make_data(backend)
+    assert not torch.equal(module(*data), module(*data))
+    module.eval()
+    assert torch.equal(module(*data), module(*data))
+
+
+@pytest.mark.parametrize("options", [{"num_outputs": 2}, {"route_dim": 10}])
+def test_prepared_capsules_give_the_same_results_and_gradients(backend, options):
+    module = make_module(backend, **options)
+    context, capsules, mask = make_data(backend)
+    capsules[~mask] = float("nan")
+    wanted = with_gradients(lambda c, u: module(c, u, mask), [context, capsules])
+    found = with_gradients(lambda c, u: module(c, module.prepare(u, mask)), [context, capsules])
+    assert_close(found, wanted)
+    assert module.prepare(capsules).backend == backend
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"),
+    [
+        (slice(1, None), [1, 2]),
+        ([2, 0, 0], [2, 0, 0]),
+        (torch.tensor([1, 1]), [1, 1]),
+        (torch.tensor([True, False, True]), [0, 2]),
+        (torch.tensor([False] * 3), []),
+        (-1, [2]),
+    ],
+)
+def test_prepared_rows(backend, rows, kept):
+    module = make_module(backend)
+    context, capsules, mask = make_data(backend)
+    prepared = module.prepare(capsules, mask)[rows]
+    assert len(prepared) == len(kept)
+    assert error(module(context[kept], prepared), module(context, capsules, mask)[kept]) < 2e-5
+
+
+def test_the_trace_rebuilds_the_result(backend):
+    module = make_module(backend, num_outputs=2)
+    context, capsules, mask = make_data(backend)
+    c, rho = module.trace(context, capsules, mask)
+    assert c.shape == rho.shape == (3, 3, 3, 2, 7)
+    present = mask[:, None, None].expand_as(c)
+    assert not c[~present].any() and not rho[~present].any()
+    assert error(c.sum(-1), torch.ones_like(c[..., 0])) < 1e-6
+
+    m = context[:, :, None]
+    for w in c + rho / mask.sum(1).view(3, 1, 1, 1):
+        v = torch.einsum("btji,biu,jvu->btjv", w, capsules, module.vote_weight)
+        m = m * (v @ module.gate_weight.T + module.gate_bias)
+    assert error(module(context, capsules, mask), module.fuse(m.flatten(2))) < 2e-5
+
+
+def test_the_first_correlation_is_pearsons():
+    module = make_module("cpu")
+    context, capsules, _ = make_data("cpu")
+    query = module.query_weight @ context[1, 2] + module.query_bias
+    pearson = torch.corrcoef(torch.cat([query[None], capsules[1]]))[0, 1:]
+    assert error(module.trace(context, capsules).rho[0, 1, 2, 0], pearson.tanh()) < 2e-5
+
+
+def test_copies_and_late_initialisation(backend):
+    module, data = make_module(backend, route_dim=8), make_data(backend)
+    late = ContextRouting(16, 12, route_dim=8, backend=backend, device="meta")
+    late.to_empty(device=device_of(backend)).reset_parameters()
+    assert error(late(*data), data[0]) < 1e-6
+    late.load_state_dict(module.state_dict())
+    for other in (late, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert torch.equal(other(*data), module(*data))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"context_dim": 0}, {"num_outputs": 1.5}, {"route_dim": 0}, {"dropout": 2}, {"scale": "sum"}],
+)
+def test_a_bad_option_is_refused_at_construction(bad):
+    with pytest.raises((ValueError, TypeError), match=f"^{next(iter(bad))} must"):
+        ContextRouting(**{"context_dim": 4, "capsule_dim": 4} | bad)
+
+
+def test_bad_calls():
+    module = make_module("cpu")
+    module.backend = "reference"
+    context, capsules, mask = make_data("cpu")
+    prepared, foreign = module.prepare(capsules), ContextRouting(16, 9).prepare(capsules[..., :9])
+    for arguments, message in [
+        ((context[..., :8], capsules), r"context .*context_dim=16"),
+        ((context, capsules[..., :8]), r"capsules .*capsule_dim=12"),
+        ((context, capsules[:2]), r"capsules .*B=3"),
+        ((context.half(), capsules), r"context must be torch.float32"),
+        ((context, capsules, mask.float()), r"mask must be torch.bool"),
+        ((context, prepared, mask), r"mask must be None"),
+        ((context[:2], prepared), r"context .*B=3"),
+        ((context, foreign), r"prepare them again"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            module(*arguments)

@@ -1,0 +1,198 @@
+"""The operator among the rest of PyTorch: autocast, compile, export, checkpointing and DDP."""
+
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from capsroute import RoutingAttention, backends, ops
+from capsroute.backends import FUSED
+from capsroute.options import Options, Weights
+from capsroute.prepare import fold
+from tests.programs import python
+from tests.routing.cases import (
+    assert_close,
+    by_definition,
+    device_of,
+    error,
+    in_float64,
+    make_inputs,
+    make_mask,
+    make_module,
+    on,
+    with_gradients,
+)
+from tests.routing.test_module import make_data
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_yet():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_with_backward_outside_it(backend, dtype):
+    inputs = make_inputs(backend)
+    inputs[0] = inputs[0].to(dtype)
+
+    def function(*tensors):
+        with torch.autocast(device_of(backend), dtype):
+            return on(backend)(*tensors)
+
+    found, wanted = with_gradients(function, inputs), with_gradients(by_definition, in_float64(inputs))
+    assert [x.dtype for x in found] == [dtype, *(x.dtype for x in inputs)]
+    assert max(map(error, found, wanted)) < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu"])
+def test_autocast_only_rounds_the_result_where_all_is_computed_in_float32(require, name):
+    require(name)
+    inputs = make_inputs("cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        found = on(name)(*inputs)
+    assert torch.equal(found, on(name)(*inputs).bfloat16())
+
+
+def test_a_module_under_autocast(backend):
+    module, (context, capsules, mask) = make_module(backend, route_dim=8), make_data(backend)
+    wanted = module(context, capsules, mask)
+    with torch.autocast(device_of(backend), torch.float16):
+        results = module(context, capsules, mask), module(context, module.prepare(capsules, mask))
+        results[0].float().sum().backward()
+    assert all(x.dtype == torch.float16 and error(x, wanted) < 1e-2 for x in results)
+    assert all(p.grad.dtype == torch.float32 for p in module.parameters())
+
+
+@pytest.mark.parametrize("with_tape", [True, False])
+def test_opcheck(fused, with_tape):
+    context, capsules, *weights = inputs = make_inputs(fused, J=2, Dm=10, Du=20)
+    tensors = context, capsules, *fold(Weights(*weights), Options())
+    call = (make_mask(inputs), None, None, 2, False, 0.0, 1.0, 1.0, 1e-6, fused)
+    leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
+    torch.library.opcheck(ops.forward_op, (*leaves, *call, with_tape))
+    out, tape = ops.forward_op(*tensors, *call, True)
+    torch.library.opcheck(ops.backward_op, (*tensors, *call, tape, torch.randn_like(out), with_tape))
+
+
+def test_compiled_once_for_every_size(backend):
+    module = make_module(backend, num_outputs=2)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=counter)
+    for sizes in ({"B": 3, "T": 5, "N": 7}, {"B": 4, "T": 17, "N": 33}):
+        *data, mask = make_data(backend, **sizes)
+        assert_close(
+            *(with_gradients(lambda c, u, f=f, m=mask: f(c, u, m), data) for f in (compiled, module))
+        )
+    assert counter.frame_count == 1
+
+
+def test_the_function_under_inductor(fused):
+    compiled = torch.compile(on(fused, scale="sqrt"), fullgraph=True, dynamic=True)
+    for T in (5, 17):
+        inputs = make_inputs(fused, T=T, Du=20)
+        inputs[0] = inputs[0].transpose(0, 1).contiguous().transpose(0, 1)
+        assert_close(with_gradients(compiled, inputs), with_gradients(on(fused, scale="sqrt"), inputs))
+
+
+def test_compiled_with_dropout_autocast_and_prepared_capsules(backend):
+    module, (context, capsules, mask) = make_module(backend, dropout=0.3), make_data(backend)
+    results = []
+    with torch.autocast(device_of(backend), torch.float16):
+        prepared = module.prepare(capsules, mask)
+        for function in (module, torch.compile(module, fullgraph=True, backend="aot_eager")):
+            for pictures in ((prepared,), (capsules, mask)):
+                torch.manual_seed(1)
+                results.append(function(context, *pictures))
+    assert all(error(x, results[0]) < 1e-2 for x in results)
+
+
+def test_compiled_attention(backend):
+    attention = make_module(backend, kind=RoutingAttention, batch_first=True)
+    query, key, present = make_data(backend)
+    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    arguments = query, key, key, present.float().log()
+    assert max(map(error, compiled(*arguments), attention(*arguments))) < 2e-5
+
+
+def test_the_warning_of_auto_breaks_no_graph(monkeypatch):
+    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(FUSED["cpu"], "missing", lambda device=None: "It is away.")
+    inputs = make_inputs("cpu")
+    with pytest.warns(UserWarning, match="It is away"):
+        out = torch.compile(on("auto"), fullgraph=True, backend="eager")(*inputs)
+    assert error(out, on("reference")(*inputs)) < 2e-5
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_export_with_dynamic_shapes(backend, strict, with_grad):
+    module = make_module(backend, num_outputs=2).eval()
+    B, T, N = torch.export.dims("B", "T", "N")
+    shapes = {0: B, 1: T}, {0: B, 1: N}, {0: B, 1: N}
+    with torch.set_grad_enabled(with_grad):
+        program = torch.export.export(module, make_data(backend, T=4), None, dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program, saved := io.BytesIO())
+    saved.seek(0)
+    exported = torch.export.load(saved).module()
+    *data, mask = make_data(backend, B=2, T=17, N=40)
+    assert_close(*(with_gradients(lambda c, u, f=f: f(c, u, mask), data) for f in (exported, module)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_with_dropout(backend, reentrant):
+    function, results = on(backend, dropout_p=0.3), []
+    inputs = make_inputs(backend)
+    for call in (function, lambda *x: checkpoint(function, *x, use_reentrant=reentrant)):
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        torch.manual_seed(1)
+        call(*leaves).square().sum().backward()
+        results.append([x.grad for x in leaves])
+    assert all(map(torch.equal, *results))
+
+
+def test_inference_mode_and_a_retained_graph(backend):
+    inputs = [x.requires_grad_() for x in make_inputs(backend)]
+    out = on(backend)(*inputs)
+    with torch.inference_mode():
+        assert torch.equal(on(backend)(*inputs), out)
+    twice = [torch.autograd.grad(out.sum(), inputs, retain_graph=True) for _ in range(2)]
+    assert all(map(torch.equal, *twice))
+
+
+def test_the_result_may_be_changed_in_place(backend):
+    inputs = make_inputs(backend)
+    found = with_gradients(lambda *x: on(backend)(*x).mul_(2), inputs)
+    assert_close(found, with_gradients(lambda *x: on(backend)(*x) * 2, inputs))
+
+
+def test_a_gradient_penalty_raises(fused):
+    context, *others = make_inputs(fused)
+    out = on(fused)(context.requires_grad_(), *others).sum()
+    (gradient,) = torch.autograd.grad(out, context, create_graph=True)
+    with pytest.raises(RuntimeError, match='no second derivative. Use backend="reference"'):
+        (out + gradient.square().sum()).backward()
+
+
+def test_forward_mode_derivatives_are_right_or_raise(backend):
+    context, *others = make_inputs(backend)
+    tangent = torch.randn_like(context)
+    derivative = lambda f: torch.func.jvp(lambda c: f(c, *others), (context,), (tangent,))[1]  # noqa: E731
+    assert error(derivative(on("auto")), derivative(by_definition)) < 2e-4
+    if backend != "reference":
+        with pytest.raises(RuntimeError, match="reference"):
+            derivative(on(backend))
+
+
+def test_no_allocation_grows_as_b_t_n_d(backend):
+    B, T, N, D = 1, 64, 128, 64
+    inputs = make_inputs(backend, B=B, T=T, N=N, Dm=D, Du=D)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        with_gradients(on(backend), inputs)
+    sizes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    assert 0 < max(sizes) < 4 * B * T * N * D * max(1, torch.get_num_threads() / 2)
+
+
+def test_distributed_data_parallel(backend, tmp_path):
+    python("-m", "tests.routing.ddp_program", backend, tmp_path / "rendezvous")

@@ -1,0 +1,106 @@
+"""What programs and saved weights rely on. A released line here may be added to, never changed."""
+
+import inspect
+
+import pytest
+
+import capsroute
+import mmt_models
+from tests.programs import python
+
+SIGNATURES = {
+    capsroute.context_routing: (
+        "(context, capsules, vote_weight, query_weight, gate_weight, query_bias=None, "
+        "gate_bias=None, *, mask=None, iterations=3, softmax_over='inputs', scale='mean', "
+        "dropout_p=0.0, eps=1e-06, backend='auto')"
+    ),
+    capsroute.available_backends: "()",
+    capsroute.ContextRouting: (
+        "(context_dim, capsule_dim, num_outputs=1, *, route_dim=None, bias=True, iterations=3, "
+        "softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, backend='auto', "
+        "device=None, dtype=None)"
+    ),
+    capsroute.ContextRouting.forward: "(self, context, capsules, mask=None)",
+    capsroute.ContextRouting.prepare: "(self, capsules, mask=None)",
+    capsroute.ContextRouting.trace: "(self, context, capsules, mask=None)",
+    capsroute.RoutingAttention: (
+        "(context_dim, capsule_dim=None, num_outputs=1, *, batch_first=False, **options)"
+    ),
+    capsroute.RoutingAttention.forward: (
+        "(self, query, key, value, key_padding_mask=None, need_weights=True, attn_mask=None, "
+        "average_attn_weights=True, is_causal=False)"
+    ),
+    mmt_models.train: (
+        "(corpus, model, recipe, out, features=(), settings=None, *, "
+        "allow_missing_pictures=False, device=None)"
+    ),
+    mmt_models.load: "(run, features=(), *, device=None)",
+    mmt_models.Translator.translate: (
+        "(self, sentences, pictures=None, *, tokenized=False, allow_missing_pictures=False)"
+    ),
+}
+
+
+def test_names():
+    assert capsroute.__all__ == [
+        "ContextRouting",
+        "PreparedCapsules",
+        "RoutingAttention",
+        "available_backends",
+        "context_routing",
+    ]
+    assert mmt_models.__all__ == ["Translator", "UserError", "load", "train"]
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__qualname__)
+def test_signatures(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[function]
+
+
+def shapes(module):
+    return {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
+
+
+def test_state_dict_keys():
+    without_biases = {
+        "vote_weight": (2, 3, 5),
+        "query_weight": (5, 3),
+        "gate_weight": (3, 3),
+        "fuse.weight": (3, 6),
+    }
+    plain = without_biases | {"query_bias": (5,), "gate_bias": (3,), "fuse.bias": (3,)}
+    assert shapes(capsroute.ContextRouting(3, 5, 2, bias=False)) == without_biases
+    assert shapes(capsroute.ContextRouting(3, 5, 2)) == plain
+    assert shapes(capsroute.RoutingAttention(3, 5, 2)) == {f"routing.{k}": v for k, v in plain.items()}
+    assert shapes(capsroute.ContextRouting(7, 9, route_dim=4)) == shapes(capsroute.ContextRouting(4, 4)) | {
+        "context_in.weight": (4, 7),
+        "capsule_in.weight": (4, 9),
+        "context_out.weight": (7, 4),
+    }
+
+
+def test_importing_and_calling_load_nothing_heavy_and_change_no_setting():
+    program = """
+import os, sys, warnings, torch
+def settings():
+    return (torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist(),
+            torch.get_float32_matmul_precision(), dict(os.environ), list(warnings.filters))
+before, modules = settings(), set(sys.modules)
+import capsroute
+assert settings() == before
+x = torch.ones(1, 2, 4, requires_grad=True)
+capsroute.ContextRouting(4, 4)(x, x).sum().backward()
+heavy = {"triton", "torch._dynamo", "mmt_models", "setuptools"} & set(sys.modules) - modules
+assert not heavy, heavy
+"""
+    python("-c", program)
+
+
+@pytest.mark.parametrize("example", ["decoder_layer", "question_over_regions"])
+def test_an_example_learns_on_a_fused_kernel(require, example):
+    require("cpu")
+    out = python("-W", "error:capsroute", "-m", f"examples.{example}").stdout
+    first, *_, last = (float(line.split()[-1]) for line in out.splitlines() if "loss" in line)
+    assert last < first / 2

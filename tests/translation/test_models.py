@@ -1,0 +1,120 @@
+"""The Transformer systems."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from mmt_models.data.batches import Batch
+from mmt_models.data.store import Features, FeatureSpec
+from mmt_models.data.text import END, PAD, START
+from mmt_models.models.base import SYSTEMS, DataShape
+from mmt_models.models.layers import Dropout, SmoothedLoss
+from mmt_models.recipes import RECIPES
+from mmt_models.settings import SHARED_SECTIONS, resolve
+from tests.translation.conftest import SMALL
+
+SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
+MULTIMODAL = [name for name, system in SYSTEMS.items() if system.reads]
+
+
+def build(name, recipe="quick", vocabulary=20, specs=SPECS, **overrides):
+    system = SYSTEMS[name]
+    settings = resolve((*SHARED_SECTIONS, *system.sections), RECIPES[recipe], overrides)
+    features = {kind: specs[kind] for kind in system.reads}
+    return system.build(settings, DataShape(vocabulary, vocabulary, features, [[5], [6, 7]]))
+
+
+def trained(name, recipe="quick", **overrides):
+    model = build(name, recipe, **SMALL | {"layers": 2} | overrides).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.1
+    return model
+
+
+def make_batch():
+    """Three sentences, of which the middle one has no picture."""
+    source = torch.tensor([[5, 6, 7, END], [8, END, PAD, PAD], [9, 10, END, PAD]])
+    target = torch.tensor([[11, END, PAD], [12, 13, END], [14, 15, END]])
+    rows, mask = torch.tensor([0, 2]), torch.tensor([[True, True, False], [True, False, False]])
+    grid = Features(rows, torch.randn(2, 4, 6), None, None)
+    return Batch(source, target, {"grid": grid, "regions": Features(rows, torch.rand(2, 3, 2), mask, None)})
+
+
+@pytest.mark.parametrize("recipe", ["quick", "tiny", "paper"])
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_cached_steps_give_the_teacher_forced_probabilities(name, recipe):
+    model, batch = trained(name, recipe), make_batch()
+    wanted = model(batch).terms["nll"]
+    memory, state = model.start(batch, beams=2)
+    found, alive = torch.zeros(3, 2), torch.arange(3)
+    previous = torch.full((3,), START)
+    for position in range(3):
+        log_p, state = model.step(previous[:, None].expand(-1, 2), memory, state)
+        previous = batch.target[alive, position]
+        found[alive] -= log_p[torch.arange(len(alive)), :, previous]
+        goes_on = previous != END
+        memory, state = memory.keep(goes_on), [x[goes_on.repeat_interleave(2)] for x in state]
+        alive, previous = alive[goes_on], previous[goes_on]
+    torch.testing.assert_close(found, wanted[:, None].expand(-1, 2), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_each_kind_of_feature_changes_its_own_sentence_only(name):
+    model, batch = trained(name), make_batch()
+    for kind in SYSTEMS[name].reads:
+        before = model(batch).objective
+        batch.features[kind].values[1] = torch.rand_like(batch.features[kind].values[1])
+        assert (model(batch).objective != before).tolist() == [False, False, True]
+
+
+def test_padded_regions_never_matter():
+    model, batch = trained("dccn"), make_batch()
+    before = model(batch).objective
+    regions = batch.features["regions"]
+    regions.values[~regions.mask] = float("nan")
+    after = model(batch).objective
+    after.sum().backward()
+    assert torch.equal(after, before) and all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_no_picture_is_an_empty_mask_and_leaves_no_parameter_without_a_gradient():
+    model, batch = trained("dccn"), make_batch()
+    masked = {k: f._replace(mask=torch.zeros(f.values.shape[:2]).bool()) for k, f in batch.features.items()}
+    absent = {k: Features(f.rows[:0], f.values[:0], None, None) for k, f in batch.features.items()}
+    loss = model(replace(batch, features=absent)).objective
+    torch.testing.assert_close(loss, model(replace(batch, features=masked)).objective)
+    loss.sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_fresh_dccn_is_its_transformer():
+    dccn, transformer, batch = build("dccn").eval(), build("transformer").eval(), make_batch()
+    assert not transformer.load_state_dict(dccn.state_dict(), strict=False).missing_keys
+    torch.testing.assert_close(dccn(batch).objective, transformer(batch).objective)
+
+
+def test_dccn_adds_about_the_published_million_parameters():
+    specs = SPECS | {"grid": FeatureSpec("grid", 196, 1024)}
+    with torch.device("meta"):
+        plain, dccn = (build(name, "paper-stable", specs=specs) for name in ("transformer", "dccn"))
+    added = sum(p.numel() for p in dccn.parameters()) - sum(p.numel() for p in plain.parameters())
+    assert added == pytest.approx(1.0e6, rel=0.15)
+
+
+def test_the_loss_is_pytorchs():
+    logits, target, weights = torch.randn(5, 9, requires_grad=True), torch.arange(5), torch.rand(5)
+    loss, nll = SmoothedLoss.apply(logits, target, 0.1)
+    wanted = cross_entropy(logits, target, label_smoothing=0.1, reduction="none")
+    torch.testing.assert_close(loss, wanted)
+    torch.testing.assert_close(nll, cross_entropy(logits, target, reduction="none"))
+    torch.testing.assert_close(*(torch.autograd.grad(x, logits, weights) for x in (loss, wanted)))
+
+
+def test_dropout_keeps_the_mean_and_changes_its_mask():
+    dropout, ones = Dropout(0.2), torch.ones(300, 300)
+    first, second = dropout(ones), dropout(ones)
+    assert first.unique().tolist() == [0, 1.25] and first.mean().item() == pytest.approx(1, abs=0.01)
+    assert (first != second).float().mean().item() == pytest.approx(2 * 0.2 * 0.8, abs=0.01)

@@ -1,0 +1,89 @@
+"""Beam search, on a toy model whose every output can be enumerated."""
+
+from itertools import product
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from mmt_models.data.text import END, START
+from mmt_models.search import beam_search
+from mmt_models.settings import SearchSettings
+
+WORDS, VOCABULARY = (4, 5, 6), 7
+
+
+class Tables(NamedTuple):
+    log_p: torch.Tensor  # [sentence, token before last, last token, next token]
+
+    def keep(self, sentences):
+        return Tables(self.log_p[sentences])
+
+
+class Trigrams:
+    """Its state is the token before last, so the search must reorder it rightly."""
+
+    def start(self, batch, beams):
+        return Tables(batch), [torch.full((len(batch) * beams,), START)]
+
+    def step(self, tokens, memory, state):
+        sentences = torch.arange(len(tokens))[:, None]
+        return memory.log_p[sentences, state[0].view(tokens.shape), tokens], [tokens.flatten()]
+
+
+def random_tables(sentences):
+    logits = 2 * torch.randn(sentences, VOCABULARY, VOCABULARY, VOCABULARY)
+    logits[..., :END] = -torch.inf
+    return logits.log_softmax(-1)
+
+
+def search(tables, limits, blank_tokens=(), **settings):
+    return beam_search(Trigrams(), tables, torch.tensor(limits), SearchSettings(**settings), blank_tokens)
+
+
+def exhaustive(table, limit, penalty):
+    def score(words):
+        path = [START, START, *words, END]
+        total = sum(table[tuple(path[i : i + 3])] for i in range(len(words) + 1))
+        return total / (len(words) + 1) ** penalty
+
+    return list(max((w for n in range(1, limit) for w in product(WORDS, repeat=n)), key=score))
+
+
+@pytest.mark.parametrize("rule", ["refilling", "shrinking"])
+@pytest.mark.parametrize("penalty", [0.0, 1.0])
+def test_a_wide_beam_agrees_with_exhaustive_search(rule, penalty):
+    tables, limits = random_tables(12), [2, 4, 5] * 4
+    found = search(tables, limits, beam=200, beam_rule=rule, length_penalty=penalty)
+    assert found == [exhaustive(t, limit, penalty) for t, limit in zip(tables, limits, strict=True)]
+
+
+def test_the_longer_output_wins_once_scores_are_divided_by_length():
+    table = torch.full((1, VOCABULARY, VOCABULARY, VOCABULARY), 1e-9)
+    table[0, :, START, 4] = table[0, :, 5, 6] = table[0, :, 6, END] = 1
+    table[0, :, 4, END], table[0, :, 4, 5] = 0.55, 0.45
+    assert search(table.log(), [9], beam=2, length_penalty=0) == [[4]]
+    assert search(table.log(), [9], beam=2, length_penalty=1) == [[4, 5, 6]]
+
+
+def test_a_beam_of_one_is_greedy():
+    tables = random_tables(20)
+    for table, found in zip(tables, search(tables, [8] * 20, beam=1), strict=True):
+        path = [START, START, 4 + int(table[START, START, 4:].argmax())]
+        while len(path) < 9 and (word := int(table[path[-2], path[-1]].argmax())) != END:
+            path.append(word)
+        assert found == path[2:]
+
+
+def test_a_batch_gives_what_its_sentences_give_alone():
+    tables, limits = random_tables(8), list(range(3, 11))
+    alone = [search(tables[i : i + 1], limits[i : i + 1], beam=3)[0] for i in range(8)]
+    assert search(tables, limits, beam=3) == alone
+
+
+@pytest.mark.parametrize("beam", [1, 5])
+def test_a_model_that_prefers_to_say_nothing_still_says_something(beam):
+    logits = torch.zeros(1, VOCABULARY, VOCABULARY, VOCABULARY)
+    logits[..., END], logits[..., 4], logits[..., 5] = 20, 10, 5
+    (found,) = search(logits.log_softmax(-1), [6], blank_tokens=[4], beam=beam)
+    assert found[-1] == 5
