@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The back ends that this machine must have. A missing one fails the tests.
-BACKENDS ?= $(if $(filter Linux,$(shell uname)),reference$(,)cpu$(,)triton,reference$(,)cpu)
-GPU_BACKENDS ?= reference,triton
-, := ,
+ifeq ($(shell uname),Linux)
+BACKENDS ?= reference,cpu,triton,cuda
+else
+BACKENDS ?= reference,cpu
+endif
+GPU_BACKENDS ?= reference,triton,cuda
 
-.PHONY: demo test test-slow lint kernels gpu-check gpu-build gpu-tests gpu-benchmarks
+.PHONY: demo test test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks
 
 demo: .venv/with-mmt kernels
 	$(BIN)/mmt demo
@@ -35,18 +38,32 @@ kernels: .venv/with-tools
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 # On a GPU machine, with the PyTorch that it has and no network: make gpu-check OUT=folder
+# After gpu-build, each part can run alone.
 OUT ?= gpu-results
-GPU_RUN = mkdir -p "$(OUT)" && bash -o pipefail -c
+WORKERS ?= 8
+ALL_SHAPES := --shapes=grid,regions,beam,one,vqa,large,video
+PYTEST := $(PYTHON) -m pytest -q
+gpu-%: SHELL := bash
+gpu-%: .SHELLFLAGS := -o pipefail -c
 
-gpu-check: gpu-build gpu-tests gpu-benchmarks
+gpu-check: gpu-build gpu-tests gpu-sanitizer gpu-benchmarks
 
 gpu-build:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no CUDA GPU'"
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	$(GPU_RUN) '$(PYTHON) -m capsroute | tee "$(OUT)/backends.txt"'
 
 gpu-tests:
-	$(GPU_RUN) '$(PYTHON) -m pytest tests/routing --backends=$(GPU_BACKENDS) | tee "$(OUT)/tests.txt"'
+	mkdir -p "$(OUT)"
+	$(PYTHON) -m capsroute | tee "$(OUT)/tests.txt"
+	OMP_NUM_THREADS=2 $(PYTEST) tests/routing --backends=$(GPU_BACKENDS) -n $(WORKERS) | tee -a "$(OUT)/tests.txt"
 
+gpu-sanitizer:
+	mkdir -p "$(OUT)"
+	$(PYTEST) tests/builds/test_compute_sanitizer.py --backends=$(GPU_BACKENDS) -n 2 | tee "$(OUT)/sanitizer.txt"
+
+# The first, untimed pass compiles the baselines in parallel, into PyTorch's cache.
 gpu-benchmarks:
-	$(GPU_RUN) '$(PYTHON) -m pytest benchmarks --device=cuda --results="$(OUT)" | tee "$(OUT)/benchmarks.txt"'
+	mkdir -p "$(OUT)"
+	$(PYTEST) benchmarks $(ALL_SHAPES) --benchmark-disable -n $(WORKERS)
+	$(PYTEST) benchmarks $(ALL_SHAPES) --results="$(OUT)" | tee "$(OUT)/benchmarks.txt"
+	$(PYTEST) benchmarks --shapes=grid,regions,beam,one --eager --results="$(OUT)" | tee -a "$(OUT)/benchmarks.txt"

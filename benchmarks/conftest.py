@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--full", action="store_true", help="every shape, with the broadcast form and attention"
     )
+    group.addoption("--eager", action="store_true", help="no torch.compile and no CUDA graphs")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     group.addoption("--device", default=default, choices=["cpu", "cuda"])
     group.addoption("--results", type=Path, help="a folder for <device>.csv and <device>.json")
@@ -46,8 +47,8 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def contest(request):
-    name, mode = request.param
-    return name, Contest(SHAPES[name], mode, torch.device(request.config.option.device))
+    (name, mode), option = request.param, request.config.option
+    return name, Contest(SHAPES[name], mode, torch.device(option.device), option.eager)
 
 
 @pytest.fixture(autouse=True)
@@ -76,4 +77,6 @@ def pytest_terminal_summary(terminalreporter, config):
     for line in format_table(rows):
         terminalreporter.line(line)
     if config.option.results:
-        write_results(config.option.results, device.type, rows, machine)
+        write_results(
+            config.option.results, device.type + "-eager" * config.option.eager, rows, machine
+        )

@@ -19,7 +19,9 @@ TOLERANCES = {torch.float32: (2e-5, 2e-4), torch.bfloat16: (3e-2, 1e-1)}
 
 
 class Contest:
-    def __init__(self, shape: Shape, mode: str, device: torch.device) -> None:
+    def __init__(self, shape: Shape, mode: str, device: torch.device, eager: bool = False) -> None:
+        """`eager` leaves out torch.compile and CUDA graphs, on both sides."""
+        self.eager = eager
         self.shape, self.mode, self.device = shape, mode, device
         self.dtype = DTYPES[device.type]
         self.inputs = shape.inputs(device, self.dtype)
@@ -38,6 +40,9 @@ class Contest:
         prepared = module.requires_grad_(False).prepare(capsules)
         return lambda: [module(context, prepared)[:, :, None]]
 
+    def timed(self, results: Results) -> Timed:
+        return Timed.of(results, self.device, graphed=not self.eager)
+
     def check(self, name: str, results: Results) -> None:
         output_tolerance, gradient_tolerance = TOLERANCES[self.dtype]
         for i, (found, wanted) in enumerate(zip(results(), self._right_answer, strict=True)):
@@ -49,10 +54,12 @@ class Contest:
         """The fastest that plain PyTorch does."""
         torch.compiler.reset()
         compile_ = partial(torch.compile, fullgraph=True, dynamic=False)
-        candidates = {}
-        for name, results in (self._baselines("eager") | self._baselines("compiled", compile_)).items():
+        ways = self._baselines("eager") | (
+            {} if self.eager else self._baselines("compiled", compile_)
+        )
+        for name, results in ways.items():
             self.check(name, results)
-            candidates[name] = Timed.of(results, self.device)
+        candidates = {name: self.timed(results) for name, results in ways.items()}
         name = fastest(candidates, rounds=5)
         return name, candidates[name]
 

@@ -13,7 +13,7 @@ from benchmarks.shapes import WITH_BACKWARD, Shape
 
 Call = Callable[[], object]
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
-GRAPH_CALLS = 10
+GPU_CALLS = 10
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,24 @@ class Timed:
     calls: int
 
     @classmethod
-    def of(cls, call: Call, device: torch.device, calls: int | None = None) -> "Timed":
+    def of(
+        cls, call: Call, device: torch.device, calls: int | None = None, graphed: bool = True
+    ) -> "Timed":
         if device.type == "cpu":
             call()
             # A quick call is repeated, so that it is timed with its own data in the cache.
             count = calls or max(1, min(50, int(0.01 / cls(call, 1).seconds())))
             return cls(lambda: _repeat(call, count), count)
+        if not graphed:
+            _repeat(call, 2)
+            return cls(lambda: (_repeat(call, GPU_CALLS), torch.cuda.synchronize()), GPU_CALLS)
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             _repeat(call, 2)
         with torch.cuda.graph(graph, stream=stream):
-            _repeat(call, calls or GRAPH_CALLS)
-        return cls(lambda: (graph.replay(), torch.cuda.synchronize()), calls or GRAPH_CALLS)
+            _repeat(call, calls or GPU_CALLS)
+        return cls(lambda: (graph.replay(), torch.cuda.synchronize()), calls or GPU_CALLS)
 
     def seconds(self) -> float:
         """Of one call."""
@@ -102,7 +107,9 @@ def measure_hardware(device: torch.device) -> Hardware:
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         # On some processors oneDNN is well ahead of the library behind torch.mm.
         a_packed, b_packed = a.to_mkldnn(), b.to_mkldnn()
-        product_seconds = min(product_seconds, best(lambda: torch.nn.functional.linear(a_packed, b_packed)))
+        product_seconds = min(
+            product_seconds, best(lambda: torch.nn.functional.linear(a_packed, b_packed))
+        )
     source, target = torch.ones(2, 1 << 28, device=device, dtype=torch.uint8)
     return Hardware(
         2 * size**3 / product_seconds,

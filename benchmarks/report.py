@@ -3,12 +3,15 @@
 import csv
 import json
 import platform
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from datetime import date
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
+from cpuinfo import get_cpu_info
 
 from benchmarks.measure import Hardware
 from capsroute.backends import FUSED
@@ -54,12 +57,10 @@ def format_table(rows: list[Row]) -> list[str]:
 
 
 def describe_machine(device: torch.device, hardware: Hardware) -> dict[str, str]:
-    from cpuinfo import get_cpu_info
-
-    cpu = get_cpu_info()
+    cpu = defaultdict(lambda: "unknown", get_cpu_info())
     facts = {
         "date": date.today().isoformat(),
-        "processor": f"{cpu.get('brand_raw')} (family {cpu.get('family')}, model {cpu.get('model')})",
+        "processor": "{brand_raw} (family {family}, model {model})".format_map(cpu),
         "python": platform.python_version(),
         "torch": torch.__version__,
         "best matrix product": f"{hardware.operations_per_second / 1e9:,.0f} GFLOP/s",
@@ -74,10 +75,14 @@ def describe_machine(device: torch.device, hardware: Hardware) -> dict[str, str]
 
 
 def write_results(folder: Path, name: str, rows: list[Row], machine: dict[str, str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    write_csv(folder / f"{name}.csv", [asdict(row) for row in rows])
     (folder / f"{name}.json").write_text(json.dumps(machine, indent=1) + "\n", encoding="utf-8")
-    with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(asdict(rows[0])), lineterminator="\n")
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         for row in rows:
-            writer.writerow({k: f"{v:.4g}" if type(v) is float else v for k, v in asdict(row).items()})
+            writer.writerow({k: f"{v:.4g}" if isinstance(v, float) else v for k, v in row.items()})

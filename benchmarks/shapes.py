@@ -16,12 +16,12 @@ class Shape(NamedTuple):
     D: int
     modes: tuple[str, ...]
 
-    def inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    def inputs(self, device: torch.device, dtype: torch.dtype, J: int = 1) -> list[Tensor]:
         """The operator's seven tensors. W_v is not zero, so the picture matters."""
         B, T, N, D, _ = self
         torch.manual_seed(0)
         tensors = [torch.randn(B, T, D), torch.randn(B, N, D).relu()]
-        tensors += [torch.randn(shape) / D**0.5 for shape in ((1, D, D), (D, D), (D, D))]
+        tensors += [torch.randn(shape) / D**0.5 for shape in ((J, D, D), (D, D), (D, D))]
         tensors += [torch.randn(D) / 10, 1 + torch.randn(D) / 10]
         return [x.to(device, dtype) for x in tensors]
 

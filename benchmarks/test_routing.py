@@ -2,10 +2,10 @@
 
 from statistics import median
 
-from benchmarks.measure import Timed, measure_hardware, peak_bytes
+from benchmarks.measure import measure_hardware, peak_bytes
 from benchmarks.report import Row
 
-SECONDS_EACH = 3
+SECONDS_EACH = 2
 
 
 def test_routing(benchmark, contest, contender, rows):
@@ -14,7 +14,7 @@ def test_routing(benchmark, contest, contender, rows):
     if contender != "attention":
         contest.check(contender, results)
     baseline_name, baseline = contest.baseline
-    timed = Timed.of(results, contest.device)
+    timed = contest.timed(results)
 
     # The baseline runs before each round, so both sides meet the same noise.
     baseline_times = []

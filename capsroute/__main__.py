@@ -2,7 +2,7 @@
 
 import torch
 
-from capsroute.backends import FUSED, NO_CUDA
+from capsroute.backends import FUSED
 
 
 def main() -> None:
@@ -11,7 +11,6 @@ def main() -> None:
         missing = backend.missing()
         state = f"missing    {missing}" if missing else f"available  {backend.describe()}"
         print(f"{name:10} {state}")
-    print(f"{'cuda':10} missing    {NO_CUDA}")
 
 
 if __name__ == "__main__":

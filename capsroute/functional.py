@@ -79,7 +79,9 @@ def prepare(
     outputs, width = weights.vote_weight.shape[0], max(weights.query_weight.shape)
     # operator.index has torch.compile specialise on these sizes, so that the choice is a constant.
     sizes = operator.index(width), operator.index(outputs), operator.index(options.iterations)
-    backend = choose(options.backend, capsules.device, dtype, *sizes, under_transform())
+    backend = choose(
+        options.backend, capsules.device, dtype, *sizes, options.softmax_over, under_transform()
+    )
     with without_autocast(capsules.device):
         statistics = None
         if backend == "reference":
@@ -109,20 +111,8 @@ def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tens
 
     tensors = (context, capsules, *weights)
     with_tape = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    m, _ = forward_op(
-        *tensors,
-        mask,
-        statistics,
-        keep,
-        options.iterations,
-        options.softmax_over == "outputs",
-        options.alpha_power,
-        options.beta_power,
-        options.keep_scale,
-        options.eps,
-        prepared.backend,
-        with_tape,
-    )
+    settings = *options.for_kernels(), prepared.backend, with_tape
+    m, _ = forward_op(*tensors, mask, statistics, keep, *settings)
     return m.to(prepared._dtype)
 
 

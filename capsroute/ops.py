@@ -25,7 +25,8 @@ _library.define(
     tags=[torch.Tag.pt2_compliant_tag],
 )
 _library.define(
-    f"context_routing_backward({_CALL}, Tensor[] tape, Tensor d_out, bool with_capsules) -> Tensor[]",
+    f"context_routing_backward({_CALL}, Tensor[] tape, Tensor d_out, bool with_capsules)"
+    " -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 forward_op = torch.ops.capsroute.context_routing.default

@@ -63,6 +63,11 @@ class Options:
     def keep_scale(self) -> float:
         return 1.0 / self.keep_p if self.dropout_p < 1 else 0.0
 
+    def for_kernels(self) -> tuple[int, bool, float, float, float, float]:
+        """The last fields of a back end's `Call`."""
+        powers = self.alpha_power, self.beta_power
+        return self.iterations, self.softmax_over == "outputs", *powers, self.keep_scale, self.eps
+
 
 def check_count(name: str, value: Any) -> None:
     if not isinstance(value, int | torch.SymInt | Integral) or isinstance(value, bool):

@@ -16,7 +16,9 @@ print(f"back end: {routing.prepare(regions, present).backend}")
 
 optimizer = torch.optim.Adam([*routing.parameters(), *classifier.parameters()], lr=0.001)
 for step in range(21):
-    loss = nn.functional.cross_entropy(classifier(routing(question, regions, present)[:, 0]), answers)
+    loss = nn.functional.cross_entropy(
+        classifier(routing(question, regions, present)[:, 0]), answers
+    )
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

@@ -70,7 +70,10 @@ def translate(args: Namespace) -> None:
         _, listed = align({name: lines, f"the list {args.image_list}": read_lines(args.image_list)})
         pictures = listed + [""] * (len(lines) - len(listed))
     for line in translator.translate(
-        lines, pictures, tokenized=args.tokenized, allow_missing_pictures=args.allow_missing_pictures
+        lines,
+        pictures,
+        tokenized=args.tokenized,
+        allow_missing_pictures=args.allow_missing_pictures,
     ):
         print(line)
 
@@ -106,7 +109,9 @@ def make_parser() -> ArgumentParser:
         return sub
 
     def add_device(sub: ArgumentParser) -> None:
-        sub.add_argument("--device", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
+        sub.add_argument(
+            "--device", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one"
+        )
 
     def add_model_options(sub: ArgumentParser, stores: str) -> None:
         sub.add_argument("--features", type=Path, action="append", default=[], help=stores)

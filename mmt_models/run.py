@@ -90,7 +90,9 @@ class Run:
 
     def load_model(self, device: torch.device) -> Model:
         if not (self.folder / WEIGHTS).exists():
-            raise UserError(f"{self.folder} has no {WEIGHTS} yet. Run its `mmt train` command again.")
+            raise UserError(
+                f"{self.folder} has no {WEIGHTS} yet. Run its `mmt train` command again."
+            )
         weights, metadata = load_tensors(self.folder / WEIGHTS)
         if "unfinished_at_step" in metadata:
             log.warning(f"{self.folder} is unfinished, at step {metadata['unfinished_at_step']}.")

@@ -82,11 +82,15 @@ class Trainer:
         settings, progress = self.settings, self.checkpoints.restore()
         if progress.step:
             self.checkpoints.publish(progress)
-            log.info(f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps.")
+            log.info(
+                f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps."
+            )
         batches = training_batches(
             self.examples, settings.batch_size, settings.batch_unit, settings.seed, progress.step
         )
-        with tqdm(total=settings.max_steps, initial=progress.step, desc="train", unit="step") as bar:
+        with tqdm(
+            total=settings.max_steps, initial=progress.step, desc="train", unit="step"
+        ) as bar:
             while progress.step < settings.max_steps:
                 self.train_to_next_validation(batches, progress, bar)
                 self.checkpoints.save(progress)
@@ -136,7 +140,9 @@ class Trainer:
             totals.add(self.model(collate([examples[i] for i in group], self.stores, self.device)))
         scores = totals.means("val")
         if self.settings.keep_by == "bleu" and math.isfinite(scores["val_nll"]):
-            output = translate_tokenized(self.run, self.model, self.stores, text.source, text.pictures)
+            output = translate_tokenized(
+                self.run, self.model, self.stores, text.source, text.pictures
+            )
             scores["val_bleu"] = bleu(output, text.target)
         return scores
 

@@ -80,7 +80,9 @@ def _learn_subwords(text: Split, values: Settings) -> tuple[Subwords, Subwords]:
     if settings.joint_vocabulary:
         joint = Subwords.learn(text.source + text.target, settings.merges)
         return joint, joint
-    return Subwords.learn(text.source, settings.merges), Subwords.learn(text.target, settings.merges)
+    return Subwords.learn(text.source, settings.merges), Subwords.learn(
+        text.target, settings.merges
+    )
 
 
 def _reopen(folder: Path, record: RunRecord) -> Run:

@@ -85,7 +85,9 @@ def translate_tokenized(
             if lines := [line for line in group if examples[line].source]:
                 batch = collate([examples[line] for line in lines], stores, device)
                 limits = torch.tensor([2 * len(examples[n].source) + 10 for n in lines]).to(device)
-                found = beam_search(model, batch, limits, settings, [run.target_subwords.bare_space])
+                found = beam_search(
+                    model, batch, limits, settings, [run.target_subwords.bare_space]
+                )
                 for line, tokens in zip(lines, found, strict=True):
                     if not tokens:
                         raise UserError(

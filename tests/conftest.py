@@ -4,15 +4,19 @@ import sys
 import pytest
 import torch
 
-# Triton reads this when it is imported, which PyTorch may do at any time.
+from capsroute.backends import FUSED
+from tests.host_cuda import HostCuda
+
 if not torch.cuda.is_available():
+    FUSED["cuda"] = HostCuda()
+    # Triton reads this when it is imported, which PyTorch may do at any time.
     os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        default="reference,cpu,triton" if sys.platform == "linux" else "reference",
+        default="reference,cpu,triton,cuda" if sys.platform == "linux" else "reference",
         help="the back ends that this machine must have; a missing one fails (%(default)s)",
     )
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+NO_NVCC = {"CUDA_HOME": os.devnull}
 
 
 def run(*command, cwd=ROOT, check=True, stdin=None, **environment):

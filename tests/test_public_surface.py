@@ -73,8 +73,12 @@ def test_state_dict_keys():
     plain = without_biases | {"query_bias": (5,), "gate_bias": (3,), "fuse.bias": (3,)}
     assert shapes(capsroute.ContextRouting(3, 5, 2, bias=False)) == without_biases
     assert shapes(capsroute.ContextRouting(3, 5, 2)) == plain
-    assert shapes(capsroute.RoutingAttention(3, 5, 2)) == {f"routing.{k}": v for k, v in plain.items()}
-    assert shapes(capsroute.ContextRouting(7, 9, route_dim=4)) == shapes(capsroute.ContextRouting(4, 4)) | {
+    assert shapes(capsroute.RoutingAttention(3, 5, 2)) == {
+        f"routing.{k}": v for k, v in plain.items()
+    }
+    assert shapes(capsroute.ContextRouting(7, 9, route_dim=4)) == shapes(
+        capsroute.ContextRouting(4, 4)
+    ) | {
         "context_in.weight": (4, 7),
         "capsule_in.weight": (4, 9),
         "context_out.weight": (7, 4),

@@ -1,20 +1,36 @@
 """The table of back ends, and the rule for "auto"."""
 
 import warnings
+from typing import NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
 from capsroute.backends.base import Backend
 from capsroute.backends.cpu import CpuBackend
+from capsroute.backends.cuda import CudaBackend
 from capsroute.backends.triton import TritonBackend
 
-FUSED: dict[str, Backend] = {backend.name: backend for backend in (CpuBackend(), TritonBackend())}
-NO_CUDA = 'This version has no CUDA C++ kernels. Use "triton" on a GPU.'
+FUSED: dict[str, Backend] = {b.name: b for b in (CpuBackend(), TritonBackend(), CudaBackend())}
 
 MAX_WIDTH, MAX_OUTPUTS, MAX_ITERATIONS = 512, 8, 8
+# Each of cuda's tiles reads all the weights in every iteration. Past this width, Triton's larger
+# products between its kernels are expected to cost less.
+CUDA_FIRST_UP_TO = 256
 
 _warned: set[str] = set()
+
+
+class Request(NamedTuple):
+    """All that decides the back end. B, T and N play no part, so a traced call suits any."""
+
+    device: torch.device
+    dtype: torch.dtype
+    width: int
+    outputs: int
+    iterations: int
+    softmax_over: str
+    is_transformed: bool
 
 
 def available_backends() -> list[str]:
@@ -22,40 +38,17 @@ def available_backends() -> list[str]:
     return ["reference", *(name for name, backend in FUSED.items() if not backend.missing())]
 
 
-def choose(
-    requested: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    width: int,
-    outputs: int,
-    iterations: int,
-    is_transformed: bool,
-) -> str:
-    """The back end for a call. B, T and N play no part, so a traced call suits any of them."""
-    if requested == "reference":
-        return requested
-    if requested == "cuda":
-        raise RuntimeError(f'backend="cuda" is missing. {NO_CUDA}')
-    excess = _excess(width, outputs, iterations)
-    if requested != "auto":
-        _insist_on(FUSED[requested], device, dtype, excess)
-        if is_transformed:
-            raise RuntimeError(
-                f'backend="{requested}" does not run under torch.func or forward-mode '
-                'differentiation; "reference" does'
-            )
-        return requested
+def under_transform() -> bool:
+    """In torch.func or forward-mode AD, where a custom operator fails or drops the tangent."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
-    native = next((b for b in FUSED.values() if b.device_type == device.type), None)
-    if native is None or dtype == torch.float64 or is_transformed:
-        return "reference"
-    if missing := native.missing(device):
-        _warn_once(native.name, f'The "{native.name}" back end is missing. {missing}')
-    elif excess:
-        _warn_once(*excess)
-    else:
-        return native.name
-    return "reference"
+
+def choose(name: str, *fields: object) -> str:
+    """The back end for a `Request`. A named one is returned or raises."""
+    if name == "reference":
+        return name
+    request = Request._make(fields)
+    return _fastest(request) if name == "auto" else _insist_on(FUSED[name], request)
 
 
 # torch.compile runs `choose` once while tracing, warning and all. This is the mark that
@@ -63,49 +56,90 @@ def choose(
 choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def under_transform() -> bool:
-    """In torch.func or forward-mode AD, where a custom operator fails or drops the tangent."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def _fastest(request: Request) -> str:
+    device, dtype = request.device, request.dtype
+    candidates = [
+        backend
+        for backend in FUSED.values()
+        if backend.device_type == device.type and not _objection(backend, request)
+    ]
+    if candidates and (excess := _excess(request)):
+        _warn_once(excess[0], "reference", excess[1])
+        return "reference"
+    if request.width <= CUDA_FIRST_UP_TO:
+        candidates.reverse()
+
+    chosen, absences, doubts = "reference", [], []
+    for backend in candidates:
+        if missing := backend.missing(device):
+            absences.append(f'The "{backend.name}" back end is missing. {missing}')
+        elif backend.is_unchecked(device, dtype):
+            absences.append(
+                f'The "{backend.name}" back end cannot check itself during graph capture. '
+                "Make one call before capturing."
+            )
+        elif doubt := backend.doubt(device, dtype):
+            doubts.append(f'The "{backend.name}" back end is not used. {doubt}')
+        else:
+            chosen, absences = backend.name, []
+            break
+    if reason := " ".join(doubts + absences):
+        _warn_once(reason, chosen, reason)
+    return chosen
 
 
-def _excess(width: int, outputs: int, iterations: int) -> tuple[str, str] | None:
-    """Which size is beyond the fused kernels, and what to say of it."""
-    if width > MAX_WIDTH:
-        return "width", (
-            f"The fused kernels take a context and capsules up to {MAX_WIDTH} wide, got {width}. "
-            f"Project them first, as ContextRouting(..., route_dim={MAX_WIDTH}) does."
-        )
-    if outputs > MAX_OUTPUTS:
-        return "outputs", (
-            f"The fused kernels take up to {MAX_OUTPUTS} output capsules (vote_weight's J, or "
-            f"num_outputs), got {outputs}. Use fewer."
-        )
-    if iterations > MAX_ITERATIONS:
-        return "iterations", (
-            f"The fused kernels take up to {MAX_ITERATIONS} iterations, got {iterations}. Use fewer."
-        )
-    return None
-
-
-def _insist_on(
-    backend: Backend, device: torch.device, dtype: torch.dtype, excess: tuple[str, str] | None
-) -> None:
-    named = f'backend="{backend.name}"'
+def _insist_on(backend: Backend, request: Request) -> str:
+    named, device = f'backend="{backend.name}"', request.device
     if missing := backend.missing(device if backend.accepts(device) else None):
         raise RuntimeError(f"{named} is missing. {missing}")
     if not backend.accepts(device):
         raise ValueError(f"{named} takes tensors on {backend.device_type}, got {device}")
-    if dtype == torch.float64:
-        raise TypeError(f'{named} takes float32, float16 or bfloat16, got {dtype}; "reference" does')
-    if excess:
+    if objection := _objection(backend, request):
+        raise objection[0](f"{named} {objection[1]}")
+    if excess := _excess(request):
         raise ValueError(f"{named} does not cover this call. {excess[1]}")
+    if doubt := backend.doubt(device, request.dtype):
+        raise RuntimeError(f"{named} cannot be used. {doubt}")
+    return backend.name
 
 
-def _warn_once(subject: str, reason: str) -> None:
+def _objection(backend: Backend, request: Request) -> tuple[type[Exception], str] | None:
+    """What this back end leaves to another by design."""
+    if request.dtype not in backend.dtypes:
+        return TypeError, f"takes {', '.join(map(str, backend.dtypes))}, got {request.dtype}"
+    if request.softmax_over == "outputs" and request.outputs > 1 and not backend.couples_outputs:
+        return ValueError, 'takes softmax_over="outputs" with J = 1 only; "triton" takes any J'
+    if request.is_transformed:
+        return RuntimeError, 'does not run under torch.func or forward-mode AD; "reference" does'
+    return None
+
+
+def _excess(request: Request) -> tuple[str, str] | None:
+    """Which size is beyond all the fused kernels, and what to say of it."""
+    if request.width > MAX_WIDTH:
+        return "width", (
+            f"The fused kernels take a context and capsules up to {MAX_WIDTH} wide, got "
+            f"{request.width}. Project them first, as ContextRouting(..., route_dim=256) does."
+        )
+    if request.outputs > MAX_OUTPUTS:
+        return "outputs", (
+            f"The fused kernels take up to {MAX_OUTPUTS} output capsules (vote_weight's J, or "
+            f"num_outputs), got {request.outputs}. Use fewer."
+        )
+    if request.iterations > MAX_ITERATIONS:
+        return "iterations", (
+            f"The fused kernels take up to {MAX_ITERATIONS} iterations, got {request.iterations}. "
+            "Use fewer."
+        )
+    return None
+
+
+def _warn_once(subject: str, chosen: str, reason: str) -> None:
     if subject not in _warned:
         _warned.add(subject)
+        which = "slower reference" if chosen == "reference" else chosen
         warnings.warn(
-            f"capsroute is using its slower reference back end. {reason} "
-            'Pass backend="reference" to choose it without this warning.',
+            f"capsroute is using its {which} back end. {reason} "
+            f'Pass backend="{chosen}" to choose it without this warning.',
             stacklevel=2,
         )

@@ -38,9 +38,15 @@ DIFFERENTIABLE = 7
 TENSORS = 10
 
 
+def round_up(size: int, step: int) -> int:
+    return (size + step - 1) // step * step
+
+
 class Backend(ABC):
     name: str
     device_type: str  # where "auto" may choose it
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    couples_outputs = True  # whether it takes a softmax over several outputs
 
     @abstractmethod
     def missing(self, device: torch.device | None = None) -> str | None:
@@ -52,6 +58,14 @@ class Backend(ABC):
 
     def accepts(self, device: torch.device) -> bool:
         return device.type == self.device_type
+
+    def doubt(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why its results on this device are not to be trusted."""
+        return None
+
+    def is_unchecked(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether `doubt` has no answer yet, and cannot find one now."""
+        return False
 
     @abstractmethod
     def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:

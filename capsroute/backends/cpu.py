@@ -1,21 +1,19 @@
-"""The C++ kernels of csrc/cpu. This file lays their tensors out and passes the addresses."""
+"""The C++ kernels of csrc/cpu."""
 
-import importlib
 import os
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from capsroute.backends.base import DIFFERENTIABLE, Backend, Call
+from capsroute.backends.base import Backend, Call, round_up
+from capsroute.backends.native import Problem, address, load_library
 
-PADDING = 16  # kPadding in csrc/problem.h
+PADDING = 16  # kPadding in csrc/cpu/kernels.h
 HUGE_PAGE_BYTES = 2 << 20
 ISA_VARIABLE = "CAPSROUTE_CPU_ISA"
-WIDTH_AXES = (1, 1, 2, 1, 2, 1, 2)  # How many last axes of each differentiable input are widths.
+NO_TAPE = (0,) * 5
 
 
 class CpuBackend(Backend):
@@ -23,7 +21,7 @@ class CpuBackend(Backend):
 
     @cached_property
     def library(self) -> Any:
-        return importlib.import_module("capsroute._native.cpu")
+        return load_library("cpu")
 
     @cached_property
     def kernels(self) -> Any:
@@ -44,9 +42,7 @@ class CpuBackend(Backend):
         except LookupError as error:
             return str(error)
         except ImportError as error:
-            log = Path(__file__).parents[1] / "_native" / "cpu.log"
-            cause = f"failed to build (see {log})" if log.exists() else f"did not load ({error})"
-            return f"Its kernels {cause}. Install GCC or Clang, then install capsroute again."
+            return f"Its kernels {error}. Install GCC or Clang, then install capsroute again."
         return None
 
     def missing(self, device: torch.device | None = None) -> str | None:
@@ -59,38 +55,46 @@ class CpuBackend(Backend):
         return torch.float32
 
     def new_tape(self, call: Call) -> list[Tensor]:
-        """The members of `Tape` in csrc/problem.h."""
+        """The members of `Tape` in csrc/cpu/kernels.h."""
         B, T, N, J, Dm, Du = call.sizes
+        N, Dm, Du = (round_up(size, PADDING) for size in (N, Dm, Du))
         steps, probes = call.iterations, 2 * call.iterations - 1
-        row_sizes = probes * padded(Du), probes * padded(N), steps * padded(Du), steps * padded(Dm)
-        return [call.context.new_empty(B * T * J * size) for size in (*row_sizes, steps)]
+        row_sizes = probes * Du, probes * N, steps * Du, steps * Dm, steps
+        return [call.context.new_empty(B * T * J * size) for size in row_sizes]
 
     def forward(self, call: Call, tape: list[Tensor]) -> Tensor:
-        B, T, _, J, Dm, _ = call.sizes
-        problem = Problem(call, tape)
-        out = call.context.new_empty(B, T, J, padded(Dm))
-        size = self.kernels.forward_workspace(problem.sizes, problem.threads)
+        problem, threads = _problem(call), torch.get_num_threads()
+        out = call.context.new_empty(problem.out_shape)
+        size = self.kernels.forward_workspace(problem.sizes, threads)
         workspace = out.new_empty(size, dtype=torch.uint8)
         self._prefer_huge_pages(out, workspace, *tape)
-        self.kernels.forward(*problem.arguments, out.data_ptr(), workspace.data_ptr())
-        return crop(out, (B, T, J, Dm))
+        kept = [address(part) for part in tape] or NO_TAPE
+        self.kernels.forward(
+            *problem.arguments, kept, threads, out.data_ptr(), workspace.data_ptr()
+        )
+        return problem.crop_output(out)
 
     def backward(
         self, call: Call, tape: list[Tensor], d_out: Tensor, with_capsules: bool
     ) -> list[Tensor]:
-        problem = Problem(call, tape)
-        d_out = lay_out(d_out, 1)
-        shapes = [x.shape for x in problem.inputs]
-        true_shapes = [x.shape for x in call[:DIFFERENTIABLE]]  # type: ignore[union-attr]
-        if not with_capsules:
-            shapes[1] = true_shapes[1] = torch.Size([0])
-        gradients = [d_out.new_empty(shape) for shape in shapes]
-        size = self.kernels.backward_workspace(problem.sizes, problem.threads)
+        problem, threads = _problem(call), torch.get_num_threads()
+        d_out, tape = problem.lay_out(d_out, problem.out_shape), [x.contiguous() for x in tape]
+        gradients = [
+            d_out.new_empty(shape if i != 1 or with_capsules else 0)
+            for i, shape in enumerate(problem.shapes)
+        ]
+        size = self.kernels.backward_workspace(problem.sizes, threads)
         workspace = d_out.new_empty(size, dtype=torch.uint8)
         self._prefer_huge_pages(workspace, *gradients)
-        addresses = [address(gradient) for gradient in gradients]
-        self.kernels.backward(*problem.arguments, d_out.data_ptr(), addresses, workspace.data_ptr())
-        return [crop(x, shape) for x, shape in zip(gradients, true_shapes, strict=True)]
+        self.kernels.backward(
+            *problem.arguments,
+            [address(part) for part in tape],
+            threads,
+            d_out.data_ptr(),
+            [address(gradient) for gradient in gradients],
+            workspace.data_ptr(),
+        )
+        return problem.crop_gradients(gradients)
 
     def _prefer_huge_pages(self, *fresh: Tensor) -> None:
         for tensor in fresh:
@@ -98,51 +102,6 @@ class CpuBackend(Backend):
                 self.library.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
 
-class Problem:
-    """`Problem` of csrc/problem.h. It owns the copies that its addresses point into."""
-
-    def __init__(self, call: Call, tape: list[Tensor]) -> None:
-        B, T, N, J, Dm, Du = call.sizes
-        # The kernels follow the capsules' strides, so a slice or an expanded picture is not copied.
-        in_place = call.capsules.stride(2) == 1 and Du % PADDING == 0
-        self.inputs = [
-            x if i == 1 and in_place else lay_out(x, axes)
-            for i, (x, axes) in enumerate(zip(call, WIDTH_AXES, strict=False))  # type: ignore[arg-type]
-        ]
-        keep = None if call.keep is None else lay_out(call.keep, 1)
-        self.extras = [x if x is None else x.contiguous() for x in (call.mask, call.statistics, keep)]
-        self.tape = [part.contiguous() for part in tape] or [None] * 5
-
-        self.sizes = (B, T, N, J, padded(Dm), padded(Du), Du, call.iterations)
-        self.threads = torch.get_num_threads()
-        context, capsules, *others = map(address, self.inputs + self.extras)
-        self.arguments = (
-            self.sizes,
-            (call.softmax_over_outputs, call.alpha_power, call.beta_power, call.keep_scale, call.eps),
-            (context, capsules, *self.inputs[1].stride()[:2], *others),
-            [address(part) for part in self.tape],
-            self.threads,
-        )
-
-
-def padded(size: int) -> int:
-    return (size + PADDING - 1) // PADDING * PADDING
-
-
-def lay_out(x: Tensor, width_axes: int) -> Tensor:
-    """Dense, with zeros that bring its last axes to a multiple of the padding."""
-    columns = -x.shape[-1] % PADDING
-    rows = -x.shape[-2] % PADDING if width_axes == 2 else 0
-    if rows or columns:
-        x = pad(x, (0, columns, 0, rows)[: 2 * width_axes])
-    return x.contiguous()
-
-
-def crop(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if x.shape == shape:
-        return x
-    return x[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format)
-
-
-def address(x: Tensor | None) -> int:
-    return 0 if x is None or x.numel() == 0 else x.data_ptr()
+def _problem(call: Call) -> Problem:
+    Dm, Du = call.context.shape[2], call.capsules.shape[2]
+    return Problem(call, round_up(Dm, PADDING), round_up(Du, PADDING))

@@ -1,13 +1,11 @@
-// The Python module. Tensors arrive as addresses, so it needs no PyTorch headers and outlives a
-// PyTorch upgrade.
+// The Python module of the CPU kernels.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <array>
 #include <string>
-#include <tuple>
 #include <vector>
 
+#include "../words.h"
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -32,26 +30,10 @@ std::vector<InstructionSet> supported_sets() {
   return sets;
 }
 
-// An integer from Python, which is a size or becomes whichever pointer is asked for.
-struct Word {
-  Index value;
-  operator Index() const { return value; }
-  template <class T> operator T*() const { return reinterpret_cast<T*>(value); }
-};
-
-template <std::size_t count> using Words = std::array<Index, count>;
-using OptionValues = std::tuple<bool, float, float, float, float>;
-
-// Fills a struct of problem.h, member by member.
-template <class Struct, std::size_t count> Struct from_words(const Words<count>& words) {
-  static_assert(sizeof(Struct) == sizeof(Index) * count);
-  return std::apply([](auto... word) { return Struct{Word{word}...}; }, words);
-}
-
 Problem make_problem(const Words<8>& sizes, const OptionValues& options, const Words<12>& inputs,
                      const Words<5>& tape, int threads) {
-  return {from_words<Sizes>(sizes), std::apply([](auto... x) { return Options{x...}; }, options),
-          from_words<Inputs>(inputs), from_words<Tape>(tape), threads};
+  return {from_words<Sizes>(sizes), from_values(options), from_words<Inputs>(inputs),
+          from_words<Tape>(tape), threads};
 }
 
 }  // namespace

@@ -5,6 +5,40 @@
 
 namespace capsroute {
 
+// Dm and Du are multiples of this, and so is the length of a row of scores.
+constexpr Index kPadding = 16;
+
+using Inputs = InputsOf<float>;
+
+// What forward keeps for backward, for each of the B T J rows. All null if nothing is kept.
+// With I iterations there are 2 I - 1 probes: q_0, z_1, q_1, z_2, q_2 and so on.
+struct Tape {
+  float* probes;       // [2 I - 1, Du]  the unit query q, and z = gamma W_j^T W_j s
+  float* scores;       // [2 I - 1, N padded]  pearson(u, q), and the agreement u . z
+  float* pooled;       // [I, Du]  s = w U
+  float* gates;        // [I, Dm]
+  float* query_norms;  // [I]  the inverse norm of the centred query
+};
+
+// Dense, each in the shape of its input.
+struct Gradients {
+  float* context;
+  float* capsules;  // null if not wanted
+  float* query_weight;
+  float* query_bias;
+  float* gate_weight;
+  float* gate_bias;
+  float* gram_weight;
+};
+
+struct Problem {
+  Sizes sizes;
+  Options options;
+  Inputs in;
+  Tape tape;
+  int threads;
+};
+
 struct Kernels {
   Index (*forward_workspace)(const Sizes&, int threads);  // bytes
   void (*forward)(const Problem&, float* out, char* workspace);

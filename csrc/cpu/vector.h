@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "../problem.h"
+#include "kernels.h"
 
 #define CAPSROUTE_INLINE inline __attribute__((always_inline))
 #define CAPSROUTE_UNROLL _Pragma("GCC unroll 16")

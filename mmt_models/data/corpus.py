@@ -132,7 +132,9 @@ def _find_splits(data: Path, source: str, target: str) -> dict[str, list[Path]]:
         for language in (source, target):
             if (name, language) not in files:
                 others = f"Its training languages: {', '.join(languages)}."
-                remedy = others if languages and language not in languages else describe_folder(data)
+                remedy = (
+                    others if languages and language not in languages else describe_folder(data)
+                )
                 raise UserError(f"{data} has no {name}.{language}, plain or gzipped. {remedy}")
     splits = {}
     named = sorted(name for name, suffix in files if suffix in (source, target))

@@ -102,7 +102,9 @@ class FeatureStore:
         return Features(rows, parts["values"], parts.get("mask"), parts.get("boxes"))
 
     def _write_manifest(self, folder: Path) -> None:
-        write_manifest(folder / MANIFEST, FORMAT, {"spec": asdict(self.spec), "shards": self._shards})
+        write_manifest(
+            folder / MANIFEST, FORMAT, {"spec": asdict(self.spec), "shards": self._shards}
+        )
 
     def _path(self, shard: int, part: str) -> Path:
         return self.folder / f"{shard:05}.{part}.npy"

@@ -4,7 +4,7 @@ Each picture holds several objects of different shapes and colours. The English 
 by shape alone, so their colours can be translated only by finding the right objects.
 """
 
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,15 +67,23 @@ class Scene(NamedTuple):
 
 def invent_scene(random: np.random.Generator) -> Scene:
     count = random.integers(3, MOST_OBJECTS + 1)
-    shapes, colours = (random.permutation(list(names))[:count].tolist() for names in (SHAPES, COLOURS))
+    shapes, colours = (
+        random.permutation(list(names))[:count].tolist() for names in (SHAPES, COLOURS)
+    )
     cells = random.permutation(CELLS_ACROSS**2)[:count].tolist()
-    subject, verb, adverb = (str(random.choice(list(words))) for words in (SUBJECTS, VERBS, ADVERBS))
+    subject, verb, adverb = (
+        str(random.choice(list(words))) for words in (SUBJECTS, VERBS, ADVERBS)
+    )
     mentioned = list(zip(colours, shapes, strict=True))[: random.integers(1, 3)]
     things = " and ".join(f"the {shape}" for _, shape in mentioned)
-    dinge = " und ".join(f"den {COLOURS[colour][0]} {SHAPES[shape][0]}" for colour, shape in mentioned)
+    dinge = " und ".join(
+        f"den {COLOURS[colour][0]} {SHAPES[shape][0]}" for colour, shape in mentioned
+    )
     english = f"{subject} {verb} {things} {adverb}".strip() + "."
     german = " ".join(f"{SUBJECTS[subject]} {VERBS[verb]} {ADVERBS[adverb]} {dinge}.".split())
-    return Scene(english, german, sorted(zip(colours, shapes, cells, strict=True), key=lambda o: o[2]))
+    return Scene(
+        english, german, sorted(zip(colours, shapes, cells, strict=True), key=lambda o: o[2])
+    )
 
 
 def draw_grid(scene: Scene, random: np.random.Generator) -> np.ndarray:
@@ -136,7 +144,7 @@ def colour_accuracy(scenes: list[Scene], translations: list[str]) -> float:
 
     def phrases(sentence: str) -> list[tuple[str, str]]:
         words = sentence.rstrip(". ").split()
-        return [pair for pair in zip(words, words[1:], strict=False) if pair[0] in colour_words]
+        return [pair for pair in pairwise(words) if pair[0] in colour_words]
 
     hits = []
     for scene, translation in zip(scenes, translations, strict=True):

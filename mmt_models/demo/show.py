@@ -48,7 +48,9 @@ def show_speed(device: torch.device) -> None:
 
 def show_translation(folder: Path, device: torch.device) -> None:
     print("The sentences and pictures below are generated. Each picture holds 3 to 5 coloured")
-    print("shapes. The English leaves the colours out, and the German must name them.\n", flush=True)
+    print(
+        "shapes. The English leaves the colours out, and the German must name them.\n", flush=True
+    )
     scenes = generate(folder)["test"]
     corpus = prepare_corpus(folder / "text", "en", "de", folder / "corpus").folder
     stores = [folder / "grid", folder / "regions"]
@@ -66,6 +68,6 @@ def show_translation(folder: Path, device: torch.device) -> None:
         print(f"  {'source':12} {scene.english}\n  {'reference':12} {scene.german}")
         for model, output in outputs.items():
             print(f"  {model:12} {output[i]}")
-    print(f"\nColours right in {len(scenes)} unseen generated sentences (chance {1 / len(COLOURS):.0%}):")
+    print(f"\nColours right in {len(scenes)} unseen sentences (chance {1 / len(COLOURS):.0%}):")
     for model, output in outputs.items():
         print(f"  {model:12} {colour_accuracy(scenes, output):6.1%}")

@@ -84,7 +84,9 @@ class SmoothedLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, smoothing: float
+    ) -> tuple[Tensor, Tensor]:
         log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
         nll = -log_p.gather(1, target[:, None])[:, 0]
         ctx.save_for_backward(log_p, target)

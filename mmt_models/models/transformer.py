@@ -55,7 +55,9 @@ class EncoderLayer(nn.Module):
         width, inner = settings.width, settings.feedforward
         self.self_attention = Attention(width, settings.heads)
         self.around_self = Residual(width, settings.dropout, settings.prenorm)
-        self.feedforward = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width))
+        self.feedforward = nn.Sequential(
+            nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width)
+        )
         self.around_feedforward = Residual(width, settings.dropout, settings.prenorm)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -73,7 +75,9 @@ class DecoderLayer(nn.Module):
         self.around_self = Residual(width, settings.dropout, settings.prenorm)
         self.source_attention = Attention(width, settings.heads)
         self.around_source = Residual(width, settings.dropout, settings.prenorm)
-        self.feedforward = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width))
+        self.feedforward = nn.Sequential(
+            nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width)
+        )
         self.around_feedforward = Residual(width, settings.dropout, settings.prenorm)
 
     def forward(
@@ -126,7 +130,9 @@ class Transformer(Model):
         states, _ = self.decode(previous, self.encode(batch, reuse=False), state=None)
         is_real = batch.target != PAD
         states, target = states[is_real], batch.target[is_real]
-        rows = len(states) if states.is_cuda else -(-CPU_LOGITS_AT_ONCE // len(self.target_embeddings))
+        rows = (
+            len(states) if states.is_cuda else -(-CPU_LOGITS_AT_ONCE // len(self.target_embeddings))
+        )
         parts = [
             SmoothedLoss.apply(self.logits(some), wanted, self.settings.label_smoothing)
             for some, wanted in zip(states.split(rows), target.split(rows), strict=True)

@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from capsroute.backends.base import Call
+from capsroute.backends.gpu_tape import new_tape
 from capsroute.backends.triton import launch
-from capsroute.backends.triton.tape import new_tape
 
 
 class AbsentCard:
@@ -84,14 +84,22 @@ def main():
 
         triton.knobs.runtime.jit_cache_hook = note_and_skip
         counts = []
-        for T, N in [(16, 196), *((T, 49) for T in range(1, 65)), *((5, N) for N in range(10, 101))]:
+        for T, N in [
+            (16, 196),
+            *((T, 49) for T in range(1, 65)),
+            *((5, N) for N in range(10, 101)),
+        ]:
             launch_everything(dtype, args.width, args.outputs, T, N)
             counts.append(len(variants))
         print(json.dumps(counts))
         return
     launch_everything(dtype, args.width, args.outputs)
     report = [
-        {"name": kernel.name, "shared_bytes": kernel.metadata.shared, **registers_and_spills(kernel)}
+        {
+            "name": kernel.name,
+            "shared_bytes": kernel.metadata.shared,
+            **registers_and_spills(kernel),
+        }
         for kernel in compiled.values()
     ]
     print(json.dumps(report))

@@ -5,10 +5,19 @@ import shutil
 import pytest
 
 from capsroute.backends import FUSED
-from tests.programs import ROOT, copy_sources, python, run
+from tests.programs import NO_NVCC, ROOT, copy_sources, python, run
 
 KERNEL_TESTS = [f"tests/routing/test_{name}.py" for name in ("results", "edges", "properties")]
 SUITE = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--backends=cpu", *KERNEL_TESTS
+SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def sanitizer_environment():
+    # The sanitizer must be loaded first, and libstdc++ with it for it to catch exceptions.
+    found = [
+        run("c++", f"-print-file-name={name}").stdout for name in ("libasan.so", "libstdc++.so")
+    ]
+    return {"LD_PRELOAD": " ".join(map(str.strip, found)), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +27,10 @@ def needs_a_compiler(require):
 
 def build(folder, flags):
     """Every vector width, made of whatever instructions this processor has."""
-    python("setup.py", "build_ext", "--inplace", cwd=copy_sources(folder), CXXFLAGS=f"-DCAPSROUTE_GENERIC_VECTORS {flags}")
+    flags = f"-DCAPSROUTE_GENERIC_VECTORS {flags}"
+    python(
+        "setup.py", "build_ext", "--inplace", cwd=copy_sources(folder), CXXFLAGS=flags, **NO_NVCC
+    )
     return folder
 
 
@@ -41,13 +53,9 @@ def test_an_instruction_set_that_the_processor_lacks():
 
 @pytest.mark.slow
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    flags = "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
-    folder = build(tmp_path / "sanitized", flags)
-    # The sanitizer must be loaded first, and libstdc++ with it for it to catch exceptions.
-    runtimes = [run("c++", f"-print-file-name={lib}").stdout.strip() for lib in ("libasan.so", "libstdc++.so")]
+    folder = build(tmp_path / "sanitized", SANITIZERS)
     for instruction_set in ("portable", "avx2", "avx512"):
-        environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-        assert_suite_passes(folder, instruction_set, **environment)
+        assert_suite_passes(folder, instruction_set, **sanitizer_environment())
 
 
 @pytest.mark.slow
@@ -55,7 +63,23 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
 def test_the_portable_path_with_other_compilers(compiler, tmp_path):
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler} (Debian: g++-aarch64-linux-gnu, clang)")
-    flags = "-std=c++17", "-O2", "-Wall", "-Werror", "-DCAPSROUTE_ISA=portable", "-DCAPSROUTE_LANES=4"
+    flags = (
+        "-std=c++17",
+        "-O2",
+        "-Wall",
+        "-Werror",
+        "-DCAPSROUTE_ISA=portable",
+        "-DCAPSROUTE_LANES=4",
+    )
     sources = "csrc/cpu/kernels.cpp", "csrc/cpu/system.cpp"
-    run(compiler, *flags, "-shared", "-fPIC", "-Wl,--no-undefined", *sources, "-o", tmp_path / "kernels.so")
+    run(
+        compiler,
+        *flags,
+        "-shared",
+        "-fPIC",
+        "-Wl,--no-undefined",
+        *sources,
+        "-o",
+        tmp_path / "kernels.so",
+    )
     assert (tmp_path / "kernels.so").stat().st_size > 10_000

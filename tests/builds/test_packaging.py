@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from tests.programs import ROOT, copy_sources, python, run
+from tests.programs import NO_NVCC, ROOT, copy_sources, python, run
 
 CHECK = """
 import sys, torch, capsroute
@@ -41,7 +41,9 @@ def test_the_source_archive_and_the_wheel_built_from_it(tmp_path):
     for name in ("tests", "examples"):
         shutil.copytree(ROOT / name, tests / name)
     suite = "tests/routing", "tests/test_public_surface.py", "--ignore=tests/routing/test_huge.py"
-    python("-m", "pytest", "-qx", "--backends=reference,cpu", *suite, cwd=tests, PYTHONPATH=str(site))
+    python(
+        "-m", "pytest", "-qx", "--backends=reference,cpu", *suite, cwd=tests, PYTHONPATH=str(site)
+    )
 
 
 @pytest.mark.slow
@@ -50,7 +52,7 @@ def test_from_git(tmp_path):
     author = "-c", "user.name=test", "-c", "user.email=test@example.com"
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
         run("git", *command, cwd=clone)
-    assert check(install(f"git+{clone.as_uri()}", tmp_path)).stdout == "cpu\n"
+    assert check(install(f"git+{clone.as_uri()}", tmp_path, **NO_NVCC)).stdout == "cpu\n"
 
 
 @pytest.mark.slow

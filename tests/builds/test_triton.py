@@ -40,7 +40,9 @@ def test_every_architecture(capability, dtype, width, outputs):
 
 
 def test_a_new_t_or_n_compiles_nothing():
-    variants_so_far = compile_kernels("--sweep", "--dtype", "bfloat16", "--width", 64, "--outputs", 1)
+    variants_so_far = compile_kernels(
+        "--sweep", "--dtype", "bfloat16", "--width", 64, "--outputs", 1
+    )
     assert variants_so_far[0] == variants_so_far[-1] == 10
 
 

@@ -20,10 +20,24 @@ def device_of(backend):
 
 
 def is_simulated(backend):
-    return backend == "triton" and not torch.cuda.is_available()
+    return backend in ("triton", "cuda") and not torch.cuda.is_available()
 
 
-def make_inputs(backend, B=2, T=3, N=7, J=1, Dm=16, Du=16, Dv=12, mean=0.0, dtype=torch.float32):
+def dtype_of(backend):
+    """The most exact dtype that the back end takes, short of float64."""
+    return torch.float16 if backend == "cuda" else torch.float32
+
+
+def covers(backend, J, softmax_over):
+    return not (backend == "cuda" and softmax_over == "outputs" and J > 1)
+
+
+def outputs_for(backend, J, softmax_over):
+    """J, or 1 where the back end leaves that J to another."""
+    return J if covers(backend, J, softmax_over) else 1
+
+
+def make_inputs(backend, B=2, T=3, N=7, J=1, Dm=16, Du=16, Dv=12, mean=0.0, dtype=None):
     """The seven tensors, in the function's order. W_v is not zero, so the picture matters."""
     tensors = [
         torch.randn(B, T, Dm) + mean,
@@ -34,11 +48,15 @@ def make_inputs(backend, B=2, T=3, N=7, J=1, Dm=16, Du=16, Dv=12, mean=0.0, dtyp
         torch.randn(Du) * 0.3,
         1 + torch.randn(Dm) * 0.3,
     ]
-    return [x.to(device_of(backend), dtype) for x in tensors]
+    return [x.to(device_of(backend), dtype or dtype_of(backend)) for x in tensors]
 
 
 def make_mask(inputs, share=0.7):
     return (torch.rand(inputs[1].shape[:2]) < share).to(inputs[1].device)
+
+
+def placed_for(backend):
+    return {"backend": backend, "device": device_of(backend), "dtype": dtype_of(backend)}
 
 
 def make_module(backend, context_dim=16, capsule_dim=12, kind=capsroute.ContextRouting, **options):
@@ -47,7 +65,7 @@ def make_module(backend, context_dim=16, capsule_dim=12, kind=capsroute.ContextR
     with torch.no_grad():
         for parameter in module.parameters():
             parameter += torch.randn_like(parameter) * 0.2
-    return module.to(device_of(backend))
+    return module.to(device_of(backend), dtype_of(backend))
 
 
 def by_definition(context, capsules, *weights, mask=None, keep=None, **options):
@@ -59,7 +77,9 @@ def with_gradients(function, inputs, d_out=None):
     leaves = [None if x is None else x.detach().requires_grad_() for x in inputs]
     out = function(*leaves)
     if d_out is None:  # Exact in every dtype.
-        d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).mul(8).round() / 8
+        d_out = (
+            torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).mul(8).round() / 8
+        )
     given = [x for x in leaves if x is not None]
     return [out.detach(), *torch.autograd.grad(out, given, d_out.to(out), materialize_grads=True)]
 
@@ -79,22 +99,35 @@ def error(found, wanted):
     return (distance / size if size > 0 else distance).item()
 
 
+def is_near(found, wanted, roundings=8):
+    """By the promise for a float32 output, or within a few roundings of a 16-bit one."""
+    is_half = found.dtype.itemsize == 2
+    return error(found, wanted) <= (
+        roundings * torch.finfo(found.dtype).eps if is_half else OUTPUT_TOLERANCE
+    )
+
+
 def assert_close(found, wanted, gradient_tolerance=GRADIENT_TOLERANCE):
-    """Compares two results of `with_gradients` by the promise for float32."""
+    """Compares two results of `with_gradients`."""
     errors = [error(a, b) for a, b in zip(found, wanted, strict=True)]
-    assert errors[0] <= OUTPUT_TOLERANCE, errors
-    assert all(e <= gradient_tolerance for e in errors[1:]), errors
+    if found[0].dtype.itemsize == 2:
+        gradient_tolerance = 12 * torch.finfo(found[0].dtype).eps
+    assert is_near(found[0], wanted[0]) and all(e <= gradient_tolerance for e in errors[1:]), errors
 
 
-def assert_matches_definition(backend, inputs, tolerance=GRADIENT_TOLERANCE, **options):
+def assert_matches_definition(backend, inputs, tolerance=GRADIENT_TOLERANCE, mask=None, **options):
     torch.manual_seed(7)
-    keep = draw_dropout(inputs[0], inputs[2].shape[-3], Options(**options_only(options)))
-    wanted = with_gradients(partial(by_definition, keep=keep, **options), in_float64(inputs))
+    keep = draw_dropout(inputs[0], inputs[2].shape[-3], Options(**options))
+    definition = partial(by_definition, mask=mask, keep=keep, **options)
+    wanted = with_gradients(definition, in_float64(inputs))
     torch.manual_seed(7)
-    found = with_gradients(on(backend, **options), inputs)
-    assert_close(found, wanted, tolerance)
+    found = with_gradients(on(backend, mask=mask, **options), inputs)
+    if inputs[0].dtype == torch.float32:
+        assert_close(found, wanted, tolerance)
+        return found
+    # The promise is of a median. A single draw gets a floor of two roundings beside it.
+    floor, rounded = 2 * torch.finfo(inputs[0].dtype).eps, with_gradients(definition, inputs)
+    for i, (ours, theirs, exact) in enumerate(zip(found, rounded, wanted, strict=True)):
+        their_error = error(theirs, exact) if theirs.isfinite().all() else 0
+        assert error(ours, exact) <= (3 if i else 2) * their_error + floor, (i, their_error)
     return found
-
-
-def options_only(arguments):
-    return {name: value for name, value in arguments.items() if name != "mask"}

@@ -1,4 +1,4 @@
-"""Two processes, one of them without a picture, get the gradients of one process with both batches."""
+"""Two processes, one without a picture, get the gradients of one process with both batches."""
 
 import os
 import sys
@@ -6,22 +6,32 @@ import sys
 import torch
 import torch.distributed as dist
 
-from tests.routing.cases import error, make_module
+import tests.conftest  # noqa: F401  (It sets up the simulated back ends.)
+from tests.routing.cases import is_near, make_module
 from tests.routing.test_module import make_data
 
 
-def work(rank, backend, rendezvous):
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+def check(rank, backend):
     torch.manual_seed(0)
     module, (context, capsules, mask) = make_module(backend), make_data(backend, B=2)
     mask[1] = False
-    wanted = torch.autograd.grad(module(context, capsules, mask).square().mean(), module.parameters())
+    wanted = torch.autograd.grad(
+        module(context, capsules, mask).square().mean(), module.parameters()
+    )
     parallel = torch.nn.parallel.DistributedDataParallel(module)
     for _ in range(2):  # A parameter without a gradient would only raise at the second step.
         parallel.zero_grad()
-        mine = (context[:1], capsules[:1], mask[:1]) if rank == 0 else (context[1:], capsules[1:, :0])
+        mine = (
+            (context[:1], capsules[:1], mask[:1]) if rank == 0 else (context[1:], capsules[1:, :0])
+        )
         parallel(*mine).square().mean().backward()
-    assert max(error(p.grad, g) for p, g in zip(module.parameters(), wanted, strict=True)) < 2e-4
+    assert all(map(is_near, (p.grad for p in module.parameters()), wanted)), backend
+
+
+def work(rank, rendezvous, *backends):
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    for backend in backends:
+        check(rank, backend)
     dist.destroy_process_group()
 
 

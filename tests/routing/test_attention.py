@@ -5,7 +5,13 @@ import torch
 from torch import nn
 
 from capsroute import RoutingAttention
-from tests.routing.cases import device_of, error, make_module
+from tests.routing.cases import (
+    device_of,
+    dtype_of,
+    is_near,
+    make_module,
+    placed_for,
+)
 from tests.routing.test_module import make_data
 
 
@@ -20,16 +26,16 @@ def test_it_returns_the_routed_vector_minus_the_query(backend):
     assert torch.equal(out, attention.routing(query, key, present) - query)
     c, rho = attention.routing.trace(query, key, present)
     wanted = c[-1] + rho[-1] / present.sum(1).view(3, 1, 1, 1)
-    assert error(weights, wanted.mean(2)) < 1e-6
+    assert is_near(weights, wanted.mean(2))
     _, each = attention(query, key, key, ~present, average_attn_weights=False)
-    assert error(each, wanted.transpose(1, 2)) < 1e-6
+    assert is_near(each, wanted.transpose(1, 2))
     assert attention(query, key, key, need_weights=False)[1] is None
 
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_fresh_one_adds_nothing(backend, autocast):
     device = device_of(backend)
-    attention = RoutingAttention(16, 12, batch_first=True, backend=backend, device=device)
+    attention = RoutingAttention(16, 12, batch_first=True, **placed_for(backend))
     query, key, _ = make_data(backend)
     with torch.autocast(device, torch.float16, enabled=autocast):
         assert not attention(query, key, key)[0].any()
@@ -43,19 +49,21 @@ def test_layouts_and_float_masks():
     assert torch.equal(attention(query, key, key, additive)[0], out)
 
     one_out, one_weights = attention(query[1], key[1], key[1], ~present[1])
-    assert error(one_out, out[1]) < 2e-5 and error(one_weights, weights[1]) < 2e-5
+    assert is_near(one_out, out[1]) and is_near(one_weights, weights[1])
 
     attention.batch_first = False
     turned = attention(query.transpose(0, 1), key.transpose(0, 1), key.transpose(0, 1), ~present)
-    assert error(turned[0].transpose(0, 1), out) < 2e-5 and error(turned[1], weights) < 2e-5
+    assert is_near(turned[0].transpose(0, 1), out) and is_near(turned[1], weights)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("norm_first", [True, False])
 def test_in_a_stock_decoder(backend, batch_first, norm_first):
-    layer = nn.TransformerDecoderLayer(16, 2, 32, 0.0, batch_first=batch_first, norm_first=norm_first)
+    layer = nn.TransformerDecoderLayer(
+        16, 2, 32, 0.0, batch_first=batch_first, norm_first=norm_first
+    )
     layer.multihead_attn = make_attention(backend, batch_first=batch_first)
-    decoder = nn.TransformerDecoder(layer, 2).to(device_of(backend))
+    decoder = nn.TransformerDecoder(layer, 2).to(device_of(backend), dtype_of(backend))
     target, memory, present = make_data(backend, T=4)
     memory[~present] = float("nan")
     if not batch_first:

@@ -6,19 +6,20 @@ import torch
 from tests.routing.cases import (
     assert_close,
     assert_matches_definition,
-    error,
+    is_near,
     is_simulated,
     make_inputs,
     make_mask,
     on,
+    outputs_for,
     with_gradients,
 )
 
 
 @pytest.mark.parametrize("softmax_over", ["inputs", "outputs"])
-@pytest.mark.parametrize("junk", [float("nan"), float("inf"), 1e30])
+@pytest.mark.parametrize("junk", [float("nan"), float("inf"), 6e4])
 def test_a_masked_capsule_is_as_if_absent(backend, softmax_over, junk):
-    inputs = make_inputs(backend, B=1, N=9, J=2)
+    inputs = make_inputs(backend, B=1, N=9, J=outputs_for(backend, 2, softmax_over))
     mask = torch.tensor([[0, 1, 1, 0, 1, 1, 1, 0, 0]], device=inputs[0].device).bool()
     function = on(backend, softmax_over=softmax_over)
     wanted = with_gradients(function, [inputs[0], inputs[1][:, mask[0]], *inputs[2:]])
@@ -31,11 +32,11 @@ def test_a_masked_capsule_is_as_if_absent(backend, softmax_over, junk):
 
 @pytest.mark.parametrize("softmax_over", ["inputs", "outputs"])
 def test_all_masked_and_the_first_128_masked(backend, softmax_over):
-    inputs = make_inputs(backend, N=196, J=2)
+    inputs = make_inputs(backend, N=196, J=outputs_for(backend, 2, softmax_over))
     mask = make_mask(inputs, share=1)
     mask[0], mask[1, :128] = False, False
     out, *_ = assert_matches_definition(backend, inputs, mask=mask, softmax_over=softmax_over)
-    assert error(out[0, :, 1], inputs[0][0] * inputs[6] ** 3) < 2e-5
+    assert is_near(out[0, :, -1], inputs[0][0] * inputs[6] ** 3)
 
 
 @pytest.mark.parametrize("eps", [1e-6, 0.0])
@@ -68,7 +69,7 @@ def test_empty_axes(backend, sizes, masked):
 
 
 def test_a_gradient_of_stride_zero_and_one_picture_for_all(backend):
-    context, capsules, *weights = make_inputs(backend, B=3)
+    context, capsules, *weights = make_inputs(backend, B=3, Du=64)
 
     def total(name):
         return lambda c, u, *w: on(name)(c, u.expand(3, -1, -1), *w).sum()
@@ -86,14 +87,20 @@ def every_other(x):
     return torch.stack([torch.zeros_like(x), x], dim=-1)[..., 1]
 
 
+def half_of_a_pair(x):
+    return torch.cat([torch.zeros_like(x), x], dim=-1).chunk(2, dim=-1)[1]
+
+
 def inside_a_wider_tensor(x):
-    return torch.cat([x[..., :1], x, x[..., :2]], dim=-1)[..., 1:-2]
+    return torch.cat([x[..., :1], x, x[..., :1]], dim=-1)[..., 1:-1]
 
 
-@pytest.mark.parametrize("restride", [reversed_axes, every_other, inside_a_wider_tensor])
+@pytest.mark.parametrize(
+    "restride", [reversed_axes, every_other, inside_a_wider_tensor, half_of_a_pair]
+)
 def test_any_strides_and_nothing_is_written(backend, restride):
-    inputs = make_inputs(backend, J=2)
-    mask, d_out = make_mask(inputs), torch.randn(2, 3, 2, 16).to(inputs[0])
+    inputs = make_inputs(backend, J=2, Dm=64, Du=64)  # At this width nothing is copied to pad it.
+    mask, d_out = make_mask(inputs), torch.randn(2, 3, 2, 64).to(inputs[0])
     wanted = with_gradients(on(backend, mask=mask), inputs, d_out)
     *strided, strided_mask, strided_d_out = given = [restride(x) for x in (*inputs, mask, d_out)]
     assert_close(with_gradients(on(backend, mask=strided_mask), strided, strided_d_out), wanted)
@@ -101,20 +108,22 @@ def test_any_strides_and_nothing_is_written(backend, restride):
 
 
 def test_contiguous_inputs_are_not_written(backend):
-    inputs = make_inputs(backend)
-    given = [*inputs, torch.randn(2, 3, 1, 16).to(inputs[0])]
+    inputs = make_inputs(backend, Dm=64, Du=64)
+    given = [*inputs, torch.randn(2, 3, 1, 64).to(inputs[0])]
     before = [x.clone() for x in given]
     with_gradients(on(backend, dropout_p=0.2), inputs, given[-1])
     assert all(map(torch.equal, given, before))
 
 
 def test_samples_and_tokens_are_independent_even_of_nan(backend):
-    context, capsules, *weights = make_inputs(backend, B=3, T=5, J=2)
+    context, capsules, *weights = make_inputs(
+        backend, B=3, T=5, J=outputs_for(backend, 2, "outputs")
+    )
     function = on(backend, softmax_over="outputs")
     alone = function(context[1:2, 2:3], capsules[1:2], *weights)
     context[1, 1] = capsules[0, 3] = float("nan")
     out = function(context, capsules, *weights)
-    assert error(out[1:2, 2:3], alone) < 2e-5
+    assert is_near(out[1:2, 2:3], alone)
     assert out[0].isnan().all() and out[1, 1].isnan().all() and out[2].isfinite().all()
 
 

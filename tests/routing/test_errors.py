@@ -7,7 +7,14 @@ import torch
 
 import capsroute
 from capsroute import backends
-from tests.routing.cases import NAMES, by_definition, device_of, error, make_inputs, on
+from tests.routing.cases import (
+    NAMES,
+    by_definition,
+    device_of,
+    is_near,
+    make_inputs,
+    on,
+)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +54,9 @@ from tests.routing.cases import NAMES, by_definition, device_of, error, make_inp
 def test_bad_argument(backend, name, value, kind, words):
     if isinstance(value, torch.Tensor) and not value.is_meta:
         value = value.to(device_of(backend))
-    arguments = dict(zip(NAMES, make_inputs(backend), strict=True), backend=backend)
+    arguments = dict(
+        zip(NAMES, make_inputs(backend, dtype=torch.float32), strict=True), backend=backend
+    )
     with pytest.raises(kind) as raised:
         capsroute.context_routing(**arguments | {name: value})
     assert str(raised.value).startswith(name)
@@ -89,7 +98,7 @@ def warnings_of_two_calls(inputs, **options):
         warnings.simplefilter("always")
         for _ in range(2):
             out = on("auto", **options)(*inputs)
-    assert error(out, by_definition(*(x.double() for x in inputs), **options)) < 2e-5
+    assert is_near(out, by_definition(*(x.double() for x in inputs), **options))
     return [str(warning.message) for warning in caught]
 
 
@@ -119,6 +128,14 @@ def test_auto_takes_the_kernel_without_a_word(require, nothing_said_yet):
 def test_auto_takes_any_device():
     out = on("auto")(*(x.to("meta") for x in make_inputs("cpu", J=2)))
     assert out.is_meta and out.shape == (2, 3, 2, 16)
+
+
+def test_what_cuda_leaves_to_triton(require):
+    require("cuda")
+    with pytest.raises(TypeError, match=r"bfloat16, got torch\.float32"):
+        on("cuda")(*make_inputs("cuda", dtype=torch.float32))
+    with pytest.raises(ValueError, match="softmax_over"):
+        on("cuda", softmax_over="outputs")(*make_inputs("cuda", J=2))
 
 
 def test_this_machine_has_the_back_end(backend):

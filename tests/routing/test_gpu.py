@@ -7,6 +7,7 @@ from tests.routing.cases import (
     assert_close,
     assert_matches_definition,
     by_definition,
+    dtype_of,
     error,
     in_float64,
     make_inputs,
@@ -30,7 +31,10 @@ def test_graph_capture_at_a_length_not_seen_in_warm_up(on_gpu):
     def step(inputs, d_out):
         return with_gradients(on(on_gpu), inputs, d_out)
 
-    inputs, d_out = make_inputs(on_gpu, T=17, N=40), torch.randn(2, 17, 1, 16, device="cuda")
+    inputs, d_out = (
+        make_inputs(on_gpu, T=17, N=40),
+        torch.randn(2, 17, 1, 16).to("cuda", dtype_of(on_gpu)),
+    )
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -43,7 +47,7 @@ def test_graph_capture_at_a_length_not_seen_in_warm_up(on_gpu):
 
 
 def test_a_side_stream_without_synchronisation(on_gpu):
-    inputs, d_out = make_inputs(on_gpu), torch.randn(2, 3, 1, 16, device="cuda")
+    inputs, d_out = make_inputs(on_gpu), torch.randn(2, 3, 1, 16).to("cuda", dtype_of(on_gpu))
     function = on(on_gpu, mask=make_mask(inputs))
     wanted = with_gradients(function, inputs, d_out)
     torch.cuda.synchronize()
@@ -71,6 +75,8 @@ def test_a_mask_left_on_the_cpu(on_gpu):
 
 
 def test_tf32_follows_pytorchs_switch(on_gpu, monkeypatch):
+    if on_gpu == "cuda":
+        pytest.skip("cuda takes no float32")
     inputs = make_inputs(on_gpu, T=16, N=64, Dm=128, Du=128)
     wanted = by_definition(*in_float64(inputs))
     exact = error(on(on_gpu)(*inputs), wanted)

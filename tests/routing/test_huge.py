@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from tests.routing.cases import assert_close, error, is_simulated, make_inputs, on, with_gradients
+from tests.routing.cases import (
+    assert_close,
+    is_near,
+    is_simulated,
+    make_inputs,
+    on,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -40,4 +47,4 @@ def test_capsules_past_two_to_the_31_elements(backend):
 
     out, d_capsules = with_gradients(last_row, [capsules])
     wanted, wanted_gradient = with_gradients(last_row, [last])
-    assert error(out, wanted) < 2e-5 and error(d_capsules[-1:], wanted_gradient) < 2e-4
+    assert is_near(out, wanted) and is_near(d_capsules[-1:], wanted_gradient)

@@ -11,10 +11,12 @@ from capsroute import ContextRouting
 from tests.routing.cases import (
     assert_close,
     device_of,
-    error,
+    is_near,
     make_inputs,
     make_mask,
     make_module,
+    outputs_for,
+    placed_for,
     with_gradients,
 )
 
@@ -27,13 +29,13 @@ def make_data(backend, **sizes):
 @pytest.mark.parametrize("options", [{}, {"num_outputs": 3}, {"route_dim": 8}])
 def test_a_fresh_module_returns_its_context(backend, options):
     context, capsules, mask = make_data(backend)
-    module = ContextRouting(16, 12, backend=backend, device=device_of(backend), **options)
-    assert error(module(context, capsules, mask), context) < 1e-6
+    module = ContextRouting(16, 12, **placed_for(backend), **options)
+    assert is_near(module(context, capsules, mask), context)
 
 
 def test_the_picture_gets_its_first_gradient_at_the_second_step(backend):
     context, capsules, _ = make_data(backend)
-    module = ContextRouting(16, 12, backend=backend, device=device_of(backend))
+    module = ContextRouting(16, 12, **placed_for(backend))
     optimizer, has_gradient = torch.optim.SGD(module.parameters(), lr=0.01), []
     for _ in range(2):
         module(context, capsules.requires_grad_()).square().sum().backward()
@@ -51,10 +53,12 @@ def test_without_biases_the_gate_starts_as_a_xavier_matrix():
 
 def test_it_is_the_function_and_one_linear_layer(backend):
     options = {"iterations": 2, "softmax_over": "outputs", "scale": "sqrt", "eps": 0.1}
-    module = make_module(backend, num_outputs=2, **options)
+    module = make_module(backend, num_outputs=outputs_for(backend, 2, "outputs"), **options)
     context, capsules, mask = make_data(backend)
     weights = dict(module.named_parameters(recurse=False))
-    m = capsroute.context_routing(context, capsules, **weights, mask=mask, backend=backend, **options)
+    m = capsroute.context_routing(
+        context, capsules, **weights, mask=mask, backend=backend, **options
+    )
     assert torch.equal(module(context, capsules, mask), module.fuse(m.flatten(2)))
 
 
@@ -100,7 +104,7 @@ def test_prepared_rows(backend, rows, kept):
     context, capsules, mask = make_data(backend)
     prepared = module.prepare(capsules, mask)[rows]
     assert len(prepared) == len(kept)
-    assert error(module(context[kept], prepared), module(context, capsules, mask)[kept]) < 2e-5
+    assert is_near(module(context[kept], prepared), module(context, capsules, mask)[kept])
 
 
 def test_the_trace_rebuilds_the_result(backend):
@@ -110,13 +114,13 @@ def test_the_trace_rebuilds_the_result(backend):
     assert c.shape == rho.shape == (3, 3, 3, 2, 7)
     present = mask[:, None, None].expand_as(c)
     assert not c[~present].any() and not rho[~present].any()
-    assert error(c.sum(-1), torch.ones_like(c[..., 0])) < 1e-6
+    assert is_near(c.sum(-1), torch.ones_like(c[..., 0]))
 
     m = context[:, :, None]
-    for w in c + rho / mask.sum(1).view(3, 1, 1, 1):
+    for w in (c + rho / mask.sum(1).view(3, 1, 1, 1)).to(m):
         v = torch.einsum("btji,biu,jvu->btjv", w, capsules, module.vote_weight)
         m = m * (v @ module.gate_weight.T + module.gate_bias)
-    assert error(module(context, capsules, mask), module.fuse(m.flatten(2))) < 2e-5
+    assert is_near(module(context, capsules, mask), module.fuse(m.flatten(2)))
 
 
 def test_the_first_correlation_is_pearsons():
@@ -124,14 +128,14 @@ def test_the_first_correlation_is_pearsons():
     context, capsules, _ = make_data("cpu")
     query = module.query_weight @ context[1, 2] + module.query_bias
     pearson = torch.corrcoef(torch.cat([query[None], capsules[1]]))[0, 1:]
-    assert error(module.trace(context, capsules).rho[0, 1, 2, 0], pearson.tanh()) < 2e-5
+    assert is_near(module.trace(context, capsules).rho[0, 1, 2, 0], pearson.tanh())
 
 
 def test_copies_and_late_initialisation(backend):
     module, data = make_module(backend, route_dim=8), make_data(backend)
-    late = ContextRouting(16, 12, route_dim=8, backend=backend, device="meta")
+    late = ContextRouting(16, 12, route_dim=8, **placed_for(backend) | {"device": "meta"})
     late.to_empty(device=device_of(backend)).reset_parameters()
-    assert error(late(*data), data[0]) < 1e-6
+    assert is_near(late(*data), data[0])
     late.load_state_dict(module.state_dict())
     for other in (late, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert torch.equal(other(*data), module(*data))

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 from tests.routing.cases import (
     assert_matches_definition,
     by_definition,
-    error,
     in_float64,
+    is_near,
     is_simulated,
     make_inputs,
     make_mask,
     on,
+    outputs_for,
 )
 from tests.routing.test_edges import every_other, inside_a_wider_tensor, reversed_axes
 
@@ -54,11 +55,12 @@ def examples(backend):
     )
 
 
-def test_float32_matches_the_definition(backend):
+def test_results_and_gradients_match_the_definition(backend):
     @examples(backend)
     @given(SIZES, OPTIONS, LAYOUTS, SHARES, st.sampled_from([0.0, 0.3]))
     def check(sizes, options, layouts, share, dropout_p):
         torch.manual_seed(0)
+        sizes["J"] = outputs_for(backend, sizes["J"], options["softmax_over"])
         inputs = [lay(x) for lay, x in zip(layouts, make_inputs(backend, **sizes), strict=True)]
         mask = None if share is None else make_mask(inputs, share)
         assert_matches_definition(backend, inputs, mask=mask, dropout_p=dropout_p, **options)
@@ -71,11 +73,12 @@ def test_half_precision_stays_within_a_few_roundings(backend):
     @given(SIZES, OPTIONS, LAYOUTS, SHARES, st.sampled_from([torch.float16, torch.bfloat16]))
     def check(sizes, options, layouts, share, dtype):
         torch.manual_seed(0)
+        sizes["J"] = outputs_for(backend, sizes["J"], options["softmax_over"])
         inputs = make_inputs(backend, dtype=dtype, **sizes)
         inputs = [lay(x) for lay, x in zip(layouts, inputs, strict=True)]
         mask = None if share is None else make_mask(inputs, share)
         found = on(backend, mask=mask, **options)(*inputs)
         wanted = partial(by_definition, mask=mask, **options)(*in_float64(inputs))
-        assert found.dtype == dtype and error(found, wanted) < 8 * torch.finfo(dtype).eps
+        assert found.dtype == dtype and is_near(found, wanted)
 
     check()

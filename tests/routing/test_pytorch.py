@@ -18,6 +18,7 @@ from tests.routing.cases import (
     device_of,
     error,
     in_float64,
+    is_near,
     make_inputs,
     make_mask,
     make_module,
@@ -34,14 +35,17 @@ def nothing_compiled_yet():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_with_backward_outside_it(backend, dtype):
-    inputs = make_inputs(backend)
+    inputs = make_inputs(backend, dtype=torch.float32)
     inputs[0] = inputs[0].to(dtype)
 
     def function(*tensors):
         with torch.autocast(device_of(backend), dtype):
             return on(backend)(*tensors)
 
-    found, wanted = with_gradients(function, inputs), with_gradients(by_definition, in_float64(inputs))
+    found, wanted = (
+        with_gradients(function, inputs),
+        with_gradients(by_definition, in_float64(inputs)),
+    )
     assert [x.dtype for x in found] == [dtype, *(x.dtype for x in inputs)]
     assert max(map(error, found, wanted)) < 8 * torch.finfo(dtype).eps
 
@@ -58,6 +62,7 @@ def test_autocast_only_rounds_the_result_where_all_is_computed_in_float32(requir
 def test_a_module_under_autocast(backend):
     module, (context, capsules, mask) = make_module(backend, route_dim=8), make_data(backend)
     wanted = module(context, capsules, mask)
+    module, context, capsules = module.float(), context.float(), capsules.float()
     with torch.autocast(device_of(backend), torch.float16):
         results = module(context, capsules, mask), module(context, module.prepare(capsules, mask))
         results[0].float().sum().backward()
@@ -73,17 +78,22 @@ def test_opcheck(fused, with_tape):
     leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
     torch.library.opcheck(ops.forward_op, (*leaves, *call, with_tape))
     out, tape = ops.forward_op(*tensors, *call, True)
-    torch.library.opcheck(ops.backward_op, (*tensors, *call, tape, torch.randn_like(out), with_tape))
+    torch.library.opcheck(
+        ops.backward_op, (*tensors, *call, tape, torch.randn_like(out), with_tape)
+    )
 
 
 def test_compiled_once_for_every_size(backend):
     module = make_module(backend, num_outputs=2)
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=counter)
-    for sizes in ({"B": 3, "T": 5, "N": 7}, {"B": 4, "T": 17, "N": 33}):
+    for sizes in ({"B": 6, "T": 5, "N": 7}, {"B": 4, "T": 17, "N": 33}):
         *data, mask = make_data(backend, **sizes)
         assert_close(
-            *(with_gradients(lambda c, u, f=f, m=mask: f(c, u, m), data) for f in (compiled, module))
+            *(
+                with_gradients(lambda c, u, f=f, m=mask: f(c, u, m), data)
+                for f in (compiled, module)
+            )
         )
     assert counter.frame_count == 1
 
@@ -93,7 +103,9 @@ def test_the_function_under_inductor(fused):
     for T in (5, 17):
         inputs = make_inputs(fused, T=T, Du=20)
         inputs[0] = inputs[0].transpose(0, 1).contiguous().transpose(0, 1)
-        assert_close(with_gradients(compiled, inputs), with_gradients(on(fused, scale="sqrt"), inputs))
+        assert_close(
+            with_gradients(compiled, inputs), with_gradients(on(fused, scale="sqrt"), inputs)
+        )
 
 
 def test_compiled_with_dropout_autocast_and_prepared_capsules(backend):
@@ -113,7 +125,7 @@ def test_compiled_attention(backend):
     query, key, present = make_data(backend)
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
     arguments = query, key, key, present.float().log()
-    assert max(map(error, compiled(*arguments), attention(*arguments))) < 2e-5
+    assert all(map(is_near, compiled(*arguments), attention(*arguments)))
 
 
 def test_the_warning_of_auto_breaks_no_graph(monkeypatch):
@@ -122,7 +134,7 @@ def test_the_warning_of_auto_breaks_no_graph(monkeypatch):
     inputs = make_inputs("cpu")
     with pytest.warns(UserWarning, match="It is away"):
         out = torch.compile(on("auto"), fullgraph=True, backend="eager")(*inputs)
-    assert error(out, on("reference")(*inputs)) < 2e-5
+    assert is_near(out, on("reference")(*inputs))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -132,12 +144,16 @@ def test_export_with_dynamic_shapes(backend, strict, with_grad):
     B, T, N = torch.export.dims("B", "T", "N")
     shapes = {0: B, 1: T}, {0: B, 1: N}, {0: B, 1: N}
     with torch.set_grad_enabled(with_grad):
-        program = torch.export.export(module, make_data(backend, T=4), None, dynamic_shapes=shapes, strict=strict)
+        program = torch.export.export(
+            module, make_data(backend, T=4), None, dynamic_shapes=shapes, strict=strict
+        )
     torch.export.save(program, saved := io.BytesIO())
     saved.seek(0)
     exported = torch.export.load(saved).module()
     *data, mask = make_data(backend, B=2, T=17, N=40)
-    assert_close(*(with_gradients(lambda c, u, f=f: f(c, u, mask), data) for f in (exported, module)))
+    assert_close(
+        *(with_gradients(lambda c, u, f=f: f(c, u, mask), data) for f in (exported, module))
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -171,7 +187,7 @@ def test_a_gradient_penalty_raises(fused):
     context, *others = make_inputs(fused)
     out = on(fused)(context.requires_grad_(), *others).sum()
     (gradient,) = torch.autograd.grad(out, context, create_graph=True)
-    with pytest.raises(RuntimeError, match='no second derivative. Use backend="reference"'):
+    with pytest.raises(RuntimeError, match="no second derivative"):
         (out + gradient.square().sum()).backward()
 
 
@@ -179,7 +195,7 @@ def test_forward_mode_derivatives_are_right_or_raise(backend):
     context, *others = make_inputs(backend)
     tangent = torch.randn_like(context)
     derivative = lambda f: torch.func.jvp(lambda c: f(c, *others), (context,), (tangent,))[1]  # noqa: E731
-    assert error(derivative(on("auto")), derivative(by_definition)) < 2e-4
+    assert is_near(derivative(on("auto")), derivative(by_definition))
     if backend != "reference":
         with pytest.raises(RuntimeError, match="reference"):
             derivative(on(backend))
@@ -191,8 +207,9 @@ def test_no_allocation_grows_as_b_t_n_d(backend):
     with torch.profiler.profile(profile_memory=True) as profile:
         with_gradients(on(backend), inputs)
     sizes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    assert 0 < max(sizes) < 4 * B * T * N * D * max(1, torch.get_num_threads() / 2)
+    assert 0 < max(sizes) < inputs[0].itemsize * B * T * N * D * max(1, torch.get_num_threads() / 2)
 
 
-def test_distributed_data_parallel(backend, tmp_path):
-    python("-m", "tests.routing.ddp_program", backend, tmp_path / "rendezvous")
+def test_distributed_data_parallel(request, tmp_path):
+    names = request.config.getoption("--backends").split(",")
+    python("-m", "tests.routing.ddp_program", tmp_path / "rendezvous", *names)

@@ -11,12 +11,16 @@ from tests.routing.cases import (
     HARD_GRADIENT_TOLERANCE,
     assert_matches_definition,
     by_definition,
+    covers,
     device_of,
+    dtype_of,
     error,
     in_float64,
+    is_near,
     make_inputs,
     make_mask,
     on,
+    outputs_for,
     with_gradients,
 )
 
@@ -46,7 +50,13 @@ def worked_case(function, softmax_over, scale, dtype, device="cpu"):
 
 @pytest.mark.parametrize(("softmax_over", "scale"), WORKED_CASE)
 def test_worked_case(backend, softmax_over, scale):
-    assert worked_case(on(backend), softmax_over, scale, torch.float32, device_of(backend)) < 1e-4
+    if not covers(backend, 2, softmax_over):
+        pytest.skip(f"{backend} leaves a softmax over several outputs to triton")
+    case = softmax_over, scale, dtype_of(backend), device_of(backend)
+    if dtype_of(backend) == torch.float32:
+        assert worked_case(on(backend), *case) < 1e-4
+    else:  # Rounding the inputs alone moves the result by more than that.
+        assert worked_case(on(backend), *case) < 2 * worked_case(by_definition, *case) + 2**-7
 
 
 @pytest.mark.parametrize("function", [by_definition, on("reference"), on("auto")])
@@ -72,9 +82,12 @@ def test_worked_case_in_float64(function, softmax_over, scale):
         ({"B": 1, "Dm": 300, "Du": 257, "Dv": 600, "N": 300, "T": 30}, True, {"iterations": 2}),
     ],
 )
-def test_float32(backend, sizes, masked, options):
-    inputs = make_inputs(backend, **sizes)
-    assert_matches_definition(backend, inputs, mask=make_mask(inputs) if masked else None, **options)
+def test_sizes_and_options(backend, sizes, masked, options):
+    J = outputs_for(backend, sizes.get("J", 1), options.get("softmax_over"))
+    inputs = make_inputs(backend, **sizes | {"J": J})
+    assert_matches_definition(
+        backend, inputs, mask=make_mask(inputs) if masked else None, **options
+    )
 
 
 @pytest.mark.parametrize(("mean", "iterations"), [(3.0, 3), (30.0, 3), (0.0, 8)])
@@ -84,20 +97,19 @@ def test_large_means_and_many_iterations(backend, mean, iterations):
 
 
 def test_the_printed_algorithm_has_no_biases(backend):
-    inputs = [*make_inputs(backend, J=2)[:5], None, None]
+    inputs = [*make_inputs(backend, J=outputs_for(backend, 2, "outputs"))[:5], None, None]
     assert_matches_definition(backend, inputs, softmax_over="outputs", scale="none")
 
 
 def test_a_sharp_softmax(backend):
     inputs = make_inputs(backend, N=40)
-    inputs[2], inputs[4] = inputs[2] * 40, inputs[4] / 40
-    with torch.no_grad():
-        assert error(on(backend)(*inputs), by_definition(*in_float64(inputs))) < 2e-5
+    inputs[2], inputs[4] = inputs[2] * 40, inputs[4] / 40  # Logits of several hundred.
+    assert is_near(on(backend)(*inputs), by_definition(*in_float64(inputs)))
 
 
-def test_without_gradients_the_result_is_the_same(backend):
-    inputs = make_inputs(backend, J=2, N=20)
-    function = on(backend, mask=make_mask(inputs), iterations=4)
+def test_without_a_tape_the_result_is_the_same(fused):
+    inputs = make_inputs(fused, J=2, N=20)
+    function = on(fused, mask=make_mask(inputs), iterations=4)
     assert torch.equal(function(*inputs), with_gradients(function, inputs)[0])
 
 
@@ -115,7 +127,9 @@ def test_half_precision_is_no_worse_than_the_definition_in_it(backend, dtype, me
             errors.append([error(a, b) for a, b in zip(found, wanted, strict=True)])
     ratios = [
         median(mine) / median(theirs)
-        for mine, theirs in zip(zip(*ours, strict=True), zip(*definitions, strict=True), strict=True)
+        for mine, theirs in zip(
+            zip(*ours, strict=True), zip(*definitions, strict=True), strict=True
+        )
     ]
     assert ratios[0] <= 2 and all(ratio <= 3 for ratio in ratios[1:]), ratios
 
@@ -124,11 +138,11 @@ def test_one_vote_matrix_for_each_pair():
     inputs = make_inputs("cpu", J=2, N=5)
     shared = on("reference")(*inputs)
     inputs[2] = inputs[2].expand(5, -1, -1, -1).clone()
-    assert error(on("auto")(*inputs), shared) < 2e-5
+    assert is_near(on("auto")(*inputs), shared)
     inputs[2][3] *= 2
     assert error(on("auto")(*inputs), shared) > 1e-2
     without_it = on("auto", mask=(torch.arange(5) != 3).expand(2, 5))
-    assert error(without_it(*inputs), without_it(*inputs[:2], inputs[2][0], *inputs[3:])) < 2e-5
+    assert is_near(without_it(*inputs), without_it(*inputs[:2], inputs[2][0], *inputs[3:]))
 
 
 def test_the_reference_has_right_first_and_second_derivatives():
@@ -145,5 +159,5 @@ def test_dropout_p_is_the_rate_over_all_iterations(backend):
     out = on(backend, dropout_p=0.27)(*inputs)[:, :, 0]
     kept = out != 0
     assert kept.float().mean().item() == pytest.approx(0.73, abs=0.02)
-    assert error(out[kept], inputs[0][kept] / 0.73) < 2e-5
+    assert is_near(out[kept], inputs[0][kept] / 0.73)
     assert not on(backend, dropout_p=1.0)(*inputs).any()

@@ -48,13 +48,17 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dccn_run(data):
     settings = SMALL | {"max_steps": 150}
-    train(data / "corpus", "dccn", "demo", data / "dccn", [data / "grid", data / "regions"], settings)
+    train(
+        data / "corpus", "dccn", "demo", data / "dccn", [data / "grid", data / "regions"], settings
+    )
     return data / "dccn"
 
 
 @pytest.fixture(scope="session")
 def text_run(data):
-    train(data / "corpus", "transformer", "demo", data / "text run", settings=SMALL | {"max_steps": 9})
+    train(
+        data / "corpus", "transformer", "demo", data / "text run", settings=SMALL | {"max_steps": 9}
+    )
     return data / "text run"
 
 

@@ -40,7 +40,9 @@ def make_batch():
     target = torch.tensor([[11, END, PAD], [12, 13, END], [14, 15, END]])
     rows, mask = torch.tensor([0, 2]), torch.tensor([[True, True, False], [True, False, False]])
     grid = Features(rows, torch.randn(2, 4, 6), None, None)
-    return Batch(source, target, {"grid": grid, "regions": Features(rows, torch.rand(2, 3, 2), mask, None)})
+    return Batch(
+        source, target, {"grid": grid, "regions": Features(rows, torch.rand(2, 3, 2), mask, None)}
+    )
 
 
 @pytest.mark.parametrize("recipe", ["quick", "tiny", "paper"])
@@ -82,7 +84,10 @@ def test_padded_regions_never_matter():
 
 def test_no_picture_is_an_empty_mask_and_leaves_no_parameter_without_a_gradient():
     model, batch = trained("dccn"), make_batch()
-    masked = {k: f._replace(mask=torch.zeros(f.values.shape[:2]).bool()) for k, f in batch.features.items()}
+    masked = {
+        k: f._replace(mask=torch.zeros(f.values.shape[:2]).bool())
+        for k, f in batch.features.items()
+    }
     absent = {k: Features(f.rows[:0], f.values[:0], None, None) for k, f in batch.features.items()}
     loss = model(replace(batch, features=absent)).objective
     torch.testing.assert_close(loss, model(replace(batch, features=masked)).objective)
@@ -116,5 +121,7 @@ def test_the_loss_is_pytorchs():
 def test_dropout_keeps_the_mean_and_changes_its_mask():
     dropout, ones = Dropout(0.2), torch.ones(300, 300)
     first, second = dropout(ones), dropout(ones)
-    assert first.unique().tolist() == [0, 1.25] and first.mean().item() == pytest.approx(1, abs=0.01)
+    assert first.unique().tolist() == [0, 1.25] and first.mean().item() == pytest.approx(
+        1, abs=0.01
+    )
     assert (first != second).float().mean().item() == pytest.approx(2 * 0.2 * 0.8, abs=0.01)

@@ -45,7 +45,9 @@ def text(tmp_path):
 def prepare(mmt, text, tmp_path):
     def run(*options):
         out = tmp_path / "corpus"
-        return mmt("prepare", "--data", text, "--source", "en", "--target", "de", "--out", out, *options)
+        return mmt(
+            "prepare", "--data", text, "--source", "en", "--target", "de", "--out", out, *options
+        )
 
     return run
 
@@ -123,7 +125,9 @@ def test_the_layout_of_multi30k(mmt, text, tmp_path):
     for split in ("train", "val"):
         (task / f"image_splits/{split}.txt").write_bytes(FILES["images"].encode())
         for language in ("en", "de"):
-            (task / f"raw/{split}.{language}.gz").write_bytes(gzip.compress(FILES[language].encode()))
+            (task / f"raw/{split}.{language}.gz").write_bytes(
+                gzip.compress(FILES[language].encode())
+            )
     (task / "raw/test_2018.en.gz").write_bytes(gzip.compress(b"alone\n"))
     languages = "--source", "en", "--target", "de"
     outcome = mmt("prepare", "--data", tmp_path / "dataset", *languages, "--out", tmp_path / "out")

@@ -38,7 +38,9 @@ def random_tables(sentences):
 
 
 def search(tables, limits, blank_tokens=(), **settings):
-    return beam_search(Trigrams(), tables, torch.tensor(limits), SearchSettings(**settings), blank_tokens)
+    return beam_search(
+        Trigrams(), tables, torch.tensor(limits), SearchSettings(**settings), blank_tokens
+    )
 
 
 def exhaustive(table, limit, penalty):

@@ -41,7 +41,9 @@ def metrics(run):
 
 @pytest.mark.parametrize("model", SYSTEMS)
 def test_the_loss_halves_within_100_steps(command, run, model):
-    outcome = command(model, *SYSTEMS[model].reads, max_steps=100, validate_every=10, learning_rate=0.01)
+    outcome = command(
+        model, *SYSTEMS[model].reads, max_steps=100, validate_every=10, learning_rate=0.01
+    )
     assert outcome.status == 0 and "Device: " in outcome.err and "back end" in outcome.err
     assert metrics(run)[-1]["train_nll"] < metrics(run)[0]["train_nll"] / 2
 
@@ -50,7 +52,12 @@ def test_the_loss_halves_within_100_steps(command, run, model):
     "settings",
     [
         {"dropout": 0.1, "routing_dropout": 0.2, "feature_dropout": 0.3},
-        {"optimizer": "adadelta", "batch_unit": "sentences", "batch_size": 30, "loss_per": "sentence"},
+        {
+            "optimizer": "adadelta",
+            "batch_unit": "sentences",
+            "batch_size": 30,
+            "loss_per": "sentence",
+        },
         {"keep_by": "bleu", "average": 2, "joint_vocabulary": False},
     ],
 )
@@ -58,7 +65,15 @@ def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, monkeypatch, s
     settings = SMALL | {"max_steps": 30, "validate_every": 8} | settings
 
     def train_into(name):
-        train(data / "corpus", "dccn-global", "demo", tmp_path / name, [data / "grid"], settings, device="cpu")
+        train(
+            data / "corpus",
+            "dccn-global",
+            "demo",
+            tmp_path / name,
+            [data / "grid"],
+            settings,
+            device="cpu",
+        )
         return load_file(tmp_path / name / "model.safetensors")
 
     straight, update = train_into("straight"), Trainer.update
@@ -141,7 +156,9 @@ def test_pictures_that_the_features_lack(command, data, tmp_path):
     names = (corpus / "train.images").read_text().splitlines()
     (corpus / "train.images").write_text("\n".join(["lost.jpg", "", *names[2:]]))
     options = ["--corpus", corpus]
-    assert command("dccn-global", "grid", options=options).is_refusal("lacks 1 ", "lost.jpg", "--allow")
+    assert command("dccn-global", "grid", options=options).is_refusal(
+        "lacks 1 ", "lost.jpg", "--allow"
+    )
     outcome = command("dccn-global", "grid", options=[*options, "--allow-missing-pictures"])
     assert outcome.status == 0 and "398 of 400 sentences have a picture" in outcome.err
 
@@ -159,9 +176,13 @@ def test_a_run_folder_is_never_taken_over(command, run, data):
 
 
 def test_a_huge_learning_rate_spares_the_last_good_weights(command, run):
-    outcome = command("transformer", learning_rate=1e12, warmup_steps=0, validate_every=1, max_steps=50)
+    outcome = command(
+        "transformer", learning_rate=1e12, warmup_steps=0, validate_every=1, max_steps=50
+    )
     assert outcome.is_refusal("not finite", "learning_rate")
-    assert all(x.isfinite().all() for file in run.glob("*.safetensors") for x in load_file(file).values())
+    assert all(
+        x.isfinite().all() for file in run.glob("*.safetensors") for x in load_file(file).values()
+    )
 
 
 def test_an_infinite_feature_is_named(command, data, tmp_path):
@@ -179,5 +200,7 @@ def test_a_run_folder_is_complete_in_itself(dccn_run, data, tmp_path):
 
 @pytest.mark.slow
 def test_the_demo():
-    *_, text_only, dccn = python("-m", "mmt_models", "demo", TRITON_INTERPRET=None).stdout.splitlines()
+    *_, text_only, dccn = python(
+        "-m", "mmt_models", "demo", TRITON_INTERPRET=None
+    ).stdout.splitlines()
     assert float(text_only.split()[1][:-1]) < 25 and float(dccn.split()[1][:-1]) >= 85

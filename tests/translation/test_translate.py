@@ -78,7 +78,9 @@ def test_a_damaged_run(mmt, text_run, tmp_path, name):
 def test_utf_8_under_an_ascii_locale(dccn_run):
     ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     lines = ["a girl touches the ring.", "ß é ř"]
-    out = python("-m", "mmt_models", "translate", dccn_run, stdin="\n".join(lines), **ascii_locale).stdout
+    out = python(
+        "-m", "mmt_models", "translate", dccn_run, stdin="\n".join(lines), **ascii_locale
+    ).stdout
     assert out.splitlines() == load(dccn_run).translate(lines) and not out.isascii()
 
 
@@ -96,13 +98,17 @@ def test_evaluate_on_a_case_worked_by_hand(mmt, tmp_path):
     for name, line in (("ref", "a b c d e"), ("hyp", "a b c d x"), ("same", "a b c d x")):
         write_lines(tmp_path / name, [line])
     hypotheses = "--hyp", tmp_path / "hyp", "--hyp", tmp_path / "same"
-    first, second = json.loads(mmt("evaluate", "--ref", tmp_path / "ref", *hypotheses, "--json").out)
+    first, second = json.loads(
+        mmt("evaluate", "--ref", tmp_path / "ref", *hypotheses, "--json").out
+    )
     assert list(first) == ["hyp", "bleu", "chrf", "ter", "p_value"]
     assert first["bleu"] == pytest.approx(100 * (4 / 5 * 3 / 4 * 2 / 3 * 1 / 2) ** 0.25)
     assert (first["ter"], first["p_value"], second["p_value"]) == (20, None, 1)
 
     write_lines(tmp_path / "same", ["a", "b"])
-    assert mmt("evaluate", "--ref", tmp_path / "ref", *hypotheses).is_refusal("ref has 1", "same has 2")
+    assert mmt("evaluate", "--ref", tmp_path / "ref", *hypotheses).is_refusal(
+        "ref has 1", "same has 2"
+    )
 
 
 def test_evaluate_gives_the_published_scores(mmt, shared):

@@ -8,21 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Backend, Call
-from capsroute.backends.triton.tape import new_tape
+from capsroute.backends.base import Call
+from capsroute.backends.gpu import GpuBackend
+from capsroute.backends.gpu_tape import new_tape
 
-OLDEST_CAPABILITY = (8, 0)
 
-
-class TritonBackend(Backend):
-    name, device_type = "triton", "cuda"
+class TritonBackend(GpuBackend):
+    name = "triton"
 
     @cached_property
     def launchers(self) -> Any:
         return importlib.import_module("capsroute.backends.triton.launch")
 
-    @cached_property
-    def _import_failure(self) -> str | None:
+    @property
+    def is_interpreted(self) -> bool:
+        is_asked_for = os.environ.get("TRITON_INTERPRET") == "1"
+        return is_asked_for and not self.missing_kernels() and self.launchers.INTERPRETED
+
+    def missing_kernels(self, index: int = 0) -> str | None:
         try:
             self.launchers  # noqa: B018
         except ImportError as error:
@@ -30,32 +33,19 @@ class TritonBackend(Backend):
         return None
 
     def missing(self, device: torch.device | None = None) -> str | None:
-        if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
-            return "PyTorch finds no CUDA GPU. TRITON_INTERPRET=1 runs it, slowly, on the CPU."
-        if self._import_failure or self.launchers.INTERPRETED:
-            return self._import_failure
-        if not torch.cuda.is_available():
-            return "TRITON_INTERPRET=1 came after Triton was imported. Set it before Python starts."
-        if torch.version.hip:
-            return "Its kernels are for NVIDIA cards."
-        major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) < OLDEST_CAPABILITY:
-            return f"It needs a card of sm_80 or newer, and this one is sm_{major}{minor}."
-        return None
+        if (reason := super().missing(device)) is None or self.is_interpreted:
+            return None
+        if torch.cuda.is_available():
+            return reason
+        if os.environ.get("TRITON_INTERPRET") == "1" and (failure := self.missing_kernels()):
+            return failure
+        return f"{reason} Started with TRITON_INTERPRET=1, Python runs it slowly on the CPU."
 
     def describe(self) -> str:
-        if self.launchers.INTERPRETED:
-            return "Triton's interpreter, on the CPU"
-        major, minor = torch.cuda.get_device_capability()
-        return f"{torch.cuda.get_device_name()}, sm_{major}{minor}"
+        return "Triton's interpreter, on the CPU" if self.is_interpreted else super().describe()
 
     def accepts(self, device: torch.device) -> bool:
-        if device.type == "cpu":
-            return not self.missing() and self.launchers.INTERPRETED
-        return super().accepts(device)
-
-    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype
+        return super().accepts(device) or (device.type == "cpu" and self.is_interpreted)
 
     def new_tape(self, call: Call) -> list[Tensor]:
         return list(new_tape(call))

@@ -102,7 +102,8 @@ def undo_route(
         k = first + tl.arange(0, SUMMED)
         is_there = is_present(mask, picture, k, N)
         capsules = load_tile(U, k.to(tl.int64) * capsule_stride, is_there, features, Du)
-        c = coupling(load_tile(logits, scores, live, k, padded_n), live, is_there, top, total, GROUP)
+        stored_b = load_tile(logits, scores, live, k, padded_n)
+        c = coupling(stored_b, live, is_there, top, total, GROUP)
         rho = tanh_of_correlation(load_tile(pearson, scores, live, k, padded_n))
         d_w = load_tile(d_weights, scores, live, k, padded_n)
         d_rho = beta * d_w
@@ -154,7 +155,8 @@ def capsule_gradient(
         live, has_z = slot < iterations, slot < iterations - 1
 
         w = load_tile(weights, scores, live, i, padded_n)
-        d_u = add_product(d_u, tl.trans(w), load_tile(d_pooled, vectors, live, columns, Du), PRECISION)
+        d_s = load_tile(d_pooled, vectors, live, columns, Du)
+        d_u = add_product(d_u, tl.trans(w), d_s, PRECISION)
         d_score = load_tile(d_scores, scores, live, i, padded_n)
         q = load_tile(query, vectors, live, columns, Du)
         d_u = add_product(d_u, tl.trans(d_score), q, PRECISION)
@@ -164,6 +166,8 @@ def capsule_gradient(
 
     present = is_present(mask, picture, i, N)
     mean, inverse_norm = load_statistics(statistics, picture, i, N, present)
-    u = load_tile(U + picture * picture_stride, i.to(tl.int64) * capsule_stride, present, columns, Du)
+    U += picture * picture_stride
+    u = load_tile(U, i.to(tl.int64) * capsule_stride, present, columns, Du)
     d_u -= (tl.sum(norm_shares, 0) * inverse_norm)[:, None] * (u.to(tl.float32) - mean[:, None])
-    store_tile(d_U, (picture * N + i) * Du, i < N, columns, Du, tl.where(present[:, None], d_u, 0.0))
+    d_u = tl.where(present[:, None], d_u, 0.0)
+    store_tile(d_U, (picture * N + i) * Du, i < N, columns, Du, d_u)

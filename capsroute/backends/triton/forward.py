@@ -112,7 +112,8 @@ def route(
     for first in range(0, N, SUMMED):
         k = first + tl.arange(0, SUMMED)
         is_there = is_present(mask, picture, k, N)
-        c = coupling(load_tile(logits, scores, live, k, padded_n), live, is_there, top, total, GROUP)
+        stored_b = load_tile(logits, scores, live, k, padded_n)
+        c = coupling(stored_b, live, is_there, top, total, GROUP)
         rho = tanh_of_correlation(load_tile(pearson, scores, live, k, padded_n))
         capsules = load_tile(U, k.to(tl.int64) * capsule_stride, is_there, features, Du)
         s = add_product(s, alpha * c + beta * rho, capsules, PRECISION)
@@ -135,7 +136,8 @@ def update(
     for start in range(0, Du, CHUNK):
         chunk = start + tl.arange(0, CHUNK)
         weight = load_tile(gate_weight, (j * Dm + columns) * Du, columns < Dm, chunk, Du)
-        g = add_product(g, load_tile(pooled, rows * Du, live, chunk, Du), tl.trans(weight), PRECISION)
+        s = load_tile(pooled, rows * Du, live, chunk, Du)
+        g = add_product(g, s, tl.trans(weight), PRECISION)
     g += tl.load(gate_bias + columns, mask=columns < Dm, other=0.0).to(tl.float32)[None, :]
 
     starts = rows * Dm

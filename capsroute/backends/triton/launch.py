@@ -1,16 +1,21 @@
 """The order of the Triton kernels and the library products between them, and their tile sizes."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from capsroute.backends.base import Call
+from capsroute.backends.gpu_tape import (
+    Tape,
+    by_output,
+    new_factors,
+    new_tape,
+    on_device_of,
+    rows_of,
+    weight_gradients,
+)
 from capsroute.backends.triton import tiles
 from capsroute.backends.triton.backward import capsule_gradient, undo_route, undo_update
 from capsroute.backends.triton.forward import measure_capsules, route, update
-from capsroute.backends.triton.tape import Tape, new_tape
 
 INTERPRETED: bool = tiles.INTERPRETED.value
 TILE_ROWS = 16  # The fewest that a tensor core takes.
@@ -36,10 +41,14 @@ class Plan:
         statistics = tape.statistics if call.statistics is None else call.statistics.contiguous()
         self.pictures, self.strides = (U, mask, statistics), U.stride()[:2]
         self.keep = (
-            [None] * call.iterations if call.keep is None else call.keep.contiguous().view(torch.uint8)
+            [None] * call.iterations
+            if call.keep is None
+            else call.keep.contiguous().view(torch.uint8)
         )
 
-        allows_tf32 = U.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        allows_tf32 = (
+            U.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        )
         self.precision = "tf32" if allows_tf32 else "ieee"
         self.width = max(16, power_of_two(Du))
         chunk = min(self.width, 128 // U.element_size())  # one cache line
@@ -64,20 +73,6 @@ class Plan:
             "PRECISION": self.precision,
         }
         self.column_tiles = ceil_div(Dm, BLOCK)
-
-
-def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current device."""
-    return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
-
-
-def by_output(x: Tensor) -> Tensor:
-    """[..., J, D] as [J, rows, D], for a product with each output's own matrix."""
-    return x.flatten(0, -3).transpose(0, 1)
-
-
-def rows_of(x: Tensor) -> Tensor:
-    return x.flatten(0, -2)
 
 
 def forward(call: Call, kept: list[Tensor]) -> Tensor:
@@ -120,13 +115,8 @@ def backward(call: Call, kept: list[Tensor], d_out: Tensor, with_capsules: bool)
     B, T, N, J, Dm, Du = call.sizes
     tape = Tape(*(part.contiguous() for part in kept))
     plan, query_weight = Plan(call, tape), call.query_weight.contiguous()
-    d_gate, d_pooled, d_query, d_z = map(
-        torch.empty_like, (tape.gate, tape.pooled, tape.query, tape.z)
-    )
-    weights, d_scores, d_agreement = (
-        torch.empty_like(like, dtype=d_out.dtype)
-        for like in (tape.pearson, tape.pearson, tape.pearson[1:])
-    )
+    factors = new_factors(tape)
+    d_gate, d_pooled, d_query, d_z, weights, d_scores, d_agreement = factors
     d_weights = torch.empty_like(tape.pearson[0])
     d_U = d_out.new_empty((B, N, Du) if with_capsules else 0)
 
@@ -160,12 +150,4 @@ def backward(call: Call, kept: list[Tensor], d_out: Tensor, with_capsules: bool)
             )  # fmt: skip
 
     d_m += (d_query[0] @ query_weight).view(d_m.shape)
-    return [
-        d_m.sum(2).to(d_out.dtype),
-        d_U,
-        rows_of(d_query).T @ rows_of(tape.m),
-        rows_of(d_query).sum(0),
-        torch.bmm(by_output(d_gate).mT, by_output(tape.pooled)),
-        rows_of(d_gate).sum(0),
-        torch.bmm(by_output(d_z).mT, by_output(tape.pooled[:-1])),
-    ]
+    return [d_m.sum(2).to(d_out.dtype), d_U, *weight_gradients(tape, factors)]

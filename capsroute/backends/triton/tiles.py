@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from capsroute.backends.triton import tape
+from capsroute.backends import gpu_tape
 
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
-SCORE_PADDING = constexpr(tape.SCORE_PADDING)
+SCORE_PADDING = constexpr(gpu_tape.SCORE_PADDING)
 LOWEST = constexpr(-3.0e38)  # A finite start for a running maximum, as -inf - -inf is NaN.
 
 

@@ -1,0 +1,109 @@
+"""Whole-model speed, with a picture for every sentence: python -m benchmarks.models FOLDER
+
+Sentences, features and weights are random, and every translation runs to its full length, so each
+system does the same work. The features are in memory: reading a store is not timed.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+import capsroute
+from benchmarks.measure import Timed
+from benchmarks.report import write_csv
+from capsroute.backends import FUSED
+from mmt_models.data.batches import Batch
+from mmt_models.data.store import Features, FeatureSpec
+from mmt_models.data.text import END
+from mmt_models.models.base import SYSTEMS, DataShape, Model
+from mmt_models.recipes import RECIPES
+from mmt_models.search import beam_search
+from mmt_models.settings import SHARED_SECTIONS, SearchSettings, TrainingSettings, resolve
+from mmt_models.trainer import make_optimizer
+
+SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
+SPECS = {
+    "grid": FeatureSpec("grid", 196, 1_024),
+    "regions": FeatureSpec("regions", 10, CLASSES, [str(number) for number in range(CLASSES)]),
+}
+
+
+def build(name: str, backend: str, device: torch.device) -> Model:
+    system = SYSTEMS[name]
+    settings = resolve((*SHARED_SECTIONS, *system.sections), RECIPES["quick"], {"backend": backend})
+    class_subwords = [[END + 1 + number] for number in range(CLASSES)]
+    data = DataShape(VOCABULARY, VOCABULARY, {k: SPECS[k] for k in system.reads}, class_subwords)
+    model = system.build(settings, data)
+    for module in model.modules():
+        if isinstance(module, capsroute.ContextRouting):
+            torch.nn.init.xavier_uniform_(module.gate_weight, gain=0.1)
+    return model.to(device)
+
+
+def random_batch(device: torch.device) -> Batch:
+    source, target = torch.randint(END + 1, VOCABULARY, (2, SENTENCES, LENGTH), device=device)
+    features = {
+        kind: Features(
+            torch.arange(SENTENCES), torch.rand(SENTENCES, s.items, s.width).half(), None, None
+        )
+        for kind, s in SPECS.items()
+    }
+    return Batch(source, target, {kind: part.to(device) for kind, part in features.items()})
+
+
+def train_step(model: Model, optimizer: torch.optim.Optimizer, batch: Batch) -> float:
+    optimizer.zero_grad()
+    loss = model.train()(batch).objective.mean()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def decode(model: Model, batch: Batch) -> None:
+    limits = torch.full_like(batch.source[:, 0], LENGTH)
+    # So large a penalty makes the longest translation win, whatever the weights.
+    beam_search(model.eval(), batch, limits, SearchSettings(length_penalty=8))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for models-<device>.csv")
+    folder = parser.parse_args().folder
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    fused = [
+        name
+        for name, backend in FUSED.items()
+        if backend.device_type == device.type
+        and torch.float32 in backend.dtypes
+        and not backend.missing()
+    ]
+    torch.manual_seed(0)
+    batch, calls = random_batch(device), {}
+    for system in [("transformer", "auto"), *(("dccn", name) for name in (*fused, "reference"))]:
+        model = build(*system, device)
+        optimizer = make_optimizer(model, TrainingSettings())
+        calls[system, "train"] = partial(train_step, model, optimizer, batch)
+        calls[system, "decode"] = partial(decode, model, batch)
+    _warm_up, *rounds = (
+        {key: Timed(call, 1).seconds() for key, call in calls.items()} for _ in range(1 + ROUNDS)
+    )
+    seconds = {key: median(times[key] for times in rounds) for key in calls}
+    rows: list[dict[str, Any]] = [
+        {
+            "model": system[0],
+            "backend": system[1] if system[0] == "dccn" else "",
+            "training_tokens_per_second": round(SENTENCES * LENGTH / seconds[system, "train"]),
+            "decoded_sentences_per_second": SENTENCES / seconds[system, "decode"],
+        }
+        for system in dict.fromkeys(system for system, _ in calls)
+    ]
+    write_csv(folder / f"models-{device.type}.csv", rows)
+    print((folder / f"models-{device.type}.csv").read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""What the GPU kernels pass from forward to backward, and the weight gradients made of it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsroute.backends.base import Call, round_up
+
+SCORE_PADDING = 32  # Keeps rows aligned whatever N is. kScorePadding in csrc/cuda/kernels.h.
+
+
+class Tape(NamedTuple):
+    """A slot for each iteration, with a row for each (sample, token, j)."""
+
+    # Operands of matrix products, in the call's dtype:
+    m: Tensor  # [I, B T, J, Dm], as the iteration finds it
+    query: Tensor  # [I, B T, J, Du], centred and of unit length
+    z: Tensor  # [I - 1, B T, J, Du], gamma W_j^T W_j s, which the next iteration reads
+    pooled: Tensor  # [I, B T, J, Du], s = w U
+    gate: Tensor  # [I, B T, J, Dm]
+    # In float32:
+    pearson: Tensor  # [I, B T, J, N padded]
+    agreement: Tensor  # likewise
+    logits: Tensor  # likewise
+    row_scalars: Tensor  # [I, B T, J, 4]: the query's inverse norm, the softmax's top and sum, n
+    statistics: Tensor  # [B, N, 2], or empty if the call brings its own
+
+
+class Factors(NamedTuple):
+    """What backward leaves for the final products, in the call's dtype and laid out as the tape."""
+
+    d_gate: Tensor
+    d_pooled: Tensor
+    d_query: Tensor  # of W_m m + query_bias
+    d_z: Tensor
+    weights: Tensor  # w = alpha c + beta rho
+    d_scores: Tensor  # of u . q
+    d_agreement: Tensor  # from the second iteration on
+
+
+def new_tape(call: Call, slots: int | None = None, width: int | None = None) -> Tape:
+    """A call that needs no backward takes fewer `slots`. `width` pads both Dm and Du."""
+    B, T, N, J, Dm, Du = call.sizes
+    count, padded_n = slots or call.iterations, round_up(N, SCORE_PADDING)
+
+    def operand(true_width: int, count: int = count) -> Tensor:
+        return call.context.new_empty(count, B * T, J, width or true_width)
+
+    def exact(*shape: int) -> Tensor:
+        return call.context.new_empty(shape, dtype=torch.float32)
+
+    return Tape(
+        m=operand(Dm),
+        query=operand(Du),
+        z=operand(Du, count - 1),
+        pooled=operand(Du),
+        gate=operand(Dm),
+        pearson=exact(count, B * T, J, padded_n),
+        agreement=exact(count, B * T, J, padded_n),
+        logits=exact(count, B * T, J, padded_n),
+        row_scalars=exact(count, B * T, J, 4),
+        statistics=exact(B, N, 2) if call.statistics is None else exact(0),
+    )
+
+
+def new_factors(tape: Tape) -> Factors:
+    vectors = tape.gate, tape.pooled, tape.query, tape.z
+    scores = tape.pearson, tape.pearson, tape.pearson[1:]
+    return Factors._make(tape.m.new_empty(like.shape) for like in (*vectors, *scores))
+
+
+def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
+    """Of query_weight, query_bias, gate_weight, gate_bias and gram_weight."""
+    return [
+        rows_of(factors.d_query).T @ rows_of(tape.m),
+        rows_of(factors.d_query).sum(0),
+        torch.bmm(by_output(factors.d_gate).mT, by_output(tape.pooled)),
+        rows_of(factors.d_gate).sum(0),
+        torch.bmm(by_output(factors.d_z).mT, by_output(tape.pooled[:-1])),
+    ]
+
+
+def by_output(x: Tensor) -> Tensor:
+    """[..., J, D] as [J, rows, D], for a product with each output's own matrix."""
+    return x.flatten(0, -3).transpose(0, 1)
+
+
+def rows_of(x: Tensor) -> Tensor:
+    return x.flatten(0, -2)
+
+
+def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
+    """A kernel is launched on the current device, which need not be the tensors'."""
+    return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
