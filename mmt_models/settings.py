@@ -82,7 +82,8 @@ def _keys(kind: Any) -> tuple[Field[Any], ...]:
 
 
 def _parse(key: Field[Any], value: Any) -> Any:
-    text, kind = str(value).strip(), type(key.default)
+    text = str(value).strip()
+    kind: Any = type(key.default)
     if kind is bool:
         wanted = "true or false"
         if text.lower() in ("true", "false"):

@@ -36,7 +36,7 @@ def learning_rate(step: int, settings: TrainingSettings) -> float:
 
 
 def make_optimizer(model: Model, settings: TrainingSettings) -> torch.optim.Optimizer:
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.dim() > 1]},
         {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
     ]

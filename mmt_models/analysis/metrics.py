@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF, TER
 from sacrebleu.significance import PairedTest
@@ -31,15 +32,16 @@ def score(
     systems: Sequence[tuple[str, list[str]]], references: list[str], tokenize: str = "none"
 ) -> tuple[list[Scores], list[str]]:
     """Each named system's scores, and the metrics' signatures."""
+    tested = BLEU(tokenize=tokenize, force=True, references=[references])
     metrics = {
-        "BLEU": BLEU(tokenize=tokenize, force=True, references=[references]),
+        "BLEU": tested,
         "chrF": CHRF(references=[references]),
         "TER": TER(references=[references]),
     }
     rows = []
     for place, (name, output) in enumerate(systems):
         in_bleu, in_chrf, in_ter = (m.corpus_score(output, None).score for m in metrics.values())
-        p_value = _paired_bootstrap(systems[0][1], output, metrics["BLEU"]) if place else None
+        p_value = _paired_bootstrap(systems[0][1], output, tested) if place else None
         rows.append(Scores(name, in_bleu, in_chrf, in_ter, p_value))
     return rows, [f"{name}|{metric.get_signature()}" for name, metric in metrics.items()]
 
@@ -51,8 +53,8 @@ def _paired_bootstrap(baseline: list[str], output: list[str], metric: BLEU) -> f
     # sacrebleu does not count ties, so it calls outputs that BLEU cannot tell apart different.
     if statistics(output) == statistics(baseline):
         return 1.0
-    systems = [("baseline", baseline), ("system", output)]
-    _, results = PairedTest(systems, {"BLEU": metric}, None, "bs", RESAMPLES)()
+    test = PairedTest([("baseline", baseline), ("system", output)], {"BLEU": metric}, None, "bs", RESAMPLES)
+    results: Any = test()[1]
     return float(results["BLEU"][1].p_value)
 
 

@@ -92,7 +92,8 @@ def test_sizes_and_options(backend, sizes, masked, options):
 
 @pytest.mark.parametrize(("mean", "iterations"), [(3.0, 3), (30.0, 3), (0.0, 8)])
 def test_large_means_and_many_iterations(backend, mean, iterations):
-    inputs = make_inputs(backend, N=49, Dm=100, Du=100, mean=mean)
+    dtype = torch.bfloat16 if backend == "cuda" else None  # The true gradients exceed float16.
+    inputs = make_inputs(backend, N=49, Dm=100, Du=100, mean=mean, dtype=dtype)
     assert_matches_definition(backend, inputs, HARD_GRADIENT_TOLERANCE, iterations=iterations)
 
 

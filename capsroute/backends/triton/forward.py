@@ -20,6 +20,7 @@ from capsroute.backends.triton.tiles import (
     my_rows,
     negative_power,
     padded,
+    rounded,
     standardise,
     store_tile,
     tanh_of_correlation,
@@ -65,7 +66,7 @@ def route(
     # q = W_m m + query_bias, centred and of unit length.
     x = load_tile(raw_query, vectors, live, features, Du).to(tl.float32)
     centred, _, query_norm = standardise(x, features, Du, eps)
-    q = (centred * query_norm[:, None]).to(query.dtype.element_ty)
+    q = rounded(centred * query_norm[:, None], query.dtype.element_ty)
     query_sum = tl.sum(q.to(tl.float32), 1)  # 0 but for rounding, which a large mean magnifies
     store_tile(query, vectors, live, features, Du, q)
     tl.debug_barrier()

@@ -12,9 +12,17 @@ LOWEST = constexpr(-3.0e38)  # A finite start for a running maximum, as -inf - -
 
 
 @triton.jit
+def rounded(x: tensor, dtype: constexpr) -> tensor:
+    if INTERPRETED and x.dtype == tl.float32 and dtype == tl.bfloat16:  # Its cast cuts bits off.
+        bits = x.to(tl.uint32, bitcast=True)
+        x = (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
 def add_product(total: tensor, a: tensor, b: tensor, PRECISION: constexpr) -> tensor:
     """total + a b, with a rounded to b's dtype."""
-    a = a.to(b.dtype)
+    a = rounded(a, b.dtype)
     if INTERPRETED:  # Its bfloat16 product is wrong.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=PRECISION)
@@ -34,6 +42,7 @@ def store_tile(
     matrix: tensor, starts: tensor, live: tensor, columns: tensor, width: tensor, values: tensor
 ) -> None:
     inside = live[:, None] & (columns < width)[None, :]
+    values = rounded(values, matrix.dtype.element_ty)
     tl.store(matrix + starts[:, None] + columns[None, :], values, mask=inside)
 
 
