@@ -1,10 +1,14 @@
 """Time, peak memory, and the limit that the hardware sets."""
 
+import shutil
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -93,6 +97,17 @@ class Hardware:
         return max(passes * arithmetic, passes * traffic, self.launch_seconds)
 
 
+def _multiply_add_rate() -> float:
+    """The processor's peak, which torch.mm can miss by far. 0 without a compiler."""
+    if not shutil.which("c++"):
+        return 0
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("peak.cpp"), Path(folder, "peak")
+        flags = "-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        return float(subprocess.check_output([program, str(torch.get_num_threads())]))
+
+
 @cache
 def measure_hardware(device: torch.device) -> Hardware:
     dtype = DTYPES[device.type]
@@ -103,16 +118,12 @@ def measure_hardware(device: torch.device) -> Hardware:
 
     size = 2_048 if device.type == "cpu" else 8_192
     a, b, product = torch.randn(3, size, size, device=device, dtype=dtype)
-    product_seconds = best(lambda: torch.mm(a, b, out=product))
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        # On some processors oneDNN is well ahead of the library behind torch.mm.
-        a_packed, b_packed = a.to_mkldnn(), b.to_mkldnn()
-        product_seconds = min(
-            product_seconds, best(lambda: torch.nn.functional.linear(a_packed, b_packed))
-        )
+    rate = 2 * size**3 / best(lambda: torch.mm(a, b, out=product))
+    if device.type == "cpu":
+        rate = max(rate, _multiply_add_rate())
     source, target = torch.ones(2, 1 << 28, device=device, dtype=torch.uint8)
     return Hardware(
-        2 * size**3 / product_seconds,
+        rate,
         2 * len(source) / best(lambda: target.copy_(source)),
         best(target[:1].zero_, calls=200),
         dtype.itemsize,

@@ -63,7 +63,7 @@ def describe_machine(device: torch.device, hardware: Hardware) -> dict[str, str]
         "processor": "{brand_raw} (family {family}, model {model})".format_map(cpu),
         "python": platform.python_version(),
         "torch": torch.__version__,
-        "best matrix product": f"{hardware.operations_per_second / 1e9:,.0f} GFLOP/s",
+        "best rate": f"{hardware.operations_per_second / 1e9:,.0f} GFLOP/s",
         "large copy": f"{hardware.bytes_per_second / 1e9:,.1f} GB/s",
     }
     if device.type == "cuda":

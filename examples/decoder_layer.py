@@ -6,7 +6,9 @@ from torch import nn
 import capsroute
 
 torch.manual_seed(0)
-layer: nn.Module = nn.TransformerDecoderLayer(d_model=64, nhead=4, dim_feedforward=128, batch_first=True)
+layer: nn.Module = nn.TransformerDecoderLayer(
+    d_model=64, nhead=4, dim_feedforward=128, batch_first=True
+)
 layer.multihead_attn = capsroute.RoutingAttention(64, batch_first=True)  # The one changed line.
 
 words, regions = torch.randn(8, 12, 64), torch.randn(8, 10, 64)

@@ -131,10 +131,9 @@ inline Index forward_workspace(const Sizes& sizes, int threads) {
 
 inline void forward(const Problem& problem, float* out, char* workspace) {
   const Tiling tiling(problem.sizes, problem.threads);
-  in_parallel(tiling.workers, problem.threads, [&](int worker) {
+  in_parallel(tiling.tiles, problem.threads, [&](Index tile, int worker) {
     const auto scratch = scratch_of<ForwardScratch>(worker, problem.sizes, tiling, workspace);
-    for (Index i = tiling.first_tile(worker); i < tiling.first_tile(worker + 1); i++)
-      ForwardTile(problem, tiling.tile(i), scratch, out).run();
+    ForwardTile(problem, tiling.tile(tile), scratch, out).run();
   });
 }
 

@@ -50,8 +50,10 @@ namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 
-// Calls job(state, worker) for each worker, on a team of `threads`, with denormals flushed.
-void run_workers(int workers, int threads, void (*job)(const void*, int), const void* state);
+// Calls job(state, task, worker) for each task, with denormals flushed. Each of the
+// min(tasks, threads) workers takes the next task when it is free, so a slow core holds no one up.
+using Job = void (*)(const void* state, Index task, int worker);
+void run_tasks(Index tasks, int threads, Job job, const void* state);
 
 // Asks that a large buffer which is about to be written be faulted in by huge pages.
 void prefer_huge_pages(void* start, Index bytes);

@@ -29,10 +29,10 @@ template <int most, class Body> CAPSROUTE_INLINE void with_constant(Index count,
   else if constexpr (most > 1) with_constant<most - 1>(count, body);
 }
 
-// Cuts rows [begin, end) into blocks of at most `most`. The last two share their rows evenly,
+// Cuts `end` rows into blocks of at most `most`. The last two share their rows evenly,
 // because a very short block has too few sums to hide the latency of a multiply-add.
-template <int most, class Body> CAPSROUTE_INLINE void for_row_blocks(Index begin, Index end, Body body) {
-  while (begin < end) {
+template <int most, class Body> CAPSROUTE_INLINE void for_row_blocks(Index end, Body body) {
+  for (Index begin = 0; begin < end;) {
     const Index left = end - begin;
     const Index count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
     with_constant<most>(count, [&](auto rows) { body(begin, rows); });
@@ -43,20 +43,21 @@ template <int most, class Body> CAPSROUTE_INLINE void for_row_blocks(Index begin
 // ---- C = A B^T: dot products of rows, which suits few rows of A and needs no packing.
 
 constexpr int kDotRows = (kRegisters - 1) / 5;
-constexpr Index kLevel1Floats = 6 * 1024;
 
+// Meanwhile it fetches the row `upcoming`, since B seldom comes from nearer than L3.
 template <int rows, class A, class C>
-CAPSROUTE_INLINE void dot_block(A a, Index row, const float* const (&b)[4], Index width, C c,
-                                Index column) {
+CAPSROUTE_INLINE void dot_block(A a, Index row, const float* const* b, const float* upcoming,
+                                Index width, C c, Index column) {
   const float* left[rows];
   Vec sums[rows][4] = {};
   CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) left[i] = a(row + i);
   Index k = 0;
   do {
+    __builtin_prefetch(upcoming + k);
     Vec x[rows];
     CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) x[i] = load(left[i] + k);
     CAPSROUTE_UNROLL for (int j = 0; j < 4; j++) {
-      const Vec y = load(b[j] + k);
+      const Vec y = load_once(b[j] + k);
       CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) sums[i][j] += x[i] * y;
     }
   } while ((k += kLanes) < width);
@@ -67,16 +68,13 @@ CAPSROUTE_INLINE void dot_block(A a, Index row, const float* const (&b)[4], Inde
 // c(i)[j] = a(i) . b(j). Columns are written four at a time, so up to three past the last.
 template <class A, class B, class C>
 void dot_products(Index rows, Index columns, Index width, A a, B b, C c) {
-  const Index passes = ceil_div(rows * width, kLevel1Floats);
-  const Index rows_per_pass = round_up(ceil_div(rows, passes), kDotRows);
-  for (Index begin = 0; begin < rows; begin += rows_per_pass) {
-    for (Index column = 0; column < columns; column += 4) {
-      const float* right[4];
-      for (int j = 0; j < 4; j++) right[j] = b(min(column + j, columns - 1));
-      for_row_blocks<kDotRows>(begin, min(begin + rows_per_pass, rows), [&](Index row, auto count) {
-        dot_block<count.kValue>(a, row, right, width, c, column);
-      });
-    }
+  for (Index column = 0; column < columns; column += 4) {
+    const float* right[8];  // these four rows, and the next four
+    for (int j = 0; j < 8; j++) right[j] = b(min(column + j, columns - 1));
+    unsigned block = 0;
+    for_row_blocks<kDotRows>(rows, [&](Index row, auto count) {
+      dot_block<count.kValue>(a, row, right, right[4 + block++ % 4], width, c, column);
+    });
   }
 }
 
@@ -87,7 +85,7 @@ enum class Write { kReplace, kAdd };
 constexpr int sum_rows(int vectors) { return min(6, (kRegisters - vectors - 1) / vectors); }
 constexpr Index kPanelFloats = kRegisters == 32 ? 8192 : 4096;
 constexpr Index kRowsWorthPacking = 24;
-constexpr Index kUnpackedTerms = 32;
+constexpr Index kUnpackedTerms = 64;
 
 template <int rows, int vectors, class A, class B, class C>
 CAPSROUTE_INLINE void sum_block(A a, Index step, Index row, Index first_term, Index terms, B b, C c,
@@ -102,7 +100,7 @@ CAPSROUTE_INLINE void sum_block(A a, Index step, Index row, Index first_term, In
   do {
     const float* right = b(k);
     Vec y[vectors];
-    CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) y[j] = load(right + j * kLanes);
+    CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) y[j] = load_once(right + j * kLanes);
     CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
       const Vec x = splat(left[i][k * step]);
       CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += x * y[j];
@@ -121,14 +119,19 @@ void sum_panels(Index rows, Index first_term, Index terms, Index column, Index w
                 Index step, B b, C c, Write write) {
   constexpr Index kPanelWidth = vectors * kLanes;
   for (; column + kPanelWidth <= width; column += kPanelWidth) {
-    const auto multiply = [&](auto panel) {
-      for_row_blocks<sum_rows(vectors)>(0, rows, [&](Index row, auto count) {
+    const auto in_place = [=](Index k) { return b(first_term + k) + column; };
+    // Before each block, it fetches `ahead` more rows of the next panel.
+    const auto multiply = [&](auto panel, Index ahead) {
+      Index fetched = 0;
+      for_row_blocks<sum_rows(vectors)>(rows, [&](Index row, auto count) {
+        for (const Index end = min(fetched + ahead, terms); fetched < end; fetched++)
+          CAPSROUTE_UNROLL for (int j = 0; j < kPanelWidth; j += kPadding)
+            __builtin_prefetch(in_place(fetched) + kPanelWidth + j, 0, 2);
         sum_block<count.kValue, vectors>(a, step, row, first_term, terms, panel, c, column, write);
       });
     };
-    const auto in_place = [=](Index k) { return b(first_term + k) + column; };
     if (rows < kRowsWorthPacking) {
-      multiply(in_place);
+      multiply(in_place, 0);
     } else {
       // Rows a power of two apart fall into the same few cache sets; a packed panel stays in L1.
       alignas(64) float panel[kPanelFloats];
@@ -137,7 +140,7 @@ void sum_panels(Index rows, Index first_term, Index terms, Index column, Index w
         CAPSROUTE_UNROLL for (int j = 0; j < kPanelWidth; j += kLanes)
           store(panel + k * kPanelWidth + j, load(source + j));
       }
-      multiply([&](Index k) { return panel + k * kPanelWidth; });
+      multiply([&](Index k) { return panel + k * kPanelWidth; }, ceil_div(terms * sum_rows(vectors), rows));
     }
   }
   if constexpr (vectors * kLanes > kPadding)

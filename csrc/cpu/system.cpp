@@ -1,6 +1,8 @@
 // Threads, the floating-point mode and paging.
 #include "kernels.h"
 
+#include <atomic>
+
 #ifndef _OPENMP
 #include <thread>
 #include <vector>
@@ -27,11 +29,12 @@ struct FlushDenormals {
 
 }  // namespace
 
-void run_workers(int workers, [[maybe_unused]] int threads, void (*job)(const void*, int),
-                 const void* state) {
-  const auto work = [=](int worker) {
+void run_tasks(Index tasks, int threads, Job job, const void* state) {
+  const int workers = tasks < threads ? int(tasks) : threads;
+  std::atomic<Index> next{0};
+  const auto work = [&](int worker) {
     [[maybe_unused]] const FlushDenormals mode;
-    job(state, worker);
+    for (Index task; (task = next++) < tasks;) job(state, task, worker);
   };
   if (workers == 1) return work(0);
 #ifdef _OPENMP

@@ -25,34 +25,37 @@ class Tiling {
     parts_ = ceil_div(T, tokens);
     if (parts_ > 1) {
       if (B * parts_ % threads && B < 4 * threads) parts_ = min(T, round_up(parts_, threads));
-      tiles_ = B * parts_;
+      tiles = B * parts_;
     } else {
       const Index fitting = kCapsuleFloats / max<Index>(sizes.N * sizes.Du, 1);
-      tiles_ = min(B, round_up(ceil_div(B, max<Index>(min(tokens / T, fitting), 1)), threads));
+      tiles = min(B, round_up(ceil_div(B, max<Index>(min(tokens / T, fitting), 1)), threads));
     }
-    workers = int(min<Index>(threads, tiles_));
-    most_pictures = ceil_div(B, tiles_);
+    workers = int(min<Index>(threads, tiles));
+    shares = max<Index>(workers, min<Index>(tiles / 6, 6 * workers));
+    most_pictures = ceil_div(B, tiles);
     most_rows = most_pictures * ceil_div(T, parts_) * sizes.J;
   }
 
   Tile tile(Index i) const {
     if (!splits_pictures()) {
-      const Index first = i * B / tiles_;
-      return {first, (i + 1) * B / tiles_ - first, first * T, T};
+      const Index first = i * B / tiles;
+      return {first, (i + 1) * B / tiles - first, first * T, T};
     }
     const Index picture = i / parts_, part = i % parts_, first = part * T / parts_;
     return {picture, 1, picture * T + first, (part + 1) * T / parts_ - first};
   }
 
-  Index first_tile(int worker) const { return worker * tiles_ / workers; }
+  Index first_tile(Index share) const { return share * tiles / shares; }
   bool splits_pictures() const { return parts_ > 1; }
   bool starts_picture(const Tile& tile) const { return tile.first_token % T == 0; }
 
+  Index tiles;
+  Index shares;  // runs of tiles, each of which sums its own part of the gradients
   int workers;
   Index most_pictures, most_rows;
 
  private:
-  Index B, T, parts_, tiles_;
+  Index B, T, parts_;
 };
 
 // Hands out consecutive pieces of a workspace. Without one, it only measures them.
@@ -84,14 +87,16 @@ template <class Scratch> Index scratch_bytes(const Sizes& sizes, const Tiling& t
 }
 
 template <class Scratch>
-Scratch scratch_of(int worker, const Sizes& sizes, const Tiling& tiling, char* workspace) {
-  Arena arena(workspace + worker * scratch_bytes<Scratch>(sizes, tiling));
+Scratch scratch_of(Index owner, const Sizes& sizes, const Tiling& tiling, char* workspace) {
+  Arena arena(workspace + owner * scratch_bytes<Scratch>(sizes, tiling));
   return Scratch(sizes, tiling, arena);
 }
 
-template <class Job> void in_parallel(int workers, int threads, const Job& job) {
-  const auto call = [](const void* state, int worker) { (*static_cast<const Job*>(state))(worker); };
-  run_workers(workers, threads, call, &job);
+template <class Body> void in_parallel(Index tasks, int threads, const Body& body) {
+  const Job call = [](const void* state, Index task, int worker) {
+    (*static_cast<const Body*>(state))(task, worker);
+  };
+  run_tasks(tasks, threads, call, &body);
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA

@@ -30,6 +30,16 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 CAPSROUTE_INLINE Vec load(const float* p) { return *reinterpret_cast<const UnalignedVec*>(p); }
 CAPSROUTE_INLINE void store(float* p, Vec x) { *reinterpret_cast<UnalignedVec*>(p) = x; }
+
+// For a vector with several uses, which the compiler might otherwise load once for each.
+CAPSROUTE_INLINE Vec load_once(const float* p) {
+  Vec x = load(p);
+#if (CAPSROUTE_LANES == 8 && defined(__AVX2__)) || (CAPSROUTE_LANES == 16 && defined(__AVX512F__))
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 CAPSROUTE_INLINE Vec splat(float x) { return x - Vec{}; }
 
 CAPSROUTE_INLINE Vec select(IntVec condition, Vec a, Vec b) {

@@ -53,7 +53,9 @@ def _paired_bootstrap(baseline: list[str], output: list[str], metric: BLEU) -> f
     # sacrebleu does not count ties, so it calls outputs that BLEU cannot tell apart different.
     if statistics(output) == statistics(baseline):
         return 1.0
-    test = PairedTest([("baseline", baseline), ("system", output)], {"BLEU": metric}, None, "bs", RESAMPLES)
+    test = PairedTest(
+        [("baseline", baseline), ("system", output)], {"BLEU": metric}, None, "bs", RESAMPLES
+    )
     results: Any = test()[1]
     return float(results["BLEU"][1].p_value)
 
