@@ -7,6 +7,8 @@ else
 BACKENDS ?= reference,cpu
 endif
 GPU_BACKENDS ?= reference,triton,cuda
+# Two workers share the cores, so their idle threads must sleep rather than spin.
+RUN_TESTS = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest --backends=$(BACKENDS) -n 2 --dist worksteal
 
 .PHONY: demo test test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks
 
@@ -14,10 +16,10 @@ demo: .venv/with-mmt kernels
 	$(BIN)/mmt demo
 
 test: lint kernels
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest --backends=$(BACKENDS) -n 2 --dist worksteal
+	$(RUN_TESTS)
 
 test-slow: .venv/with-dev kernels
-	$(BIN)/pytest --backends=$(BACKENDS) -m slow
+	$(RUN_TESTS) -m slow
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
