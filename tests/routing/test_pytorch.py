@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from capsroute import RoutingAttention, backends, ops
@@ -85,17 +84,16 @@ def test_opcheck(fused, with_tape):
 
 def test_compiled_once_for_every_size(backend):
     module = make_module(backend, num_outputs=2)
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=counter)
-    for sizes in ({"B": 6, "T": 5, "N": 7}, {"B": 4, "T": 17, "N": 33}):
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+
+    def check(**sizes):
         *data, mask = make_data(backend, **sizes)
-        assert_close(
-            *(
-                with_gradients(lambda c, u, f=f, m=mask: f(c, u, m), data)
-                for f in (compiled, module)
-            )
-        )
-    assert counter.frame_count == 1
+        found = with_gradients(lambda c, u: compiled(c, u, mask), data)
+        assert_close(found, with_gradients(lambda c, u: module(c, u, mask), data))
+
+    check(B=6, T=5, N=7)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(B=4, T=17, N=33)
 
 
 def test_the_function_under_inductor(fused):
