@@ -9,7 +9,7 @@ from capsroute import reference
 from capsroute.backends import FUSED, choose, under_transform
 from capsroute.definition import Trace, algorithm_1
 from capsroute.ops import forward_op, without_autocast
-from capsroute.options import Options, Weights, check_call
+from capsroute.options import Options, Weights, cast, check_call
 from capsroute.prepare import PreparedCapsules, capsule_statistics, fold
 
 
@@ -90,7 +90,7 @@ def prepare(
                 capsules = capsules.masked_fill(~mask[..., None], 0)
             statistics = capsule_statistics(capsules, options.eps)
         else:
-            capsules = capsules.to(FUSED[backend].compute_dtype(dtype))
+            capsules = cast(capsules, FUSED[backend].compute_dtype(dtype))
             if for_reuse:
                 capsules = capsules.contiguous()
                 statistics = capsule_statistics(capsules.detach(), options.eps)
@@ -101,19 +101,19 @@ def prepare(
 def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tensor:
     capsules, weights, mask = prepared._capsules, prepared._weights, prepared._mask
     statistics = prepared._statistics
-    context = context.to(capsules.dtype)
+    context = cast(context, capsules.dtype)
     keep = draw_dropout(context, weights.gate_weight.shape[0], options)
     if prepared.backend == "reference":
         assert statistics is not None
         with without_autocast(context.device):
             m = reference.route(context, capsules, weights, mask, statistics, keep, options)
-        return m.to(prepared._dtype)
+        return cast(m, prepared._dtype)
 
     tensors = (context, capsules, *weights)
     with_tape = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     settings = *options.for_kernels(), prepared.backend, with_tape
     m, _ = forward_op(*tensors, mask, statistics, keep, *settings)
-    return m.to(prepared._dtype)
+    return cast(m, prepared._dtype)
 
 
 def run_definition(

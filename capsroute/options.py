@@ -20,8 +20,12 @@ class Weights(NamedTuple):
     gate_bias: Tensor | None = None  # [Dm]
 
     def to(self, dtype: torch.dtype) -> "Weights":
-        cast: list[Any] = [None if weight is None else weight.to(dtype) for weight in self]
-        return Weights(*cast)
+        return Weights._make(None if weight is None else cast(weight, dtype) for weight in self)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even when it changes nothing, `Tensor.to` costs a decoding step a few microseconds."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,9 @@ def check_shape(name: str, tensor: Any, axes: tuple[str, ...], **known: int) -> 
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
-    fits = tensor.dim() == len(axes)
-    for axis, size in zip(axes, tensor.shape, strict=False):
+    shape = tensor.shape
+    fits = len(shape) == len(axes)
+    for axis, size in zip(axes, shape, strict=False):
         fits = fits and (axis not in known or size == known[axis])
     if not fits:
         wanted = ", ".join(f"{axis}={known[axis]}" if axis in known else axis for axis in axes)
@@ -108,7 +113,8 @@ def check_device(name: str, tensor: Tensor, other: str, device: torch.device) ->
 
 
 def is_autocasting(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+    kind = device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def result_dtype(name: str, tensor: Tensor) -> torch.dtype:

@@ -38,9 +38,11 @@ class Problem:
 
         # The kernels follow the capsules' strides, so a slice or an expanded picture is not copied.
         U = call.capsules
-        starts = U.data_ptr() | (U.stride(0) | U.stride(1)) * U.element_size()
-        if features != Du or U.stride(2) != 1 or starts % alignment:
+        strides = U.stride()
+        starts = U.data_ptr() | (strides[0] | strides[1]) * U.element_size()
+        if features != Du or strides[2] != 1 or starts % alignment:
             U = self.lay_out(U, self.shapes[1])
+            strides = U.stride()
         self.tensors = [
             self.lay_out(call.context, self.shapes[0]),
             U,
@@ -60,7 +62,7 @@ class Problem:
                 call.keep_scale,
                 call.eps,
             ),
-            (context, capsules, U.stride(0), U.stride(1), *others),
+            (context, capsules, strides[0], strides[1], *others),
         )
 
     def lay_out(self, x: Any, shape: tuple[int, ...]) -> Tensor:
@@ -69,7 +71,7 @@ class Problem:
             ends = [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
             x = pad(x, sum(reversed(ends), ()))
         x = x.contiguous()
-        return x.clone() if x.data_ptr() % self.alignment else x
+        return x.clone() if self.alignment > 1 and x.data_ptr() % self.alignment else x
 
     def crop_output(self, out: Tensor) -> Tensor:
         return _crop(out, (*out.shape[:3], self.call.context.shape[2]))
@@ -90,4 +92,5 @@ def _crop(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def address(x: Tensor | None) -> int:
-    return 0 if x is None or x.numel() == 0 else x.data_ptr()
+    """0 for None, and for an empty tensor."""
+    return 0 if x is None else x.data_ptr()

@@ -112,7 +112,7 @@ struct Interleaved {
   Rows first, second;
   bool both;
   Index count(Index rows) const { return rows << both; }
-  float* operator()(Index i) const { return (i & both ? second : first)(i >> both); }
+  float* operator()(Index i) const { return (both && i % 2 ? second : first)(i >> both); }
 };
 
 inline ConstRows matrix(const float* stack, Index j, Index rows, Index width) {
