@@ -51,16 +51,18 @@ class GpuBackend(Backend):
     def is_unchecked(self, device: torch.device, dtype: torch.dtype) -> bool:
         if (device, dtype) in self._doubts or device.type != "cuda":
             return False
-        is_proven = torch.cuda.get_device_capability(device) in self.proven_on
-        return not is_proven and torch.cuda.is_current_stream_capturing()
+        return not self._is_proven(device) and torch.cuda.is_current_stream_capturing()
 
     def doubt(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if (device, dtype) not in self._doubts:
             if device.type != "cuda" or self.is_unchecked(device, dtype):
                 return None
-            is_proven = torch.cuda.get_device_capability(device) in self.proven_on
-            self._doubts[device, dtype] = None if is_proven else self_check(self, device, dtype)
+            doubt = None if self._is_proven(device) else self_check(self, device, dtype)
+            self._doubts[device, dtype] = doubt
         return self._doubts[device, dtype]
+
+    def _is_proven(self, device: torch.device) -> bool:
+        return torch.cuda.get_device_capability(device) in self.proven_on
 
 
 def self_check(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
