@@ -2,14 +2,16 @@
 
 from capsroute.attention import RoutingAttention
 from capsroute.backends import available_backends
-from capsroute.functional import context_routing
-from capsroute.modules import ContextRouting
+from capsroute.functional import context_routing, dynamic_routing
+from capsroute.modules import ContextRouting, DynamicRouting
 from capsroute.prepare import PreparedCapsules
 
 __all__ = [
     "ContextRouting",
+    "DynamicRouting",
     "PreparedCapsules",
     "RoutingAttention",
     "available_backends",
     "context_routing",
+    "dynamic_routing",
 ]

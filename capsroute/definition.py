@@ -1,4 +1,4 @@
-"""Algorithm 1 of Lin et al. 2020, line by line. Every back end is tested against it.
+"""The two algorithms as their papers give them, line by line. Every back end is tested on them.
 
 Axes: b sample, t token, i input capsule, j output capsule; u, v and m are the features of a
 capsule, a vote and a context vector.
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from capsroute.options import Options, Weights
+from capsroute.options import AgreementOptions, Options, Weights
 
 
 class Trace(NamedTuple):
@@ -40,7 +40,7 @@ def standardise(x: Tensor, eps: float) -> Tensor:
 
 
 def softmax_over_present(logits: Tensor, present: Tensor, over: str) -> Tensor:
-    """The softmax of [B, T, J, N] logits over "inputs" or "outputs", and 0 where absent."""
+    """The softmax of [..., J, N] logits over "inputs" or "outputs", and 0 where absent."""
     if over == "outputs":
         return logits.softmax(-2) * present
     return logits.masked_fill(~present, torch.finfo(logits.dtype).min).softmax(-1) * present
@@ -59,7 +59,7 @@ def algorithm_1(
     options: Options,
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Trace]:
-    """Returns m as [B, T, J, Dm], in the inputs' dtype. `keep` is each iteration's dropout mask."""
+    """Lin et al. 2020. Returns m as [B, T, J, Dm]. `keep` is each iteration's dropout mask."""
     W, W_m, W_v, query_bias, gate_bias = weights
     if mask is None:
         mask = capsules.new_ones(capsules.shape[:2], dtype=torch.bool)
@@ -88,3 +88,27 @@ def algorithm_1(
         rho = correlation(m)
         b = b + gamma * rho * torch.einsum("bijv,btjv->btji", vote, v)
     return m, Trace(torch.stack(couplings), torch.stack(correlations))
+
+
+def squash(s: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(s, dim=-1, keepdim=True)  # Its gradient at 0 is 0.
+    return s * (length / (1 + length.square()))
+
+
+def procedure_1(
+    votes: Tensor, initial_logits: Tensor, mask: Tensor | None, options: AgreementOptions
+) -> Tensor:
+    """Routing by agreement (Sabour et al. 2017). Returns [B, J, D], in the inputs' dtype."""
+    if mask is None:
+        mask = votes.new_ones(votes.shape[:2], dtype=torch.bool)
+    else:
+        votes = votes.masked_fill(~mask[..., None, None], 0)
+    b = initial_logits.T.expand(votes.shape[0], -1, -1)
+    for iteration in range(options.iterations):
+        c = softmax_over_present(b, mask[:, None], options.softmax_over)
+        s = torch.einsum("bji,bijv->bjv", c, votes)
+        v = squash(s)
+        if iteration + 1 < options.iterations:
+            agreement = torch.einsum("bijv,bjv->bji", votes, v)
+            b = b + (agreement.detach() if options.detach else agreement)
+    return (v if options.squash_output else s).contiguous()

@@ -1,4 +1,4 @@
-"""The public function: check, cast, prepare, draw the dropout mask, and call a back end."""
+"""The public functions: check, cast, prepare, draw the dropout mask, and call a back end."""
 
 import operator
 
@@ -7,9 +7,9 @@ from torch import Tensor
 
 from capsroute import reference
 from capsroute.backends import FUSED, choose, under_transform
-from capsroute.definition import Trace, algorithm_1
-from capsroute.ops import forward_op, without_autocast
-from capsroute.options import Options, Weights, cast, check_call
+from capsroute.definition import Trace, algorithm_1, procedure_1
+from capsroute.ops import agreement_op, context_op, without_autocast
+from capsroute.options import AgreementOptions, Options, Weights, cast, check_call, check_votes
 from capsroute.prepare import PreparedCapsules, capsule_statistics, fold
 
 
@@ -112,7 +112,7 @@ def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tens
     tensors = (context, capsules, *weights)
     with_tape = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     settings = *options.for_kernels(), prepared.backend, with_tape
-    m, _ = forward_op(*tensors, mask, statistics, keep, *settings)
+    m, _ = context_op(*tensors, mask, statistics, keep, *settings)
     return cast(m, prepared._dtype)
 
 
@@ -139,3 +139,58 @@ def draw_dropout(context: Tensor, outputs: int, options: Options) -> Tensor | No
     B, T, Dm = context.shape
     shape = (options.iterations, B, T, outputs, Dm)
     return torch.rand(shape, dtype=torch.float32, device=context.device) < options.keep_p
+
+
+def dynamic_routing(
+    votes: Tensor,
+    initial_logits: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    iterations: int = 3,
+    softmax_over: str = "outputs",
+    detach: bool = False,
+    squash_output: bool = True,
+    backend: str = "auto",
+) -> Tensor:
+    """Routing by agreement: Procedure 1 of Sabour et al. 2017.
+
+    Args:
+        votes: [B, I, J, D], what each of I input capsules predicts for each of J outputs.
+        initial_logits: [I, J]; None is 0.
+        mask: [B, I] bool, True where the input capsule is present.
+        iterations: how often the outputs are computed.
+        softmax_over: "outputs" or "inputs".
+        detach: True treats the agreements as constants, so gradients flow through the last
+            iteration only.
+        squash_output: False returns the last s as it is.
+        backend: "auto", "reference", "cpu" or "triton". A named one runs or raises.
+
+    Returns:
+        [B, J, D], in the votes' dtype or autocast's.
+    """
+    options = AgreementOptions(iterations, softmax_over, detach, squash_output, backend)
+    dtype = check_votes(votes, initial_logits, mask)
+    _, inputs, J, D = votes.shape
+    chosen = choose_for_votes(votes.device, dtype, J, D, options)
+    wide = torch.promote_types(dtype, torch.float32)
+    logits = (
+        votes.new_zeros(inputs, J, dtype=wide)
+        if initial_logits is None
+        else cast(initial_logits, wide)
+    )
+    if chosen == "reference":
+        with without_autocast(votes.device):
+            return cast(procedure_1(cast(votes, wide), logits, mask, options), dtype)
+    with_tape = torch.is_grad_enabled() and (votes.requires_grad or logits.requires_grad)
+    votes = cast(votes, FUSED[chosen].compute_dtype(dtype))
+    out, _ = agreement_op(votes, logits, mask, *options.for_kernels(), chosen, with_tape)
+    return cast(out, dtype)
+
+
+def choose_for_votes(
+    device: torch.device, dtype: torch.dtype, J: int, D: int, options: AgreementOptions
+) -> str:
+    sizes = operator.index(D), operator.index(J), operator.index(options.iterations)
+    return choose(
+        options.backend, device, dtype, *sizes, options.softmax_over, under_transform(), True
+    )

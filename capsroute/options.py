@@ -1,4 +1,4 @@
-"""The operator's options, and the check of every argument."""
+"""The operators' options, and the check of every argument."""
 
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -73,6 +73,27 @@ class Options:
         return self.iterations, self.softmax_over == "outputs", *powers, self.keep_scale, self.eps
 
 
+@dataclass(frozen=True)
+class AgreementOptions:
+    iterations: int = 3
+    softmax_over: str = "outputs"
+    detach: bool = False
+    squash_output: bool = True
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_count("iterations", self.iterations)
+        check_choice("softmax_over", self.softmax_over, ("inputs", "outputs"))
+        check_choice("backend", self.backend, BACKEND_NAMES)
+        for name, value in (("detach", self.detach), ("squash_output", self.squash_output)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, got {value!r}")
+
+    def for_kernels(self) -> tuple[int, bool, bool, bool]:
+        """The last fields of a back end's `AgreementCall`."""
+        return self.iterations, self.softmax_over == "outputs", self.detach, self.squash_output
+
+
 def check_count(name: str, value: Any) -> None:
     if not isinstance(value, int | torch.SymInt | Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -134,11 +155,11 @@ def check_like(
         raise TypeError(f"{name} must be {dtype}, like {other}, got {tensor.dtype}")
 
 
-def check_mask(mask: Any, capsules: Tensor) -> None:
+def check_mask(mask: Any, capsules: Tensor, name: str = "capsules", axis: str = "N") -> None:
     if mask is None:
         return
-    check_shape("mask", mask, ("B", "N"), B=capsules.shape[0], N=capsules.shape[1])
-    check_device("mask", mask, "capsules", capsules.device)
+    check_shape("mask", mask, ("B", axis), B=capsules.shape[0], **{axis: capsules.shape[1]})
+    check_device("mask", mask, name, capsules.device)
     if mask.dtype != torch.bool:
         raise TypeError(f"mask must be torch.bool, True where present, got {mask.dtype}")
 
@@ -174,4 +195,19 @@ def check_call(context: Any, capsules: Any, weights: Weights, mask: Any) -> torc
     ):
         if any(size == 0 for size in tensor.shape[-axes:]):
             raise ValueError(f"{name} has shape {list(tensor.shape)}; only B, T and N may be 0")
+    return dtype
+
+
+def check_votes(votes: Any, initial_logits: Any, mask: Any) -> torch.dtype:
+    """Checks the tensors of `dynamic_routing`, and returns the result's dtype."""
+    check_shape("votes", votes, ("B", "I", "J", "D"))
+    dtype = result_dtype("votes", votes)
+    if any(size == 0 for size in votes.shape[2:]):
+        raise ValueError(f"votes has shape {list(votes.shape)}; only B and I may be 0")
+    check_mask(mask, votes, "votes", "I")
+    if initial_logits is not None:
+        check_shape(
+            "initial_logits", initial_logits, ("I", "J"), I=votes.shape[1], J=votes.shape[2]
+        )
+        check_like("initial_logits", initial_logits, "votes", dtype, votes.device)
     return dtype

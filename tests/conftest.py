@@ -25,6 +25,8 @@ def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("--backends").split(",")
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", names)
+    if "agreeing" in metafunc.fixturenames:  # those that route by agreement
+        metafunc.parametrize("agreeing", [name for name in names if name != "cuda"])
     if "fused" in metafunc.fixturenames:
         metafunc.parametrize("fused", [name for name in names if name != "reference"])
 

@@ -1,7 +1,7 @@
 """The table of back ends, and the rule for "auto"."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -14,6 +14,7 @@ from capsroute.backends.triton import TritonBackend
 FUSED: dict[str, Backend] = {b.name: b for b in (CpuBackend(), TritonBackend(), CudaBackend())}
 
 MAX_WIDTH, MAX_OUTPUTS, MAX_ITERATIONS = 512, 8, 8
+MAX_AGREEMENT_OUTPUTS = 64
 # Each of cuda's tiles reads all the weights in every iteration. Past this width, Triton's larger
 # products between its kernels are expected to cost less.
 CUDA_FIRST_UP_TO = 256
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     iterations: int
     softmax_over: str
     is_transformed: bool
+    by_agreement: bool = False
 
 
 def available_backends() -> list[str]:
@@ -43,11 +45,11 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def choose(name: str, *fields: object) -> str:
+def choose(name: str, *fields: Any) -> str:
     """The back end for a `Request`. A named one is returned or raises."""
     if name == "reference":
         return name
-    request = Request._make(fields)
+    request = Request(*fields)
     return _fastest(request) if name == "auto" else _insist_on(FUSED[name], request)
 
 
@@ -62,6 +64,7 @@ def _fastest(request: Request) -> str:
         backend
         for backend in FUSED.values()
         if backend.device_type == device.type and not _objection(backend, request)
+        if backend.agreement or not request.by_agreement
     ]
     if candidates and (excess := _excess(request)):
         _warn_once(excess[0], "reference", excess[1])
@@ -73,12 +76,12 @@ def _fastest(request: Request) -> str:
     for backend in candidates:
         if missing := backend.missing(device):
             absences.append(f'The "{backend.name}" back end is missing. {missing}')
-        elif backend.is_unchecked(device, dtype):
+        elif backend.is_unchecked(device, dtype, request.by_agreement):
             absences.append(
                 f'The "{backend.name}" back end cannot check itself during graph capture. '
                 "Make one call before capturing."
             )
-        elif doubt := backend.doubt(device, dtype):
+        elif doubt := backend.doubt(device, dtype, request.by_agreement):
             doubts.append(f'The "{backend.name}" back end is not used. {doubt}')
         else:
             chosen, absences = backend.name, []
@@ -90,6 +93,8 @@ def _fastest(request: Request) -> str:
 
 def _insist_on(backend: Backend, request: Request) -> str:
     named, device = f'backend="{backend.name}"', request.device
+    if request.by_agreement and not backend.agreement:
+        raise ValueError(f'{named} has no kernel for routing by agreement. On a GPU, "triton" has.')
     if missing := backend.missing(device if backend.accepts(device) else None):
         raise RuntimeError(f"{named} is missing. {missing}")
     if not backend.accepts(device):
@@ -98,7 +103,7 @@ def _insist_on(backend: Backend, request: Request) -> str:
         raise objection[0](f"{named} {objection[1]}")
     if excess := _excess(request):
         raise ValueError(f"{named} does not cover this call. {excess[1]}")
-    if doubt := backend.doubt(device, request.dtype):
+    if doubt := backend.doubt(device, request.dtype, request.by_agreement):
         raise RuntimeError(f"{named} cannot be used. {doubt}")
     return backend.name
 
@@ -116,12 +121,19 @@ def _objection(backend: Backend, request: Request) -> tuple[type[Exception], str
 
 def _excess(request: Request) -> tuple[str, str] | None:
     """Which size is beyond all the fused kernels, and what to say of it."""
+    if request.by_agreement and (
+        request.width > MAX_WIDTH or request.outputs > MAX_AGREEMENT_OUTPUTS
+    ):
+        return "votes", (
+            f"The fused kernels take votes with J up to {MAX_AGREEMENT_OUTPUTS} and D up to "
+            f"{MAX_WIDTH}, got {request.outputs} and {request.width}. Use smaller ones."
+        )
     if request.width > MAX_WIDTH:
         return "width", (
             f"The fused kernels take a context and capsules up to {MAX_WIDTH} wide, got "
             f"{request.width}. Project them first, as ContextRouting(..., route_dim=256) does."
         )
-    if request.outputs > MAX_OUTPUTS:
+    if request.outputs > MAX_OUTPUTS and not request.by_agreement:
         return "outputs", (
             f"The fused kernels take up to {MAX_OUTPUTS} output capsules (vote_weight's J, or "
             f"num_outputs), got {request.outputs}. Use fewer."

@@ -1,7 +1,7 @@
 """What a fused back end is. It checks nothing, draws no random numbers and knows no autograd."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -33,9 +33,42 @@ class Call(NamedTuple):
         (B, T, Dm), (_, N, Du) = self.context.shape, self.capsules.shape
         return B, T, N, self.gate_weight.shape[0], Dm, Du
 
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        B, T, _, J, Dm, _ = self.sizes
+        return B, T, J, Dm
+
 
 DIFFERENTIABLE = 7
-TENSORS = 10
+
+
+class AgreementCall(NamedTuple):
+    """One call of routing by agreement. The first two tensors have gradients."""
+
+    votes: Tensor  # [B, I, J, D]
+    initial_logits: Tensor  # [I, J], float32
+    mask: Tensor | None  # [B, I]
+    iterations: int
+    softmax_over_outputs: bool
+    detach: bool
+    squash_output: bool
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        B, _, J, D = self.votes.shape
+        return B, J, D
+
+
+class AgreementKernels(Protocol):
+    """A back end's routing by agreement. Its methods are as `Backend`'s."""
+
+    def new_tape(self, call: AgreementCall) -> list[Tensor]: ...
+
+    def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor: ...
+
+    def backward(
+        self, call: AgreementCall, tape: list[Tensor], d_out: Tensor, with_logits: bool
+    ) -> list[Tensor]: ...
 
 
 def round_up(size: int, step: int) -> int:
@@ -47,6 +80,7 @@ class Backend(ABC):
     device_type: str  # where "auto" may choose it
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
     couples_outputs = True  # whether it takes a softmax over several outputs
+    agreement: AgreementKernels | None = None
 
     @abstractmethod
     def missing(self, device: torch.device | None = None) -> str | None:
@@ -59,11 +93,15 @@ class Backend(ABC):
     def accepts(self, device: torch.device) -> bool:
         return device.type == self.device_type
 
-    def doubt(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def doubt(
+        self, device: torch.device, dtype: torch.dtype, by_agreement: bool = False
+    ) -> str | None:
         """Why its results on this device are not to be trusted."""
         return None
 
-    def is_unchecked(self, device: torch.device, dtype: torch.dtype) -> bool:
+    def is_unchecked(
+        self, device: torch.device, dtype: torch.dtype, by_agreement: bool = False
+    ) -> bool:
         """Whether `doubt` has no answer yet, and cannot find one now."""
         return False
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from capsroute.backends.base import Backend, Call, round_up
-from capsroute.backends.native import Problem, address, load_library
+from capsroute.backends.base import AgreementCall, Backend, Call, round_up
+from capsroute.backends.native import Problem, address, crop, load_library
 
 PADDING = 16  # kPadding in csrc/cpu/kernels.h
 HUGE_PAGE_BYTES = 2 << 20
@@ -18,6 +19,9 @@ NO_TAPE = (0,) * 5
 
 class CpuBackend(Backend):
     name = device_type = "cpu"
+
+    def __init__(self) -> None:
+        self.agreement = CpuAgreement(self)
 
     @cached_property
     def library(self) -> Any:
@@ -67,7 +71,7 @@ class CpuBackend(Backend):
         out = call.context.new_empty(problem.out_shape)
         size = self.kernels.forward_workspace(problem.sizes, threads)
         workspace = out.new_empty(size, dtype=torch.uint8)
-        self._prefer_huge_pages(out, workspace, *tape)
+        self.prefer_huge_pages(out, workspace, *tape)
         kept = [address(part) for part in tape] or NO_TAPE
         self.kernels.forward(
             *problem.arguments, kept, threads, out.data_ptr(), workspace.data_ptr()
@@ -85,7 +89,7 @@ class CpuBackend(Backend):
         ]
         size = self.kernels.backward_workspace(problem.sizes, threads)
         workspace = d_out.new_empty(size, dtype=torch.uint8)
-        self._prefer_huge_pages(workspace, *gradients)
+        self.prefer_huge_pages(workspace, *gradients)
         self.kernels.backward(
             *problem.arguments,
             [address(part) for part in tape],
@@ -96,10 +100,56 @@ class CpuBackend(Backend):
         )
         return problem.crop_gradients(gradients)
 
-    def _prefer_huge_pages(self, *fresh: Tensor) -> None:
+    def prefer_huge_pages(self, *fresh: Tensor) -> None:
         for tensor in fresh:
             if tensor.nbytes > HUGE_PAGE_BYTES:
                 self.library.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+
+
+class CpuAgreement:
+    def __init__(self, backend: CpuBackend) -> None:
+        self.backend = backend
+
+    def new_tape(self, call: AgreementCall) -> list[Tensor]:
+        """Each iteration's s."""
+        B, _, J, D = call.votes.shape
+        return [call.votes.new_empty(B, call.iterations, J, round_up(D, PADDING))]
+
+    def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor:
+        (pooled,) = tape or self.new_tape(call)
+        out = torch.empty_like(pooled[:, 0], memory_format=torch.contiguous_format)
+        self._run(self.backend.kernels.agree, call, pooled, out)
+        return crop(out, call.out_shape)
+
+    def backward(
+        self, call: AgreementCall, tape: list[Tensor], d_out: Tensor, with_logits: bool
+    ) -> list[Tensor]:
+        pooled, (B, inputs, J, _) = tape[0].contiguous(), call.votes.shape
+        d_votes = d_out.new_empty(B, inputs, J, pooled.shape[3])
+        d_logits = d_out.new_empty((B, inputs, J) if with_logits else 0)
+        self.backend.prefer_huge_pages(d_votes, d_logits)
+        d_out = _padded(d_out).contiguous()
+        self._run(self.backend.kernels.undo_agreement, call, pooled, d_out, d_votes, d_logits)
+        return [crop(d_votes, call.votes.shape), d_logits.sum(0) if with_logits else d_logits]
+
+    def _run(self, kernel: Any, call: AgreementCall, pooled: Tensor, *others: Tensor) -> None:
+        """Lays the call out as `Votes` in csrc/cpu/kernels.h."""
+        votes, threads = _padded(call.votes), torch.get_num_threads()
+        votes = votes if votes.stride(3) == 1 else votes.contiguous()
+        logits = call.initial_logits.contiguous()
+        mask = None if call.mask is None else call.mask.contiguous()
+        problem = (
+            *(*votes.shape, *call[3:], *votes.stride()[:3]),
+            *map(address, (votes, logits, mask, pooled)),
+        )
+        size = self.backend.kernels.agreement_workspace(problem, threads)
+        workspace = pooled.new_empty(size, dtype=torch.uint8)
+        kernel(problem, threads, *map(address, (*others, workspace)))
+
+
+def _padded(x: Tensor) -> Tensor:
+    missing = -x.shape[-1] % PADDING
+    return pad(x, (0, missing)) if missing else x
 
 
 def _problem(call: Call) -> Problem:

@@ -74,18 +74,18 @@ class Problem:
         return x.clone() if self.alignment > 1 and x.data_ptr() % self.alignment else x
 
     def crop_output(self, out: Tensor) -> Tensor:
-        return _crop(out, (*out.shape[:3], self.call.context.shape[2]))
+        return crop(out, (*out.shape[:3], self.call.context.shape[2]))
 
     def crop_gradients(self, gradients: list[Tensor]) -> list[Tensor]:
         """The capsules' may be the empty vector that stands for no gradient."""
         inputs: Any = self.call
         return [
-            _crop(gradient, x.shape) if gradient.dim() == x.dim() else gradient
+            crop(gradient, x.shape) if gradient.dim() == x.dim() else gradient
             for gradient, x in zip(gradients, inputs, strict=False)
         ]
 
 
-def _crop(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def crop(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     if x.shape == shape:
         return x
     return x[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format)

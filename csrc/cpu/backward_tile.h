@@ -181,7 +181,8 @@ class BackwardTile : Sizes {
     dot_products(picture_rows, n, Du, of_iteration(scratch.d_pooled, r).every(first), picture.U(), d_w);
     for (Index row = 0; row < picture_rows; row++) fill(d_w(row) + n, picture.padded_n - n, 0);
     for (Index row = 0; row < picture_rows && r > 0; row += J)
-      undo_softmax(picture, w.every(row), d_w.every(row), d_b.every(row));
+      undo_softmax(J, picture.padded_n, problem.options.softmax_over_outputs, w.every(row),
+                   picture.alpha, d_w.every(row), d_b.every(row));
 
     float* norm_shares = scratch.norm_shares(p);
     for (Index row = 0; row < picture_rows; row++) {
@@ -202,26 +203,6 @@ class BackwardTile : Sizes {
     const Interleaved d_probes{of_iteration(scratch.d_query, r).every(first),
                                of_iteration(scratch.d_z, r).every(first), r > 0};
     multiply(d_scores.count(picture_rows), n, Du, d_scores, picture.U(), d_probes, Write::kReplace);
-  }
-
-  // d_b += c * (d_c - sum(c * d_c)) with d_c = alpha d_w, for one token's J rows.
-  void undo_softmax(const Picture& picture, Rows c, Rows d_w, Rows d_b) const {
-    const auto add_gradient = [&](Index j, Index i, Vec expected) {
-      const Vec change = picture.alpha * load(c(j) + i) * (load(d_w(j) + i) - expected);
-      store(d_b(j) + i, load(d_b(j) + i) + change);
-    };
-    if (problem.options.softmax_over_outputs) {
-      for (Index i = 0; i < picture.padded_n; i += kLanes) {
-        Vec expected{};
-        for (Index j = 0; j < J; j++) expected += load(c(j) + i) * load(d_w(j) + i);
-        for (Index j = 0; j < J; j++) add_gradient(j, i, expected);
-      }
-    } else {
-      for (Index j = 0; j < J; j++) {
-        const Vec expected = splat(dot(c(j), d_w(j), picture.padded_n));
-        for (Index i = 0; i < picture.padded_n; i += kLanes) add_gradient(j, i, expected);
-      }
-    }
   }
 
   // Through q = (x - mean(x)) / |x - mean(x)| and x = W_m m + query_bias.

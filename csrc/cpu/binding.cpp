@@ -65,6 +65,21 @@ PYBIND11_MODULE(cpu, module) {
              set.kernels->backward(make_problem(sizes, options, inputs, tape, threads), Word{d_out},
                                    from_words<Gradients>(gradients), Word{workspace});
            },
+           WithoutGil())
+      .def("agreement_workspace", [](const InstructionSet& set, const Words<15>& votes, int threads) {
+        return set.kernels->agreement_workspace(from_words<Votes>(votes), threads);
+      })
+      .def("agree",
+           [](const InstructionSet& set, const Words<15>& votes, int threads, Index out, Index workspace) {
+             set.kernels->agree(from_words<Votes>(votes), threads, Word{out}, Word{workspace});
+           },
+           WithoutGil())
+      .def("undo_agreement",
+           [](const InstructionSet& set, const Words<15>& votes, int threads, Index d_out, Index d_votes,
+              Index d_logits, Index workspace) {
+             set.kernels->undo_agreement(from_words<Votes>(votes), threads, Word{d_out}, Word{d_votes},
+                                         Word{d_logits}, Word{workspace});
+           },
            WithoutGil());
 
   module.def("instruction_sets", supported_sets);

@@ -39,11 +39,28 @@ struct Problem {
   int threads;
 };
 
+// One call of routing by agreement. Every member is one word, so the flags are 0 or 1.
+struct Votes {
+  Index B, I, J, D;  // D is padded with zeros
+  Index iterations, softmax_over_outputs, detach, squash_output;
+  Index sample_stride, input_stride, output_stride;
+  const float* votes;           // [B, I, J, D]
+  const float* initial_logits;  // [I, J]
+  const std::uint8_t* mask;     // [B, I], or null
+  float* pooled;                // [B, iterations, J, D]  each s: forward writes it, backward reads it
+};
+
 struct Kernels {
   Index (*forward_workspace)(const Sizes&, int threads);  // bytes
   void (*forward)(const Problem&, float* out, char* workspace);
   Index (*backward_workspace)(const Sizes&, int threads);
   void (*backward)(const Problem&, const float* d_out, const Gradients&, char* workspace);
+
+  Index (*agreement_workspace)(const Votes&, int threads);
+  void (*agree)(const Votes&, int threads, float* out, char* workspace);
+  // d_logits is [B, I, J], or null.
+  void (*undo_agreement)(const Votes&, int threads, const float* d_out, float* d_votes, float* d_logits,
+                         char* workspace);
 };
 
 namespace portable { extern const Kernels kernels; }

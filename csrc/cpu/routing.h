@@ -1,6 +1,7 @@
 // The steps of routing that forward and backward share.
 #pragma once
 
+#include "softmax.h"
 #include "tiling.h"
 
 namespace capsroute::CAPSROUTE_ISA {
@@ -138,33 +139,7 @@ inline void couple(const Problem& problem, const Picture& picture, Index r, cons
       store(b + i, load(b + i) + rho * load(token.agreement(j) + i));
     }
   }
-  if (r == 0 || n == 0) return;
-
-  if (over_outputs) {
-    for (Index i = 0; i < padded_n; i += kLanes) {
-      Vec top = splat(-kInfinity), total{};
-      for (Index j = 0; j < J; j++) top = max(top, load(logits(j) + i));
-      for (Index j = 0; j < J; j++) {
-        store(coupling(j) + i, exp_nonpositive(load(logits(j) + i) - top));
-        total += load(coupling(j) + i);
-      }
-      for (Index j = 0; j < J; j++) store(coupling(j) + i, load(coupling(j) + i) / total);
-    }
-    return;
-  }
-  for (Index j = 0; j < J; j++) {
-    const float* b = logits(j);
-    float* c = coupling(j);
-    Vec tops = splat(-kInfinity), total{};
-    for (Index i = 0; i < padded_n; i += kLanes) tops = max(tops, load(b + i));
-    const float top = max_lanes(tops);
-    for (Index i = 0; i < padded_n; i += kLanes) {
-      store(c + i, exp_nonpositive(load(b + i) - top));
-      total += load(c + i);
-    }
-    const float share = 1 / sum_lanes(total);
-    for (Index i = 0; i < padded_n; i += kLanes) store(c + i, load(c + i) * share);
-  }
+  if (r > 0) softmax(J, padded_n, over_outputs, logits, coupling);
 }
 
 // Applies iteration r's dropout to x, which is a row of m or of its gradient.

@@ -15,9 +15,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from capsroute.backends.base import Call
+from capsroute.backends.base import AgreementCall, Call
 from capsroute.backends.gpu_tape import new_tape
-from capsroute.backends.triton import launch
+from capsroute.backends.triton import TritonAgreement, launch
 
 
 class AbsentCard:
@@ -47,6 +47,15 @@ def launch_everything(dtype, width, outputs, T=16, N=196):
     launch.backward(call, tape, launch.forward(call, tape), True)
 
 
+def launch_agreement(dtype, width, outputs, T=16, N=196):
+    """T stands for the batch. An odd number of outputs takes the softmax over inputs."""
+    votes, mask = torch.zeros(T, N, outputs, width, dtype=dtype), torch.ones(T, N, dtype=torch.bool)
+    call = AgreementCall(votes, torch.zeros(N, outputs), mask, 3, outputs % 2 == 0, False, True)
+    kernels = TritonAgreement()
+    tape = kernels.new_tape(call)
+    kernels.backward(call, tape, kernels.forward(call, tape), True)
+
+
 def registers_and_spills(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -64,7 +73,9 @@ def main():
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--outputs", type=int, default=8)
     parser.add_argument("--sweep", action="store_true", help="only list what T and N would compile")
+    parser.add_argument("--agreement", action="store_true", help="of routing by agreement")
     args = parser.parse_args()
+    launch_all = launch_agreement if args.agreement else launch_everything
     dtype = getattr(torch, args.dtype)
 
     triton.runtime.driver.set_active(AbsentCard(args.capability))
@@ -89,11 +100,11 @@ def main():
             *((T, 49) for T in range(1, 65)),
             *((5, N) for N in range(10, 101)),
         ]:
-            launch_everything(dtype, args.width, args.outputs, T, N)
+            launch_all(dtype, args.width, args.outputs, T, N)
             counts.append(len(variants))
         print(json.dumps(counts))
         return
-    launch_everything(dtype, args.width, args.outputs)
+    launch_all(dtype, args.width, args.outputs)
     report = [
         {
             "name": kernel.name,

@@ -7,7 +7,9 @@ import pytest
 from capsroute.backends import FUSED
 from tests.programs import NO_NVCC, ROOT, copy_sources, python, run
 
-KERNEL_TESTS = [f"tests/routing/test_{name}.py" for name in ("results", "edges", "properties")]
+KERNEL_TESTS = [
+    f"tests/routing/test_{name}.py" for name in ("results", "edges", "properties", "agreement")
+]
 SUITE = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--backends=cpu", *KERNEL_TESTS
 SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 

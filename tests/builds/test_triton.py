@@ -39,6 +39,29 @@ def test_every_architecture(capability, dtype, width, outputs):
     assert_fit(capability, dtype, width, outputs)
 
 
+@pytest.mark.parametrize(
+    ("capability", "dtype", "width", "outputs"),
+    [
+        (86, "float32", 512, 64),
+        *(
+            pytest.param(capability, *case, marks=pytest.mark.slow)
+            for capability in SHARED_MEMORY_KB
+            for case in (("bfloat16", 16, 10), ("float16", 100, 3))
+        ),
+    ],
+)
+def test_routing_by_agreement_fits(capability, dtype, width, outputs):
+    sizes = "--dtype", dtype, "--width", width, "--outputs", outputs
+    kernels = compile_kernels("--agreement", "--capability", capability, *sizes)
+    assert {kernel["name"] for kernel in kernels} == {"agree", "undo_agreement", "vote_gradient"}
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_KB[capability] * 1024
+
+
+def test_a_new_b_or_i_compiles_nothing():
+    variants_so_far = compile_kernels("--agreement", "--sweep", "--width", 16, "--outputs", 10)
+    assert variants_so_far[0] == variants_so_far[-1] == 3
+
+
 def test_a_new_t_or_n_compiles_nothing():
     variants_so_far = compile_kernels(
         "--sweep", "--dtype", "bfloat16", "--width", 64, "--outputs", 1

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import capsroute
-from capsroute.definition import algorithm_1
+from capsroute.definition import algorithm_1, procedure_1
 from capsroute.functional import draw_dropout
-from capsroute.options import Options, Weights
+from capsroute.options import AgreementOptions, Options, Weights
 
 NAMES = ("context", "capsules", *Weights._fields)
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE, HARD_GRADIENT_TOLERANCE = 2e-5, 2e-4, 5e-3
@@ -130,4 +130,29 @@ def assert_matches_definition(backend, inputs, tolerance=GRADIENT_TOLERANCE, mas
     for i, (ours, theirs, exact) in enumerate(zip(found, rounded, wanted, strict=True)):
         their_error = error(theirs, exact) if theirs.isfinite().all() else 0
         assert error(ours, exact) <= (3 if i else 2) * their_error + floor, (i, their_error)
+    return found
+
+
+def make_votes(backend, B=2, count=7, J=3, D=16, dtype=None):
+    """The votes and the initial logits of routing by agreement."""
+    tensors = torch.randn(B, count, J, D) / D**0.5, torch.randn(count, J)
+    return [x.to(device_of(backend), dtype or dtype_of(backend)) for x in tensors]
+
+
+def agree_on(backend, **options):
+    return partial(capsroute.dynamic_routing, backend=backend, **options)
+
+
+def by_procedure(votes, initial_logits, mask=None, **options):
+    if initial_logits is None:
+        initial_logits = votes.new_zeros(votes.shape[1:3])
+    return procedure_1(votes, initial_logits, mask, AgreementOptions(**options))
+
+
+def assert_matches_procedure(backend, inputs, **options):
+    found = with_gradients(agree_on(backend, **options), inputs)
+    tolerance = HARD_GRADIENT_TOLERANCE if options.get("iterations", 3) > 3 else GRADIENT_TOLERANCE
+    assert_close(
+        found, with_gradients(partial(by_procedure, **options), in_float64(inputs)), tolerance
+    )
     return found

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import tests.conftest  # noqa: F401  (It sets up the simulated back ends.)
-from tests.routing.cases import is_near, make_module
+from capsroute import DynamicRouting
+from tests.routing.cases import is_near, make_module, placed_for
 from tests.routing.test_module import make_data
 
 
@@ -28,10 +29,23 @@ def check(rank, backend):
     assert all(map(is_near, (p.grad for p in module.parameters()), wanted)), backend
 
 
+def check_agreement(rank, backend):
+    torch.manual_seed(0)
+    module = DynamicRouting(12, 8, 3, **placed_for(backend))
+    _, capsules, mask = make_data(backend, B=2)
+    mask[1] = False
+    (wanted,) = torch.autograd.grad(module(capsules, mask).mean(), module.vote_weight)
+    parallel = torch.nn.parallel.DistributedDataParallel(module)
+    parallel(*((capsules[:1], mask[:1]) if rank == 0 else (capsules[1:, :0],))).mean().backward()
+    assert is_near(module.vote_weight.grad, wanted), backend
+
+
 def work(rank, rendezvous, *backends):
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     for backend in backends:
         check(rank, backend)
+        if backend != "cuda":
+            check_agreement(rank, backend)
     dist.destroy_process_group()
 
 

@@ -37,20 +37,31 @@ def test_the_self_check_passes_right_kernels_and_no_others(require, name):
     assert "ZeroDivisionError" in gpu.self_check(backend, device, torch.float16)
 
 
+def test_the_self_check_of_routing_by_agreement(require):
+    require("triton")
+    backend, device = copy.copy(FUSED["triton"]), torch.device(device_of("triton"))
+    assert gpu.self_check(backend, device, torch.bfloat16, by_agreement=True) is None
+    right, backend.agreement = backend.agreement, copy.copy(backend.agreement)
+    backend.agreement.forward = lambda *arguments: right.forward(*arguments) * 1.2
+    assert "relative error" in gpu.self_check(backend, device, torch.float32, by_agreement=True)
+
+
 class Card:
     def __init__(self):
         self.capability, self.is_capturing = (9, 0), False
         self.unbuilt, self.wrong, self.checked = set(), set(), []
 
-    def self_check(self, backend, device, dtype):
+    def self_check(self, backend, device, dtype, by_agreement):
         self.checked.append(backend.name)
         return "It is wrong." if backend.name in self.wrong else None
 
-    def choose(self, name="auto", dtype=torch.bfloat16, width=256, outputs=1, over="inputs"):
+    def choose(
+        self, name="auto", dtype=torch.bfloat16, width=256, outputs=1, over="inputs", votes=False
+    ):
         """The choice, then what two calls warn of."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            request = torch.device("cuda:0"), dtype, width, outputs, 3, over, False
+            request = torch.device("cuda:0"), dtype, width, outputs, 3, over, False, votes
             (chosen,) = {backends.choose(name, *request) for _ in range(2)}
         return chosen, *(str(warning.message) for warning in caught)
 
@@ -78,6 +89,11 @@ def test_each_takes_its_share_and_checks_itself_once(card):
     assert card.checked == ["cuda", "triton"]
     assert card.choose(dtype=torch.float32) == ("triton",)
     assert card.choose(dtype=torch.float64) == ("reference",)
+
+
+def test_routing_by_agreement_takes_triton_and_has_a_check_of_its_own(card):
+    assert card.choose("triton") == card.choose(outputs=64, votes=True) == ("triton",)
+    assert card.checked == ["triton", "triton"]
 
 
 def test_one_missing_back_end_costs_no_warning(card):

@@ -75,10 +75,10 @@ def test_opcheck(fused, with_tape):
     tensors = context, capsules, *fold(Weights(*weights), Options())
     call = (make_mask(inputs), None, None, 2, False, 0.0, 1.0, 1.0, 1e-6, fused)
     leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
-    torch.library.opcheck(ops.forward_op, (*leaves, *call, with_tape))
-    out, tape = ops.forward_op(*tensors, *call, True)
+    torch.library.opcheck(ops.CONTEXT.forward_op, (*leaves, *call, with_tape))
+    out, tape = ops.CONTEXT.forward_op(*tensors, *call, True)
     torch.library.opcheck(
-        ops.backward_op, (*tensors, *call, tape, torch.randn_like(out), with_tape)
+        ops.CONTEXT.backward_op, (*tensors, *call, tape, torch.randn_like(out), with_tape)
     )
 
 

@@ -8,13 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Call
+from capsroute.backends.base import AgreementCall, Call
 from capsroute.backends.gpu import GpuBackend
 from capsroute.backends.gpu_tape import new_tape
 
 
+class TritonAgreement:
+    @cached_property
+    def launchers(self) -> Any:
+        return importlib.import_module("capsroute.backends.triton.launch_agreement")
+
+    def new_tape(self, call: AgreementCall) -> list[Tensor]:
+        """For each iteration: s, a, and the top and the sum of a softmax over inputs."""
+        B, J, D = call.out_shape
+        return [call.initial_logits.new_empty(B, call.iterations, J, size) for size in (D, D, 2)]
+
+    def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor:
+        return self.launchers.forward(call, tape or self.new_tape(call))
+
+    def backward(
+        self, call: AgreementCall, tape: list[Tensor], d_out: Tensor, with_logits: bool
+    ) -> list[Tensor]:
+        return self.launchers.backward(call, tape, d_out, with_logits)
+
+
 class TritonBackend(GpuBackend):
     name = "triton"
+    agreement = TritonAgreement()
 
     @cached_property
     def launchers(self) -> Any:

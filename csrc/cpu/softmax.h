@@ -1,0 +1,57 @@
+// The coupling of J outputs to n inputs, held as J rows, and its gradient. n is whole vectors.
+#pragma once
+
+#include "products.h"
+
+namespace capsroute::CAPSROUTE_ISA {
+
+// c = softmax(b). Over inputs, b must be -infinity in the padding. c may be b.
+inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
+  if (over_outputs) {
+    for (Index i = 0; i < n; i += kLanes) {
+      Vec top = splat(-kInfinity), total{};
+      for (Index j = 0; j < J; j++) top = max(top, load(b(j) + i));
+      for (Index j = 0; j < J; j++) {
+        store(c(j) + i, exp_nonpositive(load(b(j) + i) - top));
+        total += load(c(j) + i);
+      }
+      const Vec share = 1.f / total;
+      for (Index j = 0; j < J; j++) store(c(j) + i, load(c(j) + i) * share);
+    }
+    return;
+  }
+  for (Index j = 0; j < J && n > 0; j++) {
+    const float* logits = b(j);
+    float* coupling = c(j);
+    Vec tops = splat(-kInfinity), total{};
+    for (Index i = 0; i < n; i += kLanes) tops = max(tops, load(logits + i));
+    const float top = max_lanes(tops);
+    for (Index i = 0; i < n; i += kLanes) {
+      store(coupling + i, exp_nonpositive(load(logits + i) - top));
+      total += load(coupling + i);
+    }
+    const float share = 1 / sum_lanes(total);
+    for (Index i = 0; i < n; i += kLanes) store(coupling + i, load(coupling + i) * share);
+  }
+}
+
+// d_b += c * (d_c - sum(c * d_c)), with d_c = scale * d_w.
+inline void undo_softmax(Index J, Index n, bool over_outputs, Rows c, float scale, Rows d_w, Rows d_b) {
+  const auto add_gradient = [&](Index j, Index i, Vec expected) {
+    store(d_b(j) + i, load(d_b(j) + i) + scale * load(c(j) + i) * (load(d_w(j) + i) - expected));
+  };
+  if (over_outputs) {
+    for (Index i = 0; i < n; i += kLanes) {
+      Vec expected{};
+      for (Index j = 0; j < J; j++) expected += load(c(j) + i) * load(d_w(j) + i);
+      for (Index j = 0; j < J; j++) add_gradient(j, i, expected);
+    }
+  } else {
+    for (Index j = 0; j < J; j++) {
+      const Vec expected = splat(dot(c(j), d_w(j), n));
+      for (Index i = 0; i < n; i += kLanes) add_gradient(j, i, expected);
+    }
+  }
+}
+
+}  // namespace capsroute::CAPSROUTE_ISA
