@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any
 from mmt_models.errors import UserError, explain_missing_extra
 
 if TYPE_CHECKING:
+    from mmt_models.data.arrays import write_features
+    from mmt_models.models.readers import Reader
+    from mmt_models.plugins import add_reader
     from mmt_models.training import train
     from mmt_models.translate import Translator, load
 
-__all__ = ["Translator", "UserError", "load", "train"]
+__all__ = ["Reader", "Translator", "UserError", "add_reader", "load", "train", "write_features"]
 
-_HOMES = {"Translator": "translate", "load": "translate", "train": "training"}
+_HOMES = {
+    "Reader": "models.readers",
+    "Translator": "translate",
+    "add_reader": "plugins",
+    "load": "translate",
+    "train": "training",
+    "write_features": "data.arrays",
+}
 
 
 def __getattr__(name: str) -> Any:

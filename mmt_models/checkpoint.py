@@ -1,6 +1,7 @@
 """The state of an unfinished training, in one file, and the weights that it ends with."""
 
 import json
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,19 +9,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmt_models.analysis.plots import plot_curve
+from mmt_models.errors import UserError
 from mmt_models.files import write_lines
 from mmt_models.models.base import Model
-from mmt_models.run import WEIGHTS, load_tensors, load_weights, save_tensors
+from mmt_models.run import RUN, WEIGHTS, load_tensors, load_weights, save_tensors
 from mmt_models.settings import TrainingSettings
 
 CHECKPOINT = "checkpoint.safetensors"
-METRICS = "metrics.jsonl"
+METRICS, CURVE = "metrics.jsonl", "curve.png"
+SECONDS_BETWEEN_PLOTS = 60
+MEASURES = {"last": ("step", -1), "loss": ("val_nll", 1), "bleu": ("val_bleu", -1)}
 
 
 @dataclass
 class Progress:
     step: int = 0
     metrics: list[dict[str, Any]] = field(default_factory=list)  # one entry for each validation
+    loss_scaler: dict[str, Any] = field(default_factory=dict)  # fp16's
+
+    def ranked(self, measure: str) -> list[int]:
+        """The steps of the validations, the best first."""
+        key, sign = MEASURES[measure]
+        return [entry["step"] for entry in sorted(self.metrics, key=lambda e: sign * e[key])]
+
+    def is_out_of_patience(self, settings: TrainingSettings) -> bool:
+        if not (settings.patience and self.metrics):
+            return False
+        best, *_ = self.ranked("bleu" if settings.keep_by == "bleu" else "loss")
+        return sum(entry["step"] > best for entry in self.metrics) >= settings.patience
+
+    def is_finished(self, settings: TrainingSettings) -> bool:
+        return self.step >= settings.max_steps or self.is_out_of_patience(settings)
 
 
 class Checkpoints:
@@ -34,11 +54,22 @@ class Checkpoints:
         self.folder, self.model, self.optimizer, self.settings = folder, model, optimizer, settings
         self.device = next(model.parameters()).device
         self.kept: dict[int, dict[str, Tensor]] = {}  # the weights to be averaged, by step
+        self.plotted = time.monotonic()
 
     def restore(self) -> Progress:
         if not (self.folder / CHECKPOINT).exists():
+            if (self.folder / WEIGHTS).exists():
+                raise UserError(
+                    f"{self.folder} has trained weights, but no {CHECKPOINT} to go on from. To "
+                    "train further, give it to --from and choose another --out."
+                )
             return Progress()
-        tensors, metadata = load_tensors(self.folder / CHECKPOINT)
+        try:
+            return self._restore(*load_tensors(self.folder / CHECKPOINT))
+        except (KeyError, ValueError, TypeError, RuntimeError) as error:
+            raise RUN.damaged(self.folder, f"{CHECKPOINT}: {error!r}") from None
+
+    def _restore(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> Progress:
         groups: dict[str, dict[str, dict[str, Tensor]]] = {}
         for key, tensor in tensors.items():
             group, owner, name = key.split("/")
@@ -55,7 +86,8 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         weights = {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
         self.kept[progress.step] = weights
-        self.kept = {step: self.kept[step] for step in self._best_steps(progress)}
+        best = progress.ranked(self.settings.keep_by)[: self.settings.average]
+        self.kept = {step: self.kept[step] for step in best}
         random = {"cpu": {"state": torch.get_rng_state()}}
         if self.device.type == "cuda":
             random["cuda"] = {"state": torch.cuda.get_rng_state(self.device)}
@@ -75,18 +107,18 @@ class Checkpoints:
         self.publish(progress)
 
     def publish(self, progress: Progress) -> None:
-        """Writes the files that follow from the checkpoint: the mean weights and the metrics."""
+        """Writes the files that follow from the checkpoint: the mean weights, metrics and curve."""
         kept = [self.kept[step] for step in sorted(self.kept)]
-        mean = {name: torch.stack([weights[name] for weights in kept]).mean(0) for name in kept[0]}
-        is_finished = progress.step >= self.settings.max_steps
+        mean = {
+            name: torch.stack([weights[name] for weights in kept]).mean(0)
+            if x.is_floating_point()
+            else x
+            for name, x in kept[-1].items()
+        }
+        is_finished = progress.is_finished(self.settings)
         note = {} if is_finished else {"unfinished_at_step": str(progress.step)}
         save_tensors(self.folder / WEIGHTS, mean, **note)
         write_lines(self.folder / METRICS, map(json.dumps, progress.metrics))
-
-    def _best_steps(self, progress: Progress) -> list[int]:
-        key, sign = {"last": ("step", -1), "loss": ("val_nll", 1), "bleu": ("val_bleu", -1)}[
-            self.settings.keep_by
-        ]
-        candidates = [entry for entry in progress.metrics if entry["step"] in self.kept]
-        ranked = sorted(candidates, key=lambda entry: sign * entry[key])
-        return [entry["step"] for entry in ranked[: self.settings.average]]
+        if is_finished or time.monotonic() > self.plotted + SECONDS_BETWEEN_PLOTS:
+            plot_curve(progress.metrics, self.folder / CURVE)
+            self.plotted = time.monotonic()

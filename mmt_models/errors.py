@@ -4,8 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 EXTRAS = {
-    "mmt": ("filelock", "sacrebleu", "sacremoses", "safetensors", "sentencepiece", "tqdm"),
-    "vision": ("PIL", "timm", "torchvision"),
+    "mmt": (
+        "filelock",
+        "matplotlib",
+        "PIL",
+        "sacrebleu",
+        "sacremoses",
+        "safetensors",
+        "sentencepiece",
+        "tabulate",
+        "tqdm",
+    ),
+    "vision": ("timm", "torchvision"),
+    "regions": ("transformers",),
 }
 
 

@@ -1,31 +1,38 @@
-"""Files as people save them, writes that never stop half-way, and versioned manifests."""
+"""Text as people save it, and writes that never stop half-way."""
 
 import gzip
 import io
-import json
 import os
-import shutil
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from mmt_models.errors import UserError
+
+MAX_CHARACTERS = 10_000  # in a line; the longest of Multi30K has 254
+INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u00ad"))  # BOM, zero-width space, soft hyphen
 
 
 def clean_line(line: str) -> str:
     """In composed Unicode, with every run of white space as one space."""
-    return " ".join(unicodedata.normalize("NFC", line).split())
+    return " ".join(unicodedata.normalize("NFC", line.translate(INVISIBLE)).split())
 
 
-def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
+def decode_lines(stream: IO[bytes], name: str, limit: int = MAX_CHARACTERS) -> Iterator[str]:
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline=None)
     try:
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
             if "\0" in line:
                 raise UserError(f"{name}, line {number}, holds a NUL byte. Save it as UTF-8 text.")
+            if len(line.removesuffix("\n")) > limit:
+                raise UserError(
+                    f"{name}, line {number}, is longer than the limit of {limit:,} characters. "
+                    "Put one sentence on each line."
+                )
             yield clean_line(line)
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
@@ -34,15 +41,28 @@ def decode_lines(stream: IO[bytes], name: str) -> Iterator[str]:
             text.detach()  # The stream stays its owner's to close.
 
 
-def read_lines(path: Path) -> list[str]:
-    """The lines of a text file, which may be gzipped."""
+def check_exists(path: Path) -> None:
     if not path.exists():
         raise UserError(f"{path} does not exist. {describe_folder(path.parent)}")
+
+
+def stream_lines(path: Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
+    """The lines of a text file, which may be gzipped."""
+    check_exists(path)
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
-            return list(decode_lines(stream, str(path)))  # type: ignore[arg-type]
+            yield from decode_lines(stream, str(path), limit)  # type: ignore[arg-type]
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
+
+
+def read_lines(path: Path, limit: int = MAX_CHARACTERS) -> list[str]:
+    return list(stream_lines(path, limit))
+
+
+def read_entries(path: Path) -> list[str]:
+    """The lines of a list, without the blank ones at its end."""
+    return align({str(path): read_lines(path)})[0]
 
 
 def align(files: dict[str, list[str]]) -> list[list[str]]:
@@ -50,9 +70,27 @@ def align(files: dict[str, list[str]]) -> list[list[str]]:
     filled = {name: len(lines) - _blank_tail(lines) for name, lines in files.items()}
     count = max(filled.values())
     if any(len(lines) < count for lines in files.values()):
-        sizes = ", ".join(f"{name} has {min(len(lines), count):,}" for name, lines in files.items())
-        raise UserError(f"Line counts differ: {sizes}. These files must match line by line.")
+        raise line_counts_differ({name: min(len(lines), count) for name, lines in files.items()})
     return [lines[:count] for lines in files.values()]
+
+
+def align_streams(files: dict[str, Iterable[str]]) -> Iterator[tuple[str, ...]]:
+    """`align`, a line at a time. It goes on to the end of the first file."""
+    rows, counts = zip_longest(*files.values()), dict.fromkeys(files, 0)
+    is_uneven = False
+    for row in rows:
+        for name, line in zip(files, row, strict=True):
+            counts[name] += line is not None
+        is_uneven |= None in row and any(row)
+        if row[0] is not None and not is_uneven:
+            yield tuple(line or "" for line in row)
+    if is_uneven:
+        raise line_counts_differ(counts)
+
+
+def line_counts_differ(counts: dict[str, int]) -> UserError:
+    sizes = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
+    return UserError(f"Line counts differ: {sizes}. These files must match line by line.")
 
 
 def _blank_tail(lines: list[str]) -> int:
@@ -72,60 +110,30 @@ def describe_folder(folder: Path) -> str:
 
 
 def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    """Hidden files, such as a lock or what a file manager leaves, do not count."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path for a file or folder, which becomes `path` once it is complete."""
+    """Yields a scratch path, which becomes the file `path` once it is complete."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
-    _remove(scratch)
     try:
         yield scratch
-        if scratch.is_file():
-            with scratch.open("rb+") as written:
-                os.fsync(written.fileno())
-        elif path.is_dir():
-            path.rmdir()  # Windows does not rename over a folder, even an empty one.
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
         scratch.replace(path)
+    except OSError as error:
+        raise UserError(
+            f"{path} could not be written: {error.strerror or error}. What was saved before is "
+            "whole. Put that right, then run the command again."
+        ) from None
     finally:
-        _remove(scratch)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+        scratch.unlink(missing_ok=True)
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(f"{line}\n" for line in lines)
-
-
-def write_manifest(path: Path, version: int, content: dict[str, Any]) -> None:
-    write_lines(path, [json.dumps({"format": version, **content}, indent=1, ensure_ascii=False)])
-
-
-def read_manifest(path: Path, version: int, what: str, command: str) -> dict[str, Any]:
-    """Reads the manifest of a `what`, a kind of folder that `command` makes."""
-    if not path.is_file():
-        nearest = path.parent if path.parent.is_dir() else path.parent.parent
-        raise UserError(
-            f"{path.parent} is not a {what}: it has no {path.name}. Make one with `{command}`. "
-            f"{describe_folder(nearest)}"
-        )
-    try:
-        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
-        is_newer = content["format"] > version
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({error}). Make it again with `{command}`.") from None
-    if is_newer:
-        raise UserError(
-            f"{path.parent} is a {what} of format {content['format']}, and this version reads up "
-            f"to format {version}. Upgrade capsroute."
-        )
-    return content

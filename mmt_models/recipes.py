@@ -1,11 +1,14 @@
-"""Named sets of settings. docs/translation.md says where each comes from."""
+"""Named sets of settings. docs/models.md says where each comes from."""
 
 from typing import Any
 
 from mmt_models.errors import UserError
+from mmt_models.models.base import System
+from mmt_models.run import Run
+from mmt_models.settings import SHARED_SECTIONS, Settings, SubwordSettings, resolve, section
 
 _PAPER_STABLE = {
-    "merges": 10_000,
+    "merges": 5_000,  # for each language: the paper's 10,000 in all
     "joint_vocabulary": False,
     "width": 256,
     "feedforward": 2_048,
@@ -22,7 +25,7 @@ _PAPER_STABLE = {
     "average": 5,
 }
 
-RECIPES: dict[str, dict[str, Any]] = {
+_TRANSFORMER: dict[str, dict[str, Any]] = {
     "quick": {
         "merges": 6_000,
         "dropout": 0.2,
@@ -66,8 +69,123 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
+_TOYAMA = {
+    "merges": 13_100,
+    "joint_vocabulary": False,
+    "split_source": False,
+    "max_steps": 500_000,  # Patience ends a run long before.
+    "batch_size": 32,
+    "batch_unit": "sentences",
+    "shuffle": False,
+    "max_length": 49,
+    "loss_per": "sentence",
+    "optimizer": "adadelta",
+    "learning_rate": 1.0,
+    "schedule": "constant",
+    "warmup_steps": 0,
+    "l2": 0.0005,
+    "clip_norm": 1.0,
+    "validate_every": 1_000,
+    "keep_by": "loss",
+    "patience": 10,
+    "beam": 12,
+    "beam_rule": "shrinking",
+    "length_penalty": 0.0,
+    "max_output_length": 50,
+    "scoring": "detokenized",
+}
 
-def find_recipe(name: str) -> dict[str, Any]:
-    if name not in RECIPES:
-        raise UserError(f"There is no recipe {name}. The recipes: {', '.join(RECIPES)}.")
-    return RECIPES[name]
+_RECURRENT: dict[str, dict[str, Any]] = {
+    "toyama": _TOYAMA,
+    "toyama-code": _TOYAMA
+    | {
+        "kl_weight": 32.0,
+        "latent_size": 512,
+        "project_latent": False,
+        "init": "orthogonal",
+        "kl_epsilon": 1e-5,
+        "blank_object": True,
+        "patience": 20,
+        "max_output_length": 200,
+    },
+    "quick": {
+        "merges": 3_000,
+        "joint_vocabulary": False,
+        "embedding_size": 128,
+        "hidden_size": 128,
+        "latent_size": 64,
+        "init": "scaled",
+        "dropout": 0.15,
+        "label_smoothing": 0.1,
+        "max_steps": 5_000,
+        "batch_size": 1_024,
+        "loss_per": "sentence",
+        "learning_rate": 0.005,
+        "schedule": "linear",
+        "warmup_steps": 100,
+        "weight_decay": 0.05,
+        "clip_norm": 10.0,
+        "validate_every": 250,
+    },
+    "demo": {
+        "merges": 400,
+        "embedding_size": 32,
+        "hidden_size": 32,
+        "latent_size": 16,
+        "init": "scaled",
+        "max_steps": 600,
+        "batch_size": 512,
+        "loss_per": "sentence",
+        "learning_rate": 0.01,
+        "schedule": "linear",
+        "warmup_steps": 20,
+        "clip_norm": 10.0,
+        "validate_every": 200,
+    },
+}
+
+RECIPES = {"transformer": _TRANSFORMER, "recurrent": _RECURRENT}
+
+_FOR_ONE_SYSTEM: dict[tuple[str, str], dict[str, Any]] = {
+    ("toyama", "nmt"): {"l2": 0.001},
+    ("toyama", "g"): {"l2": 0.001},
+    ("toyama-code", "nmt"): {"l2": 0.001},
+    ("toyama-code", "g"): {"l2": 0.001},
+    ("toyama-code", "vnmt"): {"kl_epsilon": 1e-6},
+}
+_FROM_ANOTHER_RUN: dict[tuple[str, str], dict[str, Any]] = {
+    ("quick", "recurrent"): {"max_steps": 1_000, "learning_rate": 0.001},
+}
+
+
+def stage_settings(system: System, recipe: str) -> dict[str, Any]:
+    """What the recipe does otherwise in a run that starts from another."""
+    return _FROM_ANOTHER_RUN.get((recipe, system.family), {})
+
+
+def choose_settings(
+    system: System, recipe: str, overrides: Settings, parent: Run | None = None
+) -> dict[str, Any]:
+    """Every setting of a run. Those of the subwords and the model carry over from a `parent`."""
+    recipes = RECIPES[system.family]
+    if recipe not in recipes:
+        raise UserError(f"{system.name} has no recipe {recipe}. Its recipes: {', '.join(recipes)}.")
+    values = dict(recipes[recipe])
+    if parent:
+        before = parent.record
+        its_own = {
+            **parent.system.settings,
+            **_FOR_ONE_SYSTEM.get((before.recipe, before.model), {}),
+        }
+        kept = resolve((SubwordSettings, *system.sections), before.settings, {})
+        values |= stage_settings(system, recipe)
+        values |= {key: value for key, value in kept.items() if key not in its_own}
+    values |= {**_FOR_ONE_SYSTEM.get((recipe, system.name), {}), **system.settings}
+    chosen = resolve((*SHARED_SECTIONS, *system.sections), values, overrides)
+    if parent and section(SubwordSettings, chosen) != section(SubwordSettings, values):
+        raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
+    if chosen["precision"] == "fp16" and chosen.get("scale") == "none" and system.reads:
+        raise UserError("Unscaled routing overflows fp16. Set precision to bf16 or fp32.")
+    if chosen["joint_vocabulary"] and not chosen["split_source"]:
+        raise UserError("split_source=false needs joint_vocabulary=false.")
+    return chosen

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 import torch
@@ -11,18 +12,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from capsroute import ContextRouting
+from capsroute import ContextRouting, DynamicRouting
 from mmt_models.data.batches import Example, Stores
 from mmt_models.data.store import FeatureSpec, FeatureStore
 from mmt_models.data.text import Subwords, tokenize
 from mmt_models.errors import UserError
-from mmt_models.files import atomic, read_manifest, write_manifest
+from mmt_models.files import atomic
+from mmt_models.folders import Format
 from mmt_models.models.base import SYSTEMS, DataShape, Model, System, find_system
+from mmt_models.settings import SHARED_SECTIONS, resolve
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-MANIFEST = "run.json"
+RUN = Format("run", "run.json", 1, "mmt train")
 WEIGHTS = "model.safetensors"
 SOURCE_SUBWORDS, TARGET_SUBWORDS = "source.subwords", "target.subwords"
 
@@ -40,6 +42,8 @@ class RunRecord:
     data_digest: str
     corpus_path: str
     feature_paths: list[str]
+    plugin: str | None  # the name of the file that adds the model
+    started_from: str | None  # a digest of the weights
 
 
 @dataclass(frozen=True)
@@ -51,19 +55,52 @@ class Run:
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
-        content = read_manifest(folder / MANIFEST, FORMAT, "run", "mmt train")
-        del content["format"]
+        types = {
+            key.name: key.type.__origin__ if isinstance(key.type, GenericAlias) else key.type
+            for key in fields(RunRecord)
+        }
+        record = RunRecord(**RUN.read(folder, **types))
+        if record.plugin and record.model not in SYSTEMS:
+            raise UserError(
+                f"{folder} needs the plug-in {record.plugin}, which adds the model {record.model}. "
+                "Name the file with --plugin, or in Python import it first."
+            )
+        sections = *SHARED_SECTIONS, *find_system(record.model).sections
         try:
+            # A setting that is younger than the run takes its default.
+            record.settings.update(resolve(sections, record.settings, {}))
             subwords = [(folder / name).read_bytes() for name in (SOURCE_SUBWORDS, TARGET_SUBWORDS)]
-            return cls(folder, RunRecord(**content), *map(Subwords, subwords))
-        except (FileNotFoundError, RuntimeError, TypeError) as error:
-            raise UserError(f"The run {folder} is damaged ({error}). Copy it again.") from None
+            run = cls(folder, record, *map(Subwords, subwords))
+            run.specs  # noqa: B018
+        except (FileNotFoundError, RuntimeError, TypeError, UserError) as error:
+            raise RUN.damaged(folder, error) from None
+        return run
 
-    def create(self) -> None:
-        with atomic(self.folder) as scratch:
-            write_manifest(scratch / MANIFEST, FORMAT, asdict(self.record))
-            (scratch / SOURCE_SUBWORDS).write_bytes(self.source_subwords.model)
-            (scratch / TARGET_SUBWORDS).write_bytes(self.target_subwords.model)
+    def save(self) -> None:
+        for name, subwords in (
+            (SOURCE_SUBWORDS, self.source_subwords),
+            (TARGET_SUBWORDS, self.target_subwords),
+        ):
+            with atomic(self.folder / name) as scratch:
+                scratch.write_bytes(subwords.model)
+        RUN.write(self.folder, asdict(self.record))
+
+    @property
+    def system(self) -> System:
+        return find_system(self.record.model)
+
+    @property
+    def languages(self) -> str:
+        return f"{self.record.source_language}-{self.record.target_language}"
+
+    @property
+    def translates_with_pictures(self) -> bool:
+        return bool(self.record.features) and self.system.translates_with_pictures
+
+    @property
+    def why_no_pictures(self) -> str:
+        why = "sees pictures in training only" if self.record.features else "reads text only"
+        return f"{self.record.model} {why}"
 
     @property
     def specs(self) -> dict[str, FeatureSpec]:
@@ -84,11 +121,11 @@ class Run:
             self.specs,
             self.source_subwords.encode(tokenize(classes, self.record.source_language)),
         )
-        model = find_system(self.record.model).build(self.record.settings, data).to(device)
+        model = self.system.build(self.record.settings, data).to(device)
         log.info(f"Device: {device}. Routing back end: {routing_backend(model)}.")
         return model
 
-    def load_model(self, device: torch.device) -> Model:
+    def load_weights(self) -> dict[str, Tensor]:
         if not (self.folder / WEIGHTS).exists():
             raise UserError(
                 f"{self.folder} has no {WEIGHTS} yet. Run its `mmt train` command again."
@@ -96,6 +133,10 @@ class Run:
         weights, metadata = load_tensors(self.folder / WEIGHTS)
         if "unfinished_at_step" in metadata:
             log.warning(f"{self.folder} is unfinished, at step {metadata['unfinished_at_step']}.")
+        return weights
+
+    def load_model(self, device: torch.device) -> Model:
+        weights = self.load_weights()
         with torch.random.fork_rng(devices=[]):
             model = self.new_model(device)
         load_weights(model, weights, self.folder / WEIGHTS)
@@ -103,12 +144,12 @@ class Run:
 
     def open_stores(self, paths: Sequence[Path]) -> Stores:
         """The given features, or else those of training, if they are what the model reads."""
-        if not self.specs:
+        if not self.translates_with_pictures:
             if paths:
-                log.warning(f"{self.record.model} reads text only, so the features are not used.")
+                log.warning(f"{self.why_no_pictures}, so the features are not used.")
             return {}
         paths = paths or [Path(path) for path in self.record.feature_paths]
-        stores = open_stores(find_system(self.record.model), paths)
+        stores = open_stores(self.system, paths)
         for kind, store in stores.items():
             for key in ("width", "class_names", "origin"):
                 found, wanted = getattr(store.spec, key), getattr(self.specs[kind], key)
@@ -129,8 +170,9 @@ def open_stores(system: System, paths: Sequence[Path]) -> Stores:
                 f"{other.folder} and {store.folder} both hold {store.spec.kind} features. Give one "
                 "store of each kind; `mmt features` adds pictures to an existing store."
             )
-    if set(stores) != set(system.reads):
-        fitting = [other.name for other in SYSTEMS.values() if set(other.reads) == set(stores)]
+    if not system.accepts(stores):
+        related = (other for other in SYSTEMS.values() if other.family == system.family)
+        fitting = [other.name for other in related if other.accepts(stores)]
         raise UserError(
             f"{system.name} reads {_kinds(system.reads)}, but --features gives {_kinds(stores)}. "
             "Change --features" + (f", or use the model {fitting[0]}." if fitting else ".")
@@ -145,13 +187,15 @@ def _kinds(kinds: Stores | Sequence[str]) -> str:
 def routing_backend(model: Model) -> str:
     names = set()
     for module in model.modules():
-        if isinstance(module, ContextRouting):
-            try:
+        try:
+            if isinstance(module, ContextRouting):
                 no_capsules = module.query_weight.new_empty(0, 0, module.capsule_dim)
                 names.add(module.prepare(no_capsules).backend)
-            except (RuntimeError, ValueError) as error:
-                raise UserError(str(error)) from None
-    return ", ".join(sorted(names)) or "none (text only)"
+            elif isinstance(module, DynamicRouting):
+                names.add(module.chosen_backend())
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise UserError(str(error)) from None
+    return ", ".join(sorted(names)) or "none (this model does not route)"
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
@@ -166,8 +210,10 @@ def find_device(name: str | torch.device | None) -> torch.device:
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
+    # safetensors refuses tensors that share memory.
+    copies = {k: v.clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
     with atomic(path) as scratch:
-        scratch.write_bytes(save({k: v.contiguous() for k, v in tensors.items()}, metadata or None))
+        scratch.write_bytes(save(copies, metadata or None))
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -183,4 +229,6 @@ def load_weights(model: Model, weights: dict[str, Tensor], path: Path) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise UserError(f"{path} does not fit the settings in {MANIFEST}: {error!s:.300}") from None
+        raise UserError(
+            f"{path} does not fit its run's settings and subwords: {error!s:.300}"
+        ) from None

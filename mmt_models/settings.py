@@ -28,6 +28,7 @@ def choice(*names: str) -> Any:
 class SubwordSettings:
     merges: int = number(10_000, least=0, below=1_000_000)
     joint_vocabulary: bool = True
+    split_source: bool = True  # With separate vocabularies, False keeps the source's words whole.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class TrainingSettings:
     max_steps: int = number(8_000, least=1)
     batch_size: int = number(4_096, least=1)
     batch_unit: str = choice("tokens", "sentences")
+    shuffle: bool = True
+    accumulate: int = number(1, least=1)
+    precision: str = choice("fp32", "bf16", "fp16")
     max_length: int = number(256, least=1)
     loss_per: str = choice("token", "sentence")
     optimizer: str = choice("adamw", "adadelta")
@@ -44,10 +48,13 @@ class TrainingSettings:
     warmup_steps: int = number(400, least=0)
     beta2: float = number(0.98, least=0, below=1)
     weight_decay: float = number(0.0, least=0)
+    l2: float = number(0.0, least=0)
     clip_norm: float = number(0.0, least=0)
     validate_every: int = number(500, least=1)
+    validate_bleu: bool = False
     keep_by: str = choice("last", "loss", "bleu")
     average: int = number(1, least=1)
+    patience: int = number(0, least=0)
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class SearchSettings:
     beam: int = number(5, least=1)
     beam_rule: str = choice("refilling", "shrinking")
     length_penalty: float = number(1.0, least=0)
+    max_output_length: int = number(0, least=0)  # 0 is twice the source's, and 10
+    scoring: str = choice("tokenized", "detokenized")
 
 
 SHARED_SECTIONS = (SubwordSettings, TrainingSettings, SearchSettings)

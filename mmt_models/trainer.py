@@ -4,23 +4,31 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from mmt_models.analysis.metrics import bleu
 from mmt_models.checkpoint import Checkpoints, Progress
 from mmt_models.data.batches import Example, Stores, collate, group_by_length, training_batches
 from mmt_models.data.corpus import Split
+from mmt_models.decoding import Engine
 from mmt_models.errors import UserError
 from mmt_models.models.base import Losses, Model
+from mmt_models.processes import Team
 from mmt_models.run import Run
 from mmt_models.settings import TrainingSettings, section
-from mmt_models.translate import translate_tokenized
 
 log = logging.getLogger(__name__)
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def learning_rate(step: int, settings: TrainingSettings) -> float:
@@ -47,18 +55,24 @@ def make_optimizer(model: Model, settings: TrainingSettings) -> torch.optim.Opti
 
 
 class Totals:
-    """Sums of loss terms, for their means per token."""
+    """Sums of the loss terms, and of the tokens and sentences that they are means over."""
 
     def __init__(self) -> None:
-        self.sums: Counter[str] = Counter()
-        self.tokens = 0
+        self.sums: dict[str, Any] = {}
 
     def add(self, losses: Losses) -> None:
-        self.sums.update({name: term.sum().item() for name, term in losses.terms.items()})
-        self.tokens += int(losses.tokens.sum())
+        counts = {"token": losses.tokens, "sentence": torch.ones_like(losses.tokens)}
+        for name, values in (losses.terms | counts).items():
+            # They stay on the device, so that it is not waited for.
+            self.sums[name] = self.sums.get(name, 0) + values.detach().sum()
 
-    def means(self, prefix: str) -> dict[str, float]:
-        return {f"{prefix}_{name}": total / self.tokens for name, total in self.sums.items()}
+    def numbers(self) -> dict[str, float]:
+        return {name: total.item() for name, total in self.sums.items()}
+
+
+def means(sums: dict[str, Any], prefix: str, per: str) -> dict[str, float]:
+    terms = (name for name in sums if name not in ("token", "sentence"))
+    return {f"{prefix}_{name}": sums[name] / sums[per] for name in terms}
 
 
 class Trainer:
@@ -69,80 +83,125 @@ class Trainer:
         stores: Stores,
         examples: Sequence[Example],
         validation: Split,
+        team: Team,
     ) -> None:
-        self.run, self.model, self.stores = run, model, stores
+        self.run, self.model, self.stores, self.team = run, model, stores, team
         self.examples, self.validation = examples, validation
         self.settings = section(TrainingSettings, run.record.settings)
         self.device = next(model.parameters()).device
         self.optimizer = make_optimizer(model, self.settings)
+        self.scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "fp16")
         self.checkpoints = Checkpoints(run.folder, model, self.optimizer, self.settings)
+        self.shared = DistributedDataParallel(model) if team.size > 1 else None
+        self.totals = Totals()
 
     def train(self) -> None:
-        """Trains from the last checkpoint, if there is one, to the last step."""
+        """Trains from the last checkpoint, if there is one, to the end."""
         settings, progress = self.settings, self.checkpoints.restore()
         if progress.step:
-            self.checkpoints.publish(progress)
+            self.scaler.load_state_dict(progress.loss_scaler)
+            self.team.first_does(partial(self.checkpoints.publish, progress))
             log.info(
                 f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps."
             )
-        batches = training_batches(
-            self.examples, settings.batch_size, settings.batch_unit, settings.seed, progress.step
+        batches = training_batches(self.examples, settings, progress.step)
+        bar = tqdm(
+            total=settings.max_steps,
+            initial=progress.step,
+            desc="train",
+            unit="step",
+            disable=self.team.rank > 0,
         )
-        with tqdm(
-            total=settings.max_steps, initial=progress.step, desc="train", unit="step"
-        ) as bar:
-            while progress.step < settings.max_steps:
+        with bar:
+            while not progress.is_finished(settings):
                 self.train_to_next_validation(batches, progress, bar)
-                self.checkpoints.save(progress)
+                progress.loss_scaler = self.scaler.state_dict()
+                self.team.first_does(partial(self.checkpoints.save, progress))
+        if progress.is_out_of_patience(settings):
+            log.info(f"Stopped early: {settings.patience} validations brought no new best.")
 
     def train_to_next_validation(
-        self, batches: Iterable[list[Example]], progress: Progress, bar: tqdm
+        self, batches: Iterator[list[Example]], progress: Progress, bar: tqdm
     ) -> None:
-        started, totals = time.perf_counter(), Totals()
+        settings, started, self.totals = self.settings, time.perf_counter(), Totals()
+        if self.team.rank:  # A checkpoint has the first process's random state. These follow.
+            seeds = np.random.SeedSequence([settings.seed, progress.step, self.team.rank])
+            torch.manual_seed(int(seeds.generate_state(1)[0]))
         self.model.train()
-        for examples in batches:
+        for _ in range(min(settings.validate_every, settings.max_steps - progress.step)):
             progress.step += 1
-            totals.add(self.update(examples, progress.step))
+            self.update(next(batches), progress.step)
             bar.update()
-            if progress.step % self.settings.validate_every == 0:
-                break
-            if progress.step == self.settings.max_steps:
-                break
-        scores = totals.means("train") | self.validate()
-        if not math.isfinite(scores["val_nll"]):
+        sums: Counter[str] = Counter()
+        for share in self.team.gather(self.totals.numbers()):
+            sums.update(share)
+        scores = means(sums, "train", settings.loss_per) | self.team.first_does(self.validate)
+        if not all(map(math.isfinite, scores.values())):
             raise self.divergence(progress.step, "the validation loss", self.validation.pictures)
         seconds = time.perf_counter() - started
-        entry = {"step": progress.step, **scores, "tokens": totals.tokens, "seconds": seconds}
+        entry = {"step": progress.step, **scores, "tokens": sums["token"], "seconds": seconds}
         progress.metrics.append(entry)
         bar.set_postfix(scores)
 
-    def update(self, examples: Sequence[Example], step: int) -> Losses:
-        losses: Losses = self.model(collate(examples, self.stores, self.device))
-        count = losses.tokens.sum() if self.settings.loss_per == "token" else len(examples)
+    def update(self, examples: Sequence[Example], step: int) -> None:
+        settings, parameters = self.settings, list(self.model.parameters())
+        self.model.update = step
         self.optimizer.zero_grad()
-        (losses.objective.sum() / count).backward()
-        norm = torch.nn.utils.clip_grad_norm_(
-            self.model.parameters(), self.settings.clip_norm or math.inf, foreach=True
-        )
-        if not norm.isfinite():
-            raise self.divergence(step, "the gradient", [example.picture for example in examples])
+        loss = self.add_gradients(examples)
+        self.scaler.unscale_(self.optimizer)
+        for parameter in parameters if settings.l2 else ():
+            if parameter.grad is not None:  # Unlike weight decay, this term is clipped.
+                parameter.grad.add_(parameter.detach(), alpha=2 * settings.l2)
+        limit = settings.clip_norm or math.inf
+        if not torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=True).isfinite():
+            # In fp16 a finite loss may just have been scaled too far; the scaler skips the update.
+            is_overflow = self.scaler.get_scale() > 1 and all(
+                self.team.gather(bool(loss.isfinite()))
+            )
+            if not is_overflow:
+                raise self.divergence(step, "the gradient", [e.picture for e in examples])
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(step, self.settings)
-        self.optimizer.step()
-        return losses
+            group["lr"] = learning_rate(step, settings)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def add_gradients(self, examples: Sequence[Example]) -> Tensor:
+        """Of this process's share of the batch, in `accumulate` parts. Returns its loss."""
+        settings, team = self.settings, self.team
+        count = sum(len(e.target) + 1 if settings.loss_per == "token" else 1 for e in examples)
+        dtype, total = PRECISIONS[settings.precision], torch.zeros((), device=self.device)
+        for number in range(settings.accumulate):
+            part = examples[team.rank :: team.size][number :: settings.accumulate]
+            is_last = number + 1 == settings.accumulate
+            with self.shared.no_sync() if self.shared and not is_last else nullcontext():
+                # An empty part still runs, at no weight: other processes wait for its gradients.
+                batch = collate(part or examples[:1], self.stores, self.device)
+                with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+                    losses: Losses = (self.shared or self.model)(batch)
+                weight = team.size if part else 0  # The processes' gradients are averaged.
+                loss = losses.objective.sum() * weight / count
+                self.scaler.scale(loss).backward()
+            total += loss.detach()
+            if part:
+                self.totals.add(losses)
+        return total
 
     @torch.no_grad()
-    def validate(self) -> dict[str, Any]:
+    def validate(self) -> dict[str, float]:
         self.model.eval()
-        text, totals = self.validation, Totals()
+        settings, text, totals = self.settings, self.validation, Totals()
         examples = self.run.encode(text.source, text.target, text.pictures)
-        for group in group_by_length(examples, self.settings.batch_size, self.settings.batch_unit):
-            totals.add(self.model(collate([examples[i] for i in group], self.stores, self.device)))
-        scores = totals.means("val")
-        if self.settings.keep_by == "bleu" and math.isfinite(scores["val_nll"]):
-            output = translate_tokenized(
-                self.run, self.model, self.stores, text.source, text.pictures
-            )
+        size = -(-settings.batch_size // settings.accumulate // self.team.size)
+        groups = [
+            [examples[i] for i in g] for g in group_by_length(examples, size, settings.batch_unit)
+        ]
+        for group in groups:
+            totals.add(self.model(collate(group, self.stores, self.device)))
+        scores = means(totals.numbers(), "val", settings.loss_per)
+        scores |= self.model.diagnose(collate(group, self.stores, self.device) for group in groups)
+        wants_bleu = settings.validate_bleu or settings.keep_by == "bleu"
+        if wants_bleu and math.isfinite(scores["val_nll"]):
+            output = Engine(self.run, self.model, self.stores).translate(text.source, text.pictures)
             scores["val_bleu"] = bleu(output, text.target)
         return scores
 

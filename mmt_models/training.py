@@ -1,27 +1,32 @@
 """`train`: checks all that a run is given, then starts or resumes it."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from safetensors.torch import save
 
 from mmt_models.data.batches import Example, check_coverage
 from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
 from mmt_models.data.text import Subwords
 from mmt_models.errors import UserError
-from mmt_models.files import is_vacant, write_manifest
-from mmt_models.models.base import find_system
-from mmt_models.recipes import find_recipe
-from mmt_models.run import FORMAT, MANIFEST, Run, RunRecord, find_device, open_stores
-from mmt_models.settings import SHARED_SECTIONS, Settings, SubwordSettings, resolve, section
+from mmt_models.files import first_few
+from mmt_models.models.base import System, find_system
+from mmt_models.processes import Team, join_team
+from mmt_models.recipes import choose_settings
+from mmt_models.run import RUN, Run, RunRecord, open_stores
+from mmt_models.settings import Settings, SubwordSettings, section
 from mmt_models.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+UNPRINTED = ("training text", "features", "first weights")
 
 
 def train(
@@ -34,45 +39,117 @@ def train(
     *,
     allow_missing_pictures: bool = False,
     device: str | torch.device | None = None,
+    start_from: str | PathLike[str] | None = None,
 ) -> None:
-    """Trains `model` into the run folder `out`, as `mmt train` does. The same call resumes."""
-    system, folder, chosen_device = find_system(model), Path(out), find_device(device)
-    values = resolve((*SHARED_SECTIONS, *system.sections), find_recipe(recipe), settings or {})
-    data = Corpus(Path(corpus))
-    stores = open_stores(system, [Path(path) for path in features])
-    text, validation = data.read(TRAIN), data.read(VALIDATION)
-    if not check_coverage(TRAIN, text.pictures, stores, allow_missing_pictures) and stores:
-        raise UserError(
-            f"No training sentence of {data.folder} has a picture in the features. Check the "
-            "names in its picture list, or use the model transformer."
-        )
-    check_coverage(VALIDATION, validation.pictures, stores, allow_missing_pictures)
+    """Trains `model` into the run folder `out`, as `mmt train` does. The same call resumes.
 
-    record = RunRecord(
-        model,
-        recipe,
-        values,
-        data.source_language,
-        data.target_language,
-        {kind: asdict(store.spec) for kind, store in stores.items()},
-        text.digest(),
-        str(data.folder.resolve()),
-        [str(store.folder.resolve()) for store in stores.values()],
-    )
-    is_new = is_vacant(folder)
-    run = Run(folder, record, *_learn_subwords(text, values)) if is_new else _reopen(folder, record)
-    examples = _usable(run.encode(text.source, text.target, text.pictures), values["max_length"])
-    torch.manual_seed(values["seed"])
-    network = run.new_model(chosen_device)
-    log.info(f"{model}: {sum(p.numel() for p in network.parameters()):,} parameters")
-    if is_new:
-        run.create()
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            write_manifest(folder / MANIFEST, FORMAT, asdict(record))  # The data may have moved.
-            Trainer(run, network, stores, examples, validation).train()
-    except Timeout:
-        raise UserError(f"Another process is training {folder}. Wait for it, or stop it.") from None
+    With `start_from`, it begins with that run's subwords and weights, and a new optimiser.
+    """
+    with join_team(device) as team:
+        plan = Plan(
+            Corpus(Path(corpus)),
+            find_system(model),
+            recipe,
+            Path(out),
+            [Path(path) for path in features],
+            settings or {},
+            allow_missing_pictures,
+            None if start_from is None else Run.open(Path(start_from)),
+        )
+        trainer, run = plan.trainer(team), plan.run
+        with ExitStack() as lock:
+
+            def claim() -> None:
+                lock.enter_context(RUN.writing(run.folder))
+                if RUN.is_at(run.folder):  # Another process may have made it meanwhile.
+                    _reopen(run.folder, run.record)
+                run.save()  # Even an old run: its data may have moved.
+
+            team.first_does(claim)
+            if not all(team.gather(RUN.is_at(run.folder))):
+                raise UserError(f"Not every process sees {run.folder}. Choose a shared folder.")
+            trainer.train()
+
+
+class Plan:
+    """A run whose inputs have all been checked, and of which nothing is written yet."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        system: System,
+        recipe: str,
+        folder: Path,
+        features: Sequence[Path],
+        overrides: Settings,
+        allow_missing_pictures: bool,
+        parent: Run | None = None,
+    ) -> None:
+        _check_parent(parent, system, corpus)
+        values = choose_settings(system, recipe, overrides, parent)
+        stores = self.stores = open_stores(system, features)
+        text, self.validation = corpus.read(TRAIN), corpus.read(VALIDATION)
+        if not check_coverage(TRAIN, text.pictures, stores, allow_missing_pictures) and stores:
+            raise UserError(
+                f"No training sentence of {corpus.folder} has a picture in the features. Check the "
+                "names in its picture list, or use a text-only model."
+            )
+        check_coverage(VALIDATION, self.validation.pictures, stores, allow_missing_pictures)
+        self.first_weights = parent.load_weights() if parent else None
+        record = RunRecord(
+            system.name,
+            recipe,
+            values,
+            corpus.source_language,
+            corpus.target_language,
+            {kind: asdict(store.spec) for kind, store in stores.items()},
+            text.digest(),
+            str(corpus.folder.resolve()),
+            [str(store.folder.resolve()) for store in stores.values()],
+            system.plugin,
+            hashlib.sha256(save(self.first_weights)).hexdigest() if self.first_weights else None,
+        )
+        RUN.check_usable(folder)
+        if RUN.is_at(folder):
+            self.run = _reopen(folder, record)
+        elif parent:
+            self.run = replace(parent, folder=folder, record=record)
+        else:
+            self.run = Run(folder, record, *_learn_subwords(text, values))
+        examples = self.run.encode(text.source, text.target, text.pictures)
+        self.examples = _usable(examples, values["max_length"])
+
+    def trainer(self, team: Team) -> Trainer:
+        torch.manual_seed(self.run.record.settings["seed"])
+        model = self.run.new_model(team.device)
+        count = sum(parameter.numel() for parameter in model.parameters())
+        log.info(f"{self.run.record.model}: {count:,} parameters")
+        if self.first_weights:
+            drawn = dict.fromkeys(
+                name.rpartition(".")[0] or name for name in model.inherit(self.first_weights)
+            )
+            log.info(f"Newly drawn: {first_few(drawn, 12) or 'nothing'}.")
+            if left := sorted(self.first_weights.keys() - model.state_dict().keys()):
+                log.warning(f"This model has no place for the other run's {first_few(left)}.")
+        return Trainer(self.run, model, self.stores, self.examples, self.validation, team)
+
+
+def _check_parent(parent: Run | None, system: System, corpus: Corpus) -> None:
+    if parent is None:
+        if system.parent:
+            log.warning(
+                f"{system.name} is meant to start from a run of {system.parent}: see --from."
+            )
+    elif parent.system.family != system.family:
+        raise UserError(
+            f"{parent.folder} is a run of {parent.record.model}, which shares no weights with "
+            f"{system.name}. Start from a {system.family} model."
+        )
+    elif parent.languages != corpus.languages:
+        raise UserError(
+            f"{corpus.folder} is {corpus.languages}, but {parent.folder} translates "
+            f"{parent.languages}. Start from a run of the same languages."
+        )
 
 
 def _learn_subwords(text: Split, values: Settings) -> tuple[Subwords, Subwords]:
@@ -80,18 +157,15 @@ def _learn_subwords(text: Split, values: Settings) -> tuple[Subwords, Subwords]:
     if settings.joint_vocabulary:
         joint = Subwords.learn(text.source + text.target, settings.merges)
         return joint, joint
-    return Subwords.learn(text.source, settings.merges), Subwords.learn(
-        text.target, settings.merges
-    )
+    source = Subwords.learn(text.source, settings.merges if settings.split_source else None)
+    return source, Subwords.learn(text.target, settings.merges)
 
 
 def _reopen(folder: Path, record: RunRecord) -> Run:
-    if not (folder / MANIFEST).exists():
-        raise UserError(f"{folder} exists and is not a run. Choose another folder.")
     run = Run.open(folder)
     before, now = _identity(run.record), _identity(record)
     changes = [
-        key if key in ("training text", "features") else f"{key} ({old}, not {now.get(key)})"
+        key if key in UNPRINTED else f"{key} ({old}, not {now.get(key)})"
         for key, old in before.items()
         if old != now.get(key)
     ]
@@ -105,7 +179,9 @@ def _reopen(folder: Path, record: RunRecord) -> Run:
 
 def _identity(record: RunRecord) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
-    data = {"training text": record.data_digest, "features": record.features}
+    data = dict(
+        zip(UNPRINTED, (record.data_digest, record.features, record.started_from), strict=True)
+    )
     return {"model": record.model, **data, **record.settings}
 
 

@@ -14,6 +14,17 @@ SIGNATURES = {
         "gate_bias=None, *, mask=None, iterations=3, softmax_over='inputs', scale='mean', "
         "dropout_p=0.0, eps=1e-06, backend='auto')"
     ),
+    capsroute.dynamic_routing: (
+        "(votes, initial_logits=None, *, mask=None, iterations=3, softmax_over='outputs', "
+        "detach=False, squash_output=True, backend='auto')"
+    ),
+    capsroute.DynamicRouting: (
+        "(input_dim, output_dim, num_outputs, num_inputs=None, *, learn_logits=False, "
+        "iterations=3, softmax_over='outputs', detach=False, squash_output=True, backend='auto', "
+        "device=None, dtype=None)"
+    ),
+    capsroute.DynamicRouting.forward: "(self, capsules, mask=None)",
+    capsroute.DynamicRouting.chosen_backend: "(self)",
     capsroute.available_backends: "()",
     capsroute.ContextRouting: (
         "(context_dim, capsule_dim, num_outputs=1, *, route_dim=None, bias=True, iterations=3, "
@@ -32,8 +43,15 @@ SIGNATURES = {
     ),
     mmt_models.train: (
         "(corpus, model, recipe, out, features=(), settings=None, *, "
-        "allow_missing_pictures=False, device=None)"
+        "allow_missing_pictures=False, device=None, start_from=None)"
     ),
+    mmt_models.write_features: (
+        "(out, kind, names, values, *, mask=None, boxes=None, class_names=())"
+    ),
+    mmt_models.add_reader: "(name, reader, reads, *, place='decoder')",
+    mmt_models.Reader: "(feature_width, width, settings)",
+    mmt_models.Reader.look: "(self, features, mask)",
+    mmt_models.Reader.forward: "(self, states, seen, mask)",
     mmt_models.load: "(run, features=(), *, device=None)",
     mmt_models.Translator.translate: (
         "(self, sentences, pictures=None, *, tokenized=False, allow_missing_pictures=False)"
@@ -44,12 +62,22 @@ SIGNATURES = {
 def test_names():
     assert capsroute.__all__ == [
         "ContextRouting",
+        "DynamicRouting",
         "PreparedCapsules",
         "RoutingAttention",
         "available_backends",
         "context_routing",
+        "dynamic_routing",
     ]
-    assert mmt_models.__all__ == ["Translator", "UserError", "load", "train"]
+    assert mmt_models.__all__ == [
+        "Reader",
+        "Translator",
+        "UserError",
+        "add_reader",
+        "load",
+        "train",
+        "write_features",
+    ]
 
 
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__qualname__)
@@ -83,6 +111,11 @@ def test_state_dict_keys():
         "capsule_in.weight": (4, 9),
         "context_out.weight": (7, 4),
     }
+    assert shapes(capsroute.DynamicRouting(3, 5, 2)) == {"vote_weight": (2, 5, 3)}
+    assert shapes(capsroute.DynamicRouting(3, 5, 2, 7, learn_logits=True)) == {
+        "vote_weight": (7, 2, 5, 3),
+        "initial_logits": (7, 2),
+    }
 
 
 def test_importing_and_calling_load_nothing_heavy_and_change_no_setting():
@@ -102,7 +135,9 @@ assert not heavy, heavy
     python("-c", program)
 
 
-@pytest.mark.parametrize("example", ["decoder_layer", "question_over_regions"])
+@pytest.mark.parametrize(
+    "example", ["decoder_layer", "question_over_regions", "capsule_classifier"]
+)
 def test_an_example_learns_on_a_fused_kernel(require, example):
     require("cpu")
     out = python("-W", "error:capsroute", "-m", f"examples.{example}").stdout

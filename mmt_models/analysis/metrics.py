@@ -1,81 +1,57 @@
-"""BLEU, chrF and TER through sacrebleu, and a paired test between systems."""
+"""BLEU, chrF and TER through sacrebleu, from statistics that can be resampled by sentence."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from sacrebleu.metrics import BLEU, CHRF, TER
-from sacrebleu.significance import PairedTest
-
-from mmt_models.errors import UserError
-from mmt_models.files import align, read_lines
-
-RESAMPLES = 1_000
 
 
-@dataclass(frozen=True)
-class Scores:
-    hyp: str
-    bleu: float
-    chrf: float
-    ter: float
-    p_value: float | None  # of the difference in BLEU from the first system
+class Measured(NamedTuple):
+    """One system under one metric. Its score is the mean of its runs' scores."""
+
+    statistics: np.ndarray  # [runs, sentences, numbers], which add up over sentences
+    of_sum: Callable[[Any], float]
+
+    def scores(self, sums: np.ndarray) -> np.ndarray:
+        """From sums [..., numbers] to scores [...]."""
+        rows = sums.reshape(-1, sums.shape[-1]).tolist()
+        return np.reshape([self.of_sum(row) for row in rows], sums.shape[:-1])
+
+    @property
+    def by_run(self) -> np.ndarray:
+        return self.scores(self.statistics.sum(1))
+
+    @property
+    def score(self) -> float:
+        return float(self.by_run.mean())
+
+    def only(self, sentences: Any) -> "Measured":
+        return self._replace(statistics=self.statistics[:, sentences])
+
+
+class Metric:
+    def __init__(self, name: str, references: Sequence[str], tokenize: str = "none") -> None:
+        options = {"tokenize": tokenize, "force": True} if name == "BLEU" else {}
+        kind: Any = {"BLEU": BLEU, "chrF": CHRF, "TER": TER}[name]
+        self._metric = kind(references=[references], **options)
+        self.signature = f"{name}|{self._metric.get_signature()}"
+
+    def measure(self, runs: Sequence[Sequence[str]]) -> Measured:
+        # sacrebleu's own significance tests are built on these two methods.
+        statistics = [self._metric._extract_corpus_statistics(run, None) for run in runs]
+        return Measured(
+            np.array(statistics, dtype=float),
+            lambda sums: self._metric._compute_score_from_stats(sums).score,
+        )
+
+
+def ratio(totals: Sequence[float], counts: Sequence[float], factor: float = 1) -> Measured:
+    """A score that is one sum over sentences divided by another."""
+    statistics = np.stack([totals, counts], axis=-1).astype(float)[None]
+    return Measured(statistics, lambda sums: factor * sums[0] / max(sums[1], 1))
 
 
 def bleu(output: Sequence[str], references: Sequence[str]) -> float:
     """Of tokenised text."""
-    return BLEU(tokenize="none", force=True).corpus_score(output, [references]).score
-
-
-def score(
-    systems: Sequence[tuple[str, list[str]]], references: list[str], tokenize: str = "none"
-) -> tuple[list[Scores], list[str]]:
-    """Each named system's scores, and the metrics' signatures."""
-    tested = BLEU(tokenize=tokenize, force=True, references=[references])
-    metrics = {
-        "BLEU": tested,
-        "chrF": CHRF(references=[references]),
-        "TER": TER(references=[references]),
-    }
-    rows = []
-    for place, (name, output) in enumerate(systems):
-        in_bleu, in_chrf, in_ter = (m.corpus_score(output, None).score for m in metrics.values())
-        p_value = _paired_bootstrap(systems[0][1], output, tested) if place else None
-        rows.append(Scores(name, in_bleu, in_chrf, in_ter, p_value))
-    return rows, [f"{name}|{metric.get_signature()}" for name, metric in metrics.items()]
-
-
-def _paired_bootstrap(baseline: list[str], output: list[str], metric: BLEU) -> float:
-    def statistics(lines: list[str]) -> object:
-        return metric._extract_corpus_statistics(lines, None)
-
-    # sacrebleu does not count ties, so it calls outputs that BLEU cannot tell apart different.
-    if statistics(output) == statistics(baseline):
-        return 1.0
-    test = PairedTest(
-        [("baseline", baseline), ("system", output)], {"BLEU": metric}, None, "bs", RESAMPLES
-    )
-    results: Any = test()[1]
-    return float(results["BLEU"][1].p_value)
-
-
-def evaluate(
-    reference: Path, hypotheses: Sequence[Path], tokenize: str
-) -> tuple[list[Scores], list[str]]:
-    files = {str(path): read_lines(path) for path in (reference, *hypotheses)}
-    if not any(files[str(reference)]):
-        raise UserError(f"{reference} holds no sentences.")
-    lines = dict(zip(files, align(files), strict=True))
-    systems = [(str(path), lines[str(path)]) for path in hypotheses]
-    return score(systems, lines[str(reference)], tokenize)
-
-
-def format_table(rows: Sequence[Scores], signatures: Sequence[str]) -> str:
-    width = max(len(row.hyp) for row in rows)
-    has_test = any(row.p_value is not None for row in rows)
-    lines = [f"{'':{width}}   BLEU   chrF    TER" + ("  p (BLEU, against the first)" * has_test)]
-    for row in rows:
-        p_value = "" if row.p_value is None else f"  {row.p_value:.3f}"
-        lines.append(f"{row.hyp:{width}} {row.bleu:6.2f} {row.chrf:6.2f} {row.ter:6.2f}{p_value}")
-    return "\n".join([*lines, "", *signatures])
+    return Metric("BLEU", references).measure([output]).score

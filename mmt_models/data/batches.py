@@ -1,7 +1,7 @@
 """Padded batches, in an order that depends on the seed and the step alone."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from mmt_models.data.store import Features, FeatureStore
 from mmt_models.data.text import END, PAD
 from mmt_models.errors import UserError
 from mmt_models.files import first_few
+from mmt_models.settings import TrainingSettings
 
 log = logging.getLogger(__name__)
 
@@ -47,48 +48,70 @@ def collate(examples: Sequence[Example], stores: Stores, device: torch.device) -
 
 
 def group_by_length(
-    examples: Sequence[Example], size: int, unit: str, order: np.ndarray | None = None
+    examples: Sequence[Example],
+    size: int,
+    unit: str,
+    order: np.ndarray | None = None,
+    is_sorted: bool = True,
 ) -> list[list[int]]:
     """Indices, in batches of `size` sentences or padded tokens. `order` breaks ties in length."""
-    lengths = np.array([(len(e.source) + 1, len(e.target) + 1) for e in examples]).reshape(-1, 2)
-    longer = lengths.max(1)
+    lengths = np.array([max(len(e.source), len(e.target)) + 1 for e in examples])
     ties = np.arange(len(examples)) if order is None else order
     batches: list[list[int]] = []
-    for index in np.lexsort((ties, longer)).tolist():
-        cost = longer[index] if unit == "tokens" else 1
-        if not batches or (len(batches[-1]) + 1) * cost > size:
+    longest = 0
+    for index in (np.lexsort((ties, lengths)) if is_sorted else ties).tolist():
+        cost = lengths[index] if unit == "tokens" else 1
+        longest = max(longest, cost)
+        if not batches or (len(batches[-1]) + 1) * longest > size:
             batches.append([])
+            longest = cost
         batches[-1].append(index)
     return batches
 
 
 def training_batches(
-    examples: Sequence[Example], size: int, unit: str, seed: int, first_step: int
+    examples: Sequence[Example], settings: TrainingSettings, first_step: int
 ) -> Iterator[list[Example]]:
-    """Shuffled epochs without end, starting after `first_step` batches."""
-    first_epoch, skip = divmod(first_step, len(group_by_length(examples, size, unit)))
+    """Epochs without end, starting after `first_step` batches."""
+    size, unit = settings.batch_size, settings.batch_unit
+    batches = group_by_length(examples, size, unit, is_sorted=settings.shuffle)
+    first_epoch, skip = divmod(first_step, len(batches))
     for epoch in count(first_epoch):
-        random = np.random.default_rng([seed, epoch])
-        batches = group_by_length(examples, size, unit, random.permutation(len(examples)))
-        for number in random.permutation(len(batches))[skip:]:
+        order = np.arange(len(batches))
+        if settings.shuffle:
+            random = np.random.default_rng([settings.seed, epoch])
+            batches = group_by_length(examples, size, unit, random.permutation(len(examples)))
+            order = random.permutation(len(batches))
+        for number in order[skip:]:
             yield [examples[index] for index in batches[number]]
         skip = 0
 
 
-def check_coverage(name: str, pictures: Sequence[str], stores: Stores, allow_missing: bool) -> int:
-    """Reports how many sentences have a picture in every store, and returns that number."""
-    if not stores:
-        return 0
-    listed = [picture for picture in pictures if picture]
+def has_picture(picture: str, stores: Stores) -> bool:
+    return bool(picture and stores) and all(picture in store for store in stores.values())
+
+
+def check_listed(name: str, pictures: Iterable[str], stores: Stores) -> None:
+    listed = dict.fromkeys(filter(None, pictures))
     for store in stores.values():
-        missing = list(dict.fromkeys(picture for picture in listed if picture not in store))
-        if missing and not allow_missing:
+        if missing := [picture for picture in listed if picture not in store]:
             raise UserError(
                 f"{store.folder} lacks {len(missing):,} of the pictures that {name} lists: "
                 f"{first_few(missing)}. Add them with `mmt features`, or pass "
                 "--allow-missing-pictures to go on without them."
             )
-    covered = sum(all(picture in store for store in stores.values()) for picture in listed)
-    share = covered / max(len(pictures), 1)
-    log.info(f"{name}: {covered:,} of {len(pictures):,} sentences have a picture ({share:.0%})")
+
+
+def report_coverage(name: str, covered: int, sentences: int) -> None:
+    share = covered / max(sentences, 1)
+    log.info(f"{name}: {covered:,} of {sentences:,} sentences have a picture ({share:.0%})")
+
+
+def check_coverage(name: str, pictures: Sequence[str], stores: Stores, allow_missing: bool) -> int:
+    """Reports how many sentences have a picture in every store, and returns that number."""
+    if not allow_missing:
+        check_listed(name, pictures, stores)
+    covered = sum(has_picture(picture, stores) for picture in pictures)
+    if stores:
+        report_coverage(name, covered, len(pictures))
     return covered

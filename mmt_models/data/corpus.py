@@ -3,30 +3,24 @@
 import hashlib
 import json
 import logging
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from mmt_models.data.text import tokenize, warn_of_subword_marks
+from mmt_models.data.text import normalize, split_words, warn_of_subword_marks
 from mmt_models.errors import UserError
-from mmt_models.files import (
-    align,
-    atomic,
-    describe_folder,
-    is_vacant,
-    read_lines,
-    read_manifest,
-    write_lines,
-    write_manifest,
-)
+from mmt_models.files import MAX_CHARACTERS, align, describe_folder, read_lines, write_lines
+from mmt_models.folders import Format
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-MANIFEST = "corpus.json"
+CORPUS = Format("corpus", "corpus.json", 1, "mmt prepare")
 TRAIN, VALIDATION = "train", "val"
-IMAGES = "images"
+IMAGES, REFERENCES, HIDDEN = "images", "references", "hidden"
+MAX_TOKENIZED = 8 * MAX_CHARACTERS  # Moses' escapes and spaces lengthen a line.
+Columns = dict[str, list[str]]  # a split's lines, by the suffix of their file
 
 
 @dataclass(frozen=True)
@@ -36,73 +30,89 @@ class Split:
     pictures: list[str]  # empty where a sentence has none
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(astuple(self)).encode()).hexdigest()
+        columns = self.source, self.target, self.pictures
+        return hashlib.sha256(json.dumps(columns).encode()).hexdigest()
 
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
-        manifest = read_manifest(folder / MANIFEST, FORMAT, "corpus", "mmt prepare")
+        self.manifest = CORPUS.read(folder, source=str, target=str, splits=dict, hidden=dict)
         self.folder = folder
-        self.source_language: str = manifest["source"]
-        self.target_language: str = manifest["target"]
-        self.sizes: dict[str, int] = manifest["splits"]
+        self.source_language: str = self.manifest["source"]
+        self.target_language: str = self.manifest["target"]
+        self.sizes: dict[str, int] = self.manifest["splits"]
+        # Each source word that is hidden, and the target words that translate it.
+        self.hidden: dict[str, list[str]] = self.manifest["hidden"]
+
+    @property
+    def languages(self) -> str:
+        return f"{self.source_language}-{self.target_language}"
 
     @property
     def test_splits(self) -> list[str]:
         return [name for name in self.sizes if name not in (TRAIN, VALIDATION)]
 
     def read(self, name: str) -> Split:
+        suffixes = self.source_language, self.target_language, IMAGES
+        return Split(*(self.column(name, suffix) for suffix in suffixes))
+
+    def column(self, name: str, suffix: str) -> list[str]:
         name = VALIDATION if name == "valid" else name
         if name not in self.sizes:
             raise UserError(f"{self.folder} has no split {name}. It has {', '.join(self.sizes)}.")
-        columns = []
-        for suffix in (self.source_language, self.target_language, IMAGES):
-            path = self.folder / f"{name}.{suffix}"
-            columns.append(read_lines(path))
-            if len(columns[-1]) != self.sizes[name]:
-                raise UserError(
-                    f"{path} has {len(columns[-1]):,} lines where {self.sizes[name]:,} were "
-                    "prepared. Make the corpus again with `mmt prepare`."
-                )
-        return Split(*columns)
+        path = self.folder / f"{name}.{suffix}"
+        lines = read_lines(path, MAX_TOKENIZED) if path.exists() else []
+        if len(lines) != self.sizes[name]:
+            cause = f"{path.name} has {len(lines):,} lines where {self.sizes[name]} were prepared"
+            raise CORPUS.damaged(self.folder, cause)
+        return lines
 
 
 def prepare_corpus(data: Path, source: str, target: str, out: Path) -> Corpus:
     """Normalises and tokenises the parallel text under `data` into a corpus at `out`."""
+    return write_corpus(out, source, target, tokenize_splits(data, source, target))
+
+
+def tokenize_splits(data: Path, source: str, target: str) -> dict[str, Columns]:
     if source == target:
         raise UserError(f"The source and the target are both {source}. Name two languages.")
-    if not is_vacant(out) and not (out / MANIFEST).exists():
-        raise UserError(f"{out} exists and is not a corpus. Choose another folder.")
-    files = _find_splits(data, source, target)
-    raw = {name: _read_split(paths) for name, paths in files.items()}
-    splits = {
-        name: Split(
-            tokenize(tqdm(split.source, desc=f"{name}.{source}", leave=False, delay=1), source),
-            tokenize(tqdm(split.target, desc=f"{name}.{target}", leave=False, delay=1), target),
-            split.pictures,
-        )
-        for name, split in raw.items()
-    }
-    if is_vacant(out):
-        _write(out, source, target, splits)
+    if reserved := {source, target} & {IMAGES, REFERENCES, HIDDEN}:
+        raise UserError(f"A language cannot be called {reserved.pop()}. Rename its files.")
+    raw = {name: _read_split(paths) for name, paths in _find_splits(data, source, target).items()}
+    splits = {}
+    for name, split in raw.items():
+        sources, references = normalize(split.source, source), normalize(split.target, target)
+        splits[name] = {IMAGES: split.pictures, REFERENCES: references}
+        for language, lines in ((source, sources), (target, references)):
+            progress = tqdm(lines, desc=f"{name}.{language}", leave=False, delay=1)
+            splits[name][language] = split_words(progress, language)
+    return splits
+
+
+def write_corpus(
+    out: Path,
+    source: str,
+    target: str,
+    splits: dict[str, Columns],
+    hidden: dict[str, list[str]] | None = None,
+) -> Corpus:
+    """Writing the same corpus again changes nothing. Another one is never overwritten."""
+    sizes = {name: len(columns[source]) for name, columns in splits.items()}
+    manifest: dict[str, Any] = {"source": source, "target": target, "splits": sizes}
+    manifest["hidden"] = hidden or {}
+    files = [(name, *column) for name, columns in splits.items() for column in columns.items()]
+    with CORPUS.writing(out):
+        if not CORPUS.is_at(out):
+            for name, suffix, lines in files:
+                write_lines(out / f"{name}.{suffix}", lines)
+            CORPUS.write(out, manifest)
     corpus = Corpus(out)
-    languages = corpus.source_language, corpus.target_language
-    if languages != (source, target) or splits != {n: corpus.read(n) for n in corpus.sizes}:
+    if corpus.manifest != manifest or any(corpus.column(n, s) != lines for n, s, lines in files):
         raise UserError(f"{out} already holds another corpus. Remove it, or choose another folder.")
-    for name, split in splits.items():
-        named = sum(map(bool, split.pictures))
-        log.info(f"{name}: {len(split.source):,} sentences, {named:,} name a picture")
+    for name, columns in splits.items():
+        named = sum(map(bool, columns[IMAGES]))
+        log.info(f"{name}: {sizes[name]:,} sentences, {named:,} name a picture")
     return corpus
-
-
-def _write(out: Path, source: str, target: str, splits: dict[str, Split]) -> None:
-    with atomic(out) as scratch:
-        for name, split in splits.items():
-            for suffix, lines in zip((source, target, IMAGES), astuple(split), strict=True):
-                write_lines(scratch / f"{name}.{suffix}", lines)
-        sizes = {name: len(split.source) for name, split in splits.items()}
-        content = {"source": source, "target": target, "splits": sizes}
-        write_manifest(scratch / MANIFEST, FORMAT, content)
 
 
 def _read_split(paths: list[Path]) -> Split:

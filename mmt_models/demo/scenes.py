@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from mmt_models.data.store import FeatureSpec, FeatureStore
 from mmt_models.files import write_lines
@@ -57,6 +58,7 @@ VERBS = {
 ADVERBS = {"": "", "today": "heute", "now": "jetzt", "often": "oft", "again": "wieder"}
 CLASSES = [f"{colour} {shape}" for colour, shape in product(COLOURS, SHAPES)]
 SPLIT_SIZES = {"train": 6_000, "val": 100, "test": 400}
+SAVED_PICTURES = 6
 
 
 class Scene(NamedTuple):
@@ -94,6 +96,14 @@ def draw_grid(scene: Scene, random: np.random.Generator) -> np.ndarray:
     return cells.reshape(len(cells), -1)
 
 
+def save_picture(grid: np.ndarray, path: Path) -> None:
+    cells = grid.reshape(CELLS_ACROSS, CELLS_ACROSS, CELL_PIXELS, CELL_PIXELS, 3)
+    pixels = cells.transpose(0, 2, 1, 3, 4).reshape(CELLS_ACROSS * CELL_PIXELS, -1, 3)
+    path.parent.mkdir(exist_ok=True)
+    picture = Image.fromarray((pixels.clip(0, 1) * 255).astype(np.uint8))
+    picture.resize((256, 256), Image.Resampling.NEAREST).save(path)
+
+
 def detect_regions(scene: Scene, random: np.random.Generator) -> tuple[np.ndarray, ...]:
     """What a fairly sure detector would say: class distributions, a mask and boxes."""
     classes, boxes = np.zeros((MOST_OBJECTS, len(CLASSES))), np.zeros((MOST_OBJECTS, 4), np.float32)
@@ -106,7 +116,7 @@ def detect_regions(scene: Scene, random: np.random.Generator) -> tuple[np.ndarra
 
 
 def generate(folder: Path, sizes: dict[str, int] = SPLIT_SIZES) -> dict[str, list[Scene]]:
-    """Writes `text`, `grid` and `regions` into the folder. No sentence occurs twice."""
+    """Writes `text`, a store of each kind, and the first test `pictures`. No sentence recurs."""
     random = np.random.default_rng(0)
     by_sentence: dict[str, Scene] = {}
     while len(by_sentence) < sum(sizes.values()):
@@ -117,10 +127,13 @@ def generate(folder: Path, sizes: dict[str, int] = SPLIT_SIZES) -> dict[str, lis
     scenes = [invented[i] for i in random.permutation(len(invented))]
 
     origin = {"generator": "mmt demo"}
-    grid_spec = FeatureSpec("grid", CELLS_ACROSS**2, 3 * CELL_PIXELS**2, origin=origin)
-    grid = FeatureStore(folder / "grid", grid_spec)
-    region_spec = FeatureSpec("regions", MOST_OBJECTS, len(CLASSES), CLASSES, origin)
-    regions = FeatureStore(folder / "regions", region_spec)
+    specs = (
+        FeatureSpec("grid", CELLS_ACROSS**2, 3 * CELL_PIXELS**2, origin=origin),
+        FeatureSpec("regions", MOST_OBJECTS, len(CLASSES), CLASSES, origin),
+        FeatureSpec("pooled", 1, len(CLASSES), origin=origin),
+        FeatureSpec("crops", 1 + MOST_OBJECTS, len(CLASSES), origin=origin),
+    )
+    stores = {spec.kind: FeatureStore(folder / spec.kind, spec) for spec in specs}
     splits = {}
     for split, size in sizes.items():
         splits[split], scenes = scenes[:size], scenes[size:]
@@ -131,10 +144,18 @@ def generate(folder: Path, sizes: dict[str, int] = SPLIT_SIZES) -> dict[str, lis
         pixels = np.stack([draw_grid(scene, random) for scene in splits[split]])
         detections = [detect_regions(scene, random) for scene in splits[split]]
         classes, mask, boxes = map(np.stack, zip(*detections, strict=True))
-        if names[0] not in grid:
-            grid.add(names, pixels.astype(np.float16))
-        if names[0] not in regions:
-            regions.add(names, classes.astype(np.float16), mask=mask, boxes=boxes)
+        whole = classes.sum(1, keepdims=True)  # The picture as a whole is all of its objects.
+        crop_mask = np.pad(mask, ((0, 0), (1, 0)), constant_values=True)
+        for kind, values, extras in (
+            ("grid", pixels, {}),
+            ("regions", classes, {"mask": mask, "boxes": boxes}),
+            ("pooled", whole, {}),
+            ("crops", np.concatenate([whole, classes], axis=1), {"mask": crop_mask}),
+        ):
+            if names[0] not in stores[kind]:
+                stores[kind].add(names, values.astype(np.float16), **extras)
+        for name, grid in zip(names[: SAVED_PICTURES * (split == "test")], pixels, strict=False):
+            save_picture(grid, folder / "pictures" / f"{name}.png")
     return splits
 
 

@@ -8,9 +8,12 @@ from statistics import median
 import torch
 
 import capsroute
+from mmt_models.analysis.page import write_page
+from mmt_models.analysis.traces import trace_split
 from mmt_models.data.corpus import prepare_corpus
-from mmt_models.demo.scenes import COLOURS, colour_accuracy, generate
+from mmt_models.demo.scenes import COLOURS, SAVED_PICTURES, colour_accuracy, generate
 from mmt_models.run import find_device
+from mmt_models.splits import Exam
 from mmt_models.training import train
 from mmt_models.translate import load
 
@@ -21,7 +24,11 @@ def run_demo(out: Path | None, device_name: str | None) -> None:
     device = find_device(device_name)
     show_speed(device)
     with tempfile.TemporaryDirectory() as scratch:
-        show_translation(out or Path(scratch), device)
+        folder, page = out or Path(scratch), (out or Path()) / "mmt-demo.html"
+        show_translation(folder, device)
+        exam = Exam(folder / "dccn", device=device_name)
+        write_page(page, exam.run, trace_split(exam, "test", folder / "pictures", SAVED_PICTURES))
+    print(f"\nOpen {page} to see where the model looked for each word.")
 
 
 def show_speed(device: torch.device) -> None:

@@ -1,3 +1,7 @@
 """Importing a model's file registers its systems."""
 
-from mmt_models.models import transformer  # noqa: F401
+from mmt_models.models import transformer
+
+from mmt_models.models import latent  # isort: skip
+
+__all__ = ["latent", "transformer"]

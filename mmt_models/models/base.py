@@ -1,7 +1,7 @@
 """What the trainer and the search ask of a model, and the table of systems."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, Self
 
@@ -32,6 +32,8 @@ State = list[Tensor]  # Each has a row for every (sentence, beam), which the sea
 
 
 class Model(nn.Module, ABC):
+    update = 0  # the number of the update being made, which the trainer sets
+
     @abstractmethod
     def forward(self, batch: Batch) -> Losses: ...
 
@@ -41,6 +43,21 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def step(self, tokens: Tensor, memory: Memory, state: State) -> tuple[Tensor, State]:
         """From the last tokens [B, beams], the next one's log-probabilities [B, beams, V]."""
+
+    def diagnose(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """More figures for the log, from the validation set."""
+        return {}
+
+    def inherit(self, weights: Mapping[str, Tensor]) -> list[str]:
+        """Starts from another run's weights. Returns the parameters that stay newly drawn."""
+        own = self.state_dict()
+        for name in own.keys() & weights.keys():
+            if own[name].shape != weights[name].shape:
+                raise UserError(
+                    f"The run to start from has {name} of shape {list(weights[name].shape)}, where "
+                    f"this model has {list(own[name].shape)}. Use its sizes and feature width."
+                )
+        return self.load_state_dict(weights, strict=False).missing_keys
 
 
 @dataclass(frozen=True)
@@ -59,8 +76,18 @@ class System:
 
     name: str
     build: Callable[[Settings, DataShape], Model]
+    family: str  # whose recipes it takes, and whose runs it can start from
     sections: tuple[type, ...]  # of settings
     reads: tuple[str, ...] = ()  # kinds of feature
+    settings: Settings = field(default_factory=dict)  # that make it this system
+    reads_instead: tuple[str, ...] | None = None  # other kinds that serve as well
+    translates_with_pictures: bool = True
+    parent: str | None = None  # the system whose run it is meant to start from
+    plugin: str | None = None  # the name of the user's file that added it
+
+    def accepts(self, kinds: Iterable[str]) -> bool:
+        given = sorted(kinds)
+        return given == sorted(self.reads) or tuple(given) == self.reads_instead
 
 
 SYSTEMS: dict[str, System] = {}

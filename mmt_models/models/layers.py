@@ -1,12 +1,17 @@
-"""Small parts of the Transformer."""
+"""Small parts of the models."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+
+from mmt_models.data.text import PAD
+
+CPU_NUMBERS_AT_ONCE = 1 << 21  # So that they stay in the cache.
 
 
 class Dropout(nn.Dropout):
@@ -75,6 +80,28 @@ class Residual(nn.Module):
     def leave(self, x: Tensor, change: Tensor) -> Tensor:
         x = x + self.dropout(change)
         return x if self.prenorm else self.norm(x)
+
+
+def sentence_losses(
+    logits_of: Callable[[Tensor], Tensor],
+    states: Tensor,
+    target: Tensor,
+    vocabulary: int,
+    smoothing: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sentence's smoothed loss, negative log-likelihood and number of tokens."""
+    is_real = target != PAD
+    states, target = states[is_real], target[is_real]
+    rows = len(states) if states.is_cuda else -(-CPU_NUMBERS_AT_ONCE // vocabulary)
+    parts = [
+        SmoothedLoss.apply(logits_of(some), wanted, smoothing)
+        for some, wanted in zip(states.split(rows), target.split(rows), strict=True)
+    ]
+    loss, nll = (
+        values.new_zeros(is_real.shape).masked_scatter(is_real, values).sum(1)
+        for values in map(torch.cat, zip(*parts, strict=True))
+    )
+    return loss, nll, is_real.sum(1)
 
 
 class SmoothedLoss(torch.autograd.Function):

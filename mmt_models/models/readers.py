@@ -1,22 +1,22 @@
-"""How the decoder reads a picture: one routing layer for each kind of feature, and their gate."""
+"""The interchangeable ways in which token states read one kind of feature."""
 
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag
 
-from capsroute import ContextRouting, PreparedCapsules
-from mmt_models.data.store import Features
-from mmt_models.models.base import DataShape
-from mmt_models.models.layers import Dropout
-from mmt_models.settings import choice, number
+from capsroute import ContextRouting, DynamicRouting
+from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention, Dropout
+from mmt_models.settings import Settings, choice, number, section
+
+READER_NAMES = ("routing", "attention", "agreement", "mean")
 
 
 @dataclass(frozen=True)
-class RoutingSettings:
+class ReaderSettings:
+    grid_reader: str = choice(*READER_NAMES)
+    regions_reader: str = choice(*READER_NAMES)
     placement: str = choice("context", "output")  # before or after attention's output projection
     feature_dropout: float = number(0.3, least=0, below=1)
     num_outputs: int = number(1, least=1)
@@ -28,97 +28,137 @@ class RoutingSettings:
     backend: str = choice("auto", "reference", "cpu", "triton", "cuda")
 
 
-class View(NamedTuple):
-    """One kind of feature, for the P of B sentences that have a picture."""
+class Reader(nn.Module):
+    """Lets token states read one kind of feature. `add_reader` makes a system of a subclass.
 
-    has_picture: Tensor  # [B] bool
-    capsules: Tensor | PreparedCapsules  # [P, N, width]
-    mask: Tensor | None  # [P, N]
+    It sees only the P sentences of a batch that have a picture, and P may be 0.
+    """
 
-    def keep(self, sentences: Tensor) -> "View":
-        pictures = sentences[self.has_picture]
-        mask = None if self.mask is None else self.mask[pictures]
-        return View(self.has_picture[sentences], self.capsules[pictures], mask)
-
-
-class RoutingReader(nn.Module):
-    def __init__(self, feature_width: int, width: int, settings: RoutingSettings) -> None:
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        """`width` is the model's, and `settings` maps each `--set` key to its value."""
         super().__init__()
+
+    def look(self, features: Tensor, mask: Tensor) -> Any:
+        """What `forward` needs of [P, items, feature_width] features: a tensor of P rows.
+
+        It runs once for a sentence. `mask` is [P, items], True where an item is present.
+        """
+        return features
+
+    def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
+        """New states [P, T, width]. Each token must be treated on its own: T may be beams."""
+        raise NotImplementedError
+
+
+class CapsuleReader(Reader):
+    """Ours take features in through dropout, a linear map to the model's width and a ReLU."""
+
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        super().__init__(feature_width, width, settings)
+        self.settings = section(ReaderSettings, settings)
         self.to_capsules = nn.Sequential(
-            Dropout(settings.feature_dropout), nn.Linear(feature_width, width), nn.ReLU()
+            Dropout(self.settings.feature_dropout), nn.Linear(feature_width, width), nn.ReLU()
         )
+
+    def capsules(self, features: Tensor) -> Tensor:
+        """From features in the dtype of their store."""
+        dtype = next(self.to_capsules.parameters()).dtype
+        if features.is_cuda:
+            return self.to_capsules(features.to(dtype))
+        pictures = max(1, CPU_NUMBERS_AT_ONCE // 2 // (features.shape[1] * features.shape[2]))
+        return torch.cat([self.to_capsules(some.to(dtype)) for some in features.split(pictures)])
+
+    def without_picture(self, states: Tensor) -> Tensor:
+        return states
+
+
+class RoutingReader(CapsuleReader):
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        super().__init__(feature_width, width, settings)
         self.routing = ContextRouting(
             width,
             width,
-            settings.num_outputs,
-            bias=settings.bias,
-            iterations=settings.iterations,
-            softmax_over=settings.softmax_over,
-            scale=settings.scale,
-            dropout=settings.routing_dropout,
-            backend=settings.backend,
+            self.settings.num_outputs,
+            bias=self.settings.bias,
+            iterations=self.settings.iterations,
+            softmax_over=self.settings.softmax_over,
+            scale=self.settings.scale,
+            dropout=self.settings.routing_dropout,
+            backend=self.settings.backend,
         )
 
-    def look(self, vectors: Tensor, mask: Tensor | None, has_picture: Tensor, reuse: bool) -> View:
-        capsules = self.to_capsules(vectors)
-        if reuse:
-            return View(has_picture, self.routing.prepare(capsules, mask), None)
-        return View(has_picture, capsules, mask)
+    def look(self, features: Tensor, mask: Tensor) -> Tensor:
+        return self.capsules(features)
 
-    def forward(self, context: Tensor, view: View) -> Tensor:
-        """Routes [B, T, width]. A sentence without a picture is routed over no capsules."""
-        routed = self.routing(context[view.has_picture], view.capsules, view.mask)
-        if len(routed) == len(context):
-            return routed
-        blind = context[~view.has_picture]
-        result = routed.new_empty(context.shape)
-        result[view.has_picture] = routed
-        result[~view.has_picture] = self.routing(blind, blind[:, :0])
-        return result
+    def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
+        return self.routing(states, seen, mask if isinstance(seen, Tensor) else None)
+
+    def without_picture(self, states: Tensor) -> Tensor:
+        return self.routing(states, states[:, :0])
 
 
-class PictureReader(nn.Module):
-    """m = a m_grid + (1 - a) m_regions, with a = sigmoid(W_g m_grid + W_r m_regions)."""
+class AttentionSublayerReader(CapsuleReader):
+    """Multi-head attention over the items, for a sub-layer that adds it to the states."""
 
-    class_subwords: Tensor
-    class_offsets: Tensor
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        super().__init__(feature_width, width, settings)
+        self.attention = Attention(width, settings["heads"])
 
-    def __init__(self, data: DataShape, width: int, settings: RoutingSettings) -> None:
-        super().__init__()
-        self.placement = settings.placement
-        self.readers = {
-            kind: RoutingReader(width if spec.class_names else spec.width, width, settings)
-            for kind, spec in sorted(data.features.items())
-        }
-        for kind, reader in self.readers.items():
-            self.add_module(kind, reader)
-        self.gate = nn.Linear(2 * width, width) if len(self.readers) == 2 else None
-        self.class_kinds = {kind for kind, spec in data.features.items() if spec.class_names}
-        subwords = [token for name in data.class_subwords for token in name]
-        offsets = [0, *accumulate(map(len, data.class_subwords))][:-1]
-        for name, values in (("class_subwords", subwords), ("class_offsets", offsets)):
-            self.register_buffer(name, torch.tensor(values, dtype=torch.long), persistent=False)
+    def look(self, features: Tensor, mask: Tensor) -> Tensor:
+        return self.attention.remember(self.capsules(features))
 
-    def look(
-        self, features: dict[str, Features], sentences: int, embeddings: Tensor, reuse: bool
-    ) -> dict[str, View]:
-        """`embeddings` is the source's table, from which a region's class names get meaning."""
-        views = {}
-        for kind, reader in self.readers.items():
-            rows, values, mask, _ = features[kind]
-            vectors = values.to(embeddings.dtype)
-            if mask is not None:
-                vectors = vectors.masked_fill(~mask[..., None], 0)
-            if kind in self.class_kinds:
-                classes = embedding_bag(self.class_subwords, embeddings, self.class_offsets)
-                vectors = vectors @ (classes * embeddings.shape[1] ** 0.5)
-            has_picture = rows.new_zeros(sentences, dtype=torch.bool).index_fill(0, rows, True)
-            views[kind] = reader.look(vectors, mask, has_picture, reuse)
-        return views
+    def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        is_empty = ~mask.any(1, keepdim=True)  # as where the detector found nothing
+        context = self.attention.context(states, seen, mask | is_empty)
+        return self.attention.output(context).masked_fill(is_empty[..., None], 0)
 
-    def forward(self, context: Tensor, views: dict[str, View]) -> Tensor:
-        results = [reader(context, views[kind]) for kind, reader in self.readers.items()]
-        if self.gate is None:
-            return results[0]
-        a = self.gate(torch.cat(results, dim=-1)).sigmoid()
-        return a * results[0] + (1 - a) * results[1]
+    def without_picture(self, states: Tensor) -> Tensor:
+        return torch.zeros_like(states)
+
+
+class AttentionReader(AttentionSublayerReader):
+    def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        return states + super().forward(states, seen, mask)
+
+    def without_picture(self, states: Tensor) -> Tensor:
+        return states
+
+
+class MeanReader(CapsuleReader):
+    """Adds one summary of the picture to every token: here, the mean of its items."""
+
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        super().__init__(feature_width, width, settings)
+        self.output = nn.Linear(width, width, bias=False)
+
+    def look(self, features: Tensor, mask: Tensor) -> Tensor:
+        total = (self.capsules(features) * mask[..., None]).sum(1)
+        return self.output(total / mask.sum(1, keepdim=True).clamp(min=1))
+
+    def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        return states + seen[:, None]
+
+
+class AgreementReader(MeanReader):
+    """The summary comes from routing by agreement, which the context does not guide."""
+
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        super().__init__(feature_width, width, settings)
+        outputs = self.settings.num_outputs
+        self.routing = DynamicRouting(
+            width,
+            width,
+            outputs,
+            iterations=self.settings.iterations,
+            softmax_over="inputs",  # With one output capsule, the other axis would do nothing.
+            backend=self.settings.backend,
+        )
+        self.output = nn.Linear(outputs * width, width, bias=False)
+
+    def look(self, features: Tensor, mask: Tensor) -> Tensor:
+        return self.output(self.routing(self.capsules(features), mask).flatten(1))
+
+
+READERS = dict(
+    zip(READER_NAMES, (RoutingReader, AttentionReader, AgreementReader, MeanReader), strict=True)
+)

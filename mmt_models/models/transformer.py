@@ -1,6 +1,6 @@
-"""The Transformer, and DCCN (Lin et al. 2020), which reads the picture in its last layer."""
+"""The Transformer, and the places where the systems of Lin et al. 2020 read the picture."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,11 +13,12 @@ from mmt_models.data.batches import Batch
 from mmt_models.data.text import PAD, START
 from mmt_models.errors import UserError
 from mmt_models.models.base import DataShape, Losses, Memory, Model, State, System, register
-from mmt_models.models.layers import Attention, Dropout, Residual, SmoothedLoss, positions
-from mmt_models.models.readers import PictureReader, RoutingSettings, View
+from mmt_models.models.layers import Attention, Dropout, Residual, positions, sentence_losses
+from mmt_models.models.picture import PictureReader, PictureSublayer, Views, keep_views
+from mmt_models.models.readers import READERS, AttentionSublayerReader, Reader, ReaderSettings
 from mmt_models.settings import Settings, SubwordSettings, number, section
 
-CPU_LOGITS_AT_ONCE = 1 << 21  # So that they stay in the cache.
+Step = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,13 @@ class TransformerSettings:
 class SourceMemory(NamedTuple):
     remembered: list[Tensor]  # each decoder layer's keys and values of the source
     mask: Tensor  # [B, S], True at real tokens
-    views: dict[str, View]
+    views: list[Views]  # of each picture reader in the decoder
 
     def keep(self, sentences: Tensor) -> "SourceMemory":
         return SourceMemory(
             [layer[sentences] for layer in self.remembered],
             self.mask[sentences],
-            {kind: view.keep(sentences) for kind, view in self.views.items()},
+            [keep_views(views, sentences) for views in self.views],
         )
 
 
@@ -86,7 +87,8 @@ class DecoderLayer(nn.Module):
         source: Tensor,
         mask: Tensor,
         past: Tensor | None,
-        finish_context: Callable[[Tensor], Tensor],
+        finish_context: Step,
+        see_picture: Step | None,
     ) -> tuple[Tensor, Tensor]:
         """x is [B, T, width] in training, and [B beams, 1, width] after the keys in `past`."""
         y = self.around_self.enter(x)
@@ -100,12 +102,25 @@ class DecoderLayer(nn.Module):
         y = self.around_source.enter(x).reshape(len(source), -1, x.shape[-1])
         change = finish_context(self.source_attention.context(y, source, mask))
         x = self.around_source.leave(x, change.view(x.shape))
+        if see_picture:
+            x = see_picture(x.view(y.shape)).view(x.shape)
         x = self.around_feedforward.leave(x, self.feedforward(self.around_feedforward.enter(x)))
         return x, remembered
 
 
 class Transformer(Model):
-    def __init__(self, all_settings: Settings, data: DataShape) -> None:
+    def __init__(
+        self,
+        all_settings: Settings,
+        data: DataShape,
+        place: str = "decoder",
+        reader: type[Reader] | None = None,
+    ) -> None:
+        """The picture is read at one `place`, by `reader` or else by those that the settings name.
+
+        "decoder": it changes the last layer's source context. "encoder": the final states.
+        "encoder-sublayer": in one more sub-layer there. "decoder-sublayers": in one for each layer.
+        """
         super().__init__()
         settings = self.settings = section(TransformerSettings, all_settings)
         width, is_tied = settings.width, settings.tie_embeddings
@@ -122,26 +137,37 @@ class Transformer(Model):
         self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.layers))
         self.encoder_norm = nn.LayerNorm(width) if settings.prenorm else nn.Identity()
         self.decoder_norm = nn.LayerNorm(width) if settings.prenorm else nn.Identity()
-        routing = section(RoutingSettings, all_settings)
-        self.picture = PictureReader(data, width, routing) if data.features else None
+
+        reading = section(ReaderSettings, all_settings)
+        readers: Mapping[str, type[Reader]] = {
+            kind: reader or READERS[getattr(reading, f"{kind}_reader")] for kind in data.features
+        }
+        self.place, self.placement = place if readers else None, reading.placement
+
+        def residual(prenorm: bool) -> Residual:
+            return Residual(width, settings.dropout, prenorm)
+
+        self.picture: PictureReader
+        if self.place == "encoder-sublayer":
+            self.picture = PictureSublayer(
+                readers, data, all_settings, residual(prenorm=False), nn.Linear(width, width)
+            )
+        elif self.place == "decoder-sublayers":
+            self.pictures = nn.ModuleList(
+                PictureSublayer(readers, data, all_settings, residual(settings.prenorm))
+                for _ in range(settings.layers)
+            )
+        elif self.place:
+            self.picture = PictureReader(readers, data, all_settings)
 
     def forward(self, batch: Batch) -> Losses:
         previous = torch.cat([torch.full_like(batch.target[:, :1], START), batch.target[:, :-1]], 1)
         states, _ = self.decode(previous, self.encode(batch, reuse=False), state=None)
-        is_real = batch.target != PAD
-        states, target = states[is_real], batch.target[is_real]
-        rows = (
-            len(states) if states.is_cuda else -(-CPU_LOGITS_AT_ONCE // len(self.target_embeddings))
+        vocabulary, smoothing = len(self.target_embeddings), self.settings.label_smoothing
+        loss, nll, tokens = sentence_losses(
+            self.logits, states, batch.target, vocabulary, smoothing
         )
-        parts = [
-            SmoothedLoss.apply(self.logits(some), wanted, self.settings.label_smoothing)
-            for some, wanted in zip(states.split(rows), target.split(rows), strict=True)
-        ]
-        loss, nll = (
-            values.new_zeros(is_real.shape).masked_scatter(is_real, values).sum(1)
-            for values in map(torch.cat, zip(*parts, strict=True))
-        )
-        return Losses(loss, {"nll": nll}, is_real.sum(1))
+        return Losses(loss, {"nll": nll}, tokens)
 
     def start(self, batch: Batch, beams: int) -> tuple[Memory, State]:
         memory = self.encode(batch, reuse=True)
@@ -160,28 +186,30 @@ class Transformer(Model):
         for layer in self.encoder:
             x = layer(x, mask)
         x = self.encoder_norm(x)
-        views = self.picture.look(batch.features, len(x), table, reuse) if self.picture else {}
+        readers = [module for module in self.modules() if isinstance(module, PictureReader)]
+        views = [reader.look(batch.features, len(x), table, reuse) for reader in readers]
+        if self.place in ("encoder", "encoder-sublayer"):
+            x = self.picture(x, views.pop())
         return SourceMemory([a.remember(x) for a in self.source_attentions()], mask, views)
 
     def decode(
         self, tokens: Tensor, memory: SourceMemory, state: State | None
     ) -> tuple[Tensor, State]:
         x = self.embed(tokens, self.target_embeddings, state[0].shape[1] if state else 0)
-        finishes: list[Callable[[Tensor], Tensor]] = [a.output for a in self.source_attentions()]
-        if self.picture:
-            finishes[-1] = partial(self.read_picture, memory.views, finishes[-1])
+        finishes: list[Step] = [attention.output for attention in self.source_attentions()]
+        if self.place == "decoder":
+            finishes[-1] = partial(self.read_picture, memory.views[0], finishes[-1])
         new_state = []
         for i, layer in enumerate(self.decoder):
             past = state[i] if state else None
-            x, remembered = layer(x, memory.remembered[i], memory.mask, past, finishes[i])
+            has_sublayer = self.place == "decoder-sublayers"
+            see = partial(self.pictures[i], views=memory.views[i]) if has_sublayer else None
+            x, remembered = layer(x, memory.remembered[i], memory.mask, past, finishes[i], see)
             new_state.append(remembered)
         return self.decoder_norm(x), new_state
 
-    def read_picture(
-        self, views: dict[str, View], project: Callable[[Tensor], Tensor], context: Tensor
-    ) -> Tensor:
-        assert self.picture
-        if self.picture.placement == "context":
+    def read_picture(self, views: Views, project: Step, context: Tensor) -> Tensor:
+        if self.placement == "context":
             return project(self.picture(context, views))
         return self.picture(project(context), views)
 
@@ -197,8 +225,31 @@ class Transformer(Model):
         return linear(states, self.target_embeddings if table is None else table)
 
 
-_SECTIONS = (TransformerSettings, RoutingSettings)
-register(System("transformer", Transformer, _SECTIONS))
-register(System("dccn", Transformer, _SECTIONS, reads=("grid", "regions")))
-register(System("dccn-global", Transformer, _SECTIONS, reads=("grid",)))
-register(System("dccn-regional", Transformer, _SECTIONS, reads=("regions",)))
+def transformer_system(
+    name: str,
+    reads: tuple[str, ...],
+    place: str = "decoder",
+    reader: type[Reader] | None = None,
+    **settings: str,
+) -> System:
+    build = partial(Transformer, place=place, reader=reader)
+    sections = TransformerSettings, ReaderSettings
+    return System(name, build, "transformer", sections, reads, settings)
+
+
+BOTH = ("grid", "regions")
+for system in (
+    transformer_system("transformer", ()),
+    transformer_system("encoder-attention", BOTH, "encoder-sublayer", AttentionSublayerReader),
+    transformer_system("doubly-attention", BOTH, "decoder-sublayers", AttentionSublayerReader),
+    transformer_system("dccn", BOTH),
+    transformer_system("dccn-global", ("grid",)),
+    transformer_system("dccn-regional", ("regions",)),
+    transformer_system("dccn-attend-regions", BOTH, regions_reader="attention"),
+    transformer_system("dccn-attend-grid", BOTH, grid_reader="attention"),
+    transformer_system(
+        "dccn-attend-both", BOTH, grid_reader="attention", regions_reader="attention"
+    ),
+    transformer_system("dccn-unguided", BOTH, grid_reader="agreement", regions_reader="agreement"),
+):
+    register(system)

@@ -1,25 +1,31 @@
 """The pictures in a folder or a zip file."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from mmt_models.data.store import PICTURE_SUFFIX, picture_key
 from mmt_models.errors import UserError
-from mmt_models.files import describe_folder
+from mmt_models.files import check_exists
 
 PictureFile = Path | zipfile.Path
-UNREADABLE = (OSError, ValueError, SyntaxError, zipfile.BadZipFile, Image.DecompressionBombError)
+MAX_PIXELS = 120_000_000  # more than a camera gives
+UNREADABLE = (
+    *(OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError),
+    *(zipfile.BadZipFile, zlib.error, RuntimeError),  # The last is zipfile's, for a password.
+)
+MAX_ASPECT = 100  # A backbone scales the short side up to its size, and the long one with it.
 
 
 @contextmanager
 def find_pictures(source: Path) -> Iterator[dict[str, PictureFile]]:
     """Yields every picture file under `source`, by its key."""
-    if not source.exists():
-        raise UserError(f"{source} does not exist. {describe_folder(source.parent)}")
+    check_exists(source)
     if not source.is_dir() and not zipfile.is_zipfile(source):
         raise UserError(f"{source} is neither a folder nor a zip file of pictures.")
     with ExitStack() as stack:
@@ -48,5 +54,14 @@ def find_pictures(source: Path) -> Iterator[dict[str, PictureFile]]:
 def load_picture(file: PictureFile) -> Image.Image:
     """The picture as a viewer shows it: upright, in RGB, on white where it is transparent."""
     with file.open("rb") as stream, Image.open(stream) as stored:
-        upright = ImageOps.exif_transpose(stored).convert("RGBA")
+        width, height = stored.size
+        if width * height > MAX_PIXELS or max(stored.size) > MAX_ASPECT * min(stored.size):
+            raise ValueError(
+                f"it is {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all, "
+                f"with one side up to {MAX_ASPECT} times the other"
+            )
+        upright = ImageOps.exif_transpose(stored)
+    if upright.mode.startswith("I;16"):  # Pillow would clip 16-bit grey, not scale it.
+        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    upright = upright.convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")

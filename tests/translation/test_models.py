@@ -11,17 +11,17 @@ from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.data.text import END, PAD, START
 from mmt_models.models.base import SYSTEMS, DataShape
 from mmt_models.models.layers import Dropout, SmoothedLoss
-from mmt_models.recipes import RECIPES
-from mmt_models.settings import SHARED_SECTIONS, resolve
-from tests.translation.conftest import SMALL
+from mmt_models.models.readers import READERS
+from mmt_models.recipes import choose_settings
+from tests.translation.conftest import SMALL, TRANSFORMERS
 
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
-MULTIMODAL = [name for name, system in SYSTEMS.items() if system.reads]
+MULTIMODAL = [name for name in TRANSFORMERS if SYSTEMS[name].reads]
 
 
 def build(name, recipe="quick", vocabulary=20, specs=SPECS, **overrides):
     system = SYSTEMS[name]
-    settings = resolve((*SHARED_SECTIONS, *system.sections), RECIPES[recipe], overrides)
+    settings = choose_settings(system, recipe, overrides)
     features = {kind: specs[kind] for kind in system.reads}
     return system.build(settings, DataShape(vocabulary, vocabulary, features, [[5], [6, 7]]))
 
@@ -46,7 +46,7 @@ def make_batch():
 
 
 @pytest.mark.parametrize("recipe", ["quick", "tiny", "paper"])
-@pytest.mark.parametrize("name", SYSTEMS)
+@pytest.mark.parametrize("name", TRANSFORMERS)
 def test_cached_steps_give_the_teacher_forced_probabilities(name, recipe):
     model, batch = trained(name, recipe), make_batch()
     wanted = model(batch).terms["nll"]
@@ -72,8 +72,9 @@ def test_each_kind_of_feature_changes_its_own_sentence_only(name):
         assert (model(batch).objective != before).tolist() == [False, False, True]
 
 
-def test_padded_regions_never_matter():
-    model, batch = trained("dccn"), make_batch()
+@pytest.mark.parametrize("reader", READERS)
+def test_padded_regions_never_matter(reader):
+    model, batch = trained("dccn", regions_reader=reader), make_batch()
     before = model(batch).objective
     regions = batch.features["regions"]
     regions.values[~regions.mask] = float("nan")
@@ -82,8 +83,9 @@ def test_padded_regions_never_matter():
     assert torch.equal(after, before) and all(p.grad.isfinite().all() for p in model.parameters())
 
 
-def test_no_picture_is_an_empty_mask_and_leaves_no_parameter_without_a_gradient():
-    model, batch = trained("dccn"), make_batch()
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_no_picture_is_an_empty_mask_and_leaves_no_parameter_without_a_gradient(name):
+    model, batch = trained(name), make_batch()
     masked = {
         k: f._replace(mask=torch.zeros(f.values.shape[:2]).bool())
         for k, f in batch.features.items()
@@ -101,12 +103,31 @@ def test_a_fresh_dccn_is_its_transformer():
     torch.testing.assert_close(dccn(batch).objective, transformer(batch).objective)
 
 
-def test_dccn_adds_about_the_published_million_parameters():
+def parameters_at_paper(name):
+    """On Multi30K, 5,000 merges give a vocabulary of a little more than that."""
     specs = SPECS | {"grid": FeatureSpec("grid", 196, 1024)}
     with torch.device("meta"):
-        plain, dccn = (build(name, "paper-stable", specs=specs) for name in ("transformer", "dccn"))
-    added = sum(p.numel() for p in dccn.parameters()) - sum(p.numel() for p in plain.parameters())
-    assert added == pytest.approx(1.0e6, rel=0.15)
+        return sum(p.numel() for p in build(name, "paper", 5_060, specs).parameters())
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [("encoder-attention", 1.1e6), ("doubly-attention", 4.0e6), ("dccn", 1.0e6)],
+)
+def test_the_published_numbers_of_parameters(name, published):
+    plain = parameters_at_paper("transformer")
+    assert plain == pytest.approx(16.1e6, rel=0.15)
+    assert parameters_at_paper(name) - plain == pytest.approx(published, rel=0.15)
+
+
+def test_each_ablation_has_the_readers_of_its_name():
+    def readers(name):
+        return [type(reader).__name__[:-6] for reader in build(name).picture.readers.values()]
+
+    assert readers("dccn-attend-regions") == ["Routing", "Attention"]
+    assert readers("dccn-attend-grid") == ["Attention", "Routing"]
+    assert readers("dccn-attend-both") == ["Attention", "Attention"]
+    assert readers("dccn-unguided") == ["Agreement", "Agreement"]
 
 
 def test_the_loss_is_pytorchs():

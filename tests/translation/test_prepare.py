@@ -1,7 +1,10 @@
 """`mmt prepare`."""
 
+import errno
 import gzip
+import os
 import unicodedata
+from itertools import count
 
 import pytest
 
@@ -27,6 +30,9 @@ SAVED_AS = {
     "blank lines at the end": lambda text: (text + "\n \n" * len(text)).encode(),
     "no last newline": lambda text: (text if text.endswith("\n\n") else text[:-1]).encode(),
     "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
+    "joined files": lambda text: (
+        text.replace("\n", "\u200b\n\ufeff").removesuffix("\ufeff").encode()
+    ),
     "odd spaces": lambda text: text.replace(" ", "\t\u00a0\u2028").replace("\n", " \n").encode(),
 }
 
@@ -73,6 +79,7 @@ def test_text_as_people_save_it(prepare, text, tmp_path, form):
         ("train.de", FILES["de"].encode("utf-16"), ["train.de", "Save it as UTF-8"]),
         ("train.en", b"a\0\n\0b\0\n\0c\0", ["train.en", "UTF-8"]),
         ("train.en", b"\n\n\n", ["no pair of sentences"]),
+        ("train.en", b"a\n" + b"b" * 10**7, ["train.en, line 2", "10,000 characters"]),
         ("train.en.gz", b"not gzip", ["train.en.gz", "gzip"]),
         ("val.en", b"other\ntext\nhere\n", ["val.en", "valid.en", "Remove one"]),
         ("valid.de", None, ["no val.de"]),
@@ -97,6 +104,16 @@ def test_it_may_be_repeated_but_overwrites_nothing(prepare, text, tmp_path):
     assert prepare("--source", "de", "--target", "en").is_refusal("another corpus")
     assert prepare("--out", text).is_refusal("not a corpus")
     assert Corpus(tmp_path / "corpus").read("train") == WANTED
+
+
+def test_it_goes_on_after_a_failed_write(prepare, tmp_path, monkeypatch):
+    def fail_at_the_fifth(_, calls=count(1)):  # noqa: B008
+        if next(calls) == 5:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail_at_the_fifth)
+    assert prepare().is_refusal("No space left", "run the command again")
+    assert prepare().status == 0 and Corpus(tmp_path / "corpus").read("extra") == WANTED
 
 
 def test_subword_marks_are_mentioned(prepare, text):

@@ -37,27 +37,37 @@ def random_tables(sentences):
     return logits.log_softmax(-1)
 
 
-def search(tables, limits, blank_tokens=(), **settings):
-    return beam_search(
-        Trigrams(), tables, torch.tensor(limits), SearchSettings(**settings), blank_tokens
-    )
+def search_all(tables, limits, blank_tokens=(), count=1, **settings):
+    limits, settings = torch.tensor(limits), SearchSettings(**settings)
+    return beam_search(Trigrams(), tables, limits, settings, blank_tokens, count)
 
 
-def exhaustive(table, limit, penalty):
-    def score(words):
-        path = [START, START, *words, END]
-        total = sum(table[tuple(path[i : i + 3])] for i in range(len(words) + 1))
-        return total / (len(words) + 1) ** penalty
+def search(*arguments, **settings):
+    return [best.tokens for (best,) in search_all(*arguments, **settings)]
 
-    return list(max((w for n in range(1, limit) for w in product(WORDS, repeat=n)), key=score))
+
+def exhaustive(table, limit, penalty, rule):
+    """Every output with its score, the best first."""
+
+    def scored(tokens):
+        path = [START, START, *tokens]
+        total = sum(table[tuple(path[i : i + 3])].item() for i in range(len(tokens)))
+        return total / len(tokens) ** penalty, [token for token in tokens if token != END]
+
+    ended = [(*words, END) for n in range(1, limit) for words in product(WORDS, repeat=n)]
+    cut_off = product(WORDS, repeat=limit) if rule == "shrinking" else ()
+    return sorted(map(scored, [*ended, *cut_off]), reverse=True)
 
 
 @pytest.mark.parametrize("rule", ["refilling", "shrinking"])
 @pytest.mark.parametrize("penalty", [0.0, 1.0])
 def test_a_wide_beam_agrees_with_exhaustive_search(rule, penalty):
     tables, limits = random_tables(12), [2, 4, 5] * 4
-    found = search(tables, limits, beam=200, beam_rule=rule, length_penalty=penalty)
-    assert found == [exhaustive(t, limit, penalty) for t, limit in zip(tables, limits, strict=True)]
+    settings = {"beam": 400, "beam_rule": rule, "length_penalty": penalty}
+    wanted = [exhaustive(*case, penalty, rule)[:3] for case in zip(tables, limits, strict=True)]
+    assert search(tables, limits, **settings) == [best[0][1] for best in wanted]
+    for found, best in zip(search_all(tables, limits, count=3, **settings), wanted, strict=True):
+        assert [one.score for one in found] == pytest.approx([score for score, _ in best], abs=1e-5)
 
 
 def test_the_longer_output_wins_once_scores_are_divided_by_length():
@@ -83,9 +93,10 @@ def test_a_batch_gives_what_its_sentences_give_alone():
     assert search(tables, limits, beam=3) == alone
 
 
+@pytest.mark.parametrize("rule", ["refilling", "shrinking"])
 @pytest.mark.parametrize("beam", [1, 5])
-def test_a_model_that_prefers_to_say_nothing_still_says_something(beam):
+def test_a_model_that_prefers_to_say_nothing_still_says_something(beam, rule):
     logits = torch.zeros(1, VOCABULARY, VOCABULARY, VOCABULARY)
     logits[..., END], logits[..., 4], logits[..., 5] = 20, 10, 5
-    (found,) = search(logits.log_softmax(-1), [6], blank_tokens=[4], beam=beam)
+    (found,) = search(logits.log_softmax(-1), [6], blank_tokens=[4], beam=beam, beam_rule=rule)
     assert found[-1] == 5

@@ -1,49 +1,43 @@
 """`mmt train`."""
 
-import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from PIL import Image
 from safetensors.torch import load_file
 
 from mmt_models import load, train
 from mmt_models.checkpoint import Checkpoints
 from mmt_models.data.batches import Example, training_batches
+from mmt_models.files import read_lines
 from mmt_models.models.base import SYSTEMS
+from mmt_models.recipes import RECIPES
 from mmt_models.settings import TrainingSettings
 from mmt_models.trainer import Trainer, learning_rate
 from tests.programs import python
-from tests.translation.conftest import SMALL
+from tests.translation.conftest import PLAIN_STEPS, SMALL, metrics, switch_off
+
+PRINTED = {
+    key: RECIPES["transformer"]["paper"][key]
+    for key in ("softmax_over", "scale", "bias", "placement")
+}
 
 
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def command(mmt, data, run):
-    def train_with(model, *features, options=(), **settings):
-        sets = [f"--set={k}={v}" for k, v in (SMALL | {"max_steps": 4} | settings).items()]
-        stores = [f"--features={data / store}" for store in features]
-        fixed = "--corpus", data / "corpus", "--recipe", "demo", "--out", run
-        return mmt("train", *fixed, "--model", model, *stores, *sets, *options)
-
-    return train_with
-
-
-def metrics(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-@pytest.mark.parametrize("model", SYSTEMS)
-def test_the_loss_halves_within_100_steps(command, run, model):
-    outcome = command(
-        model, *SYSTEMS[model].reads, max_steps=100, validate_every=10, learning_rate=0.01
-    )
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        *((name, {}) for name in SYSTEMS),
+        ("dccn", PRINTED),
+        ("dccn-global", {"grid_reader": "mean"}),
+    ],
+)
+def test_the_loss_halves_within_100_steps(command, run, model, settings):
+    pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02, "batch_size": 128}
+    outcome = command(model, *SYSTEMS[model].reads, **pace, **settings)
     assert outcome.status == 0 and "Device: " in outcome.err and "back end" in outcome.err
     assert metrics(run)[-1]["train_nll"] < metrics(run)[0]["train_nll"] / 2
 
@@ -59,6 +53,7 @@ def test_the_loss_halves_within_100_steps(command, run, model):
             "loss_per": "sentence",
         },
         {"keep_by": "bleu", "average": 2, "joint_vocabulary": False},
+        {"precision": "fp16", "accumulate": 2, "shuffle": False, "dropout": 0.1},
     ],
 )
 def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, monkeypatch, settings):
@@ -108,7 +103,7 @@ def test_the_final_weights_are_the_mean_of_the_kept_ones(command, run, monkeypat
 def test_an_epoch_holds_each_example_once_within_the_batch_size():
     examples = [Example([0] * (i % 7), [0] * (i % 11), str(i)) for i in range(200)]
     seen = []
-    for batch in training_batches(examples, 50, "tokens", seed=1, first_step=0):
+    for batch in training_batches(examples, TrainingSettings(batch_size=50), first_step=0):
         assert len(batch) * max(max(len(e.source), len(e.target)) + 1 for e in batch) <= 50
         seen += [int(example.picture) for example in batch]
         if len(seen) >= 400:
@@ -140,6 +135,9 @@ def test_schedules(schedule, rates):
         (["transformer"], {"seed": "one"}, ["seed", "whole number"]),
         (["transformer"], {"prenorm": "perhaps"}, ["true or false"]),
         (["transformer"], {"heads": 5}, ["multiple of heads"]),
+        (["dccn-global", "grid"], {"precision": "fp16", "scale": "none"}, ["overflows fp16"]),
+        (["g+o-txt", "crops"], {"picture_size": 5}, ["picture_size", "16"]),
+        (["nmt"], {"options": ["--recipe", "tiny"]}, ["nmt has no recipe tiny", "toyama"]),
         (["transformer"], {"max_length": 1}, ["max_length"]),
         (["transformer"], {"options": ["--recipe", "slow"]}, ["slow", "quick"]),
         (["transformer"], {"options": ["--corpus", "nothing"]}, ["mmt prepare"]),
@@ -198,9 +196,86 @@ def test_a_run_folder_is_complete_in_itself(dccn_run, data, tmp_path):
     assert load(moved).translate(*sentence) == load(dccn_run).translate(*sentence)
 
 
+def test_weights_without_a_checkpoint_are_not_trained_over(command, run):
+    assert command("transformer").status == 0
+    (run / "checkpoint.safetensors").unlink()
+    assert command("transformer").is_refusal("no checkpoint", "--from")
+
+
+def test_early_stopping_keeps_the_best_and_stays_stopped(command, run, monkeypatch):
+    losses, seen = iter([3, 2, 2.5, 1, 1, 1.5, 0]), []
+
+    def validate(self):
+        seen.append(self.model.target_embeddings.detach().clone())
+        return {"val_nll": next(losses)}
+
+    monkeypatch.setattr(Trainer, "validate", validate)
+    for _ in range(2):
+        outcome = command("transformer", max_steps=50, validate_every=1, patience=2, keep_by="loss")
+        assert "Stopped early" in outcome.err and len(metrics(run)) == 6
+    assert torch.equal(load_file(run / "model.safetensors")["target_embeddings"], seen[3])
+
+
+def test_the_log_has_bleu_on_request_and_a_curve(command, run):
+    assert command("transformer", validate_every=2, validate_bleu=True).status == 0
+    assert [list(entry) for entry in metrics(run)] == 2 * [
+        ["step", "train_nll", "val_nll", "val_bleu", "tokens", "seconds"]
+    ]
+    with Image.open(run / "curve.png") as curve:
+        assert curve.size == (800, 340)
+
+
+def trained_weights(command, folder, *arguments, **settings):
+    outcome = command(*arguments, options=["--out", folder], **PLAIN_STEPS | settings)
+    assert outcome.status == 0, outcome.err
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("parts", [3, 40])
+def test_accumulation_changes_no_update(command, tmp_path, parts):
+    whole = trained_weights(command, tmp_path / "whole", "dccn-global", "grid")
+    found = trained_weights(command, tmp_path / "parts", "dccn-global", "grid", accumulate=parts)
+    torch.testing.assert_close(found, whole)
+    assert metrics(tmp_path / "parts")[0]["tokens"] == metrics(tmp_path / "whole")[0]["tokens"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("model", ["dccn", "dccn-unguided", "doubly-attention", "g+o-rnn"])
+def test_mixed_precision_follows_full_precision(command, tmp_path, model, precision):
+    losses = []
+    for name in ("fp32", precision):
+        weights = trained_weights(
+            command, tmp_path / name, model, *SYSTEMS[model].reads, precision=name
+        )
+        losses.append(metrics(tmp_path / name)[0]["train_nll"])
+    assert all(x.dtype == torch.float32 for x in weights.values())
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)
+
+
+def test_fine_tuning_starts_from_the_other_runs_weights_and_subwords(mmt, text_run, data, run):
+    def tune(*options, model="dccn-global"):
+        inputs = "--corpus", data / "corpus", "--features", data / "grid", "--recipe", "demo"
+        still = "--set=max_steps=1", "--set=learning_rate=0"
+        return mmt("train", *inputs, "--model", model, "--out", run, *still, *options)
+
+    assert tune("--from", text_run, "--set=width=16").is_refusal("shape", "sizes")
+    assert tune("--from", text_run, "--set=merges=5").is_refusal("keeps the subwords")
+    assert tune("--from", text_run, model="g").is_refusal("shares no weights")
+    assert "Newly drawn: picture.grid" in tune("--from", text_run).err
+    sentences = read_lines(data / "text/test.en")
+    assert load(run).translate(sentences, ["test-0"] * 12) == load(text_run).translate(sentences)
+    assert tune().is_refusal("first weights")
+
+
 @pytest.mark.slow
-def test_the_demo():
-    *_, text_only, dccn = python(
-        "-m", "mmt_models", "demo", TRITON_INTERPRET=None
-    ).stdout.splitlines()
-    assert float(text_only.split()[1][:-1]) < 25 and float(dccn.split()[1][:-1]) >= 85
+def test_the_demo(tmp_path):
+    out = python("-m", "mmt_models", "demo", "--out", tmp_path, TRITON_INTERPRET=None).stdout
+    text_only, dccn = map(float, re.findall(r"(?m)^  \w+ +([\d.]+)%$", out))
+    assert text_only < 25 and dccn >= 85
+    assert (tmp_path / "mmt-demo.html").read_text(encoding="utf-8").count("data:image/jpeg") == 6
+    for name in ("dccn", "switched off"):
+        run = (
+            tmp_path / "dccn" if name == "dccn" else switch_off(tmp_path / "dccn", tmp_path / name)
+        )
+        verdict = python("-m", "mmt_models", "probe", run).stdout.splitlines()[-1]
+        assert ("uses the picture" in verdict) == (name == "dccn")

@@ -1,14 +1,21 @@
-"""`mmt translate`, `test` and `evaluate`."""
+"""`mmt translate`, `score` and `test`."""
 
+import gzip
 import json
+import math
 import shutil
+from itertools import count, groupby, islice
 
 import pytest
+import torch
 
 from mmt_models import UserError, load
 from mmt_models.data.corpus import Corpus
 from mmt_models.files import read_lines, write_lines
+from mmt_models.run import Run
+from mmt_models.translate import PORTION, Line, Pipeline
 from tests.programs import python
+from tests.translation.test_prepare import SAVED_AS
 
 SENTENCE = "A man sees the ring."
 
@@ -54,7 +61,8 @@ def test_mistakes(mmt, dccn_run, data, tmp_path):
     assert translate("--input", tmp_path).is_refusal(str(tmp_path))
     assert translate(stdin="grün".encode("latin-1")).is_refusal("standard input", "UTF-8")
     assert translate(stdin=b"a\n" + b"ring " * 600).is_refusal("Line 2", "512")
-    assert translate(stdin=b"a" * 10**6).is_refusal("Line 1", "10,000")
+    assert translate(stdin=b"a" * 10**6).is_refusal("line 1", "10,000")
+    assert translate("--image", data / "pictures/test-0.png").is_refusal("did not come from")
     assert translate("--features", data / "grid").is_refusal("grid and regions")
     assert mmt("translate", data / "corpus").is_refusal("not a run", "mmt train")
     with pytest.raises(UserError, match="2 sentences and 1 pictures"):
@@ -66,13 +74,6 @@ def test_features_of_another_origin_are_refused(mmt, dccn_run, data, tmp_path):
     (grid / "store.json").write_text((grid / "store.json").read_text().replace("mmt demo", "other"))
     outcome = mmt("test", dccn_run, "--features", grid, "--features", data / "regions")
     assert outcome.is_refusal("origin", "other")
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "run.json", "source.subwords"])
-def test_a_damaged_run(mmt, text_run, tmp_path, name):
-    run = shutil.copytree(text_run, tmp_path / "run")
-    (run / name).write_bytes((run / name).read_bytes()[:100])
-    assert mmt("translate", run).is_refusal("damaged")
 
 
 def test_utf_8_under_an_ascii_locale(dccn_run):
@@ -94,27 +95,59 @@ def test_test_writes_what_evaluate_scores_alike(mmt, dccn_run, data):
     assert mmt("test", dccn_run, "--split", "dev").is_refusal("dev", "train, val, test")
 
 
-def test_evaluate_on_a_case_worked_by_hand(mmt, tmp_path):
-    for name, line in (("ref", "a b c d e"), ("hyp", "a b c d x"), ("same", "a b c d x")):
-        write_lines(tmp_path / name, [line])
-    hypotheses = "--hyp", tmp_path / "hyp", "--hyp", tmp_path / "same"
-    first, second = json.loads(
-        mmt("evaluate", "--ref", tmp_path / "ref", *hypotheses, "--json").out
+def test_n_best_starts_with_the_same_translation(mmt, dccn_run, data):
+    inputs = dccn_run, "--input", data / "text/test.en", "--image-list", data / "text/test.images"
+    rows = [line.split("\t") for line in mmt("translate", *inputs, "--n-best", 5).out.splitlines()]
+    by_line = [list(group) for _, group in groupby(rows, key=lambda row: row[0])]
+    assert [best[0][2] for best in by_line] == mmt("translate", *inputs).out.splitlines()
+    for best in by_line:
+        scores = [float(row[1]) for row in best]
+        assert len(best) == 5 and scores == sorted(scores, reverse=True)
+    assert mmt("translate", *inputs, "--n-best", 6).is_refusal("beam, 5")
+
+
+def test_score_gives_what_the_search_found(mmt, dccn_run, data, tmp_path):
+    inputs = dccn_run, "--input", data / "text/test.en", "--image-list", data / "text/test.images"
+    rows = [line.split("\t") for line in mmt("translate", *inputs, "--n-best", 1).out.splitlines()]
+    write_lines(tmp_path / "hyp", [row[2] for row in rows])
+    outcome = mmt("score", *inputs, "--hyp", tmp_path / "hyp")
+    for line, (_, per_token, text) in zip(outcome.out.splitlines(), rows, strict=True):
+        log_p, tokens, perplexity = map(float, line.split("\t"))
+        assert log_p / tokens == pytest.approx(float(per_token), abs=1e-3)
+        assert perplexity == pytest.approx(math.exp(-log_p / tokens), abs=1e-3)
+        assert tokens >= len(text.split()) + 2
+    assert "In all: log-probability" in outcome.err
+    assert mmt("score", *inputs[:3], "--hyp", tmp_path / "hyp").out != outcome.out
+    assert mmt("score", *inputs, "--hyp", data / "text/val.de").is_refusal("has 12", "has 20")
+
+
+def test_output_comes_long_before_the_input_ends(text_run):
+    pipeline, lines = Pipeline(Run.open(text_run), [], torch.device("cpu")), count()
+    endless = (Line(SENTENCE if number % 100 == 0 else "") for number in lines)
+    first, second = islice(pipeline.translate(endless, 1, False, False), 2)
+    assert first[0].text and not second and next(lines) == PORTION
+
+
+def test_the_command_streams_and_counts_lines_across_portions(mmt, text_run):
+    outcome = mmt("translate", text_run, stdin=b"\n" * (PORTION + 5) + b"ring " * 600)
+    assert outcome.out == "\n" * PORTION and f"Line {PORTION + 6} has" in outcome.err
+
+
+def test_a_run_translates_text_where_its_features_are_gone(dccn_run, tmp_path):
+    run = shutil.copytree(dccn_run, tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"feature_paths": [str(tmp_path / "gone")]}))
+    assert load(run).translate([SENTENCE]) == load(dccn_run).translate([SENTENCE])
+    with pytest.raises(UserError, match="gone is not a feature store"):
+        load(run).translate([SENTENCE], ["test-0"])
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_input_and_lists_as_people_save_them(mmt, dccn_run, data, tmp_path, form):
+    text, names = "A girl sees the café.\nA man finds the ring.\n", "test-0.jpg\nmy photos/test-1\n"
+    (tmp_path / "my list.gz").write_bytes(gzip.compress(SAVED_AS[form](names)))
+    listed = "--image-list", tmp_path / "my list.gz"
+    found = mmt("translate", dccn_run, *listed, stdin=SAVED_AS[form](text)).out
+    assert found.rstrip("\n").split("\n") == load(dccn_run).translate(
+        text.splitlines(), ["test-0", "test-1"]
     )
-    assert list(first) == ["hyp", "bleu", "chrf", "ter", "p_value"]
-    assert first["bleu"] == pytest.approx(100 * (4 / 5 * 3 / 4 * 2 / 3 * 1 / 2) ** 0.25)
-    assert (first["ter"], first["p_value"], second["p_value"]) == (20, None, 1)
-
-    write_lines(tmp_path / "same", ["a", "b"])
-    assert mmt("evaluate", "--ref", tmp_path / "ref", *hypotheses).is_refusal(
-        "ref has 1", "same has 2"
-    )
-
-
-def test_evaluate_gives_the_published_scores(mmt, shared):
-    reference = shared / "multi30k/data/task1/tok/test_2016_flickr.lc.norm.tok.fr"
-    files = [next((shared / "outputs").rglob(f"{name}*")) for name in ("ikd", "mmt", "transformer")]
-    outcome = mmt("evaluate", "--ref", reference, *(f"--hyp={file}" for file in files), "--json")
-    rows = json.loads(outcome.out)
-    assert [round(row["bleu"], 2) for row in rows] == [62.52, 62.05, 61.65]
-    assert rows[2]["p_value"] < 0.05 < rows[1]["p_value"]

@@ -1,0 +1,55 @@
+"""METEOR, from the official jar of version 1.5 and from nothing else."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmt_models.errors import UserError
+from mmt_models.files import check_exists, write_lines
+
+VERSION = "1.5"
+
+
+@dataclass(frozen=True)
+class Meteor:
+    jar: Path
+    language: str
+
+    def __post_init__(self) -> None:
+        check_exists(self.jar)
+        if not shutil.which("java"):
+            raise UserError("METEOR needs Java, and there is no `java` on the PATH. Install it.")
+
+    @property
+    def signature(self) -> str:
+        return f"METEOR|version:{VERSION}|language:{self.language}"
+
+    def score(self, output: Sequence[str], references: Sequence[str], normalised: bool) -> float:
+        """From 0 to 100."""
+        with tempfile.TemporaryDirectory() as folder:
+            files = Path(folder, "output"), Path(folder, "references")
+            for path, lines in zip(files, (output, references), strict=True):
+                write_lines(path, lines)
+            # The jar prints its numbers in Java's locale.
+            java = "java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-jar", self.jar
+            options = "-l", self.language, *(["-norm"] if normalised else [])
+            result = subprocess.run(
+                [*java, *files, *options], capture_output=True, encoding="utf-8", errors="replace"
+            )
+        version = re.search(r"^Meteor version: *(\S+)", result.stdout, re.MULTILINE)
+        score = re.search(r"^Final score:\s*(\d\S*)", result.stdout, re.MULTILINE)
+        if version and version[1] != VERSION:
+            raise UserError(
+                f"{self.jar} is METEOR {version[1]}. Give the jar of version {VERSION}."
+            )
+        if result.returncode or not version or not score:
+            cause = (result.stderr.strip() or result.stdout.strip()).partition("\n")[0]
+            raise UserError(
+                f"{self.jar} gave no METEOR score for the language {self.language}: {cause:.300}. "
+                f"Give meteor-{VERSION}.jar, with its data folder beside it."
+            )
+        return 100 * float(score[1])

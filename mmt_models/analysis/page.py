@@ -1,0 +1,63 @@
+"""`mmt show`'s page: one HTML file that needs nothing else."""
+
+import base64
+import io
+import json
+import logging
+import math
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from mmt_models.analysis.traces import Traced
+from mmt_models.data.store import FeatureSpec
+from mmt_models.files import write_lines
+from mmt_models.run import Run
+
+log = logging.getLogger(__name__)
+
+PHOTO_PIXELS = 512
+MULTI30K_CROP = 224 / 256
+
+
+def write_page(path: Path, run: Run, traces: Sequence[Traced]) -> None:
+    sentences = []
+    for sentence, photo in traces:
+        size = photo.size if photo else (1, 1)
+        for reading in sentence["readings"]:
+            if reading["boxes"] is None and (cells := cell_boxes(run.specs[reading["kind"]], size)):
+                reading["boxes"] = [cells[item] for item in reading["items"]]
+        sentences.append(sentence | {"photo": photo and _data_url(photo)})
+    # Without a "<", no text can end the script element that holds it.
+    data = json.dumps({"model": run.record.model, "sentences": sentences}).replace("<", r"\u003c")
+    template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    write_lines(path, [template.replace("/*DATA*/", data)])
+    log.info(f"Wrote {path}")
+
+
+def cell_boxes(spec: FeatureSpec, photo_size: tuple[int, int]) -> list[Any] | None:
+    """Where a square grid's cells lie in the photograph, of which the backbone saw the centre."""
+    side = math.isqrt(spec.items)
+    extra = spec.items - side**2  # A vision transformer's class token comes first, and is nowhere.
+    if spec.kind != "grid" or extra > 1:
+        return None
+    origin = spec.origin
+    crop = origin.get("crop_pct", MULTI30K_CROP if origin.get("format") == "multi30k" else None)
+    if crop is None or origin.get("crop_mode") == "squash":
+        width = height = crop or 1
+    else:
+        seen = (max if origin.get("crop_mode") == "border" else min)(photo_size) * crop
+        width, height = (seen / length for length in photo_size)
+    xs, ys = ([0.5 + span * (i / side - 0.5) for i in range(side + 1)] for span in (width, height))
+    cells = [[xs[x], ys[y], xs[x + 1], ys[y + 1]] for y in range(side) for x in range(side)]
+    return [None] * extra + [[round(edge, 4) for edge in cell] for cell in cells]
+
+
+def _data_url(photo: Image.Image) -> str:
+    small, encoded = photo.copy(), io.BytesIO()
+    small.thumbnail((PHOTO_PIXELS, PHOTO_PIXELS))
+    small.save(encoded, "JPEG", quality=88, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

@@ -1,0 +1,57 @@
+"""The sentences, pictures and translations that a command line names, a line at a time."""
+
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+from mmt_models.data.store import picture_key
+from mmt_models.errors import UserError
+from mmt_models.files import align_streams, check_exists, decode_lines, stream_lines
+from mmt_models.supply import Picture
+from mmt_models.translate import Line
+from mmt_models.vision.pictures import PictureFile, find_pictures
+
+
+def input_lines(args: Namespace, translations: Path | None = None) -> Iterator[Line]:
+    if args.images and not args.image_list:
+        raise UserError("--images needs --image-list, which names each line's picture in it.")
+    if args.image:
+        check_exists(args.image)
+    paths = args.input, args.image_list, translations
+    if args.input and all(path.is_file() for path in paths if path):
+        deque(_rows(*paths), maxlen=0)  # A fault in the last line shows before any work is done.
+    with find_pictures(args.images) if args.images else nullcontext(None) as files:
+        for source, name, target in _rows(*paths):
+            picture = args.image if name is None else _find(name, args, files)
+            yield Line(source, picture, target or "")
+
+
+def _rows(
+    source: Path | None, pictures: Path | None, translations: Path | None
+) -> Iterator[tuple[str, str | None, str | None]]:
+    name = str(source or "standard input")
+    files: dict[str, Iterable[str]] = {
+        name: stream_lines(source) if source else decode_lines(sys.stdin.buffer, name)
+    }
+    for title, path in (("the list", pictures), ("the translation", translations)):
+        if path:
+            files[f"{title} {path}"] = stream_lines(path)
+    for row in align_streams(files):
+        yield row[0], row[1] if pictures else None, row[-1] if translations else None
+
+
+def _find(name: str, args: Namespace, files: dict[str, PictureFile] | None) -> Picture:
+    """A file if there is one and no --features are given, and otherwise a name in the stores."""
+    if not name or args.features:
+        return name
+    if files is not None:
+        if picture_key(name) not in files and not args.allow_missing_pictures:
+            raise UserError(
+                f"{args.images} lacks {name}, which {args.image_list} lists. Add it, or pass "
+                "--allow-missing-pictures."
+            )
+        return files.get(picture_key(name), "")
+    return next((p for p in (args.image_list.parent / name, Path(name)) if p.is_file()), name)

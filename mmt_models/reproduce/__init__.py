@@ -1,0 +1,1 @@
+"""`mmt reproduce`: the papers' tables, beside our own figures."""
