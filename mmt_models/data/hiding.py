@@ -71,26 +71,32 @@ def parts(sentence: str) -> list[str]:
 def learn_forms(
     source: Sequence[str], target: Sequence[str], words: Collection[str]
 ) -> dict[str, list[str]]:
-    """A target word translates w if at least half of its sentences hold w, and no source word is
-    tied to it more strongly, by the log-likelihood ratio. It must occur twice."""
-    sources = [set(parts(line)) for line in source]
+    """The target words that translate each of the words.
+
+    Such a form occurs twice with its word, and in at least half of its own sentences. No source
+    word is tied to it more strongly. And it mostly stands where no commoner form accounts for the
+    word, which keeps out "kleiner", a mere companion of "junge".
+    """
+    sources, targets = ([Counter(parts(line)) for line in side] for side in (source, target))
     frequency = Counter(word for line in sources for word in line)
-    lines_with: dict[str, list[set[str]]] = defaultdict(list)
-    for line, translation in zip(sources, target, strict=True):
-        for word in set(parts(translation)):
-            lines_with[word].append(line)
+    lines_with: dict[str, list[int]] = defaultdict(list)
+    for number, line in enumerate(targets):
+        for form in line:
+            lines_with[form].append(number)
 
     forms: dict[str, list[str]] = {word: [] for word in sorted(words)}
-    for form, lines in sorted(lines_with.items()):
-        together = Counter(word for line in lines for word in line)
+    for form, lines in sorted(lines_with.items(), key=lambda item: (-len(item[1]), item[0])):
+        together = Counter(word for number in lines for word in sources[number])
         strengths = {
             word: _association(count, frequency[word], len(lines), len(sources))
             for word, count in together.items()
             if count >= max(2, len(lines) / 2)
         }
-        best = max(strengths, key=lambda word: (strengths[word], word), default=None)
+        best = max(strengths, key=lambda word: (strengths[word], word), default="")
         if best in forms and strengths[best] > 0:
-            forms[best].append(form)
+            is_open = [sources[n][best] > sum(targets[n][f] for f in forms[best]) for n in lines]
+            if sum(is_open) > together[best] / 2:
+                forms[best].append(form)
     return forms
 
 

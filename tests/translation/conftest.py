@@ -102,19 +102,6 @@ def text_run(data):
     return data / "text run"
 
 
-@pytest.fixture(scope="session")
-def seeing_run(tmp_path_factory):
-    """A DCCN that has learnt to read colours off the regions."""
-    folder = tmp_path_factory.mktemp("more generated data")
-    generate(folder, {"train": 1_500, "val": 10, "test": 60})
-    prepare_corpus(folder / "text", "en", "de", folder / "corpus")
-    settings = SMALL | {"max_steps": 300, "batch_size": 512, "learning_rate": 0.01}
-    train(
-        folder / "corpus", "dccn-regional", "demo", folder / "run", [folder / "regions"], settings
-    )
-    return folder / "run"
-
-
 @pytest.fixture
 def shared():
     folder = ROOT.parent / "shared" / "data"

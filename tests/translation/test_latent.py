@@ -9,7 +9,7 @@ from torch.distributions import Normal
 from torch.distributions import kl_divergence as pytorchs_kl
 from torch.nn.functional import pad
 
-from mmt_models import load
+from mmt_models import load, train
 from mmt_models.data.batches import Batch, collate
 from mmt_models.data.corpus import Corpus
 from mmt_models.data.store import Features, FeatureSpec
@@ -334,9 +334,9 @@ def test_the_papers_stages_run_and_their_loss_falls(mmt, command, data, tmp_path
     assert outcome.out.splitlines() == load(tmp_path / "g").translate(["a man"])
 
 
-def test_with_free_bits_the_latent_is_alive(command, data, run):
-    assert command("vnmt", max_steps=300, free_bits=1, learning_rate=0.02).status == 0
-    assert metrics(run)[-1]["active_dimensions"] == 8
+def test_with_free_bits_the_latent_is_alive(data, run):
+    train(data / "corpus", "vnmt", "demo", run, settings={"max_steps": 400, "free_bits": 1})
+    assert metrics(run)[-1]["active_dimensions"] == 16
     opened, text, cpu = Run.open(run), Corpus(data / "corpus").read("val"), torch.device("cpu")
     model, batch = (
         opened.load_model(cpu),

@@ -1,0 +1,147 @@
+"""`mmt probe`, and the hidden words of `mmt prepare --hide`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from mmt_models import train, write_features
+from mmt_models.analysis.probe import wrong_pictures
+from mmt_models.data.corpus import Corpus, prepare_corpus
+from mmt_models.data.hiding import GAP, find_words, learn_forms, mark
+from mmt_models.demo.scenes import COLOURS, generate
+from mmt_models.files import read_lines, write_lines
+from tests.translation.conftest import SMALL, switch_off
+
+
+@pytest.fixture(scope="module")
+def seeing_run(tmp_path_factory):
+    """A DCCN that has learnt a task far easier than the demo's: a picture is one colour."""
+    folder, colours = tmp_path_factory.mktemp("one colour"), [name for name, _ in COLOURS.values()]
+    for split in ("train", "val", "test"):
+        write_lines(folder / f"{split}.en", ["he sees the ring."] * 60)
+        write_lines(folder / f"{split}.de", [f"er sieht den {name} ring." for name in colours] * 10)
+        write_lines(folder / f"{split}.images", colours * 10)
+    prepare_corpus(folder, "en", "de", folder / "corpus")
+    write_features(folder / "grid", "grid", colours, 4 * np.eye(6)[:, None])
+    train(
+        folder / "corpus",
+        "dccn-global",
+        "demo",
+        folder / "run",
+        [folder / "grid"],
+        SMALL | {"max_steps": 80},
+    )
+    return folder / "run"
+
+
+def test_a_model_that_reads_colours_uses_the_picture(mmt, seeing_run):
+    outcome = mmt("probe", seeing_run, "--json")
+    (report,) = json.loads(outcome.out)
+    assert report["verdict"] == "uses" and "uses the picture" in outcome.err
+    bleu = {name: scores["bleu"] for name, scores in report["with_picture"].items()}
+    for other in ("wrong", "blank", "none"):
+        assert bleu["right"]["score"] > bleu[other]["score"] and bleu[other]["p_value"] < 0.01
+
+
+def test_one_whose_picture_path_is_switched_off_does_not(mmt, seeing_run, tmp_path):
+    out = mmt("probe", switch_off(seeing_run, tmp_path / "off")).out
+    assert "uses the picture" not in out and "no sign" in out and out.count("p=1.0000") == 6
+
+
+def test_sentences_with_a_picture_are_also_scored_apart(mmt, dccn_run, text_run, data, tmp_path):
+    corpus = shutil.copytree(data / "corpus", tmp_path / "corpus")
+    write_lines(corpus / "test.images", [f"test-{i}" if i < 5 else "" for i in range(12)])
+    out = mmt("probe", dccn_run, "--corpus", corpus).out
+    assert "all 12 sentences" in out and "the 5 sentences with a picture" in out
+    write_lines(corpus / "test.images", ["test-0"] * 12)
+    assert "Too few" in mmt("probe", dccn_run, "--corpus", corpus).out
+    assert mmt("probe", text_run).is_refusal("reads text only", "--hide")
+
+
+def test_no_sentence_keeps_its_picture():
+    pictures = ["a.jpg", "b", "a", "c.jpg.png", "b"]
+    wrong = wrong_pictures(pictures)
+    assert all(x[0] != y[0] for x, y in zip(pictures, wrong, strict=True)) and set(wrong) <= set(
+        pictures
+    )
+
+
+@pytest.fixture
+def coloured_text(tmp_path):
+    """The demo's text, but with the colours in the English too."""
+    for split, scenes in generate(tmp_path, {"train": 400, "val": 20, "test": 12}).items():
+        lines = []
+        for english, _, objects in scenes:
+            for colour, shape, _ in objects:
+                english = english.replace(f"the {shape}", f"the {colour} {shape}")
+            lines.append(english)
+        write_lines(tmp_path / f"text/{split}.en", lines)
+    return tmp_path / "text"
+
+
+def test_hidden_words_from_prepare_to_probe(
+    mmt, command, coloured_text, data, dccn_run, run, tmp_path
+):
+    def prepare(words):
+        languages = "--source", "en", "--target", "de"
+        return mmt(
+            "prepare",
+            "--data",
+            coloured_text,
+            *languages,
+            "--out",
+            tmp_path / "hidden",
+            "--hide",
+            words,
+        )
+
+    assert prepare("shapes").is_refusal("colours, people, nouns")
+    write_lines(tmp_path / "words", ["zebra"])
+    assert prepare(tmp_path / "words").is_refusal("no translation", "zebra")
+    write_lines(tmp_path / "words", map(str.title, COLOURS))
+    assert prepare(tmp_path / "words").status == 0
+    corpus = Corpus(tmp_path / "hidden")
+    assert corpus.hidden == {colour: [german] for colour, (german, _) in COLOURS.items()}
+    source = corpus.read("test").source
+    assert [line.replace(f"{GAP} ", "") for line in source] == Corpus(data / "corpus").read(
+        "test"
+    ).source
+
+    assert command("transformer", options=["--corpus", corpus.folder]).status == 0
+    (blind,), (seeing,) = (
+        json.loads(mmt("probe", r, "--corpus", corpus.folder, "--json").out)
+        for r in (run, dccn_run)
+    )
+    assert blind["verdict"] == "blind" and list(blind["all"]) == ["none"]
+    assert seeing["with_picture"]["wrong"]["hidden_relaxed"]["words"] == " ".join(source).count(GAP)
+
+
+def test_marking_worked_by_hand():
+    forms = {"red": ["rot", "rote", "roten"], "white": ["weißen"], "tan": ["beige"]}
+    reference = "ein rot-weißen ball , rote schuhe"
+    assert mark("red white red tan", reference, reference, forms) == (3, 3, 3)
+    assert mark("red white red tan", reference, "ein roten ball , beige schuhe", forms) == (3, 0, 1)
+    assert mark("", reference, reference, forms) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(("words", "theirs"), [("colours", "color"), ("people", "people")])
+def test_our_answer_keys_beside_the_published_ones(shared, words, theirs):
+    """Those of Li et al. (2022) list the reference's word for each hidden one, or "-"."""
+    train, test = (
+        [
+            read_lines(shared / f"multi30k/data/task1/tok/{split}.lc.norm.tok.{language}")
+            for language in ("en", "de")
+        ]
+        for split in ("train", "test_2016_flickr")
+    )
+    forms = learn_forms(*train, hidden := find_words(words, "en"))
+    keys = read_lines(shared / f"masking/keys/en2de/2016/restrict.{theirs}")
+    marks = [
+        mark(" ".join(w for w in source.split() if w in hidden), reference, key, forms)
+        for source, reference, key in zip(*test, keys, strict=True)
+    ]
+    published = sum(word not in ("-", "-1") for key in keys for word in key.split())
+    asked, agreed = sum(one.asked for one in marks), sum(one.strict for one in marks)
+    assert agreed > 0.95 * asked and agreed > 0.9 * published, (asked, agreed, published)

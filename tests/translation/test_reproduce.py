@@ -1,0 +1,92 @@
+"""`mmt reproduce`."""
+
+import json
+import shutil
+
+import pytest
+
+from mmt_models.reproduce.published import TABLES
+from mmt_models.trainer import Trainer
+from tests.translation.conftest import SMALL, SMALL_RECURRENT
+
+
+@pytest.fixture
+def reproduce(mmt, data, tmp_path):
+    def run(table, *options, steps=2):
+        is_latent = table.startswith("toyama")
+        kinds, sizes = (["crops"], SMALL_RECURRENT) if is_latent else (["grid", "regions"], SMALL)
+        sets = [f"--set={k}={v}" for k, v in (sizes | {"max_steps": steps, "beam": 2}).items()]
+        inputs = "--corpus", data / "corpus", *(f"--features={data / kind}" for kind in kinds)
+        return mmt(
+            "reproduce", "--table", table, *inputs, "--out", tmp_path / "out", *sets, *options
+        )
+
+    return run
+
+
+def test_it_first_says_the_cost_and_the_departures(reproduce, tmp_path):
+    out = reproduce("lin-1", "--dry-run", "--set=batch_size=64", steps=1_000).out
+    for part in (
+        "12 runs of the recipe paper",
+        "12,000 more updates",
+        "layers 1 (not 4)",
+        "400 training pairs",
+        "16 x 192",
+    ):
+        assert part in out
+    assert not (tmp_path / "out").exists()
+    assert reproduce("lin-9").is_refusal("lin-1, lin-2")
+    assert reproduce("lin-sweep", "--set=iterations=2").is_refusal("varies iterations")
+    assert reproduce("toyama-1", "--recipe=tiny").is_refusal("no recipe tiny")
+
+
+def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
+    reproduce, data, tmp_path, monkeypatch
+):
+    corpus = shutil.copytree(data / "corpus", tmp_path / "corpus")
+    for path in corpus.glob("test.*"):
+        path.rename(path.with_stem("test_2016_flickr"))
+    (corpus / "corpus.json").write_text(
+        (corpus / "corpus.json").read_text().replace('"test"', '"test_2016_flickr"')
+    )
+    options, train, trained = ("--recipe=demo", "--corpus", corpus), Trainer.train, []
+
+    def stop_at_the_fifth(self):
+        trained.append(self.run.record.model)
+        if len(trained) == 5:
+            raise KeyboardInterrupt
+        train(self)
+
+    monkeypatch.setattr(Trainer, "train", stop_at_the_fifth)
+    assert reproduce("toyama-1", *options).status == 130
+    outcome = reproduce("toyama-1", *options, "--json")
+    assert "at most 8 more updates" in outcome.err
+    rows = {(row["split"], row["hyp"]): row for row in json.loads(outcome.out)}
+    assert (
+        rows["test_2016_flickr", "g"]["published_bleu"] == 36.5
+        and rows["val", "g"]["published_bleu"] == 34.5
+    )
+    assert rows["val", "nmt+2"]["published_bleu"] is None and list(
+        rows["val", "g"]["p_values"]
+    ) == ["nmt", "nmt+2"]
+    starts = {
+        path.parts[-3]: json.loads(path.read_text())["started_from"]
+        for path in tmp_path.glob("out/*/*/run.json")
+    }
+    assert (
+        starts["nmt"] is None
+        and starts["vnmt"] == starts["nmt+1"] != starts["g"] == starts["g+o-txt"]
+    )
+    assert reproduce("toyama-1", *options, steps=3).is_refusal("max_steps (2, not 3)")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", TABLES)
+def test_every_table_end_to_end(reproduce, tmp_path, table):
+    seeds = 2 if table == "lin-1" else 1
+    outcome = reproduce(table, "--recipe=demo", f"--seeds={seeds}", "--format=markdown", steps=20)
+    assert outcome.status == 0 and "Departures from the paper" in outcome.err
+    assert all(f"| {entry.label} " in outcome.out for entry in TABLES[table].entries)
+    assert len(list(tmp_path.glob("out/*/seed-*/translations"))) == seeds * len(
+        TABLES[table].entries
+    )

@@ -1,0 +1,120 @@
+"""`mmt show`."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from mmt_models import load
+from mmt_models.analysis.page import cell_boxes
+from mmt_models.data.store import FeatureSpec
+from mmt_models.files import write_lines
+from tests.programs import run
+
+MARKUP = "</script><img src=x onerror=alert(1)><!--"
+
+
+def data_of(page):
+    text = page.read_text(encoding="utf-8")
+    assert (
+        not re.search(r"https?:|\bsrc=|\bhref=", text.replace("src=x", "")) and "<!--" not in text
+    )
+    return json.loads(re.search(r'id="data">(.*?)</script>', text)[1])["sentences"]
+
+
+@pytest.fixture
+def page(mmt, dccn_run, data, tmp_path):
+    """Two sentences with a picture, and markup in a sentence, a picture's name and a class's."""
+    copy, regions = (shutil.copytree(x, tmp_path / x.name) for x in (dccn_run, data / "regions"))
+    for path in (copy / "run.json", regions / "store.json"):
+        path.write_text(
+            re.sub(
+                r'"(\w+) (ring|dot|bar|post|frame|wedge|stripe|circle)"',
+                r'"\1 <b>\2"',
+                path.read_text(),
+            )
+        )
+    write_lines(tmp_path / "list", ["test-0", "", f"{MARKUP}/test-1"])
+    inputs = "--features", data / "grid", "--features", regions, "--image-list", tmp_path / "list"
+    stdin = f"A man sees the ring.\nNo picture.\nA man's {MARKUP}\n".encode()
+    outcome = mmt(
+        "show",
+        copy,
+        *inputs,
+        "--images",
+        data / "pictures",
+        "--out",
+        tmp_path / "page.html",
+        stdin=stdin,
+    )
+    assert outcome.status == 0, outcome.err
+    return tmp_path / "page.html"
+
+
+def test_the_page_holds_each_words_routing(page):
+    first, second = data_of(page)
+    assert second["picture"] == f"{MARKUP}/test-1" and second["source"].startswith(
+        "a man 's < / script >"
+    )
+    assert first["photo"].startswith("data:image/jpeg;base64,")
+    assert len(first["gate"]) == len(first["words"]) and all(0 < a < 1 for a in first["gate"])
+    for reading in first["readings"]:
+        weight, c, rho = (np.array(reading["maps"][key]) for key in ("weight", "c", "rho"))
+        items = len(reading["boxes"])
+        assert c.shape == (3, len(first["words"]), items) and np.allclose(c.sum(-1), 1, atol=1e-3)
+        assert np.allclose(weight, c + rho / items**0.5, atol=1e-4) and np.ptp(rho, axis=1).any()
+    assert first["readings"][0]["boxes"][6] == [0.5, 0.25, 0.75, 0.5]
+
+
+def test_sentences_from_the_corpus(mmt, dccn_run, text_run, data, tmp_path):
+    out = "--out", tmp_path / "page.html"
+    assert (
+        "without their photograph" in mmt("show", dccn_run, "--split=test", "--count=2", *out).err
+    )
+    first, _ = data_of(tmp_path / "page.html")
+    wanted = load(dccn_run).translate([first["source"]], ["test-0"], tokenized=True)
+    assert [" ".join(first["words"])] == wanted
+    assert mmt("show", dccn_run, *out, stdin=b"a man\n").is_refusal("--image-list")
+    assert mmt("show", text_run, "--split=test", *out).is_refusal("no context-guided routing")
+
+
+def test_cells_lie_where_the_backbone_looked():
+    centre = FeatureSpec("grid", 5, 1, origin={"crop_pct": 0.5, "crop_mode": "center"})
+    token, top_left, *_, bottom_right = cell_boxes(centre, (200, 100))
+    assert (token, top_left, bottom_right) == (
+        None,
+        [0.375, 0.25, 0.5, 0.5],
+        [0.5, 0.5, 0.625, 0.75],
+    )
+    assert cell_boxes(FeatureSpec("grid", 7, 1), (9, 9)) is None
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_in_a_browser(page, tmp_path):
+    """A script of ours points at a word, changes the quantity, and reports what it sees."""
+    with page.open("a", encoding="utf-8") as file:
+        file.write("""<script>
+const section = document.querySelector("section"), views = [section.innerHTML];
+section.querySelectorAll("button")[3].dispatchEvent(new Event("mouseenter"));
+views.push(section.querySelector(".panels").innerHTML);
+quantity.value = "rho", quantity.dispatchEvent(new Event("change"));
+views.push(section.querySelector(".panels").innerHTML);
+const count = selector => document.querySelectorAll(selector).length;
+document.title = JSON.stringify([
+  new Set(views).size, section.querySelector("[aria-pressed=true]").textContent, count("figure"),
+  count("img"), count("meter"), count("b, [onerror]"),
+  section.nextSibling.firstChild.textContent.length,
+  document.querySelector(".item span").textContent.includes("<b>"),
+]);
+</script>""")
+    # Containers allow no sandbox, and the page is ours. It needs no network, so it gets none.
+    browser = "chromium", "--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND"
+    dom = run(
+        *browser, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()
+    ).stdout
+    first, second = data_of(page)
+    report = json.loads(re.search(r"<title>(.*?)</title>", dom)[1])
+    assert report == [3, first["words"][3], 12, 12, 2, 0, len(second["picture"]), True]
