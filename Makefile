@@ -43,7 +43,7 @@ kernels: .venv/with-tools
 # After gpu-build, each part can run alone.
 OUT ?= gpu-results
 WORKERS ?= 8
-ALL_SHAPES := --shapes=grid,regions,beam,one,vqa,large,video
+ALL_SHAPES := --shapes=grid,regions,beam,one,vqa,large,video,capsnet,text
 PYTEST := $(PYTHON) -m pytest -q
 gpu-%: SHELL := bash
 gpu-%: .SHELLFLAGS := -o pipefail -c

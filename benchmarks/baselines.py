@@ -1,4 +1,4 @@
-"""Routing in plain PyTorch, for J = 1 and the default options."""
+"""Routing in plain PyTorch, with the default options, and J = 1 where a context guides it."""
 
 from collections.abc import Callable
 
@@ -88,3 +88,27 @@ def broadcast(context: Tensor, U: Tensor, *weights: Tensor) -> Tensor:
 def attention(context: Tensor, U: Tensor, *_: Tensor) -> Tensor:
     """Not routing: one head of attention at the same shape, without projections, for scale."""
     return scaled_dot_product_attention(context[:, None], U[:, None], U[:, None]).transpose(1, 2)
+
+
+def squash(s: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(s.float(), dim=-1, keepdim=True)
+    return (s * (length / (1 + length.square()))).to(s.dtype)
+
+
+def agreement_by_products(votes: Tensor) -> Tensor:
+    """Routing by agreement as batched products, after one transposition. No first softmax."""
+    votes = votes.transpose(1, 2).contiguous()  # [B, J, I, D]
+    v, b = squash(votes.sum(2, keepdim=True) / votes.shape[1]), 0
+    for _ in range(ITERATIONS - 1):
+        b = b + (v @ votes.mT).float()
+        v = squash(b.softmax(1).to(votes.dtype) @ votes)
+    return v[:, :, 0]
+
+
+def agreement_by_sums(votes: Tensor) -> Tensor:
+    """The same as broadcast products and sums, which a compiler can fuse."""
+    v, b = squash(votes.sum(1, keepdim=True) / votes.shape[2]), 0
+    for _ in range(ITERATIONS - 1):
+        b = b + (votes * v).sum(-1, keepdim=True, dtype=torch.float32)
+        v = squash((b.softmax(2).to(votes.dtype) * votes).sum(1, keepdim=True))
+    return v[:, 0]

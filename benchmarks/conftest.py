@@ -7,7 +7,7 @@ import capsroute
 from benchmarks.contest import FOR_SCALE, Contest
 from benchmarks.measure import measure_hardware
 from benchmarks.report import Row, describe_machine, format_table, write_results
-from benchmarks.shapes import PREPARED, SHAPES
+from benchmarks.shapes import DEFAULT_SHAPES, PREPARED, SHAPES
 from capsroute.backends import FUSED
 
 ROWS = pytest.StashKey[list[Row]]()
@@ -15,7 +15,9 @@ ROWS = pytest.StashKey[list[Row]]()
 
 def pytest_addoption(parser):
     group = parser.getgroup("capsroute")
-    group.addoption("--shapes", help=f"some of {','.join(SHAPES)} (default: grid)")
+    group.addoption(
+        "--shapes", help=f"some of {','.join(SHAPES)} (default: {','.join(DEFAULT_SHAPES)})"
+    )
     group.addoption(
         "--full", action="store_true", help="every shape, with the broadcast form and attention"
     )
@@ -32,7 +34,13 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.option
-    names = option.shapes.split(",") if option.shapes else list(SHAPES) if option.full else ["grid"]
+    names = (
+        option.shapes.split(",")
+        if option.shapes
+        else list(SHAPES)
+        if option.full
+        else DEFAULT_SHAPES
+    )
     if unknown := [name for name in names if name not in SHAPES]:
         raise pytest.UsageError(f"There is no shape {unknown[0]}. The shapes: {', '.join(SHAPES)}")
     cases = [(name, mode) for name in names for mode in SHAPES[name].modes]
@@ -53,6 +61,10 @@ def contest(request):
 
 @pytest.fixture(autouse=True)
 def skip_what_cannot_run(contest, contender):
+    if contest[1].by_agreement:
+        if contender in FOR_SCALE or (contender in FUSED and not FUSED[contender].agreement):
+            pytest.skip(f"{contender} has no routing by agreement")
+        return
     B, T, N, D, _ = contest[1].shape
     if contender in FOR_SCALE and contest[1].mode == PREPARED:
         pytest.skip(f"{contender} has no prepared form")
@@ -72,7 +84,7 @@ def pytest_terminal_summary(terminalreporter, config):
         return
     device = torch.device(config.option.device)
     machine = describe_machine(device, measure_hardware(device))
-    terminalreporter.section("context-guided routing")
+    terminalreporter.section("routing")
     terminalreporter.line("; ".join(f"{key}: {value}" for key, value in machine.items()) + "\n")
     for line in format_table(rows):
         terminalreporter.line(line)

@@ -9,7 +9,7 @@ from torch import Tensor
 import capsroute
 from benchmarks import baselines
 from benchmarks.measure import DTYPES, Timed, fastest, peak_bytes
-from benchmarks.shapes import PREPARED, WITH_BACKWARD, Shape
+from benchmarks.shapes import PREPARED, WITH_BACKWARD, Shape, Votes
 
 Results = Callable[[], Sequence[Tensor]]  # The output, then any gradients.
 FOR_SCALE = {"broadcast": baselines.broadcast, "attention": baselines.attention}
@@ -19,19 +19,25 @@ TOLERANCES = {torch.float32: (2e-5, 2e-4), torch.bfloat16: (3e-2, 1e-1)}
 
 
 class Contest:
-    def __init__(self, shape: Shape, mode: str, device: torch.device, eager: bool = False) -> None:
+    def __init__(
+        self, shape: Shape | Votes, mode: str, device: torch.device, eager: bool = False
+    ) -> None:
         """`eager` leaves out torch.compile and CUDA graphs, on both sides."""
         self.eager = eager
         self.shape, self.mode, self.device = shape, mode, device
         self.dtype = DTYPES[device.type]
         self.inputs = shape.inputs(device, self.dtype)
-        self.d_out = torch.randn(shape.B, shape.T, 1, shape.D).to(device, self.dtype)
+        self.d_out = torch.randn(shape.out_shape).to(device, self.dtype)
+        self.by_agreement = isinstance(shape, Votes)
+        self.operator = (
+            capsroute.dynamic_routing if self.by_agreement else capsroute.context_routing
+        )
 
     def contender(self, name: str) -> Results:
         if name in FOR_SCALE:
             return self._results_of(FOR_SCALE[name], self.inputs)
         if self.mode != PREPARED:
-            return self._results_of(partial(capsroute.context_routing, backend=name), self.inputs)
+            return self._results_of(partial(self.operator, backend=name), self.inputs)
         context, capsules, *weights = self.inputs
         D = self.shape.D
         module = capsroute.ContextRouting(D, D, backend=name, device=self.device, dtype=self.dtype)
@@ -70,9 +76,15 @@ class Contest:
 
     def _baselines(self, style: str, wrap: Callable = lambda f: f) -> dict[str, Results]:
         if self.mode != PREPARED:
+            forms = {"folded": baselines.factored(True), "in turn": baselines.factored(False)}
+            if self.by_agreement:
+                forms = {
+                    "products": baselines.agreement_by_products,
+                    "sums": baselines.agreement_by_sums,
+                }
             return {
-                f"{style}, {name}": self._results_of(wrap(baselines.factored(folded)), self.inputs)
-                for name, folded in (("folded", True), ("in turn", False))
+                f"{style}, {name}": self._results_of(wrap(form), self.inputs)
+                for name, form in forms.items()
             }
         context, U, W, W_m, W_v, *biases = self.inputs
         prepared = baselines.prepare(U, W, W_v, folded=True)
@@ -87,7 +99,7 @@ class Contest:
 
     @cached_property
     def _right_answer(self) -> Sequence[Tensor]:
-        reference = partial(capsroute.context_routing, backend="reference")
+        reference = partial(self.operator, backend="reference")
         return self._results_of(reference, [x.double() for x in self.inputs])()
 
     def _results_of(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> Results:

@@ -13,7 +13,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.shapes import WITH_BACKWARD, Shape
+from benchmarks.shapes import WITH_BACKWARD, Shape, Votes
 
 Call = Callable[[], object]
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
@@ -88,12 +88,11 @@ class Hardware:
     launch_seconds: float
     element_bytes: int
 
-    def limit(self, shape: Shape, mode: str) -> float:
+    def limit(self, shape: Shape | Votes, mode: str) -> float:
         """The longest of arithmetic, the least possible traffic, and one launch, in seconds."""
-        B, T, N, D, _ = shape
         passes = 3 if mode == WITH_BACKWARD else 1
-        arithmetic = 16 * B * T * D * (D + N) / self.operations_per_second
-        traffic = B * (2 * T + N) * D * self.element_bytes / self.bytes_per_second
+        arithmetic = shape.operations / self.operations_per_second
+        traffic = shape.elements_moved * self.element_bytes / self.bytes_per_second
         return max(passes * arithmetic, passes * traffic, self.launch_seconds)
 
 

@@ -20,9 +20,9 @@ from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.data.text import END
 from mmt_models.models.base import SYSTEMS, DataShape, Model
-from mmt_models.recipes import RECIPES
+from mmt_models.recipes import choose_settings
 from mmt_models.search import beam_search
-from mmt_models.settings import SHARED_SECTIONS, SearchSettings, TrainingSettings, resolve
+from mmt_models.settings import SearchSettings, TrainingSettings
 from mmt_models.trainer import make_optimizer
 
 SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
@@ -34,7 +34,7 @@ SPECS = {
 
 def build(name: str, backend: str, device: torch.device) -> Model:
     system = SYSTEMS[name]
-    settings = resolve((*SHARED_SECTIONS, *system.sections), RECIPES["quick"], {"backend": backend})
+    settings = choose_settings(system, "quick", {"backend": backend})
     class_subwords = [[END + 1 + number] for number in range(CLASSES)]
     data = DataShape(VOCABULARY, VOCABULARY, {k: SPECS[k] for k in system.reads}, class_subwords)
     model = system.build(settings, data)

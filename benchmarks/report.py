@@ -22,7 +22,7 @@ class Row:
     shape: str
     mode: str
     contender: str
-    tokens: int
+    rows: int  # tokens, or in routing by agreement samples
     seconds: float  # the median
     interquartile_seconds: float
     baseline: str
@@ -33,11 +33,11 @@ class Row:
 
 
 def format_table(rows: list[Row]) -> list[str]:
-    table = [["shape", "mode", "", "ms", "tokens/s", "vs baseline", "of limit", "peak MB"]]
+    table = [["shape", "mode", "", "ms", "rows/s", "vs baseline", "of limit", "peak MB"]]
 
     def line(row: Row, name: str, seconds: float, ratio: float, peak: int) -> list[str]:
         share = "" if name == "attention" else f"{row.limit_seconds / seconds:.0%}"
-        numbers = f"{seconds * 1e3:.3f}", f"{row.tokens / seconds:,.0f}", f"{ratio:.2f}x"
+        numbers = f"{seconds * 1e3:.3f}", f"{row.rows / seconds:,.0f}", f"{ratio:.2f}x"
         return [row.shape, row.mode, name, *numbers, share, f"{peak / 1e6:.1f}"]
 
     for previous, row in zip([None, *rows], rows, strict=False):

@@ -1,4 +1,4 @@
-"""The shapes that are measured, with J = 1 and three iterations."""
+"""The shapes that are measured, with three iterations."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,29 @@ TRAINING, DECODING = (FORWARD, WITH_BACKWARD), (FORWARD, PREPARED)
 
 
 class Shape(NamedTuple):
+    """Of context-guided routing, with J = 1."""
+
     B: int
     T: int
     N: int
     D: int
     modes: tuple[str, ...]
+
+    @property
+    def rows(self) -> int:
+        return self.B * self.T
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.B, self.T, 1, self.D
+
+    @property
+    def operations(self) -> int:
+        return 16 * self.rows * self.D * (self.D + self.N)
+
+    @property
+    def elements_moved(self) -> int:
+        return self.B * (2 * self.T + self.N) * self.D
 
     def inputs(self, device: torch.device, dtype: torch.dtype, J: int = 1) -> list[Tensor]:
         """The operator's seven tensors. W_v is not zero, so the picture matters."""
@@ -26,7 +44,40 @@ class Shape(NamedTuple):
         return [x.to(device, dtype) for x in tensors]
 
 
-SHAPES = {
+class Votes(NamedTuple):
+    """Of routing by agreement."""
+
+    B: int
+    inputs_each: int
+    J: int
+    D: int
+    modes: tuple[str, ...] = TRAINING
+
+    @property
+    def rows(self) -> int:
+        return self.B
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.B, self.J, self.D
+
+    @property
+    def operations(self) -> int:
+        """Three weighted sums and two agreements."""
+        return 10 * self.B * self.inputs_each * self.J * self.D
+
+    @property
+    def elements_moved(self) -> int:
+        return self.B * (self.inputs_each + 1) * self.J * self.D
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        """Votes of a size at which s is about 1 long, where squash is neither flat nor linear."""
+        torch.manual_seed(0)
+        votes = torch.randn(self[:4]) * self.J / (self.inputs_each * self.D) ** 0.5
+        return [votes.to(device, dtype)]
+
+
+SHAPES: dict[str, Shape | Votes] = {
     "grid": Shape(232, 16, 196, 256, TRAINING),  # the paper's batch, over a ResNet grid
     "regions": Shape(232, 16, 10, 256, TRAINING),  # the same batch, over detected regions
     "beam": Shape(64, 5, 196, 256, DECODING),  # one decoding step
@@ -34,4 +85,7 @@ SHAPES = {
     "vqa": Shape(256, 1, 36, 512, TRAINING),  # one question vector for each picture
     "large": Shape(64, 128, 576, 512, TRAINING),  # ViT tokens and long text
     "video": Shape(8, 1, 6_272, 256, TRAINING),  # one question over 32 frames
+    "capsnet": Votes(128, 1_152, 10, 16),  # CapsNet's last layer on MNIST
+    "text": Votes(64, 200, 32, 32),  # a text classifier's
 }
+DEFAULT_SHAPES = ["grid", "capsnet", "text"]

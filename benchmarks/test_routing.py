@@ -31,7 +31,7 @@ def test_routing(benchmark, contest, contender, rows):
                 name,
                 contest.mode,
                 contender,
-                contest.shape.B * contest.shape.T,
+                contest.shape.rows,
                 benchmark.stats["median"] / timed.calls,
                 benchmark.stats["iqr"] / timed.calls,
                 baseline_name,

@@ -154,7 +154,7 @@ _FOR_ONE_SYSTEM: dict[tuple[str, str], dict[str, Any]] = {
     ("toyama-code", "vnmt"): {"kl_epsilon": 1e-6},
 }
 _FROM_ANOTHER_RUN: dict[tuple[str, str], dict[str, Any]] = {
-    ("quick", "recurrent"): {"max_steps": 1_000, "learning_rate": 0.001},
+    ("quick", "recurrent"): {"max_steps": 1_000, "batch_size": 512, "learning_rate": 0.0005},
 }
 
 
