@@ -125,6 +125,11 @@ class Run:
         log.info(f"Device: {device}. Routing back end: {routing_backend(model)}.")
         return model
 
+    @property
+    def is_finished(self) -> bool:
+        path = self.folder / WEIGHTS
+        return path.exists() and "unfinished_at_step" not in load_tensors(path)[1]
+
     def load_weights(self) -> dict[str, Tensor]:
         if not (self.folder / WEIGHTS).exists():
             raise UserError(

@@ -100,24 +100,21 @@ def translate(args: Namespace) -> None:
     from mmt_models.translate import PORTION
 
     portion = 1 if not args.input and sys.stdin.isatty() else PORTION
-    found = _pipeline(args).translate(
-        input_lines(args), args.n_best or 1, args.tokenized, args.allow_missing_pictures, portion
-    )
-    for number, candidates in enumerate(found, 1):
-        if args.n_best:
-            for text, score in candidates or [Candidate("", 0)]:
-                print(f"{number}\t{score:.4f}\t{text}", flush=True)
-        else:
-            print(candidates[0].text if candidates else "", flush=True)
+    options = args.n_best or 1, args.tokenized, args.allow_missing_pictures, portion
+    with input_lines(args) as lines:
+        for number, found in enumerate(_pipeline(args).translate(lines, *options), 1):
+            for text, score in found or [Candidate("", 0)]:
+                print(f"{number}\t{score:.4f}\t{text}" if args.n_best else text, flush=True)
 
 
 def score(args: Namespace) -> None:
     from mmt_models.cli.lines import input_lines
 
-    lines, total, count = input_lines(args, args.hyp), 0.0, 0
-    for log_p, tokens in _pipeline(args).score(lines, args.tokenized, args.allow_missing_pictures):
-        print(f"{log_p:.4f}\t{tokens}\t{math.exp(-log_p / tokens):.4f}")
-        total, count = total + log_p, count + tokens
+    total, count, options = 0.0, 0, (args.tokenized, args.allow_missing_pictures)
+    with input_lines(args, args.hyp) as lines:
+        for log_p, tokens in _pipeline(args).score(lines, *options):
+            print(f"{log_p:.4f}\t{tokens}\t{math.exp(-log_p / tokens):.4f}")
+            total, count = total + log_p, count + tokens
     summary = f"log-probability {total:.4f}, {count:,} tokens"
     print(f"In all: {summary}, perplexity {math.exp(-total / max(count, 1)):.4f}", file=sys.stderr)
 
@@ -174,9 +171,10 @@ def show(args: Namespace) -> None:
         exam = _exam(args, [args.split])
         run, traces = exam.run, trace_split(exam, args.split, args.images, args.count)
     else:
-        pipeline, lines = _pipeline(args), input_lines(args)
+        pipeline, allow_missing = _pipeline(args), args.allow_missing_pictures
+        with input_lines(args) as lines:
+            traces = trace_lines(pipeline, lines, args.images, args.count, allow_missing)
         run = pipeline.run
-        traces = trace_lines(pipeline, lines, args.images, args.count, args.allow_missing_pictures)
     write_page(args.out, run, traces)
 
 

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from mmt_models.data.store import picture_key
@@ -15,7 +15,9 @@ from mmt_models.translate import Line
 from mmt_models.vision.pictures import PictureFile, find_pictures
 
 
-def input_lines(args: Namespace, translations: Path | None = None) -> Iterator[Line]:
+@contextmanager
+def input_lines(args: Namespace, translations: Path | None = None) -> Iterator[Iterator[Line]]:
+    """A zip file of pictures stays open for as long as this context."""
     if args.images and not args.image_list:
         raise UserError("--images needs --image-list, which names each line's picture in it.")
     if args.image:
@@ -24,9 +26,10 @@ def input_lines(args: Namespace, translations: Path | None = None) -> Iterator[L
     if args.input and all(path.is_file() for path in paths if path):
         deque(_rows(*paths), maxlen=0)  # A fault in the last line shows before any work is done.
     with find_pictures(args.images) if args.images else nullcontext(None) as files:
-        for source, name, target in _rows(*paths):
-            picture = args.image if name is None else _find(name, args, files)
-            yield Line(source, picture, target or "")
+        yield (
+            Line(source, args.image if name is None else _find(name, args, files), target or "")
+            for source, name, target in _rows(*paths)
+        )
 
 
 def _rows(

@@ -22,7 +22,7 @@ from mmt_models.models.base import find_system
 from mmt_models.processes import Team
 from mmt_models.recipes import choose_settings, stage_settings
 from mmt_models.reproduce.published import TABLES, TRAINING_PAIRS, Entry
-from mmt_models.run import RUN, Run, find_device
+from mmt_models.run import Run, find_device
 from mmt_models.settings import Settings
 from mmt_models.splits import Exam, as_scored, translation_path
 from mmt_models.training import Plan, train
@@ -154,13 +154,14 @@ class Study:
     def is_translated(self, entry: Entry, seed: int) -> bool:
         folder, language = self.folder_of(entry.label, seed), self.corpus.target_language
         paths = (translation_path(folder, split, language) for split in self.splits)
-        return RUN.is_at(folder) and all(path.exists() for path in paths)
+        return all(path.exists() for path in paths) and Run.open(folder).is_finished
 
     def run(self) -> None:
         for seed in self.seeds:
             for entry in self.table.entries:
                 log.info(f"\n{entry.label}, seed {seed}")
                 folder, stores = self.folder_of(entry.label, seed), self.features_of(entry)
+                was_translated = self.is_translated(entry, seed)
                 # Even for a finished run, this checks that it was made with these settings.
                 train(
                     self.corpus.folder,
@@ -173,7 +174,7 @@ class Study:
                     device=self.device,
                     start_from=self.folder_of(entry.parent, seed) if entry.parent else None,
                 )
-                if not self.is_translated(entry, seed):
+                if not was_translated:
                     exam = Exam(folder, self.splits, None, (), self.allow_missing, self.device)
                     for split in self.splits:
                         exam.translate(split)

@@ -242,9 +242,8 @@ def test_translate_takes_picture_files(mmt, extract, data, tmp_path, detector):
     assert scores(["pictures/new.png", "", "test-1"]) == pytest.approx(stored, abs=1e-3)
     for store in stores:
         shutil.rmtree(store)
-    assert scores(["new.jpg", "", "test-1"], "--images", pictures) == pytest.approx(
-        stored, abs=1e-3
-    )
+    archive = shutil.make_archive(pictures, "zip", pictures)
+    assert scores(["new.jpg", "", "test-1"], "--images", archive) == pytest.approx(stored, abs=1e-3)
     assert load(run).translate(["a man"], [pictures / "new.png"])[0]
     assert scores(["lost", "", ""], "--images", pictures).is_refusal("lacks lost")
     assert scores(["hyp", "", ""]).is_refusal("cannot be read", "hyp")

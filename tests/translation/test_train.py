@@ -19,7 +19,7 @@ from mmt_models.recipes import RECIPES
 from mmt_models.settings import TrainingSettings
 from mmt_models.trainer import Trainer, learning_rate
 from tests.programs import python
-from tests.translation.conftest import PLAIN_STEPS, SMALL, metrics, switch_off
+from tests.translation.conftest import PLAIN_STEPS, SMALL, TRANSFORMERS, metrics, switch_off
 
 PRINTED = {
     key: RECIPES["transformer"]["paper"][key]
@@ -35,11 +35,14 @@ PRINTED = {
         ("dccn-global", {"grid_reader": "mean"}),
     ],
 )
-def test_the_loss_halves_within_100_steps(command, run, model, settings):
+def test_the_loss_halves_within_100_steps(mmt, command, data, run, model, settings):
     pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02, "batch_size": 128}
     outcome = command(model, *SYSTEMS[model].reads, **pace, **settings)
     assert outcome.status == 0 and "Device: " in outcome.err and "back end" in outcome.err
     assert metrics(run)[-1]["train_nll"] < metrics(run)[0]["train_nll"] / 2
+    score = "score", run, "--input", data / "text/val.en", "--hyp", data / "text/val.de"
+    without, seeing = mmt(*score), mmt(*score, "--image-list", data / "text/val.images")
+    assert (without.out != seeing.out) == (model in TRANSFORMERS[1:]) and seeing.out
 
 
 @pytest.mark.parametrize(

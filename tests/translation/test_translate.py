@@ -48,6 +48,11 @@ def test_pictures_are_never_ignored_without_a_word(mmt, dccn_run, text_run, data
     assert "features are not used" in mmt("translate", text_run, "--features", data / "grid").err
 
 
+def test_subword_marks_in_the_input_are_mentioned(mmt, text_run):
+    outcome = mmt("translate", text_run, stdin=b"a man\na wo@@ man\n")
+    assert "holds @@ on line 2" in outcome.err and outcome.out.count("\n") == 2
+
+
 def test_mistakes(mmt, dccn_run, data, tmp_path):
     def translate(*options, stdin=b"one\ntwo\n"):
         return mmt("translate", dccn_run, *options, stdin=stdin)
