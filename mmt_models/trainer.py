@@ -209,7 +209,8 @@ class Trainer:
         cause = "Train again in another folder, with a lower learning_rate."
         for store in self.stores.values():
             for picture in pictures:
-                if not store.lookup([picture]).values.isfinite().all():
+                _, values, mask, _ = store.lookup([picture])
+                if not (values if mask is None else values[mask]).isfinite().all():
                     cause = f"The features of {picture} in {store.folder} are not finite."
         return UserError(
             f"Training stopped at step {step}: {what} is not finite. {cause} "
