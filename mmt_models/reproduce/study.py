@@ -62,9 +62,14 @@ class Study:
         used = {path for entry in self.table.entries for path in self.features_of(entry)}
         if unused := [path for path in features if path not in used]:
             raise UserError(f"No system of {table} reads {unused[0]}. Leave it out.")
-        self.splits = [split for split in self.table.splits if split in self.corpus.sizes]
-        if not set(self.splits) - {VALIDATION} and self.table.splits != (VALIDATION,):
-            self.splits += self.corpus.test_splits or [VALIDATION][len(self.splits) :]
+        self.splits = self.choose_splits()
+
+    def choose_splits(self) -> list[str]:
+        """The table's own. A corpus with none of its test sets is scored on those that it has."""
+        found = [split for split in self.table.splits if split in self.corpus.sizes]
+        if self.table.splits != (VALIDATION,) and set(found) <= {VALIDATION}:
+            found += self.corpus.test_splits
+        return found or [VALIDATION]
 
     def features_of(self, entry: Entry) -> list[Path]:
         system = find_system(entry.model)
@@ -96,9 +101,10 @@ class Study:
 
     def cost(self, entry: Entry) -> tuple[int, float]:
         """The updates and seconds that the row's unfinished runs may take. It also checks them."""
-        system, overrides = find_system(entry.model), {**self.overrides, **entry.settings}
+        system = find_system(entry.model)
         stage = stage_settings(system, self.recipe) if entry.parent else {}
-        steps = choose_settings(system, self.recipe, {**stage, **overrides})["max_steps"]
+        overrides = {**stage, **self.overrides, **entry.settings}
+        steps = choose_settings(system, self.recipe, overrides)["max_steps"]
         updates = steps * sum(not self.is_translated(entry, seed) for seed in self.seeds)
         if not updates:
             return 0, 0

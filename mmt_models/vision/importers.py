@@ -1,10 +1,11 @@
 """`mmt import`: the feature files of other toolkits, as a store that reads them in place."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,19 +72,7 @@ def import_features(source: Source, format_name: str, image_list: Path, out: Pat
     vocabulary = len(class_names) if source.vocabulary else None
     links = {"values": Link.to(source.file, out, axes, items=source.items, vocabulary=vocabulary)}
     if source.mask:
-        if source.mask_means is None:
-            raise UserError(
-                f"Does a 1 in {source.mask} mark an item that is there, or padding? Say which "
-                "with --mask-means present or --mask-means padding."
-            )
-        present = source.mask_means == "present"
-        links["mask"] = Link.to(source.mask, out, "nt", items=source.items, present=present)
-        wanted = [
-            shape[axes.index("n")],
-            int(np.prod([shape[axes.index(a)] for a in "hwt" if a in axes])),
-        ]
-        if links["mask"].shape != wanted:
-            raise UserError(f"{source.mask} has the shape {links['mask'].shape}, not {wanted}.")
+        links["mask"] = _mask_link(source, source.mask, dict(zip(axes, shape, strict=True)), out)
 
     arrays = {part: LinkedArray(link, out) for part, link in links.items()}
     names = _row_names(image_list, source.file, len(arrays["values"]))
@@ -142,6 +131,19 @@ def _checked_axes(source: Source, shape: tuple[int, ...]) -> str:
     return axes
 
 
+def _mask_link(source: Source, mask: Path, sizes: dict[str, int], out: Path) -> Link:
+    if source.mask_means is None:
+        raise UserError(
+            f"Does a 1 in {mask} mark an item that is there, or padding? Say which with "
+            "--mask-means present or --mask-means padding."
+        )
+    link = Link.to(mask, out, "nt", items=source.items, present=source.mask_means == "present")
+    wanted = [sizes["n"], math.prod(sizes.get(axis, 1) for axis in "hwt")]
+    if link.shape != wanted:
+        raise UserError(f"{mask} has the shape {link.shape}, not {wanted}.")
+    return link
+
+
 def _class_names(source: Source, axes: str) -> list[str]:
     if "p" in axes and bool(source.vocabulary) == bool(source.class_names):
         raise UserError(
@@ -182,8 +184,7 @@ def _check_sample(source: Source, arrays: dict[str, LinkedArray]) -> None:
         raise UserError(f"{source.mask} holds other values than 0 and 1, so it is not a mask.")
     if "p" not in values.link.axes:
         return
-    everything: Any = slice(None)
-    pairs = np.concatenate([values.raw(r)[mask[r] if mask else everything] for r in rows])
+    pairs = np.concatenate([values.raw(r)[mask[r]] if mask else values.raw(r) for r in rows])
     ids, size = pairs[..., 0], values.link.vocabulary
     if size is None:
         if (ids != ids[:1]).any():
