@@ -31,7 +31,7 @@ class Tiling {
       tiles = min(B, round_up(ceil_div(B, max<Index>(min(tokens / T, fitting), 1)), threads));
     }
     workers = int(min<Index>(threads, tiles));
-    shares = max<Index>(workers, min<Index>(tiles / 6, 4 * workers));
+    shares = max<Index>(workers, min<Index>(tiles / 6, 6 * workers));
     most_pictures = ceil_div(B, tiles);
     most_rows = most_pictures * ceil_div(T, parts_) * sizes.J;
   }
@@ -45,12 +45,7 @@ class Tiling {
     return {picture, 1, picture * T + first, (part + 1) * T / parts_ - first};
   }
 
-  // The shares get smaller, so that the last leaves the other workers little to wait for.
-  Index first_tile(Index share) const {
-    if (shares == workers) return share * tiles / shares;
-    const Index left = shares - share;
-    return tiles - left - (tiles - shares) * left * (left - 1) / (shares * (shares - 1));
-  }
+  Index first_tile(Index share) const { return share * tiles / shares; }
   bool splits_pictures() const { return parts_ > 1; }
   bool starts_picture(const Tile& tile) const { return tile.first_token % T == 0; }
 
