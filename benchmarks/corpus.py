@@ -2,7 +2,7 @@
 
 The larger corpus is the training text ten times over, with a word of its own on every line, so that
 the vocabulary grows too. "load" is all that `mmt train` does before its first update. Each step has
-a process of its own, and its memory is the growth of the peak after the imports. Linux only.
+a process of its own, which loads the same imports. Linux only.
 """
 
 import argparse
@@ -22,15 +22,15 @@ from mmt_models.training import Plan
 
 
 def measure(step: str, folder: Path) -> dict[str, float]:
-    peak, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    imports, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     if step == "prepare":
         prepare_corpus(folder, "en", "de", folder / "corpus")
     else:
         corpus, system = Corpus(folder / "corpus"), SYSTEMS["transformer"]
         plan = Plan(corpus, system, "quick", folder / "run", [], {}, False)
         next(training_batches(plan.examples, TrainingSettings(), 0))
-    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak
-    return {"seconds": time.perf_counter() - start, "megabytes": growth / 1e3}
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"seconds": seconds, "peak_megabytes": peak / 1e3, "imports_megabytes": imports / 1e3}
 
 
 def main() -> None:

@@ -25,10 +25,15 @@ class AgreementSample : Votes {
  public:
   AgreementSample(const Votes& votes, Arena& arena) : Votes(votes) {
     const Index padded = round_up(I, kPadding);
-    present = arena.take<Index>(padded);
+    present = arena.take<Index>(padded), terms = arena.take<Term>(2 * iterations);
     a = arena.rows(iterations * J, D), d_s = arena.rows(iterations * J, D), d_v = arena.rows(J, D);
     c = arena.rows(iterations * J, padded), d_b = arena.rows(iterations * J, padded);
     initial = arena.rows(J, padded), d_c = arena.rows(J, padded);
+  }
+
+  void expect(Index b) {
+    if (b >= B || mask || output_stride != D || input_stride != J * D) return;
+    upcoming = votes + b * sample_stride, to_fetch = I * J * D;
   }
 
   void forward(Index b, float* out) {
@@ -69,12 +74,13 @@ class AgreementSample : Votes {
   }
 
  private:
-  static constexpr Index kBlock = 16;  // inputs whose votes are visited together, for all outputs
+  static constexpr Index kAhead = 8;  // inputs whose votes are being fetched
+  template <Index value> struct Width { constexpr operator Index() const { return value; } };
 
   Index last() const { return iterations - 1; }
   Index first_with_gradient() const { return detach ? last() : 0; }
   bool passes_to_votes(Index r) const { return r > 0 && !detach; }  // whether its b does
-  const float* vote(Index i, Index j) const { return sample + present[i] * input_stride + j * output_stride; }
+  const float* votes_of(Index i) const { return sample + present[i] * input_stride; }
 
   // Lists the inputs that are present. Masked ones are never read.
   void read(Index b) {
@@ -102,65 +108,92 @@ class AgreementSample : Votes {
     softmax(J, padded_n, softmax_over_outputs, r > 0 ? coupling : initial, coupling);
   }
 
+  // Calls body(i, the votes of inputs i to i + 3, D). Common widths are constants, so loops unroll.
+  // Meanwhile it fetches a quarter of an upcoming sample, so that memory works while the core does.
+  template <class Body> void for_fours(Body body) const {
+    const auto run = [&](auto width) {
+      for (Index i = 0; i < padded_n; i += 4) {
+        const float* const four[4] = {votes_of(i), votes_of(i + 1), votes_of(i + 2), votes_of(i + 3)};
+        body(i, four, width);
+        for (const Index end = min(fetched + J * width, to_fetch); fetched < end; fetched += kPadding)
+          __builtin_prefetch(upcoming + fetched, 0, 2);
+      }
+    };
+    if (D == 16) run(Width<16>{});
+    else if (D == 32) run(Width<32>{});
+    else run(D);
+  }
+
   // scores(j)[i] = vote_ij . probes(j)
-  void score(Rows probes, Rows scores) const {
-    for (Index i = 0; i < padded_n; i += 4) {
-      const float* const four[4] = {vote(i, 0), vote(i + 1, 0), vote(i + 2, 0), vote(i + 3, 0)};
+  void score(const Rows probes, const Rows scores) const {
+    for_fours([=, J = J, stride = output_stride, ahead = kAhead * input_stride](Index i, auto& four, auto width) {
       for (Index j = 0; j < J; j++) {
         Vec sums[4] = {};
-        for (Index d = 0; d < D; d += kLanes) {
+        for (Index d = 0; d < width; d += kLanes) {
           const Vec probe = load_once(probes(j) + d);
-          CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] += probe * load(four[k] + j * output_stride + d);
+          CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
+            if (d % kPadding == 0) __builtin_prefetch(four[k] + j * stride + d + ahead);
+            sums[k] += probe * load(four[k] + j * stride + d);
+          }
         }
         *reinterpret_cast<Quad*>(scores(j) + i) = sum_lanes(sums);
       }
-    }
+    });
   }
 
   // sums(j) += sum over i of weights(j)[i] vote_ij
-  void add_weighted_votes(Rows weights, Rows sums) const {
-    constexpr int kVectors = kPadding / kLanes;
-    for (Index first = 0; first < n; first += kBlock) {
-      const Index end = min(first + kBlock, n);
+  void add_weighted_votes(const Rows weights, const Rows sums) const {
+    for (Index j = 0; j < J; j++) fill(weights(j) + n, padded_n - n, 0);
+    for_fours([=, J = J, stride = output_stride, ahead = kAhead * input_stride](Index i, auto& four, auto width) {
       for (Index j = 0; j < J; j++) {
-        for (Index d = 0; d < D; d += kPadding) {
-          Vec total[kVectors] = {};
-          for (Index i = first; i < end; i++) {
-            const float* x = vote(i, j) + d;
-            __builtin_prefetch(x + kBlock * input_stride);
-            CAPSROUTE_UNROLL for (int k = 0; k < kVectors; k++) total[k] += weights(j)[i] * load(x + k * kLanes);
+        Vec w[4];
+        CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) w[k] = splat(weights(j)[i + k]);
+        for (Index d = 0; d < width; d += kLanes) {
+          Vec total{};
+          CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
+            if (d % kPadding == 0) __builtin_prefetch(four[k] + j * stride + d + ahead);
+            total += w[k] * load(four[k] + j * stride + d);
           }
-          CAPSROUTE_UNROLL for (int k = 0; k < kVectors; k++)
-            store(sums(j) + d + k * kLanes, load(sums(j) + d + k * kLanes) + total[k]);
+          store(sums(j) + d, load(sums(j) + d) + total);
         }
       }
-    }
+    });
   }
 
   // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j
   void write_vote_gradient(Index b, float* d_votes) const {
     for (Index i = 0; i < I && mask; i++)
       if (!mask[b * I + i]) fill(d_votes + i * J * D, J * D, 0);
-    for (Index i = 0; i < n; i += 4) {
+    Index count = 0;
+    for (Index r = first_with_gradient(); r < iterations; r++) {
+      terms[count++] = {c(r * J), d_s(r * J)};
+      if (passes_to_votes(r)) terms[count++] = {d_b(r * J), a(r * J)};
+    }
+    constexpr int kVectors = kPadding / kLanes;
+    for_fours([=, *this](Index i, auto&, auto width) {
+      float* rows[4];  // Past the last input, they lead to scratch memory.
+      for (int k = 0; k < 4; k++) rows[k] = i + k < n ? d_votes + present[i + k] * J * width : d_v.first;
       for (Index j = 0; j < J; j++) {
-        for (Index d = 0; d < D; d += kLanes) {
-          Vec sums[4] = {};
-          const auto add_term = [&](const float* weights, const float* vector) {
-            const Vec x = load_once(vector + d);
-            CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] += weights[i + k] * x;
-          };
-          for (Index r = first_with_gradient(); r < iterations; r++) {
-            add_term(c(r * J + j), d_s(r * J + j));
-            if (passes_to_votes(r)) add_term(d_b(r * J + j), a(r * J + j));
+        for (Index d = 0; d < width; d += kPadding) {
+          Vec sums[4][kVectors] = {};
+          for (Index t = 0; t < count; t++) {
+            const float *weights = terms[t].weights + j * c.stride + i, *x = terms[t].vectors + j * a.stride + d;
+            CAPSROUTE_UNROLL for (int k = 0; k < 4; k++)
+              CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++) sums[k][v] += weights[k] * load(x + v * kLanes);
           }
           CAPSROUTE_UNROLL for (int k = 0; k < 4; k++)
-            if (i + k < n) store(d_votes + (present[i + k] * J + j) * D + d, sums[k]);
+            CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++)
+              store(rows[k] + j * width + d + v * kLanes, sums[k][v]);
         }
       }
-    }
+    });
   }
 
-  const float* sample = nullptr;
+  struct Term { const float *weights, *vectors; };
+  Term* terms;
+  const float *sample = nullptr, *upcoming = nullptr;
+  Index to_fetch = 0;
+  mutable Index fetched = 0;
   Index *present, n = 0, padded_n = 0;
   Rows s{}, a, d_s, c, d_b;  // J rows for each iteration
   Rows initial, d_c, d_v;    // J rows
@@ -179,7 +212,9 @@ inline Index agreement_workspace(const Votes& votes, int threads) {
 inline void agree(const Votes& votes, int threads, float* out, char* workspace) {
   in_parallel(votes.B, threads, [&](Index b, int worker) {
     Arena arena(workspace + worker * sample_bytes(votes));
-    AgreementSample(votes, arena).forward(b, out + b * votes.J * votes.D);
+    AgreementSample sample(votes, arena);
+    sample.expect(b + threads);
+    sample.forward(b, out + b * votes.J * votes.D);
   });
 }
 
@@ -188,8 +223,10 @@ inline void undo_agreement(const Votes& votes, int threads, const float* d_out, 
   const Index pairs = votes.I * votes.J;
   in_parallel(votes.B, threads, [&](Index b, int worker) {
     Arena arena(workspace + worker * sample_bytes(votes));
-    AgreementSample(votes, arena).backward(b, d_out + b * votes.J * votes.D, d_votes + b * pairs * votes.D,
-                                           d_logits ? d_logits + b * pairs : nullptr);
+    AgreementSample sample(votes, arena);
+    sample.expect(b + threads);
+    sample.backward(b, d_out + b * votes.J * votes.D, d_votes + b * pairs * votes.D,
+                    d_logits ? d_logits + b * pairs : nullptr);
   });
 }
 
