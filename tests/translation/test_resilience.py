@@ -19,11 +19,12 @@ from mmt_models.files import read_lines, write_lines
 from tests.programs import ROOT, python
 from tests.translation.conftest import PLAIN_STEPS, SMALL, metrics
 
-NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 24, "validate_every": 2, "average": 2}
+NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_every": 2, "average": 2}
 # It forks once for each line in, so that a new trainer need not import PyTorch again.
 SERVER = """
-import os, sys, matplotlib.figure, torch._dynamo, mmt_models.training
+import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.training
 from mmt_models.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 for _ in sys.stdin:
     if not (child := os.fork()):
         print(os.getpid(), flush=True)
