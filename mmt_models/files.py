@@ -13,7 +13,7 @@ from typing import IO
 
 from mmt_models.errors import UserError
 
-MAX_CHARACTERS = 10_000  # in a line; the longest of Multi30K has 254
+MAX_CHARACTERS = 10_000  # in a line; the longest of Multi30K has 255
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u00ad"))  # BOM, zero-width space, soft hyphen
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from capsroute import ContextRouting, DynamicRouting
 from mmt_models.data.batches import Example, Stores
+from mmt_models.data.corpus import Corpus
 from mmt_models.data.store import FeatureSpec, FeatureStore
 from mmt_models.data.text import Subwords, tokenize
 from mmt_models.errors import UserError
@@ -89,9 +90,11 @@ class Run:
     def system(self) -> System:
         return find_system(self.record.model)
 
-    @property
-    def languages(self) -> str:
-        return f"{self.record.source_language}-{self.record.target_language}"
+    def check_languages(self, corpus: Corpus, remedy: str = "") -> None:
+        ours = f"{self.record.source_language}-{self.record.target_language}"
+        if corpus.languages != ours:
+            cause = f"{corpus.folder} is {corpus.languages}, but {self.folder} translates {ours}."
+            raise UserError(f"{cause} {remedy}".rstrip())
 
     @property
     def translates_with_pictures(self) -> bool:

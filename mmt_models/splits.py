@@ -8,7 +8,6 @@ from mmt_models.data.batches import check_coverage
 from mmt_models.data.corpus import REFERENCES, VALIDATION, Corpus
 from mmt_models.data.text import detokenize
 from mmt_models.decoding import Engine
-from mmt_models.errors import UserError
 from mmt_models.files import write_lines
 from mmt_models.run import Run, find_device
 
@@ -29,10 +28,7 @@ class Exam:
     ) -> None:
         run = self.run = Run.open(folder)
         corpus = self.corpus = Corpus(corpus_path or Path(run.record.corpus_path))
-        if corpus.languages != run.languages:
-            raise UserError(
-                f"{corpus.folder} is {corpus.languages}, but {folder} translates {run.languages}."
-            )
+        run.check_languages(corpus)
         stores = run.open_stores(features)
         self.texts = {
             name: corpus.read(name) for name in splits or corpus.test_splits or [VALIDATION]
@@ -61,5 +57,5 @@ def as_scored(
 ) -> tuple[list[str], list[str]]:
     """Tokenised output and its references, in the form that the run's recipe scores."""
     if run.record.settings["scoring"] == "tokenized":
-        return output, corpus.read(split).target
+        return output, corpus.column(split, corpus.target_language)
     return detokenize(output, corpus.target_language), corpus.column(split, REFERENCES)

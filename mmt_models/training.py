@@ -145,11 +145,8 @@ def _check_parent(parent: Run | None, system: System, corpus: Corpus) -> None:
             f"{parent.folder} is a run of {parent.record.model}, which shares no weights with "
             f"{system.name}. Start from a {system.family} model."
         )
-    elif parent.languages != corpus.languages:
-        raise UserError(
-            f"{corpus.folder} is {corpus.languages}, but {parent.folder} translates "
-            f"{parent.languages}. Start from a run of the same languages."
-        )
+    else:
+        parent.check_languages(corpus, "Start from a run of the same languages.")
 
 
 def _learn_subwords(text: Split, values: Settings) -> tuple[Subwords, Subwords]:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from mmt_models import load, train
 from mmt_models.checkpoint import Checkpoints
 from mmt_models.data.batches import Example, training_batches
+from mmt_models.data.corpus import prepare_corpus
 from mmt_models.files import read_lines
 from mmt_models.models.base import SYSTEMS
 from mmt_models.recipes import RECIPES
@@ -197,6 +198,14 @@ def test_a_run_folder_is_complete_in_itself(dccn_run, data, tmp_path):
     (moved / "checkpoint.safetensors").unlink()
     sentence = ["a man sees the ring."], ["test-0"]
     assert load(moved).translate(*sentence) == load(dccn_run).translate(*sentence)
+
+
+def test_a_corpus_of_other_languages_than_the_runs(mmt, command, text_run, data, tmp_path):
+    corpus = prepare_corpus(data / "text", "de", "en", tmp_path / "reversed").folder
+    words = "is de-en", "translates en-de"
+    assert mmt("test", text_run, "--corpus", corpus).is_refusal(*words)
+    options = "--corpus", corpus, "--from", text_run
+    assert command("transformer", options=options).is_refusal(*words, "same languages")
 
 
 def test_weights_without_a_checkpoint_are_not_trained_over(command, run):
