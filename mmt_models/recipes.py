@@ -154,6 +154,13 @@ _FOR_ONE_SYSTEM: dict[tuple[str, str], dict[str, Any]] = {
     ("toyama-code", "vnmt"): {"kl_epsilon": 1e-6},
 }
 _FROM_ANOTHER_RUN: dict[tuple[str, str], dict[str, Any]] = {
+    ("quick", "transformer"): {
+        "max_steps": 1_000,
+        "batch_size": 1_024,
+        "learning_rate": 0.002,
+        "inherited_rate": 0.1,
+        "warmup_steps": 50,
+    },
     ("quick", "recurrent"): {"max_steps": 1_000, "batch_size": 512, "learning_rate": 0.0005},
 }
 

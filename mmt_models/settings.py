@@ -44,6 +44,7 @@ class TrainingSettings:
     loss_per: str = choice("token", "sentence")
     optimizer: str = choice("adamw", "adadelta")
     learning_rate: float = number(0.001, least=0)
+    inherited_rate: float = number(1.0, least=0)  # its share, for weights from another run
     schedule: str = choice("inverse-sqrt", "linear", "constant")
     warmup_steps: int = number(400, least=0)
     beta2: float = number(0.98, least=0, below=1)

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -43,11 +43,19 @@ def learning_rate(step: int, settings: TrainingSettings) -> float:
     return settings.learning_rate * share
 
 
-def make_optimizer(model: Model, settings: TrainingSettings) -> torch.optim.Optimizer:
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p.dim() > 1]},
-        {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
-    ]
+def make_optimizer(
+    model: Model, settings: TrainingSettings, inherited: Collection[str] = ()
+) -> torch.optim.Optimizer:
+    """Each group's `share` is its part of the learning rate."""
+    by_share: dict[float, list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        share = settings.inherited_rate if name in inherited else 1
+        by_share.setdefault(share, []).append(parameter)
+    groups: list[dict[str, Any]] = []
+    for share, some in by_share.items():
+        matrices, vectors = [p for p in some if p.dim() > 1], [p for p in some if p.dim() <= 1]
+        groups.append({"params": matrices, "share": share})
+        groups.append({"params": vectors, "share": share, "weight_decay": 0.0})
     if settings.optimizer == "adadelta":
         return torch.optim.Adadelta(groups, rho=0.95, weight_decay=settings.weight_decay)
     betas = 0.9, settings.beta2
@@ -84,12 +92,14 @@ class Trainer:
         examples: Sequence[Example],
         validation: Split,
         team: Team,
+        inherited: Collection[str] = (),
     ) -> None:
+        """`inherited` names the parameters that come from another run."""
         self.run, self.model, self.stores, self.team = run, model, stores, team
         self.examples, self.validation = examples, validation
         self.settings = section(TrainingSettings, run.record.settings)
         self.device = next(model.parameters()).device
-        self.optimizer = make_optimizer(model, self.settings)
+        self.optimizer = make_optimizer(model, self.settings, inherited)
         self.scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "fp16")
         self.checkpoints = Checkpoints(run.folder, model, self.optimizer, self.settings)
         self.shared = DistributedDataParallel(model) if team.size > 1 else None
@@ -161,7 +171,7 @@ class Trainer:
             if not is_overflow:
                 raise self.divergence(step, "the gradient", [e.picture for e in examples])
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(step, settings)
+            group["lr"] = learning_rate(step, settings) * group["share"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
 

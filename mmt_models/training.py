@@ -124,14 +124,17 @@ class Plan:
         model = self.run.new_model(team.device)
         count = sum(parameter.numel() for parameter in model.parameters())
         log.info(f"{self.run.record.model}: {count:,} parameters")
+        inherited = set()
         if self.first_weights:
-            drawn = dict.fromkeys(
-                name.rpartition(".")[0] or name for name in model.inherit(self.first_weights)
-            )
+            new = model.inherit(self.first_weights)
+            inherited = model.state_dict().keys() - new
+            drawn = dict.fromkeys(name.rpartition(".")[0] or name for name in new)
             log.info(f"Newly drawn: {first_few(drawn, 12) or 'nothing'}.")
             if left := sorted(self.first_weights.keys() - model.state_dict().keys()):
                 log.warning(f"This model has no place for the other run's {first_few(left)}.")
-        return Trainer(self.run, model, self.stores, self.examples, self.validation, team)
+        return Trainer(
+            self.run, model, self.stores, self.examples, self.validation, team, inherited
+        )
 
 
 def _check_parent(parent: Run | None, system: System, corpus: Corpus) -> None:

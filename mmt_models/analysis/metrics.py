@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sacrebleu.metrics import BLEU, CHRF, TER
 
 
@@ -46,9 +47,9 @@ class Metric:
         )
 
 
-def ratio(totals: Sequence[float], counts: Sequence[float], factor: float = 1) -> Measured:
-    """A score that is one sum over sentences divided by another."""
-    statistics = np.stack([totals, counts], axis=-1).astype(float)[None]
+def ratio(totals: ArrayLike, counts: ArrayLike, factor: float = 1) -> Measured:
+    """One sum over sentences divided by another. Both are [sentences] or [runs, sentences]."""
+    statistics = np.stack(np.atleast_2d(totals, counts), axis=-1).astype(float)
     return Measured(statistics, lambda sums: factor * sums[0] / max(sums[1], 1))
 
 

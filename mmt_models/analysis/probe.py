@@ -10,7 +10,7 @@ from mmt_models.analysis.metrics import Measured, Metric, ratio
 from mmt_models.analysis.significance import SEED, approximate_randomisation, interval, marks
 from mmt_models.analysis.tables import Table
 from mmt_models.data.batches import has_picture
-from mmt_models.data.corpus import HIDDEN, Split
+from mmt_models.data.corpus import HIDDEN, Corpus, Split
 from mmt_models.data.hiding import mark
 from mmt_models.data.store import Features, FeatureStore, picture_key
 from mmt_models.decoding import Engine
@@ -105,18 +105,28 @@ def _attempt(engine: Engine, text: Split, lines: Sequence[int], pictures: list[s
 
 
 def _measure(exam: Exam, split: str, attempts: Attempts) -> dict[str, Measured]:
-    references, forms = exam.texts[split].target, exam.corpus.hidden
+    references = exam.texts[split].target
     output, log_p, tokens = zip(*attempts.values(), strict=True)
     measured = {
         "bleu": Metric("BLEU", references).measure([output]),
         "log_probability": ratio(log_p, tokens),
     }
-    if forms:
-        lines = zip(exam.corpus.column(split, HIDDEN), references, output, strict=True)
-        asked, strict, relaxed = zip(*(mark(*line, forms) for line in lines), strict=True)
-        measured["hidden_relaxed"] = ratio(relaxed, asked, 100)
-        measured["hidden_strict"] = ratio(strict, asked, 100)
-    return measured
+    return measured | (measure_hidden(exam.corpus, split, [output]) if exam.corpus.hidden else {})
+
+
+def measure_hidden(
+    corpus: Corpus, split: str, runs: Sequence[Sequence[str]]
+) -> dict[str, Measured]:
+    """The percentage of the hidden words that each run's output names."""
+    keys = corpus.column(split, HIDDEN), corpus.column(split, corpus.target_language)
+    answers = [
+        [mark(*line, corpus.hidden) for line in zip(*keys, output, strict=True)] for output in runs
+    ]
+    asked, strict, relaxed = np.moveaxis(np.array(answers), -1, 0)
+    return {
+        "hidden_relaxed": ratio(relaxed, asked, 100),
+        "hidden_strict": ratio(strict, asked, 100),
+    }
 
 
 def _figures(

@@ -18,6 +18,12 @@ def interval(system: Measured) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def interval_of_difference(baseline: Measured, system: Measured) -> tuple[float, float]:
+    """Likewise of the system's lead, with both scored on the same samples."""
+    low, high = np.percentile(_resampled(system) - _resampled(baseline), [2.5, 97.5])
+    return float(low), float(high)
+
+
 def paired_bootstrap(baseline: Measured, system: Measured) -> float:
     """Koehn's (2004) test, in sacrebleu's form."""
     differences = abs(_resampled(system) - _resampled(baseline))

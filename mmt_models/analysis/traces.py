@@ -86,7 +86,8 @@ def trace(engine: Engine, source: str, picture: str) -> dict[str, Any]:
     run, (output,) = engine.run, engine.translate([source], [picture])
     (example,) = run.encode([source], [output], [picture])
     batch = collate([example], engine.stores, engine.device)
-    (picture_reader,) = (m for m in engine.model.modules() if isinstance(m, PictureReader))
+    # Of several layers that read, this is the last.
+    picture_reader = next(m for m in engine.model.modules() if isinstance(m, PictureReader))
     seen: dict[nn.Module, tuple[Any, Tensor]] = {}
     with ExitStack() as hooks:
         for module in picture_reader.children():
@@ -95,7 +96,14 @@ def trace(engine: Engine, source: str, picture: str) -> dict[str, Any]:
             )
         engine.model(batch)
 
-    pieces = [run.target_subwords.piece(token) for token in example.target]
+    # A reader in the encoder gates the source's words, not the translation's.
+    is_in_encoder = run.record.settings["placement"] == "encoder"
+    subwords, tokens, words, other = (
+        (run.source_subwords, example.source, source, output)
+        if is_in_encoder
+        else (run.target_subwords, example.target, output, source)
+    )
+    pieces = [subwords.piece(token) for token in tokens]
     word_of = torch.tensor([piece.startswith(WORD_START) for piece in pieces]).cumsum(0) - 1
     shares = nn.functional.one_hot(word_of).T.double()
     shares /= shares.sum(1, keepdim=True)
@@ -126,8 +134,8 @@ def trace(engine: Engine, source: str, picture: str) -> dict[str, Any]:
             )
     gate = picture_reader.gate
     return {
-        "source": html.unescape(source),  # Moses' escapes are HTML's.
-        "words": [html.unescape(word) for word in output.split()],
+        "source": html.unescape(other),  # Moses' escapes are HTML's.
+        "words": [html.unescape(word) for word in words.split()],
         "readings": readings,
         "gate": gate and [a for (a,) in by_word(seen[gate][1][0].sigmoid().mean(-1, keepdim=True))],
     }

@@ -179,19 +179,19 @@ def show(args: Namespace) -> None:
 
 
 def reproduce(args: Namespace) -> None:
+    from mmt_models.reproduce import colours, published
     from mmt_models.reproduce.study import Study
 
-    study = Study(
-        args.table,
-        args.corpus,
-        args.out,
-        args.features,
-        args.recipe,
-        args.seeds,
-        dict(args.set),
-        args.allow_missing_pictures,
-        args.device,
-        args.meteor,
+    if args.table not in (tables := [*published.TABLES, *colours.TABLES]):
+        raise UserError(f"There is no table {args.table}. The tables: {', '.join(tables)}.")
+    if args.meteor and args.table in colours.TABLES:
+        raise UserError(f"--meteor plays no part in the table {args.table}. Leave it out.")
+    given = args.table, args.corpus, args.out, args.features, args.recipe, args.seeds
+    options = dict(args.set), args.allow_missing_pictures, args.device
+    study = (
+        colours.ColourStudy(*given, *options)
+        if args.table in colours.TABLES
+        else Study(*given, *options, args.meteor)
     )
     print(study.announcement(), file=sys.stdout if args.dry_run else sys.stderr, flush=True)
     if not args.dry_run:

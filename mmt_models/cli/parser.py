@@ -34,7 +34,7 @@ def make_parser() -> ArgumentParser:
     evaluate(command(commands.evaluate, "score translations, with intervals and paired tests"))
     probe(command(commands.probe, "find out whether a model uses the picture"))
     show(command(commands.show, "write a page that shows the routing over each picture"))
-    reproduce(command(commands.reproduce, "train and score the systems of a paper's table"))
+    reproduce(command(commands.reproduce, "train and score the systems of a table"))
     return parser
 
 
@@ -161,7 +161,7 @@ def show(sub: ArgumentParser) -> None:
 
 
 def reproduce(sub: ArgumentParser) -> None:
-    tables = "lin-1, lin-2, lin-3, lin-sweep or toyama-1"
+    tables = "lin-1, lin-2, lin-3, lin-sweep or toyama-1; or our own, colours or colour-trials"
     sub.add_argument("--table", required=True, help=tables)
     sub.add_argument("--corpus", type=Path, required=True, help="from `mmt prepare`")
     sub.add_argument("--out", type=Path, required=True, help="the folder for all runs")

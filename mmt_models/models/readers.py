@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from capsroute import ContextRouting, DynamicRouting
+from mmt_models.errors import UserError
 from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention, Dropout
 from mmt_models.settings import Settings, choice, number, section
 
@@ -17,8 +18,13 @@ READER_NAMES = ("routing", "attention", "agreement", "mean")
 class ReaderSettings:
     grid_reader: str = choice(*READER_NAMES)
     regions_reader: str = choice(*READER_NAMES)
-    placement: str = choice("context", "output")  # before or after attention's output projection
+    # Before or after the source attention's output projection, or in the encoder's final states.
+    placement: str = choice("context", "output", "encoder")
+    reading_layers: int = number(1, least=1)  # the decoder's last, each with readers of its own
     feature_dropout: float = number(0.3, least=0, below=1)
+    capsule_norm: bool = False
+    init_gain: float = number(1.0, least=0)  # of W_j, or of attention's query: the sharpness
+    reader_heads: int = number(0, least=0)  # of attention to a picture; 0 is the model's `heads`
     num_outputs: int = number(1, least=1)
     iterations: int = number(3, least=1)
     routing_dropout: float = number(0.27, least=0, below=1)
@@ -56,8 +62,14 @@ class CapsuleReader(Reader):
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
         self.settings = section(ReaderSettings, settings)
+        # Features are mostly positive, so one update can push a channel below 0 for every item,
+        # and there the ReLU keeps it. After the norm, some channels of each item are above 0.
+        norm = nn.LayerNorm(width, elementwise_affine=False)
         self.to_capsules = nn.Sequential(
-            Dropout(self.settings.feature_dropout), nn.Linear(feature_width, width), nn.ReLU()
+            Dropout(self.settings.feature_dropout),
+            nn.Linear(feature_width, width),
+            norm if self.settings.capsule_norm else nn.Identity(),
+            nn.ReLU(),
         )
 
     def capsules(self, features: Tensor) -> Tensor:
@@ -86,6 +98,7 @@ class RoutingReader(CapsuleReader):
             dropout=self.settings.routing_dropout,
             backend=self.settings.backend,
         )
+        self.routing.vote_weight.detach().mul_(self.settings.init_gain)
 
     def look(self, features: Tensor, mask: Tensor) -> Tensor:
         return self.capsules(features)
@@ -102,7 +115,11 @@ class AttentionSublayerReader(CapsuleReader):
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
-        self.attention = Attention(width, settings["heads"])
+        heads = self.settings.reader_heads or settings["heads"]
+        if width % heads:
+            raise UserError(f"width ({width}) must be a multiple of reader_heads ({heads}).")
+        self.attention = Attention(width, heads)
+        self.attention.query.weight.detach().mul_(self.settings.init_gain)
 
     def look(self, features: Tensor, mask: Tensor) -> Tensor:
         return self.attention.remember(self.capsules(features))

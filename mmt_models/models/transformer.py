@@ -142,7 +142,15 @@ class Transformer(Model):
         readers: Mapping[str, type[Reader]] = {
             kind: reader or READERS[getattr(reading, f"{kind}_reader")] for kind in data.features
         }
+        if place == "decoder" and reading.placement == "encoder":
+            place = "encoder"
         self.place, self.placement = place if readers else None, reading.placement
+        most = settings.layers if self.place == "decoder" else 1
+        if self.place and reading.reading_layers > most:
+            raise UserError(
+                f"reading_layers can be at most {most} here, not {reading.reading_layers}. It "
+                "counts the decoder layers whose source context reads the picture."
+            )
 
         def residual(prenorm: bool) -> Residual:
             return Residual(width, settings.dropout, prenorm)
@@ -159,6 +167,9 @@ class Transformer(Model):
             )
         elif self.place:
             self.picture = PictureReader(readers, data, all_settings)
+            self.earlier_pictures = nn.ModuleList(  # from the last layer but one, downwards
+                PictureReader(readers, data, all_settings) for _ in range(1, reading.reading_layers)
+            )
 
     def forward(self, batch: Batch) -> Losses:
         previous = torch.cat([torch.full_like(batch.target[:, :1], START), batch.target[:, :-1]], 1)
@@ -198,7 +209,9 @@ class Transformer(Model):
         x = self.embed(tokens, self.target_embeddings, state[0].shape[1] if state else 0)
         finishes: list[Step] = [attention.output for attention in self.source_attentions()]
         if self.place == "decoder":
-            finishes[-1] = partial(self.read_picture, memory.views[0], finishes[-1])
+            readers = self.picture, *self.earlier_pictures
+            for back, (reader, views) in enumerate(zip(readers, memory.views, strict=True), 1):
+                finishes[-back] = partial(self.read_picture, reader, views, finishes[-back])
         new_state = []
         for i, layer in enumerate(self.decoder):
             past = state[i] if state else None
@@ -208,10 +221,12 @@ class Transformer(Model):
             new_state.append(remembered)
         return self.decoder_norm(x), new_state
 
-    def read_picture(self, views: Views, project: Step, context: Tensor) -> Tensor:
+    def read_picture(
+        self, reader: nn.Module, views: Views, project: Step, context: Tensor
+    ) -> Tensor:
         if self.placement == "context":
-            return project(self.picture(context, views))
-        return self.picture(project(context), views)
+            return project(reader(context, views))
+        return reader(project(context), views)
 
     def source_attentions(self) -> list[Attention]:
         return [layer.source_attention for layer in self.decoder]  # type: ignore[misc]

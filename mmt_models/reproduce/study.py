@@ -46,8 +46,6 @@ class Study:
         device: str | None,
         meteor_jar: Path | None,
     ) -> None:
-        if table not in TABLES:
-            raise UserError(f"There is no table {table}. The tables: {', '.join(TABLES)}.")
         self.table, self.corpus, self.out = TABLES[table], Corpus(corpus), out
         self.recipe = recipe or self.table.paper.recipe
         self.seeds = range(1, (seeds or self.table.paper.seeds) + 1)
