@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from mmt_models.data.batches import Example, check_coverage
+from mmt_models.data.batches import Example, check_coverage, has_picture
 from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
+from mmt_models.data.store import Features
 from mmt_models.data.text import Subwords
 from mmt_models.errors import UserError
 from mmt_models.files import first_few
@@ -27,6 +28,7 @@ from mmt_models.trainer import Trainer
 log = logging.getLogger(__name__)
 
 UNPRINTED = ("training text", "features", "first weights")
+SAMPLED_PICTURES = 128
 
 
 def train(
@@ -124,6 +126,7 @@ class Plan:
         model = self.run.new_model(team.device)
         count = sum(parameter.numel() for parameter in model.parameters())
         log.info(f"{self.run.record.model}: {count:,} parameters")
+        model.calibrate(self.sample_of_features())
         inherited = set()
         if self.first_weights:
             new = model.inherit(self.first_weights)
@@ -135,6 +138,12 @@ class Plan:
         return Trainer(
             self.run, model, self.stores, self.examples, self.validation, team, inherited
         )
+
+    def sample_of_features(self) -> dict[str, Features]:
+        """Of pictures spread evenly over the training set."""
+        names = [e.picture for e in self.examples if has_picture(e.picture, self.stores)]
+        sample = names[:: len(names) // SAMPLED_PICTURES + 1]
+        return {kind: store.lookup(sample) for kind, store in self.stores.items()}
 
 
 def _check_parent(parent: Run | None, system: System, corpus: Corpus) -> None:

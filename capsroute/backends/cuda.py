@@ -11,6 +11,7 @@ from capsroute.backends.gpu import GpuBackend
 from capsroute.backends.gpu_tape import (
     SCORE_PADDING,
     Tape,
+    context_gradient,
     new_factors,
     new_tape,
     on_device_of,
@@ -69,7 +70,7 @@ class CudaBackend(GpuBackend):
                 [address(x) for x in (d_out, *factors, d_weights, d_logits, d_m, d_U)],
                 _place(d_out),
             )
-        d_context = (d_m.sum(2) if d_m.shape[2] > 1 else d_m[:, :, 0]).to(d_out.dtype)
+        d_context = context_gradient(d_m, d_out.dtype)
         return problem.crop_gradients([d_context, d_U, *weight_gradients(kept, factors)])
 
 

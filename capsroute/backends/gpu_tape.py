@@ -71,6 +71,11 @@ def new_factors(tape: Tape) -> Factors:
     return Factors._make(tape.m.new_empty(like.shape) for like in (*vectors, *scores))
 
 
+def context_gradient(d_m: Tensor, dtype: torch.dtype) -> Tensor:
+    """Every output's m starts as the context."""
+    return (d_m.sum(2) if d_m.shape[2] > 1 else d_m[:, :, 0]).to(dtype)
+
+
 def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
     """Of query_weight, query_bias, gate_weight, gate_bias and gram_weight."""
     return [

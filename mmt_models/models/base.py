@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, Self
 from torch import Tensor, nn
 
 from mmt_models.data.batches import Batch
-from mmt_models.data.store import FeatureSpec
+from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.errors import UserError
 from mmt_models.settings import Settings
 
@@ -43,6 +43,9 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def step(self, tokens: Tensor, memory: Memory, state: State) -> tuple[Tensor, State]:
         """From the last tokens [B, beams], the next one's log-probabilities [B, beams, V]."""
+
+    def calibrate(self, features: Mapping[str, Features]) -> None:
+        """Sees some training pictures' features, on the CPU, before any weights are loaded."""
 
     def diagnose(self, batches: Iterable[Batch]) -> dict[str, float]:
         """More figures for the log, from the validation set."""

@@ -11,7 +11,7 @@ from torch.nn.functional import embedding_bag
 from mmt_models.data.store import Features
 from mmt_models.models.base import DataShape
 from mmt_models.models.layers import Residual
-from mmt_models.models.readers import CapsuleReader, Reader, RoutingReader
+from mmt_models.models.readers import CapsuleReader, Reader, RoutingReader, StandardizedLinear
 from mmt_models.settings import Settings
 
 
@@ -57,6 +57,13 @@ class PictureReader(nn.Module):
         offsets = [0, *accumulate(map(len, data.class_subwords))][:-1]
         for name, values in (("class_subwords", subwords), ("class_offsets", offsets)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.long), persistent=False)
+
+    def calibrate(self, features: Mapping[str, Features]) -> None:
+        for kind in self.readers.keys() - self.class_kinds:  # A class's embedding is learnt.
+            _, values, mask, _ = features[kind]
+            for module in self.readers[kind].modules():
+                if isinstance(module, StandardizedLinear):
+                    module.calibrate(values.flatten(0, 1) if mask is None else values[mask])
 
     def look(
         self, features: dict[str, Features], sentences: int, embeddings: Tensor, reuse: bool

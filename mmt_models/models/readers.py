@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from capsroute import ContextRouting, DynamicRouting
 from mmt_models.errors import UserError
@@ -22,7 +23,7 @@ class ReaderSettings:
     placement: str = choice("context", "output", "encoder")
     reading_layers: int = number(1, least=1)  # the decoder's last, each with readers of its own
     feature_dropout: float = number(0.3, least=0, below=1)
-    capsule_norm: bool = False
+    standardize: bool = False
     init_gain: float = number(1.0, least=0)  # of W_j, or of attention's query: the sharpness
     reader_heads: int = number(0, least=0)  # of attention to a picture; 0 is the model's `heads`
     num_outputs: int = number(1, least=1)
@@ -56,20 +57,43 @@ class Reader(nn.Module):
         raise NotImplementedError
 
 
+class StandardizedLinear(nn.Linear):
+    """W (x - mean) / deviation + b, with a mean for each channel and one deviation for all.
+
+    A network's features share a large positive part. Along it, a few updates can push a channel
+    below 0 for every item, where the ReLU keeps it, or drown what tells the items apart.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.register_buffer("mean", torch.zeros(inputs))
+        self.register_buffer("deviation", torch.ones(()))
+
+    def calibrate(self, items: Tensor) -> None:
+        """From [items, channels]. Training reports one that is not finite, with its picture."""
+        items = items[items.isfinite().all(1)].float()
+        if len(items):
+            variance, mean = torch.var_mean(items, dim=0, correction=0)
+            self.mean.copy_(mean)
+            self.deviation.fill_(variance.mean().sqrt().item() or 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight / self.deviation  # The features are far larger than the weights.
+        return linear(x, weight, self.bias - weight @ self.mean)
+
+
 class CapsuleReader(Reader):
     """Ours take features in through dropout, a linear map to the model's width and a ReLU."""
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
         self.settings = section(ReaderSettings, settings)
-        # Features are mostly positive, so one update can push a channel below 0 for every item,
-        # and there the ReLU keeps it. After the norm, some channels of each item are above 0.
-        norm = nn.LayerNorm(width, elementwise_affine=False)
+        kind = StandardizedLinear if self.settings.standardize else nn.Linear
         self.to_capsules = nn.Sequential(
-            Dropout(self.settings.feature_dropout),
-            nn.Linear(feature_width, width),
-            norm if self.settings.capsule_norm else nn.Identity(),
-            nn.ReLU(),
+            Dropout(self.settings.feature_dropout), kind(feature_width, width), nn.ReLU()
         )
 
     def capsules(self, features: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from mmt_models.data.batches import Batch
+from mmt_models.data.store import Features
 from mmt_models.data.text import PAD, START
 from mmt_models.errors import UserError
 from mmt_models.models.base import DataShape, Losses, Memory, Model, State, System, register
@@ -190,6 +191,13 @@ class Transformer(Model):
         states, state = self.decode(tokens.reshape(-1, 1), memory, state)
         return self.logits(states).float().log_softmax(-1).view(*tokens.shape, -1), state
 
+    def calibrate(self, features: Mapping[str, Features]) -> None:
+        for reader in self.picture_readers():
+            reader.calibrate(features)
+
+    def picture_readers(self) -> list[PictureReader]:
+        return [module for module in self.modules() if isinstance(module, PictureReader)]
+
     def encode(self, batch: Batch, reuse: bool) -> SourceMemory:
         table = self.own_source_embeddings
         table = self.target_embeddings if table is None else table
@@ -197,8 +205,7 @@ class Transformer(Model):
         for layer in self.encoder:
             x = layer(x, mask)
         x = self.encoder_norm(x)
-        readers = [module for module in self.modules() if isinstance(module, PictureReader)]
-        views = [reader.look(batch.features, len(x), table, reuse) for reader in readers]
+        views = [r.look(batch.features, len(x), table, reuse) for r in self.picture_readers()]
         if self.place in ("encoder", "encoder-sublayer"):
             x = self.picture(x, views.pop())
         return SourceMemory([a.remember(x) for a in self.source_attentions()], mask, views)

@@ -42,7 +42,7 @@ def divide(corpus: Corpus, stores: Stores) -> Division:
     if len(pictures) < FEWEST_PICTURES:
         raise UserError(
             f"The features hold {len(pictures)} of the training pictures of {corpus.folder}, and "
-            f"this experiment needs at least {FEWEST_PICTURES}. Check the names in its picture list."
+            f"this experiment needs at least {FEWEST_PICTURES}. Check its picture list."
         )
     first = min(TUNING_PICTURES, len(pictures) // 6)
     second = first + min(FINAL_PICTURES, len(pictures) // 3)

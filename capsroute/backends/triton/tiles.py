@@ -8,6 +8,8 @@ from capsroute.backends import gpu_tape
 
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
 SCORE_PADDING = constexpr(gpu_tape.SCORE_PADDING)
+SPAN_STEP = constexpr(256)  # A multiple of every tile of capsules.
+MOST_SPANS = constexpr(32)
 LOWEST = constexpr(-3.0e38)  # A finite start for a running maximum, as -inf - -inf is NaN.
 
 
@@ -63,6 +65,27 @@ def my_rows(T: tensor, J: tensor, ROWS: constexpr, GROUP: constexpr) -> tuple[te
     places = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     token, j = places // per_token, places % per_token
     return picture, (picture * T + token) * J + j, (token < T) & (j < J)
+
+
+@triton.jit
+def my_span(N: tensor) -> tuple[tensor, tensor]:
+    """The capsules that this program takes, where those of a picture are shared out."""
+    size = tl.cdiv(N, tl.num_programs(1) * SPAN_STEP) * SPAN_STEP
+    begin = tl.program_id(1) * size
+    return begin, tl.minimum(begin + size, N)
+
+
+@triton.jit
+def store_share(
+    whole: tensor, shares: tensor, rows: tensor, live: tensor, columns: tensor, width: tensor,
+    values: tensor,
+) -> None:  # fmt: skip
+    """A sum over this program's span. Of several, `shares` is [rows, spans, width]."""
+    if tl.num_programs(1) == 1:
+        store_tile(whole, rows * width, live, columns, width, values)
+    else:
+        starts = (rows * tl.num_programs(1) + tl.program_id(1)) * width
+        store_tile(shares, starts, live, columns, width, values)
 
 
 @triton.jit
