@@ -61,7 +61,7 @@ gpu-tests:
 
 gpu-sanitizer:
 	mkdir -p "$(OUT)"
-	$(PYTEST) tests/builds/test_compute_sanitizer.py --backends=$(GPU_BACKENDS) -n 2 | tee "$(OUT)/sanitizer.txt"
+	$(PYTEST) tests/builds/test_compute_sanitizer.py --backends=$(GPU_BACKENDS) -n 6 | tee "$(OUT)/sanitizer.txt"
 
 # The first, untimed pass compiles the baselines in parallel, into PyTorch's cache.
 gpu-benchmarks:

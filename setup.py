@@ -82,7 +82,10 @@ def cuda_recipes() -> Iterator[Recipe]:
     host_flags = "-Xcompiler -fPIC,-fvisibility=hidden"
     objects = {
         "binding.o": ("cuda/binding.cpp", compile_binding()),
-        "kernels.o": ("cuda/kernels.cu", f"{nvcc} -std=c++17 -O3 --threads 0 {host_flags}"),
+        "kernels.o": (
+            "cuda/kernels.cu",
+            f"{nvcc} -std=c++17 -O3 -ftz=true --threads 0 {host_flags}",
+        ),
     }
     yield objects, f"{nvcc} -shared -cudart static"
 

@@ -26,6 +26,7 @@ class Timed:
 
     run: Call
     calls: int
+    replayed: Call | None = None  # A graph does not keep alive the tensors that it reads.
 
     @classmethod
     def of(
@@ -45,7 +46,7 @@ class Timed:
             _repeat(call, 2)
         with torch.cuda.graph(graph, stream=stream):
             _repeat(call, calls or GPU_CALLS)
-        return cls(lambda: (graph.replay(), torch.cuda.synchronize()), calls or GPU_CALLS)
+        return cls(lambda: (graph.replay(), torch.cuda.synchronize()), calls or GPU_CALLS, call)
 
     def seconds(self) -> float:
         """Of one call."""

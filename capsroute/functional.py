@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capsroute import reference
-from capsroute.backends import FUSED, choose, under_transform
+from capsroute.backends import FUSED, are_many, choose, under_transform
 from capsroute.definition import Trace, algorithm_1, procedure_1
 from capsroute.ops import agreement_op, context_op, without_autocast
 from capsroute.options import AgreementOptions, Options, Weights, cast, check_call, check_votes
@@ -79,9 +79,8 @@ def prepare(
     outputs, width = weights.vote_weight.shape[0], max(weights.query_weight.shape)
     # operator.index has torch.compile specialise on these sizes, so that the choice is a constant.
     sizes = operator.index(width), operator.index(outputs), operator.index(options.iterations)
-    backend = choose(
-        options.backend, capsules.device, dtype, *sizes, options.softmax_over, under_transform()
-    )
+    traits = options.softmax_over, under_transform(), False, are_many(capsules.shape[1])
+    backend = choose(options.backend, capsules.device, dtype, *sizes, *traits)
     with without_autocast(capsules.device):
         statistics = None
         if backend == "reference":

@@ -15,15 +15,15 @@ FUSED: dict[str, Backend] = {b.name: b for b in (CpuBackend(), TritonBackend(), 
 
 MAX_WIDTH, MAX_OUTPUTS, MAX_ITERATIONS = 512, 8, 8
 MAX_AGREEMENT_OUTPUTS = 64
-# Each of cuda's tiles reads all the weights in every iteration. Past this width, Triton's larger
-# products between its kernels are expected to cost less.
-CUDA_FIRST_UP_TO = 256
+# Each of cuda's tiles reads all the weights and all of a picture's capsules, in every iteration.
+# Past these sizes Triton is faster: it shares both out among its programs.
+CUDA_FIRST_WIDTH, CUDA_FIRST_CAPSULES = 256, 1_024
 
 _warned: set[str] = set()
 
 
 class Request(NamedTuple):
-    """All that decides the back end. B, T and N play no part, so a traced call suits any."""
+    """All that decides the back end."""
 
     device: torch.device
     dtype: torch.dtype
@@ -33,6 +33,7 @@ class Request(NamedTuple):
     softmax_over: str
     is_transformed: bool
     by_agreement: bool = False
+    has_many_capsules: bool = False
 
 
 def available_backends() -> list[str]:
@@ -43,6 +44,11 @@ def available_backends() -> list[str]:
 def under_transform() -> bool:
     """In torch.func or forward-mode AD, where a custom operator fails or drops the tangent."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def are_many(capsules: int) -> bool:
+    """Never while tracing, so that the trace suits any N."""
+    return not torch.compiler.is_compiling() and capsules > CUDA_FIRST_CAPSULES
 
 
 def choose(name: str, *fields: Any) -> str:
@@ -69,7 +75,7 @@ def _fastest(request: Request) -> str:
     if candidates and (excess := _excess(request)):
         _warn_once(excess[0], "reference", excess[1])
         return "reference"
-    if request.width <= CUDA_FIRST_UP_TO:
+    if request.width <= CUDA_FIRST_WIDTH and not request.has_many_capsules:
         candidates.reverse()
 
     chosen, absences, doubts = "reference", [], []

@@ -78,11 +78,13 @@ def context_gradient(d_m: Tensor, dtype: torch.dtype) -> Tensor:
 
 def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
     """Of query_weight, query_bias, gate_weight, gate_bias and gram_weight."""
+    d_query = rows_of(factors.d_query)
+    ones = d_query.new_ones(len(d_query))  # On a GPU, a product sums columns faster than `sum`.
     return [
-        rows_of(factors.d_query).T @ rows_of(tape.m),
-        rows_of(factors.d_query).sum(0),
+        d_query.T @ rows_of(tape.m),
+        d_query.T @ ones,
         torch.bmm(by_output(factors.d_gate).mT, by_output(tape.pooled)),
-        rows_of(factors.d_gate).sum(0),
+        rows_of(factors.d_gate).T @ ones,
         torch.bmm(by_output(factors.d_z).mT, by_output(tape.pooled[:-1])),
     ]
 

@@ -77,7 +77,7 @@ template <class Real, int D> class Backward : Tile<Real, D> {
   // Through w = alpha c + beta rho, c = softmax(b), b += rho (u . z) and rho = tanh(pearson).
   CAPSROUTE_DEVICE void undo_correlation(int r, const PerRow& mean_d_w, Patch (&d_probes)[2]) const {
     const float n = fmaxf(recall(r, kCount)[0], 1);
-    const float alpha = powf(n, -problem.options.alpha_power), beta = powf(n, -problem.options.beta_power);
+    const float alpha = fast_power(n, -problem.options.alpha_power), beta = fast_power(n, -problem.options.beta_power);
     const bool logits_matter = r > 0 && !problem.options.softmax_over_outputs;
     for (Index run = 0; run < problem.sizes.N; run += D) {
       if (const Index first = run + warp() * kColumns; first < problem.sizes.N) {
@@ -99,7 +99,7 @@ template <class Real, int D> class Backward : Tile<Real, D> {
         Patch &d_score = d_rho, &d_agreement = d_b;
         CAPSROUTE_EACH(h, e) {
           const float d_pearson = (d_rho[h][e] + d_b[h][e] * agreement[h][e]) * (1 - rho[h][e] * rho[h][e]);
-          d_score[h][e] = d_pearson * this->statistic(1, U, first, e);
+          d_score[h][e] = d_pearson * this->statistics(U, first, e).inverse_norm;
           d_agreement[h][e] = d_b[h][e] * rho[h][e];
         }
         this->store_scores(grads.d_scores, r, first, d_score);

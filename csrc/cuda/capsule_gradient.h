@@ -1,71 +1,88 @@
 // d_U = w^T d_s + d_score^T q + d_agreement^T z, and the part that flows through U's norms.
-// A block owns 64 capsules of one picture, so no sum needs an atomic.
+// A block owns D capsules of one picture, so no sum needs an atomic. It takes them 32 at a time.
 #pragma once
 
 #include "tile.h"
 
 namespace capsroute::gpu {
 
-constexpr int kGradientPatches = 4, kGradientCapsules = kGradientPatches * kRows;
+// The three products are one sum over the rows of all their slots, eight rows to a lane.
+struct Terms {
+  Slab coefficients, vectors;
+};
 
-struct GradientShared {
-  alignas(16) Bits transposed[kGradientCapsules][kColumns];  // 32 rows of coefficients
-  float norm_shares[4][kGradientCapsules];                   // sums of d_score * pearson
+template <int D>
+CAPSROUTE_DEVICE Terms terms_of(const Problem& problem, const Gradients& grads, Index picture, unsigned eight) {
+  const Sizes& sizes = problem.sizes;
+  const Index picture_rows = sizes.T * sizes.J, padded_n = padded_scores(sizes);
+  const unsigned eights = unsigned((picture_rows + 7) / 8), iterations = unsigned(sizes.iterations);
+  const unsigned slots = eight / eights, product = (slots >= iterations) + (slots >= 2 * iterations);
+  const Index done = Index(eight % eights) * 8, left = slots < 3 * iterations - 1 ? picture_rows - done : 0;
+  const unsigned present = (1u << (left < 8 ? left : 8)) - 1;
+  const Index row = (Index(slots - product * iterations) * sizes.B + picture) * picture_rows + done;
+  const Bits* coefficients = product == 0 ? grads.weights : product == 1 ? grads.d_scores : grads.d_agreement;
+  const Bits* vectors = product == 0 ? grads.d_pooled : product == 1 ? problem.tape.query : problem.tape.z;
+  if (!present) return {};
+  return {{coefficients + row * padded_n, padded_n, present}, {vectors + row * D, D, present}};
+}
+
+// How much of a capsule's centred features leaves its gradient: inverse_norm sum(d_score pearson).
+template <class Real>
+CAPSROUTE_DEVICE float pull_of_norm(const Problem& problem, const Gradients& grads, Index picture, Index i) {
+  const Sizes& sizes = problem.sizes;
+  const Index picture_rows = sizes.T * sizes.J, padded_n = padded_scores(sizes);
+  float total = 0;
+  for (Index slot = 0; slot < sizes.iterations; slot++) {
+    const Index first = (slot * sizes.B + picture) * picture_rows * padded_n + i;
+    CAPSROUTE_UNROLL(16) for (Index row = 0; row < picture_rows; row++)
+      total += Real::unpack(grads.d_scores[first + row * padded_n]) * problem.tape.pearson[first + row * padded_n];
+  }
+  return total * problem.in.statistics[2 * (picture * sizes.N + i) + 1];
+}
+
+template <int D> struct GradientShared {
+  float mean[D], pull[D];
 };
 
 template <class Real, int D> CAPSROUTE_KERNEL(D) void capsule_gradient(Problem problem, Gradients grads) {
-  CAPSROUTE_SHARED(GradientShared, shared);
+  CAPSROUTE_SHARED(GradientShared<D>, shared);
   const Sizes& sizes = problem.sizes;
-  const Index N = sizes.N, blocks = (N + kGradientCapsules - 1) / kGradientCapsules;
-  const Index picture = block_index() / blocks, first = block_index() % blocks * kGradientCapsules;
-  const Index picture_rows = sizes.T * sizes.J, padded_n = padded_scores(sizes);
-  constexpr int kItems = 4 * kGradientCapsules;  // each is eight rows of one capsule's column
-  for (int item = thread_index(); item < kItems; item += D)
-    shared.norm_shares[item / kGradientCapsules][item % kGradientCapsules] = 0;
+  const Index N = sizes.N;
+  const unsigned blocks = unsigned((N + D - 1) / D);
+  const Index picture = unsigned(block_index()) / blocks, run = Index(unsigned(block_index()) % blocks) * D;
+  if (const Index i = run + thread_index(); i < N) {
+    shared.mean[thread_index()] = problem.in.statistics[2 * (picture * N + i)];
+    shared.pull[thread_index()] = pull_of_norm<Real>(problem, grads, picture, i);
+  }
+  barrier();
 
-  Patch d_u[kGradientPatches] = {};
-  const auto add_product = [&](const Bits* coefficients, const Bits* vectors, Index slots,
-                               const float* pearson) {
-    for (Index slot = 0; slot < slots; slot++) {
-      for (Index done = 0; done < picture_rows; done += kColumns) {
-        const Index row = (slot * sizes.B + picture) * picture_rows + done, left = picture_rows - done;
-        barrier();
-        for (int item = thread_index(); item < kItems; item += D) {
-          const int part = item / kGradientCapsules, i = item % kGradientCapsules;
-          Eight column{};
-          CAPSROUTE_EACH_COLUMN(e) {
-            if (8 * part + e >= left || first + i >= N) continue;
-            const Index place = (row + 8 * part + e) * padded_n + first + i;
-            column[e] = Real::unpack(coefficients[place]);
-            if (pearson) shared.norm_shares[part][i] += column[e] * pearson[place];
-          }
-          store_eight<Real>(&shared.transposed[i][8 * part], column);
-        }
-        barrier();
-        add_weighted_rows<Real>(d_u, shared.transposed, 0, {vectors + row * D, D, ballot(lane() < left)});
-      }
-    }
-  };
-  add_product(grads.weights, grads.d_pooled, sizes.iterations, nullptr);
-  add_product(grads.d_scores, problem.tape.query, sizes.iterations, problem.tape.pearson);
-  add_product(grads.d_agreement, problem.tape.z, sizes.iterations - 1, nullptr);
-
-  const auto& in = problem.in;
+  const unsigned eights = unsigned((sizes.T * sizes.J + 7) / 8 * (3 * sizes.iterations - 1));
   const int feature = warp() * kColumns + my_column();
-  CAPSROUTE_UNROLL() for (int p = 0; p < kGradientPatches; p++) CAPSROUTE_EACH_ROW(h) {
-    const int i = p * kRows + my_row(h);
-    const Index place = picture * N + first + i;
-    if (first + i >= N) continue;
-    Eight gradient{};
-    if (!in.mask || in.mask[place]) {
-      const auto& shares = shared.norm_shares;
-      const float mean = in.statistics[2 * place], norm = in.statistics[2 * place + 1];
-      const float pull = (shares[0][i] + shares[1][i] + shares[2][i] + shares[3][i]) * norm;
-      const Bits* capsule = in.capsules + picture * in.picture_stride + (first + i) * in.capsule_stride;
-      const Eight u = load_eight<Real>(capsule + feature);
-      CAPSROUTE_EACH_COLUMN(e) gradient[e] = d_u[p][h][e] - pull * (u[e] - mean);
+  CAPSROUTE_UNROLL(1) for (Index first = run; first < N && first < run + D; first += kColumns) {
+    Patch d_u[2] = {};  // Row g + 8 h of patch p is capsule 4 g + 2 p + h.
+    CAPSROUTE_UNROLL(1) for (unsigned eight = 0; eight < eights; eight += 8) {
+      Columns a[2], b[2];
+      CAPSROUTE_UNROLL() for (int i = 0; i < 2; i++) {
+        Terms terms = terms_of<D>(problem, grads, picture, eight + 4 * i + lane() % 4);
+        if (terms.coefficients.present) terms.coefficients.first += first;
+        a[i].load(terms.coefficients, 0, 0), b[i].load(terms.vectors, 0, warp() * kColumns);
+      }
+      CAPSROUTE_UNROLL() for (int i = 0; i < 2; i++) CAPSROUTE_UNROLL() for (int p = 0; p < 2; p++)
+        add_32_terms<Real>(d_u[p], Fragments::of(a[i][2 * p], a[i][2 * p + 1]), {b[i][0], b[i][1], b[i][2], b[i][3]});
     }
-    store_eight<Real>(grads.d_capsules + place * D + feature, gradient);
+
+    const Slab U = capsules_from(problem, picture, first);
+    uint4 capsules[4];
+    U.from(lane() / 4 * 4, feature).load_rows(capsules);
+    CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++) {
+      const int row = lane() / 4 * 4 + n, i = int(first - run) + row;
+      Eight gradient{};
+      if (U.present >> row & 1) {
+        const Eight u = unpack_eight<Real>(capsules[n]);
+        CAPSROUTE_EACH_COLUMN(e) gradient[e] = d_u[n / 2][n % 2][e] - shared.pull[i] * (u[e] - shared.mean[i]);
+      }
+      if (first + row < N) store_eight<Real>(grads.d_capsules + (picture * N + first + row) * D + feature, gradient);
+    }
   }
 }
 

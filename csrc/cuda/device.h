@@ -25,7 +25,17 @@ CAPSROUTE_DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(
 CAPSROUTE_DEVICE unsigned ballot(bool vote) { return __ballot_sync(kWholeWarp, vote); }
 CAPSROUTE_DEVICE int count_bits(unsigned x) { return __popc(x); }
 CAPSROUTE_DEVICE float fast_exp(float x) { return __expf(x); }
+CAPSROUTE_DEVICE float fast_power(float x, float y) { return __powf(x, y); }
+CAPSROUTE_DEVICE float inverse_root(float x) { return rsqrtf(x); }
 CAPSROUTE_DEVICE float fast_divide(float x, float y) { return __fdividef(x, y); }
+
+// Of memory that this kernel does not write.
+template <class Vector> CAPSROUTE_DEVICE Vector read_only(const Bits* from) {
+  return __ldg(reinterpret_cast<const Vector*>(from));
+}
+
+// A plain assignment becomes four stores.
+CAPSROUTE_DEVICE void store_at_once(Bits* to, uint4 x) { __stwb(reinterpret_cast<uint4*>(to), x); }
 
 // The low halves of a and b side by side, and their high halves.
 CAPSROUTE_DEVICE unsigned low_halves(unsigned a, unsigned b) { return __byte_perm(a, b, 0x5410); }

@@ -70,7 +70,8 @@ template <class Real, int D> class Forward : Tile<Real, D> {
   }
 
  private:
-  struct Softmax { PerRow top, total; float n; };
+  struct Softmax { PerRow top, total; };
+  float count = 0;  // of the capsules that are present
 
   // Without a tape, the scores of all iterations share one slot.
   CAPSROUTE_DEVICE int slot(int r) const { return problem.tape.m ? r : 0; }
@@ -119,7 +120,7 @@ template <class Real, int D> class Forward : Tile<Real, D> {
       }
       PerRow new_top = top;
       CAPSROUTE_EACH_COLUMN(e) {
-        const float mean = this->statistic(0, U, first, e), norm = this->statistic(1, U, first, e);
+        const auto [mean, norm] = this->statistics(U, first, e);
         CAPSROUTE_EACH_ROW(h) {
           pearson[h][e] = (pearson[h][e] - mean * query_sum[h]) * norm;
           b[h][e] += tanh_of_correlation(pearson[h][e]) * agreement[h][e];
@@ -134,17 +135,18 @@ template <class Real, int D> class Forward : Tile<Real, D> {
       this->store_scores(tape.agreement, slot(r), first, agreement);
       this->store_scores(tape.logits, slot(r), first, b);
     }
-    const PerRow row_top = this->max(top), count = this->sum({{n, n}});
+    const PerRow row_top = this->max(top);
+    if (r == 0) count = this->sum({{n, n}})[0];
     CAPSROUTE_EACH_ROW(h) total[h] *= fast_exp(top[h] - row_top[h]);
     total = this->sum(total);
-    record(r, kTop, row_top), record(r, kTotal, total), record(r, kCount, count);
-    return {row_top, total, count[0]};
+    record(r, kTop, row_top), record(r, kTotal, total), record(r, kCount, {{count, count}});
+    return {row_top, total};
   }
 
   // s = sum_i (alpha c_i + beta rho_i) u_i. Each lane reads back the scores that it stored.
   CAPSROUTE_DEVICE Patch aggregate(int r, const Softmax& softmax) const {
-    const float alpha = powf(fmaxf(softmax.n, 1), -problem.options.alpha_power);
-    const float beta = powf(fmaxf(softmax.n, 1), -problem.options.beta_power);
+    const float alpha = fast_power(fmaxf(count, 1), -problem.options.alpha_power);
+    const float beta = fast_power(fmaxf(count, 1), -problem.options.beta_power);
     Patch s[1] = {};
     for (Index run = 0; run < problem.sizes.N; run += D) {
       Patch w{};

@@ -25,7 +25,7 @@ template <class Real, int D> struct Launchers {
     if (!problem.in.statistics) problem.in.statistics = problem.tape.statistics;
     const char* error = launch(undo_route<Real, D>, tiles(problem.sizes), D, place, problem, grads);
     if (error || !grads.d_capsules) return error;
-    const Index blocks = problem.sizes.B * ceil_div(problem.sizes.N, kGradientCapsules);
+    const Index blocks = problem.sizes.B * ceil_div(problem.sizes.N, D);
     return launch(capsule_gradient<Real, D>, blocks, D, place, problem, grads);
   }
 };

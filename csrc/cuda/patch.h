@@ -40,12 +40,15 @@ struct Patch {
   CAPSROUTE_DEVICE const Eight& operator[](int h) const { return rows[h]; }
 };
 
-template <class Real> CAPSROUTE_DEVICE Eight load_eight(const Bits* from) {
-  const uint4 packed = *reinterpret_cast<const uint4*>(from);
+template <class Real> CAPSROUTE_DEVICE Eight unpack_eight(uint4 packed) {
   const unsigned pairs[4] = {packed.x, packed.y, packed.z, packed.w};
   Eight x;
   CAPSROUTE_EACH_COLUMN(e) x[e] = Real::unpack(Bits(pairs[e / 2] >> e % 2 * 16));
   return x;
+}
+
+template <class Real> CAPSROUTE_DEVICE Eight load_eight(const Bits* from) {
+  return unpack_eight<Real>(*reinterpret_cast<const uint4*>(from));
 }
 
 template <class Real> CAPSROUTE_DEVICE Eight load_eight(const float* from) {
@@ -53,10 +56,11 @@ template <class Real> CAPSROUTE_DEVICE Eight load_eight(const float* from) {
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-template <class Real> CAPSROUTE_DEVICE void store_eight(Bits* to, const Eight& x) {
-  *reinterpret_cast<uint4*>(to) = {Real::pack(x[0], x[1]), Real::pack(x[2], x[3]),
-                                   Real::pack(x[4], x[5]), Real::pack(x[6], x[7])};
+template <class Real> CAPSROUTE_DEVICE uint4 pack_eight(const Eight& x) {
+  return {Real::pack(x[0], x[1]), Real::pack(x[2], x[3]), Real::pack(x[4], x[5]), Real::pack(x[6], x[7])};
 }
+
+template <class Real> CAPSROUTE_DEVICE void store_eight(Bits* to, const Eight& x) { store_at_once(to, pack_eight<Real>(x)); }
 
 template <class Real> CAPSROUTE_DEVICE void store_eight(float* to, const Eight& x) {
   reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};
@@ -69,55 +73,85 @@ struct Slab {
   Index stride;
   unsigned present;
 
-  template <class Vector> CAPSROUTE_DEVICE Vector load(int row, int column) const {
-    return present >> row & 1 ? *reinterpret_cast<const Vector*>(first + row * stride + column) : Vector{};
+  CAPSROUTE_DEVICE Slab from(int row, int column) const { return {first + row * stride + column, stride, present >> row}; }
+
+  template <class Vector, int count> CAPSROUTE_DEVICE void load_rows(Vector (&rows)[count]) const {
+    const Bits* row = first;
+    CAPSROUTE_UNROLL() for (int n = 0; n < count; n++, row += stride)
+      rows[n] = present >> n & 1 ? read_only<Vector>(row) : Vector{};
   }
 };
 
-// c[i] += a_i b, over the 32 columns of `a` from `column` on; a_i is the i-th 16 rows of `a`.
-// b[n] is this lane's eight terms of the result's column 4 g + n.
-template <class Real, int count, int stride>
-CAPSROUTE_DEVICE void add_32_terms(Patch (&c)[count], const Bits (*a)[stride], int column,
-                                   const uint4 (&b)[4]) {
-  CAPSROUTE_UNROLL() for (int i = 0; i < count; i++) {
-    const uint4 top = *reinterpret_cast<const uint4*>(&a[i * kRows + my_row(0)][column + my_column()]);
-    const uint4 bottom = *reinterpret_cast<const uint4*>(&a[i * kRows + my_row(1)][column + my_column()]);
-    CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++) {
-      float &c0 = c[i][0][n], &c1 = c[i][0][n + 4], &c2 = c[i][1][n], &c3 = c[i][1][n + 4];
-      Real::mma(c0, c1, c2, c3, {top.x, bottom.x, top.y, bottom.y}, {b[n].x, b[n].y});
-      Real::mma(c0, c1, c2, c3, {top.z, bottom.z, top.w, bottom.w}, {b[n].z, b[n].w});
-    }
+// A patch as the left factor of a product: this lane's registers for two instructions of 16 terms.
+struct Fragments {
+  uint4 first, second;
+
+  // From eight terms of each of the rows g and g + 8.
+  static CAPSROUTE_DEVICE Fragments of(uint4 top, uint4 bottom) {
+    return {{top.x, bottom.x, top.y, bottom.y}, {top.z, bottom.z, top.w, bottom.w}};
+  }
+};
+
+// 16 rows in shared memory. Each lane reads just what the same lane of another warp has written.
+template <int width> struct Operand {
+  uint4 registers[width / kColumns][2][32];
+
+  template <class Real> CAPSROUTE_DEVICE void put(const Patch& x) {
+    const auto [first, second] = Fragments::of(pack_eight<Real>(x[0]), pack_eight<Real>(x[1]));
+    registers[warp()][0][lane()] = first, registers[warp()][1][lane()] = second;
+  }
+
+  // The 32 columns of warp w.
+  CAPSROUTE_DEVICE Fragments operator[](int w) const { return {registers[w][0][lane()], registers[w][1][lane()]}; }
+};
+
+// c += a b over 32 terms. Of these, b[n] holds this lane's eight for the result's column 4 g + n.
+template <class Real> CAPSROUTE_DEVICE void add_32_terms(Patch& c, const Fragments& a, const uint4 (&b)[4]) {
+  CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++)
+    Real::mma(c[0][n], c[0][n + 4], c[1][n], c[1][n + 4], a.first, {b[n].x, b[n].y});
+  CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++)
+    Real::mma(c[0][n], c[0][n + 4], c[1][n], c[1][n + 4], a.second, {b[n].z, b[n].w});
+}
+
+// c[i] += a[i] b^T, where the rows of both are `width` long.
+template <class Real, int width, int count>
+CAPSROUTE_DEVICE void add_dot_products(Patch (&c)[count], const Operand<width>* a, const Slab& b) {
+  Slab mine = b.from(lane() / 4 * 4, my_column());
+  CAPSROUTE_UNROLL(2) for (int w = 0; w < width / kColumns; w++, mine.first += kColumns) {
+    uint4 rows[4];
+    mine.load_rows(rows);
+    CAPSROUTE_UNROLL() for (int i = 0; i < count; i++) add_32_terms<Real>(c[i], a[i][w], rows);
   }
 }
 
-// c += a b^T, where the rows of both are `width` long.
-template <class Real, int width, int count, int stride>
-CAPSROUTE_DEVICE void add_dot_products(Patch (&c)[count], const Bits (*a)[stride], const Slab& b) {
-  CAPSROUTE_UNROLL(2) for (int k = 0; k < width; k += kColumns) {
-    uint4 fragments[4];
-    CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++)
-      fragments[n] = b.load<uint4>(lane() / 4 * 4 + n, k + my_column());
-    add_32_terms<Real>(c, a, k, fragments);
-  }
-}
+// 32 columns of a slab. A lane loads four columns of eight rows, and transposes them.
+struct Columns {
+  uint2 rows[8];
 
-template <unsigned (*halves)(unsigned, unsigned)>
-CAPSROUTE_DEVICE uint4 gather(const unsigned (&x)[8]) {
-  return {halves(x[0], x[1]), halves(x[2], x[3]), halves(x[4], x[5]), halves(x[6], x[7])};
-}
-
-// c += a b, for the 32 columns of `a` from `column` on, and this warp's 32 columns of b.
-template <class Real, int count, int stride>
-CAPSROUTE_DEVICE void add_weighted_rows(Patch (&c)[count], const Bits (*a)[stride], int column,
-                                        const Slab& b) {
-  unsigned left[8], right[8];  // two pairs of columns of eight rows, which the fragments transpose
-  CAPSROUTE_EACH_COLUMN(k) {
-    const uint2 four = b.load<uint2>(my_column() + k, warp() * kColumns + lane() / 4 * 4);
-    left[k] = four.x, right[k] = four.y;
+  CAPSROUTE_DEVICE void load(const Slab& slab, int my_first_row, int first_column) {
+    slab.from(my_first_row, first_column + lane() / 4 * 4).load_rows(rows);
   }
-  const uint4 fragments[4] = {gather<low_halves>(left), gather<high_halves>(left),
-                              gather<low_halves>(right), gather<high_halves>(right)};
-  add_32_terms<Real>(c, a, column, fragments);
+
+  // This lane's eight terms of column 4 g + n.
+  CAPSROUTE_DEVICE uint4 operator[](int n) const {
+    const auto pair = [&](int k) {
+      const unsigned a = n < 2 ? rows[k].x : rows[k].y, b = n < 2 ? rows[k + 1].x : rows[k + 1].y;
+      return n % 2 ? high_halves(a, b) : low_halves(a, b);
+    };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+};
+
+// c[i] += a[i] b, for this warp's 32 columns of b, whose `terms` rows from k on are slab_from(k).
+template <class Real, int width, int count, class Slabs>
+CAPSROUTE_DEVICE void add_weighted_rows(Patch (&c)[count], const Operand<width>* a, int terms, Slabs slab_from) {
+  constexpr int kDepth = 2;  // slabs loaded before the first is used, to hide their latency
+  CAPSROUTE_UNROLL(1) for (int w = 0; w * kColumns < terms; w += kDepth) {
+    Columns b[kDepth];
+    CAPSROUTE_UNROLL() for (int d = 0; d < kDepth; d++) b[d].load(slab_from((w + d) * kColumns), my_column(), warp() * kColumns);
+    CAPSROUTE_UNROLL() for (int d = 0; d < kDepth; d++) CAPSROUTE_UNROLL() for (int i = 0; i < count; i++)
+      if ((w + d) * kColumns < terms) add_32_terms<Real>(c[i], a[i][w + d], {b[d][0], b[d][1], b[d][2], b[d][3]});
+  }
 }
 
 }  // namespace capsroute::gpu

@@ -11,6 +11,8 @@ constexpr float kLowest = -3.0e38f;  // a finite start for a running maximum, as
 
 enum RowScalar { kQueryNorm, kTop, kTotal, kCount, kRowScalars };
 
+struct alignas(8) Statistics { float mean, inverse_norm; };
+
 // One number for each of a lane's two rows.
 struct PerRow {
   float x[2];
@@ -25,7 +27,7 @@ CAPSROUTE_DEVICE float tanh_of_correlation(float x) {
 }
 
 CAPSROUTE_DEVICE float inverse_norm(float squares, float eps) {
-  return squares <= eps ? 0 : 1 / sqrtf(squares + eps);
+  return squares <= eps ? 0 : inverse_root(squares + eps);
 }
 
 CAPSROUTE_DEVICE float sum_over_quad(float x) {
@@ -50,9 +52,8 @@ CAPSROUTE_DEVICE bool has_column(const Slab& capsules, int e) {
 }
 
 template <int D> struct Shared {
-  // Rows an odd multiple of 64 bytes apart are read without bank conflicts.
-  alignas(16) Bits operand[2 * kRows][D + kColumns];
-  float partial[2][D / kColumns][kRows];
+  Operand<D> operand[2];
+  alignas(16) float partial[2][kRows][D / kColumns];
 };
 
 template <class Real, int D> class Tile {
@@ -61,9 +62,11 @@ template <class Real, int D> class Tile {
 
   CAPSROUTE_DEVICE Tile(const Problem& problem, Shared<D>& shared) : problem(problem), shared(shared) {
     const Sizes& sizes = problem.sizes;
-    const Index tiles = (sizes.T + kRows - 1) / kRows, first = block_index() / sizes.J % tiles * kRows;
-    j = int(block_index() % sizes.J);
-    picture = block_index() / sizes.J / tiles;
+    // There are fewer than 2^31 blocks, and a 64-bit division is slow.
+    const unsigned tiles = unsigned((sizes.T + kRows - 1) / kRows), J = unsigned(sizes.J), block = unsigned(block_index());
+    const Index first = Index(block / J % tiles) * kRows;
+    j = int(block % J);
+    picture = block / J / tiles;
     first_token = picture * sizes.T + first;
     tokens = int(sizes.T - first < kRows ? sizes.T - first : kRows);
   }
@@ -102,10 +105,12 @@ template <class Real, int D> class Tile {
     store(array, slot, padded_scores(problem.sizes), first, x);
   }
 
-  // The mean (0) or inverse norm (1) of this lane's column e of some capsules; 0 if it is absent.
-  CAPSROUTE_DEVICE float statistic(int which, const Slab& capsules, Index first, int e) const {
-    const Index i = picture * problem.sizes.N + first + my_column() + e;
-    return has_column(capsules, e) ? problem.in.statistics[2 * i + which] : 0;
+  // Of this lane's column e of some capsules; 0 if it is absent.
+  CAPSROUTE_DEVICE Statistics statistics(const Slab& capsules, Index first, int e) const {
+    const auto* all = reinterpret_cast<const Statistics*>(problem.in.statistics);
+    Statistics found{};
+    if (has_column(capsules, e)) found = all[picture * problem.sizes.N + first + my_column() + e];
+    return found;
   }
 
   CAPSROUTE_DEVICE int feature(int e) const { return warp() * kColumns + my_column() + e; }
@@ -121,15 +126,13 @@ template <class Real, int D> class Tile {
 
   // c_i, given the top and the sum of its row. With J = 1, a softmax over outputs is always 1.
   CAPSROUTE_DEVICE float coupling(float logit, float top, float total, bool is_present) const {
-    if (!is_present) return 0;
-    return problem.options.softmax_over_outputs ? 1 : fast_divide(fast_exp(logit - top), fmaxf(total, 1));
+    const float c = fast_exp(logit - top) * fast_divide(1, fmaxf(total, 1));
+    return is_present ? problem.options.softmax_over_outputs ? 1 : c : 0;
   }
 
   // ---- Shared memory: two operands of 16 rows, to which each warp gives 32 columns.
 
-  CAPSROUTE_DEVICE void put(int operand, const Patch& x) const {
-    CAPSROUTE_EACH_ROW(h) store_eight<Real>(&shared.operand[operand * kRows + my_row(h)][feature(0)], x[h]);
-  }
+  CAPSROUTE_DEVICE void put(int operand, const Patch& x) const { shared.operand[operand].template put<Real>(x); }
 
   // Makes x the first operand, once every warp is done with the last one.
   CAPSROUTE_DEVICE void publish(const Patch& x) const {
@@ -148,15 +151,16 @@ template <class Real, int D> class Tile {
   // `sum` plus an operand times W.
   CAPSROUTE_DEVICE Patch add_times(const Patch& sum, int operand, const Bits* W) const {
     Patch c[1] = {sum};
-    CAPSROUTE_UNROLL(2) for (int k = 0; k < D; k += kColumns)
-      add_weighted_rows<Real>(c, shared.operand + operand * kRows, k, {W + k * D, D, kAllRows});
+    const auto rows_from = [=](int k) { return Slab{W + k * D, D, kAllRows}; };
+    add_weighted_rows<Real>(c, shared.operand + operand, D, rows_from);
     return c[0];
   }
 
   // c += the operands times the run of D capsules from `run` on.
   template <int count> CAPSROUTE_DEVICE void add_weighted_capsules(Patch (&c)[count], Index run) const {
-    for (int k = 0; k < D && run + k < problem.sizes.N; k += kColumns)
-      add_weighted_rows<Real>(c, shared.operand, k, capsules_from(problem, picture, run + k));
+    const Index left = problem.sizes.N - run;
+    const auto rows_from = [&](int k) { return capsules_from(problem, picture, run + k); };
+    add_weighted_rows<Real>(c, shared.operand, int(left < D ? left : D), rows_from);
   }
 
   // Combines every lane's number for each row, in a fixed order. It holds a barrier.
@@ -165,12 +169,12 @@ template <class Real, int D> class Tile {
     CAPSROUTE_EACH_ROW(h) {
       x[h] = combine(x[h], shuffle_xor(x[h], 1));
       x[h] = combine(x[h], shuffle_xor(x[h], 2));
-      if (my_column() == 0) shared.partial[turn][warp()][my_row(h)] = x[h];
+      if (my_column() == 0) shared.partial[turn][my_row(h)][warp()] = x[h];
     }
     barrier();
     CAPSROUTE_EACH_ROW(h) {
-      x[h] = shared.partial[turn][0][my_row(h)];
-      CAPSROUTE_UNROLL() for (int w = 1; w < kWarps; w++) x[h] = combine(x[h], shared.partial[turn][w][my_row(h)]);
+      x[h] = shared.partial[turn][my_row(h)][0];
+      CAPSROUTE_UNROLL() for (int w = 1; w < kWarps; w++) x[h] = combine(x[h], shared.partial[turn][my_row(h)][w]);
     }
     return x;
   }
@@ -190,7 +194,8 @@ template <class Real, int D> class Tile {
     CAPSROUTE_EACH(h, e) total[h] += x[h][e];
     total = sum(total);
     const int features = int(problem.sizes.features);
-    CAPSROUTE_EACH(h, e) x[h][e] = feature(e) < features ? x[h][e] - total[h] / features : 0;
+    const PerRow mean{{total[0] / features, total[1] / features}};
+    CAPSROUTE_EACH(h, e) x[h][e] = feature(e) < features ? x[h][e] - mean[h] : 0;
   }
 
   const Problem& problem;

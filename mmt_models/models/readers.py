@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from capsroute import ContextRouting, DynamicRouting
 from mmt_models.errors import UserError
@@ -26,6 +26,7 @@ class ReaderSettings:
     standardize: bool = False
     init_gain: float = number(1.0, least=0)  # of W_j, or of attention's query: the sharpness
     reader_heads: int = number(0, least=0)  # of attention to a picture; 0 is the model's `heads`
+    gated_ones: int = number(0, least=0)  # see RoutingReader
     num_outputs: int = number(1, least=1)
     iterations: int = number(3, least=1)
     routing_dropout: float = number(0.27, least=0, below=1)
@@ -109,10 +110,17 @@ class CapsuleReader(Reader):
 
 
 class RoutingReader(CapsuleReader):
+    """Routing multiplies its context, so the same find changes each context in another way.
+
+    With `gated_ones`, that many ones are routed beside the context. What the gates make of them
+    depends on the find alone, and a linear map of it is added to the states.
+    """
+
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
+        ones = self.settings.gated_ones
         self.routing = ContextRouting(
-            width,
+            width + ones,
             width,
             self.settings.num_outputs,
             bias=self.settings.bias,
@@ -123,15 +131,26 @@ class RoutingReader(CapsuleReader):
             backend=self.settings.backend,
         )
         self.routing.vote_weight.detach().mul_(self.settings.init_gain)
+        if ones:
+            self.routing.query_weight.detach()[:, width:] = 0
+            self.routing.add_module("fuse", nn.Identity())
+            self.output = nn.Linear(self.settings.num_outputs * ones, width, bias=False)
 
     def look(self, features: Tensor, mask: Tensor) -> Tensor:
         return self.capsules(features)
 
     def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
-        return self.routing(states, seen, mask if isinstance(seen, Tensor) else None)
+        return self.route(states, seen, mask if isinstance(seen, Tensor) else None)
 
     def without_picture(self, states: Tensor) -> Tensor:
-        return self.routing(states, states[:, :0])
+        return self.route(states, states[:, :0])
+
+    def route(self, states: Tensor, capsules: Any, mask: Tensor | None = None) -> Tensor:
+        if not (ones := self.settings.gated_ones):
+            return self.routing(states, capsules, mask)
+        m = self.routing(pad(states, (0, ones), value=1), capsules, mask)
+        gates = m.unflatten(2, (self.settings.num_outputs, -1))[..., -ones:]
+        return states + self.output(gates.flatten(2) - 1)
 
 
 class AttentionSublayerReader(CapsuleReader):

@@ -66,7 +66,7 @@ def test_a_new_t_or_n_compiles_nothing():
     variants_so_far = compile_kernels(
         "--sweep", "--dtype", "bfloat16", "--width", 64, "--outputs", 1
     )
-    assert variants_so_far[0] == variants_so_far[-1] == 11
+    assert variants_so_far[0] == variants_so_far[-1] == 12
 
 
 def test_without_triton_only_that_back_end_is_missing():

@@ -161,6 +161,10 @@ inline Index block_index() { return host::block; }
 inline void barrier() { host::pause(host::Stop::kAtBarrier); }
 inline int count_bits(unsigned x) { return __builtin_popcount(x); }
 inline float fast_exp(float x) { return expf(x); }
+inline float fast_power(float x, float y) { return powf(x, y); }
+inline float inverse_root(float x) { return 1 / sqrtf(x); }
+template <class Vector> Vector read_only(const Bits* from) { return *reinterpret_cast<const Vector*>(from); }
+inline void store_at_once(Bits* to, uint4 x) { *reinterpret_cast<uint4*>(to) = x; }
 inline float fast_divide(float x, float y) { return x / y; }
 inline unsigned low_halves(unsigned a, unsigned b) { return (a & 0xffff) | b << 16; }
 inline unsigned high_halves(unsigned a, unsigned b) { return a >> 16 | (b & 0xffff0000); }

@@ -56,13 +56,20 @@ class Card:
         return "It is wrong." if backend.name in self.wrong else None
 
     def choose(
-        self, name="auto", dtype=torch.bfloat16, width=256, outputs=1, over="inputs", votes=False
+        self,
+        name="auto",
+        dtype=torch.bfloat16,
+        width=256,
+        outputs=1,
+        over="inputs",
+        votes=False,
+        N=196,
     ):
         """The choice, then what two calls warn of."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             request = torch.device("cuda:0"), dtype, width, outputs, 3, over, False, votes
-            (chosen,) = {backends.choose(name, *request) for _ in range(2)}
+            (chosen,) = {backends.choose(name, *request, backends.are_many(N)) for _ in range(2)}
         return chosen, *(str(warning.message) for warning in caught)
 
 
@@ -86,6 +93,7 @@ def card(monkeypatch):
 def test_each_takes_its_share_and_checks_itself_once(card):
     assert card.choose() == card.choose(over="outputs") == ("cuda",)
     assert card.choose(width=512) == card.choose(outputs=2, over="outputs") == ("triton",)
+    assert card.choose(N=6_272) == ("triton",)
     assert card.checked == ["cuda", "triton"]
     assert card.choose(dtype=torch.float32) == ("triton",)
     assert card.choose(dtype=torch.float64) == ("reference",)

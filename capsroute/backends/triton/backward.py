@@ -74,7 +74,8 @@ def undo_route(
     In the last, d_next_logits is.
     """
     picture, rows, live = my_rows(T, J, ROWS, GROUP)
-    (begin, end), spans, padded_n = my_span(N), tl.num_programs(1), padded(N)
+    begin, end = my_span(N)
+    spans, padded_n = tl.num_programs(1), padded(N)
     U += picture * picture_stride
     vectors, scores = rows * Du, rows * padded_n
     query_norm = tl.load(row_scalars + rows * 4, mask=live, other=0.0)

@@ -65,7 +65,8 @@ def route(
 ) -> None:
     """Correlation, softmax and aggregation. In the first iteration z and old_logits are None."""
     picture, rows, live = my_rows(T, J, ROWS, GROUP)
-    (begin, end), spans, padded_n = my_span(N), tl.num_programs(1), padded(N)
+    begin, end = my_span(N)
+    spans, padded_n = tl.num_programs(1), padded(N)
     U += picture * picture_stride
     vectors, scores = rows * Du, rows * padded_n
     top = tl.full((ROWS,), LOWEST, tl.float32)

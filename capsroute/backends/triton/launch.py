@@ -53,17 +53,21 @@ class GradientTiles(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    route: RouteTiles
-    undo_route: RouteTiles
-    update: UpdateTiles
+    route: RouteTiles  # and undo_route
+    update: UpdateTiles  # and undo_update
     capsule_gradient: GradientTiles
 
 
 def choose_tiles(width: int, element_bytes: int) -> Tiles:
     """They fit the 99 KB of shared memory on consumer cards. B, T and N play no part."""
     chunk = min(width, 128 // element_bytes)  # one cache line
-    route = RouteTiles(16, 64, chunk, 32, min(width, 512 // element_bytes), 4, 2)
-    return Tiles(route, route, UpdateTiles(64, 64, chunk, 4, 3), GradientTiles(16, 64, 64, 4, 3))
+    if element_bytes == 2:  # The best compromise over the benchmark's shapes, on an H100.
+        route = RouteTiles(16, 128, chunk, 32, min(width, 128), 4, 3)
+        gradient = GradientTiles(16, 64, min(width, 256), 4, 2)
+    else:
+        route = RouteTiles(16, 64, chunk, 32, min(width, 128), 4, 2)
+        gradient = GradientTiles(16, 64, 64, 4, 3)
+    return Tiles(route, UpdateTiles(64, 64, chunk, 4, 3), gradient)
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -110,9 +114,9 @@ class Plan:
 class Spans:
     """How `route` or `undo_route` shares out a picture's capsules, and room for the shares."""
 
-    def __init__(self, plan: Plan, sizes: RouteTiles, sums: int) -> None:
+    def __init__(self, plan: Plan, sums: int) -> None:
         B, T, N, J, _, Du = plan.call.sizes
-        row_tiles = B * ceil_div(T * (plan.group or J), sizes.ROWS)
+        row_tiles = B * ceil_div(T * (plan.group or J), plan.tiles.route.ROWS)
         wanted = min(BUSY_PROGRAMS // row_tiles, tiles.MOST_SPANS.value)
         self.count = 1
         if wanted > 1 and N >= SHARED_OUT_FROM:
@@ -134,7 +138,7 @@ def forward(call: Call, kept: list[Tensor]) -> Tensor:
     B, T, N, J, Dm, Du = call.sizes
     tape = Tape(*kept) if kept else new_tape(call, slots=min(call.iterations, 2))
     plan, slots = Plan(call, tape), len(tape.m)
-    spans = Spans(plan, plan.tiles.route, sums=1)
+    spans = Spans(plan, sums=1)
     gate_weight, gate_bias = call.gate_weight.contiguous(), call.gate_bias.contiguous()
     out = call.context.new_empty(B, T, J, Dm)
     m = tape.m[0]
@@ -174,7 +178,7 @@ def backward(call: Call, kept: list[Tensor], d_out: Tensor, with_capsules: bool)
     B, T, N, J, Dm, Du = call.sizes
     tape = Tape(*(part.contiguous() for part in kept))
     plan, query_weight = Plan(call, tape), call.query_weight.contiguous()
-    spans, factors = Spans(plan, plan.tiles.undo_route, sums=2), new_factors(tape)
+    spans, factors = Spans(plan, sums=2), new_factors(tape)
     d_gate, d_pooled, d_query, d_z, weights, d_scores, d_agreement = factors
     d_weights = torch.empty_like(tape.pearson[0])
     d_U = d_out.new_empty((B, N, Du) if with_capsules else 0)
@@ -202,7 +206,7 @@ def backward(call: Call, kept: list[Tensor], d_out: Tensor, with_capsules: bool)
                     d_weights, d_logits, weights[r], d_scores[r], d_agreement[r - 1] if r else None,
                     *d_probes, spans.scalars, *spans.shares,
                     *plan.strides, *plan.route_sizes, *halves,
-                    **plan.options(plan.tiles.undo_route),
+                    **plan.options(plan.tiles.route),
                 )  # fmt: skip
             spans.add_up(*d_probes)
             d_next_logits = d_logits
