@@ -115,8 +115,8 @@ def trace(engine: Engine, source: str, picture: str) -> dict[str, Any]:
     readings = []
     for kind, reader in picture_reader.readers.items():
         if isinstance(reader, RoutingReader):
-            (context, capsules, mask), _ = seen[reader]
-            present, routing = mask[0], reader.routing
+            (states, capsules, mask), _ = seen[reader]
+            present, routing, context = mask[0], reader.routing, reader.context_of(states)
             c, rho = (x[:, 0].mean(2)[..., present] for x in routing.trace(context, capsules, mask))
             n = max(int(present.sum()), 1)
             alpha = 1 / n if routing.softmax_over == "outputs" and routing.scale != "none" else 1

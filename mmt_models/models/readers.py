@@ -146,11 +146,15 @@ class RoutingReader(CapsuleReader):
         return self.route(states, states[:, :0])
 
     def route(self, states: Tensor, capsules: Any, mask: Tensor | None = None) -> Tensor:
+        m = self.routing(self.context_of(states), capsules, mask)
         if not (ones := self.settings.gated_ones):
-            return self.routing(states, capsules, mask)
-        m = self.routing(pad(states, (0, ones), value=1), capsules, mask)
+            return m
         gates = m.unflatten(2, (self.settings.num_outputs, -1))[..., -ones:]
         return states + self.output(gates.flatten(2) - 1)
+
+    def context_of(self, states: Tensor) -> Tensor:
+        ones = self.settings.gated_ones
+        return pad(states, (0, ones), value=1) if ones else states
 
 
 class AttentionSublayerReader(CapsuleReader):

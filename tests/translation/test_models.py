@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.data.text import END, PAD, START
+from mmt_models.errors import UserError
 from mmt_models.models.base import SYSTEMS, DataShape
 from mmt_models.models.layers import Dropout, SmoothedLoss
 from mmt_models.models.readers import READERS
@@ -17,6 +18,12 @@ from tests.translation.conftest import SMALL, TRANSFORMERS
 
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
 MULTIMODAL = [name for name in TRANSFORMERS if SYSTEMS[name].reads]
+VARIANTS = [
+    {"placement": "encoder"},
+    {"reading_layers": 2},
+    {"gated_ones": 8, "standardize": True},
+    {"gated_ones": 5, "num_outputs": 3, "reader_heads": 1, "placement": "output"},
+]
 
 
 def build(name, recipe="quick", vocabulary=20, specs=SPECS, **overrides):
@@ -48,7 +55,10 @@ def make_batch():
 @pytest.mark.parametrize("recipe", ["quick", "tiny", "paper"])
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_cached_steps_give_the_teacher_forced_probabilities(name, recipe):
-    model, batch = trained(name, recipe), make_batch()
+    assert_steps_follow_teacher_forcing(trained(name, recipe), make_batch())
+
+
+def assert_steps_follow_teacher_forcing(model, batch):
     wanted = model(batch).terms["nll"]
     memory, state = model.start(batch, beams=2)
     found, alive = torch.zeros(3, 2), torch.arange(3)
@@ -101,6 +111,65 @@ def test_a_fresh_dccn_is_its_transformer():
     dccn, transformer, batch = build("dccn").eval(), build("transformer").eval(), make_batch()
     assert not transformer.load_state_dict(dccn.state_dict(), strict=False).missing_keys
     torch.testing.assert_close(dccn(batch).objective, transformer(batch).objective)
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("reader", ["routing", "attention"])
+def test_each_variant_decodes_as_it_trains_and_uses_all_its_weights(reader, variant):
+    model, batch = trained("dccn-global", "tiny", grid_reader=reader, **variant), make_batch()
+    assert_steps_follow_teacher_forcing(model, batch)
+    model(batch).objective.sum().backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_each_fresh_variant_of_routing_is_its_transformer(variant):
+    dccn, transformer = build("dccn", "tiny", **variant).eval(), build("transformer", "tiny").eval()
+    assert not transformer.load_state_dict(dccn.state_dict(), strict=False).missing_keys
+    batch = make_batch()
+    torch.testing.assert_close(dccn(batch).objective, transformer(batch).objective)
+
+
+def test_gated_ones_bring_the_picture_even_to_a_context_of_zeros():
+    def read(ones):
+        reader = trained("dccn-global", gated_ones=ones).picture.grid
+        mask = torch.ones(2, 4, dtype=torch.bool)
+        return reader(torch.zeros(2, 1, 32), reader.look(torch.randn(2, 4, 6), mask), mask)
+
+    assert torch.equal(*read(0)) and not torch.allclose(*read(8))
+
+
+def test_standardised_features_may_have_any_offset_and_size():
+    model, batch = trained("dccn-global", standardize=True), make_batch()
+    losses = []
+    for size, offset in ((1, 0), (50, torch.arange(6.0))):
+        grid = batch.features["grid"]
+        features = {"grid": grid._replace(values=size * (grid.values + offset))}
+        model.calibrate(features)
+        losses.append(model(replace(batch, features=features)).objective)
+    torch.testing.assert_close(*losses)
+
+
+def test_the_gain_scales_what_sets_the_softmax():
+    def first_weights(gain):
+        torch.manual_seed(0)
+        picture = build("dccn-attend-regions", init_gain=gain).picture
+        return picture.grid.routing.vote_weight, picture.regions.attention.query.weight
+
+    torch.testing.assert_close(first_weights(4), [4 * x for x in first_weights(1)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"placement": "context", "reading_layers": 5}, "at most 4"),
+        ({"placement": "encoder", "reading_layers": 2}, "at most 1"),
+        ({"reader_heads": 3}, "multiple of reader_heads"),
+    ],
+)
+def test_readers_that_cannot_be_built(settings, message):
+    with pytest.raises(UserError, match=message):
+        build("dccn-attend-grid", **settings)
 
 
 def parameters_at_paper(name):

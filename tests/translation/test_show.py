@@ -10,7 +10,7 @@ import pytest
 from mmt_models import load
 from mmt_models.analysis.page import cell_boxes
 from mmt_models.data.store import FeatureSpec
-from mmt_models.files import write_lines
+from mmt_models.files import read_lines, write_lines
 from tests.programs import run
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
@@ -78,6 +78,16 @@ def test_sentences_from_the_corpus(mmt, dccn_run, text_run, data, tmp_path):
     assert [" ".join(first["words"])] == wanted
     assert mmt("show", dccn_run, *out, stdin=b"a man\n").is_refusal("--image-list")
     assert mmt("show", text_run, "--split=test", *out).is_refusal("no context-guided routing")
+
+
+@pytest.mark.parametrize("placement", ["context", "encoder"])
+def test_the_words_are_those_that_read_the_picture(mmt, command, data, tmp_path, placement):
+    assert command("dccn-global", "grid", placement=placement, gated_ones=8).status == 0
+    mmt("show", tmp_path / "run", "--split=test", "--count=1", "--out", tmp_path / "page.html")
+    (sentence,) = data_of(tmp_path / "page.html")
+    source = read_lines(data / "corpus/test.en")[0]
+    assert (" ".join(sentence["words"]) == source) == (placement == "encoder")
+    assert np.shape(sentence["readings"][0]["maps"]["c"]) == (3, len(sentence["words"]), 16)
 
 
 def test_cells_lie_where_the_backbone_looked():

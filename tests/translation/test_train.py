@@ -279,6 +279,18 @@ def test_fine_tuning_starts_from_the_other_runs_weights_and_subwords(mmt, text_r
     assert tune().is_refusal("first weights")
 
 
+def test_inherited_weights_learn_at_their_own_rate(mmt, text_run, data, run):
+    inputs = "--corpus", data / "corpus", "--features", data / "grid", "--from", text_run
+    settings = "max_steps=1", "warmup_steps=1", "learning_rate=0.01", "inherited_rate=0.25"
+    options = "--model=dccn-global", "--recipe=demo", *(f"--set={s}" for s in settings)
+    assert mmt("train", *inputs, *options, "--out", run).status == 0
+    before, after = (load_file(folder / "model.safetensors") for folder in (text_run, run))
+    # Adam's first step moves a weight by the rate, whatever its gradient. W_v starts at 0.
+    inherited = max((after[name] - x).abs().max().item() for name, x in before.items())
+    new = after["picture.grid.routing.gate_weight"].abs().max().item()
+    assert (inherited, new) == pytest.approx((0.0025, 0.01), rel=1e-3)
+
+
 @pytest.mark.slow
 def test_the_demo(tmp_path):
     out = python("-m", "mmt_models", "demo", "--out", tmp_path, TRITON_INTERPRET=None).stdout
