@@ -27,7 +27,7 @@ def test_setup_py_has_built_it_and_it_loads_without_a_gpu():
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
 def test_every_architecture(capability, tmp_path):
-    flags = "-std=c++17", "-O3", f"-arch=sm_{capability}", "-Xptxas=-v", "-cubin"
+    flags = "-std=c++17", "-O3", "-ftz=true", f"-arch=sm_{capability}", "-Xptxas=-v", "-cubin"
     report = run("nvcc", *flags, "csrc/cuda/kernels.cu", "-o", tmp_path / "kernels.cubin").stderr
     assert report.count("Compiling entry function") == 4 * 4 * 2  # kernels, widths, dtypes
     shared = [int(size) for size in re.findall(r"(\d+) bytes smem", report)]
