@@ -17,7 +17,7 @@ SELF_CHECK_TOLERANCE = 0.05  # Several times bfloat16's error; a wrong kernel is
 
 class GpuBackend(Backend):
     device_type = "cuda"
-    # The compute capabilities on which `make gpu-check` has a committed result.
+    # The compute capabilities on which all of `make gpu-check` has passed.
     proven_on: tuple[tuple[int, int], ...] = ()
 
     def __init__(self) -> None:
