@@ -58,13 +58,16 @@ class Attention(nn.Module):
         self, x: Tensor, remembered: Tensor, mask: Tensor | None = None, causal: bool = False
     ) -> Tensor:
         """The joined heads [B, T, width], before the output projection. `mask` is [B, S]."""
+        # On a CPU, PyTorch's half-precision attention is several times slower at these lengths.
+        dtype = remembered.dtype if x.is_cuda else torch.promote_types(x.dtype, torch.float32)
         query, key, value = (
-            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            part.to(dtype).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for part in (self.query(x), *remembered.chunk(2, dim=-1))
         )
         allowed = None if mask is None else mask[:, None, None]
-        heads = scaled_dot_product_attention(query, key, value, allowed, is_causal=causal)
-        return heads.transpose(1, 2).flatten(2)
+        with torch.autocast("cpu", enabled=False):
+            heads = scaled_dot_product_attention(query, key, value, allowed, is_causal=causal)
+        return heads.transpose(1, 2).flatten(2).to(remembered.dtype)
 
 
 class Residual(nn.Module):
