@@ -29,7 +29,10 @@ _TRANSFORMER: dict[str, dict[str, Any]] = {
     "quick": {
         "merges": 6_000,
         "dropout": 0.2,
-        "routing_dropout": 0.1,
+        "standardize": True,
+        "feature_dropout": 0.0,
+        "gated_ones": 64,
+        "routing_dropout": 0.0,
         "max_steps": 6_400,
         "batch_size": 2_048,
         "learning_rate": 0.004,

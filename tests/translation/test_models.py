@@ -19,6 +19,7 @@ from tests.translation.conftest import SMALL, TRANSFORMERS
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
 MULTIMODAL = [name for name in TRANSFORMERS if SYSTEMS[name].reads]
 VARIANTS = [
+    {},
     {"placement": "encoder"},
     {"reading_layers": 2},
     {"gated_ones": 8, "standardize": True},
