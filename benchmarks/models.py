@@ -26,6 +26,12 @@ from mmt_models.settings import SearchSettings, TrainingSettings
 from mmt_models.trainer import make_optimizer
 
 SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
+PAPERS_READER = {
+    "gated_ones": 0,
+    "standardize": False,
+    "feature_dropout": 0.3,
+    "routing_dropout": 0.1,
+}
 SPECS = {
     "grid": FeatureSpec("grid", 196, 1_024),
     "regions": FeatureSpec("regions", 10, CLASSES, [str(number) for number in range(CLASSES)]),
@@ -34,7 +40,7 @@ SPECS = {
 
 def build(name: str, backend: str, device: torch.device) -> Model:
     system = SYSTEMS[name]
-    settings = choose_settings(system, "quick", {"backend": backend})
+    settings = choose_settings(system, "quick", PAPERS_READER | {"backend": backend})
     class_subwords = [[END + 1 + number] for number in range(CLASSES)]
     data = DataShape(VOCABULARY, VOCABULARY, {k: SPECS[k] for k in system.reads}, class_subwords)
     model = system.build(settings, data)

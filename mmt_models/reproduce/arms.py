@@ -13,25 +13,25 @@ _PLAIN = {
     "reading_layers": 1,
 }
 _STANDARDIZED = _PLAIN | {"standardize": True, "feature_dropout": 0.0}
-_ROUTING = {"grid_reader": "routing", "gated_ones": 64, "routing_dropout": 0.0}
-_ATTENTION = {"grid_reader": "attention"}
-_ENCODER, _TWO_LAYERS = {"placement": "encoder"}, {"reading_layers": 2}
+_ROUTING = _STANDARDIZED | {"grid_reader": "routing", "gated_ones": 64, "routing_dropout": 0.0}
+_ATTENTION = _STANDARDIZED | {"grid_reader": "attention"}
 
 TRIALS: Arms = {
     "text": {},
-    "routing-plain": _PLAIN | _ROUTING | {"gated_ones": 0, "routing_dropout": 0.1},
-    "routing-ones": _STANDARDIZED | _ROUTING,
-    "routing-encoder": _STANDARDIZED | _ROUTING | _ENCODER,
-    "routing-two-layers": _STANDARDIZED | _ROUTING | _TWO_LAYERS,
-    "attention-plain": _PLAIN | _ATTENTION,
-    "attention-standardized": _STANDARDIZED | _ATTENTION,
-    "attention-encoder": _STANDARDIZED | _ATTENTION | _ENCODER,
-    "attention-two-layers": _STANDARDIZED | _ATTENTION | _TWO_LAYERS,
-    "mean-standardized": _STANDARDIZED | {"grid_reader": "mean"},
+    "routing-plain": _ROUTING | _PLAIN | {"gated_ones": 0, "routing_dropout": 0.1},
+    "routing-ones": _ROUTING,
+    "routing-one-iteration": _ROUTING | {"iterations": 1},
+    "routing-two-layers": _ROUTING | {"reading_layers": 2},
+    "routing-encoder": _ROUTING | {"placement": "encoder"},
+    "routing-encoder-sqrt": _ROUTING | {"placement": "encoder", "scale": "sqrt"},
+    "routing-encoder-sharper": _ROUTING | {"placement": "encoder", "init_gain": 4.0},
+    "attention-standardized": _ATTENTION,
+    "attention-two-layers": _ATTENTION | {"reading_layers": 2},
+    "attention-encoder": _ATTENTION | {"placement": "encoder"},
 }
 ARMS: Arms = {
     "text": {},
-    "mean": TRIALS["mean-standardized"],
-    "attention": TRIALS["attention-standardized"],
+    "mean": _STANDARDIZED | {"grid_reader": "mean"},
+    "attention": TRIALS["attention-encoder"],
     "routing": TRIALS["routing-ones"],
 }
