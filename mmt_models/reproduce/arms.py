@@ -18,9 +18,13 @@ _ATTENTION = _STANDARDIZED | {"grid_reader": "attention"}
 
 TRIALS: Arms = {
     "text": {},
+    "text-dropout": {"dropout": 0.4},
     "routing-plain": _ROUTING | _PLAIN | {"gated_ones": 0, "routing_dropout": 0.1},
     "routing-ones": _ROUTING,
     "routing-one-iteration": _ROUTING | {"iterations": 1},
+    "routing-dropout": _ROUTING | {"dropout": 0.4},
+    "routing-two-outputs": _ROUTING | {"num_outputs": 2},
+    "routing-sharper": _ROUTING | {"init_gain": 4.0},
     "routing-two-layers": _ROUTING | {"reading_layers": 2},
     "routing-encoder": _ROUTING | {"placement": "encoder"},
     "routing-encoder-sqrt": _ROUTING | {"placement": "encoder", "scale": "sqrt"},
@@ -28,6 +32,9 @@ TRIALS: Arms = {
     "attention-standardized": _ATTENTION,
     "attention-two-layers": _ATTENTION | {"reading_layers": 2},
     "attention-encoder": _ATTENTION | {"placement": "encoder"},
+    "attention-encoder-dropout": _ATTENTION | {"placement": "encoder", "dropout": 0.4},
+    "attention-encoder-sharper": _ATTENTION | {"placement": "encoder", "init_gain": 4.0},
+    "attention-encoder-one-head": _ATTENTION | {"placement": "encoder", "reader_heads": 1},
 }
 ARMS: Arms = {
     "text": {},
