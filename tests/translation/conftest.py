@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     def is_refusal(self, *words):
         """One message, the last thing said, which holds the words."""
         assert self.status != 0 and not self.out and self.err.count(": error:") == 1, self
-        message = self.err.partition("error:")[2]
+        message = self.err.partition(": error:")[2]
         assert all(word in message for word in words), message
         return True
 
