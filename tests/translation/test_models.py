@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.data.text import END, PAD, START
 from mmt_models.errors import UserError
 from mmt_models.models.base import SYSTEMS, DataShape
-from mmt_models.models.layers import Dropout, SmoothedLoss
+from mmt_models.models.layers import Attention, Dropout, SmoothedLoss
 from mmt_models.models.readers import READERS
 from mmt_models.recipes import choose_settings
 from tests.translation.conftest import SMALL, TRANSFORMERS
@@ -198,6 +198,18 @@ def test_each_ablation_has_the_readers_of_its_name():
     assert readers("dccn-attend-grid") == ["Attention", "Routing"]
     assert readers("dccn-attend-both") == ["Attention", "Attention"]
     assert readers("dccn-unguided") == ["Agreement", "Agreement"]
+
+
+def test_attention_on_a_cpu_stays_in_float32_under_autocast():
+    attention, x = Attention(8, 2), torch.randn(2, 3, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        query, remembered = attention.query(x), attention.remember(x)
+        context = attention.context(x, remembered)
+    parts = (
+        part.float().view(2, 3, 2, 4).transpose(1, 2) for part in (query, *remembered.chunk(2, 2))
+    )
+    expected = scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+    assert torch.equal(context, expected.bfloat16())
 
 
 def test_the_loss_is_pytorchs():
