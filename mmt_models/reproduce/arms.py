@@ -15,9 +15,12 @@ _PLAIN = {
 _STANDARDIZED = _PLAIN | {"standardize": True, "feature_dropout": 0.0}
 _ROUTING = _STANDARDIZED | {"grid_reader": "routing", "gated_ones": 64, "routing_dropout": 0.0}
 _ATTENTION = _STANDARDIZED | {"grid_reader": "attention"}
+_ATTENTION_TWICE = _ATTENTION | {"reading_layers": 2}
+_FASTER_READER = {"learning_rate": 0.005, "inherited_rate": 0.04}  # The rest learns as before.
 
 TRIALS: Arms = {
     "text": {},
+    "mean-standardized": _STANDARDIZED | {"grid_reader": "mean"},
     "routing-plain": _ROUTING | _PLAIN | {"gated_ones": 0, "routing_dropout": 0.1},
     "routing-ones": _ROUTING,
     "routing-one-iteration": _ROUTING | {"iterations": 1},
@@ -25,18 +28,23 @@ TRIALS: Arms = {
     "routing-no-dropout": _ROUTING | {"dropout": 0.0},
     "routing-five-iterations": _ROUTING | {"iterations": 5},
     "routing-sharper": _ROUTING | {"init_gain": 4.0},
+    "routing-faster": _ROUTING | _FASTER_READER,
+    "routing-two-outputs": _ROUTING | {"num_outputs": 2},
     "routing-two-layers": _ROUTING | {"reading_layers": 2},
     "routing-encoder": _ROUTING | {"placement": "encoder"},
     "routing-encoder-sqrt": _ROUTING | {"placement": "encoder", "scale": "sqrt"},
     "routing-encoder-sharper": _ROUTING | {"placement": "encoder", "init_gain": 4.0},
     "attention-standardized": _ATTENTION,
-    "attention-two-layers": _ATTENTION | {"reading_layers": 2},
+    "attention-two-layers": _ATTENTION_TWICE,
+    "attention-two-layers-faster": _ATTENTION_TWICE | _FASTER_READER,
+    "attention-two-layers-sharper": _ATTENTION_TWICE | {"init_gain": 4.0},
+    "attention-two-layers-one-head": _ATTENTION_TWICE | {"reader_heads": 1},
     "attention-encoder": _ATTENTION | {"placement": "encoder"},
     "attention-encoder-dropout": _ATTENTION | {"placement": "encoder", "dropout": 0.4},
 }
 ARMS: Arms = {
     "text": {},
-    "mean": _STANDARDIZED | {"grid_reader": "mean"},
+    "mean": TRIALS["mean-standardized"],
     "attention": TRIALS["attention-two-layers"],
     "routing": TRIALS["routing-ones"],
 }
