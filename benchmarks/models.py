@@ -28,6 +28,7 @@ from mmt_models.trainer import make_optimizer
 SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
 PAPERS_READER = {
     "gated_ones": 0,
+    "num_outputs": 1,
     "standardize": False,
     "feature_dropout": 0.3,
     "routing_dropout": 0.1,

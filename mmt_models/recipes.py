@@ -32,6 +32,7 @@ _TRANSFORMER: dict[str, dict[str, Any]] = {
         "standardize": True,
         "feature_dropout": 0.0,
         "gated_ones": 64,
+        "num_outputs": 2,
         "routing_dropout": 0.0,
         "max_steps": 6_400,
         "batch_size": 2_048,

@@ -13,7 +13,12 @@ _PLAIN = {
     "reading_layers": 1,
 }
 _STANDARDIZED = _PLAIN | {"standardize": True, "feature_dropout": 0.0}
-_ROUTING = _STANDARDIZED | {"grid_reader": "routing", "gated_ones": 64, "routing_dropout": 0.0}
+_ROUTING = _STANDARDIZED | {
+    "grid_reader": "routing",
+    "gated_ones": 64,
+    "num_outputs": 1,
+    "routing_dropout": 0.0,
+}
 _ATTENTION = _STANDARDIZED | {"grid_reader": "attention"}
 _ATTENTION_TWICE = _ATTENTION | {"reading_layers": 2}
 _FASTER_READER = {"learning_rate": 0.005, "inherited_rate": 0.04}  # The rest learns as before.
@@ -38,13 +43,13 @@ TRIALS: Arms = {
     "attention-two-layers": _ATTENTION_TWICE,
     "attention-two-layers-faster": _ATTENTION_TWICE | _FASTER_READER,
     "attention-two-layers-sharper": _ATTENTION_TWICE | {"init_gain": 4.0},
-    "attention-two-layers-one-head": _ATTENTION_TWICE | {"reader_heads": 1},
     "attention-encoder": _ATTENTION | {"placement": "encoder"},
     "attention-encoder-dropout": _ATTENTION | {"placement": "encoder", "dropout": 0.4},
 }
+# Of each reader, the trial that named the most colours of the tuning sentences.
 ARMS: Arms = {
     "text": {},
     "mean": TRIALS["mean-standardized"],
     "attention": TRIALS["attention-two-layers"],
-    "routing": TRIALS["routing-ones"],
+    "routing": TRIALS["routing-two-outputs"],
 }
