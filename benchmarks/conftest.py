@@ -8,7 +8,7 @@ from benchmarks.contest import FOR_SCALE, Contest
 from benchmarks.measure import measure_hardware
 from benchmarks.report import Row, describe_machine, format_table, write_results
 from benchmarks.shapes import DEFAULT_SHAPES, PREPARED, SHAPES
-from capsroute.backends import FUSED
+from capsroute.backends import BACKENDS
 
 ROWS = pytest.StashKey[list[Row]]()
 
@@ -48,7 +48,7 @@ def pytest_generate_tests(metafunc):
     fused = [
         name
         for name in capsroute.available_backends()
-        if name in FUSED and FUSED[name].device_type == option.device
+        if name in BACKENDS and BACKENDS[name].device_type == option.device
     ]
     metafunc.parametrize("contender", [*fused, "reference", *(FOR_SCALE if option.full else ())])
 
@@ -62,7 +62,7 @@ def contest(request):
 @pytest.fixture(autouse=True)
 def skip_what_cannot_run(contest, contender):
     if contest[1].by_agreement:
-        if contender in FOR_SCALE or (contender in FUSED and not FUSED[contender].agreement):
+        if contender in FOR_SCALE or (contender in BACKENDS and not BACKENDS[contender].agreement):
             pytest.skip(f"{contender} has no routing by agreement")
         return
     B, T, N, D, _ = contest[1].shape

@@ -15,7 +15,7 @@ import torch
 import capsroute
 from benchmarks.measure import Timed
 from benchmarks.report import write_csv
-from capsroute.backends import FUSED
+from capsroute.backends import BACKENDS
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.data.text import END
@@ -83,7 +83,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     fused = [
         name
-        for name, backend in FUSED.items()
+        for name, backend in BACKENDS.items()
         if backend.device_type == device.type
         and torch.float32 in backend.dtypes
         and not backend.missing()

@@ -14,7 +14,7 @@ import torch
 from cpuinfo import get_cpu_info
 
 from benchmarks.measure import Hardware
-from capsroute.backends import FUSED
+from capsroute.backends import BACKENDS
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def describe_machine(device: torch.device, hardware: Hardware) -> dict[str, str]
     }
     if device.type == "cuda":
         facts["triton"] = version("triton")
-    for name, backend in FUSED.items():
+    for name, backend in BACKENDS.items():
         if backend.device_type == device.type and not backend.missing():
             facts[f"back end {name}"] = backend.describe()
     return facts

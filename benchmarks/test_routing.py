@@ -4,7 +4,7 @@ from statistics import median
 
 from benchmarks.measure import measure_hardware, peak_bytes
 from benchmarks.report import Row
-from capsroute.backends import FUSED
+from capsroute.backends import BACKENDS
 
 SECONDS_EACH = 2
 
@@ -23,7 +23,7 @@ def test_routing(benchmark, contest, contender, rows):
     benchmark.pedantic(
         timed.run,
         setup=lambda: baseline_times.append(baseline.seconds()),
-        rounds=max(15 if contender in FUSED else 3, min(100, int(SECONDS_EACH / round_seconds))),
+        rounds=max(15 if contender in BACKENDS else 3, min(100, int(SECONDS_EACH / round_seconds))),
     )
     if benchmark.stats:
         rows.append(

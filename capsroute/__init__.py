@@ -2,6 +2,7 @@
 
 from capsroute.attention import RoutingAttention
 from capsroute.backends import available_backends
+from capsroute.dispatch import calls_by_plan
 from capsroute.functional import context_routing, dynamic_routing
 from capsroute.modules import ContextRouting, DynamicRouting
 from capsroute.prepare import PreparedCapsules
@@ -12,6 +13,7 @@ __all__ = [
     "PreparedCapsules",
     "RoutingAttention",
     "available_backends",
+    "calls_by_plan",
     "context_routing",
     "dynamic_routing",
 ]

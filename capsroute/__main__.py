@@ -2,12 +2,12 @@
 
 import torch
 
-from capsroute.backends import FUSED
+from capsroute.backends import BACKENDS
 
 
 def main() -> None:
     print(f"{'reference':10} available  PyTorch {torch.__version__}, any device")
-    for name, backend in FUSED.items():
+    for name, backend in BACKENDS.items():
         missing = backend.missing()
         state = f"missing    {missing}" if missing else f"available  {backend.describe()}"
         print(f"{name:10} {state}")

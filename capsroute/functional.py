@@ -1,14 +1,15 @@
 """The public functions: check, cast, prepare, draw the dropout mask, and call a back end."""
 
-import operator
+from operator import index
 
 import torch
 from torch import Tensor
 
-from capsroute import reference
-from capsroute.backends import FUSED, are_many, choose, under_transform
+from capsroute import dispatch, ops, reference
+from capsroute.backends import BACKENDS
+from capsroute.backends.calls import AGREEMENT, CONTEXT, power_of_two
 from capsroute.definition import Trace, algorithm_1, procedure_1
-from capsroute.ops import agreement_op, context_op, without_autocast
+from capsroute.ops import without_autocast
 from capsroute.options import AgreementOptions, Options, Weights, cast, check_call, check_votes
 from capsroute.prepare import PreparedCapsules, capsule_statistics, fold
 
@@ -64,6 +65,7 @@ def context_routing(
             f'{list(vote_weight.shape)}; one matrix a pair needs backend="reference"'
         )
     keep = draw_dropout(context, vote_weight.shape[1], options)
+    _count_reference()
     return run_definition(context, capsules, weights, mask, options, keep)[0].to(dtype)
 
 
@@ -76,11 +78,22 @@ def prepare(
     for_reuse: bool = False,
 ) -> PreparedCapsules:
     """Chooses the back end and readies its inputs. For one use, a kernel takes the norms itself."""
-    outputs, width = weights.vote_weight.shape[0], max(weights.query_weight.shape)
-    # operator.index has torch.compile specialise on these sizes, so that the choice is a constant.
-    sizes = operator.index(width), operator.index(outputs), operator.index(options.iterations)
-    traits = options.softmax_over, under_transform(), False, are_many(capsules.shape[1])
-    backend = choose(options.backend, capsules.device, dtype, *sizes, *traits)
+    (J, _, Du), Dm = weights.vote_weight.shape, weights.query_weight.shape[1]
+    N = capsules.shape[1]
+    backend = dispatch.choose_backend(
+        options.backend,
+        dispatch.under_transform(),
+        operator=CONTEXT,
+        device=capsules.device,
+        dtype=dtype,
+        # `index` has torch.compile specialise on these sizes, so that the choice is a constant.
+        J=index(J),
+        Dm=index(Dm),
+        Du=index(Du),
+        iterations=index(options.iterations),
+        softmax_over_outputs=options.softmax_over == "outputs",
+        N=0 if torch.compiler.is_compiling() or not isinstance(N, int) else power_of_two(N),
+    )
     with without_autocast(capsules.device):
         statistics = None
         if backend == "reference":
@@ -89,12 +102,14 @@ def prepare(
                 capsules = capsules.masked_fill(~mask[..., None], 0)
             statistics = capsule_statistics(capsules, options.eps)
         else:
-            capsules = cast(capsules, FUSED[backend].compute_dtype(dtype))
+            capsules = cast(capsules, BACKENDS[backend].compute_dtype(dtype))
             if for_reuse:
                 capsules = capsules.contiguous()
                 statistics = capsule_statistics(capsules.detach(), options.eps)
         folded = fold(weights.to(capsules.dtype), options)
-    return PreparedCapsules(backend, dtype, folded, capsules, mask, statistics)
+    return PreparedCapsules(
+        backend, options.backend == "auto", dtype, folded, capsules, mask, statistics
+    )
 
 
 def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tensor:
@@ -104,15 +119,19 @@ def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tens
     keep = draw_dropout(context, weights.gate_weight.shape[0], options)
     if prepared.backend == "reference":
         assert statistics is not None
+        _count_reference()
         with without_autocast(context.device):
             m = reference.route(context, capsules, weights, mask, statistics, keep, options)
         return cast(m, prepared._dtype)
 
-    tensors = (context, capsules, *weights)
-    with_tape = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    settings = *options.for_kernels(), prepared.backend, with_tape
-    m, _ = context_op(*tensors, mask, statistics, keep, *settings)
-    return cast(m, prepared._dtype)
+    backend = "auto" if prepared._is_auto and options.backend == "auto" else prepared.backend
+    call = context, capsules, *weights, mask, statistics, keep, *options.for_kernels()
+    return cast(ops.CONTEXT(call, backend), prepared._dtype)
+
+
+def _count_reference() -> None:
+    if not torch.compiler.is_compiling():
+        dispatch.counts["reference"] += 1
 
 
 def run_definition(
@@ -172,24 +191,28 @@ def dynamic_routing(
     _, inputs, J, D = votes.shape
     chosen = choose_for_votes(votes.device, dtype, J, D, options)
     wide = torch.promote_types(dtype, torch.float32)
-    logits = (
-        votes.new_zeros(inputs, J, dtype=wide)
-        if initial_logits is None
-        else cast(initial_logits, wide)
-    )
+    logits = None if initial_logits is None else cast(initial_logits, wide)
     if chosen == "reference":
+        logits = votes.new_zeros(inputs, J, dtype=wide) if logits is None else logits
+        _count_reference()
         with without_autocast(votes.device):
             return cast(procedure_1(cast(votes, wide), logits, mask, options), dtype)
-    with_tape = torch.is_grad_enabled() and (votes.requires_grad or logits.requires_grad)
-    votes = cast(votes, FUSED[chosen].compute_dtype(dtype))
-    out, _ = agreement_op(votes, logits, mask, *options.for_kernels(), chosen, with_tape)
-    return cast(out, dtype)
+    votes = cast(votes, BACKENDS[chosen].compute_dtype(dtype))
+    return cast(ops.AGREEMENT((votes, logits, mask, *options.for_kernels()), backend), dtype)
 
 
 def choose_for_votes(
     device: torch.device, dtype: torch.dtype, J: int, D: int, options: AgreementOptions
 ) -> str:
-    sizes = operator.index(D), operator.index(J), operator.index(options.iterations)
-    return choose(
-        options.backend, device, dtype, *sizes, options.softmax_over, under_transform(), True
+    return dispatch.choose_backend(
+        options.backend,
+        dispatch.under_transform(),
+        operator=AGREEMENT,
+        device=device,
+        dtype=dtype,
+        J=index(J),
+        Dm=index(D),
+        Du=index(D),
+        iterations=index(options.iterations),
+        softmax_over_outputs=options.softmax_over == "outputs",
     )

@@ -49,6 +49,7 @@ class PreparedCapsules:
     """
 
     backend: str
+    _is_auto: bool  # if so, on a GPU a plan of another back end may prove faster and take over
     _dtype: torch.dtype  # of the result; the tensors are in the dtype that the back end computes in
     _weights: FoldedWeights
     _capsules: Tensor

@@ -1,16 +1,22 @@
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 
-from capsroute.backends import FUSED
+from capsroute import dispatch
+from capsroute.backends import BACKENDS, plans_of
+from capsroute.backends.calls import AGREEMENT, CONTEXT
 from tests.host_cuda import HostCuda
 
 if not torch.cuda.is_available():
-    FUSED["cuda"] = HostCuda()
+    BACKENDS["cuda"] = HostCuda()
     # Triton reads this when it is imported, which PyTorch may do at any time.
     os.environ["TRITON_INTERPRET"] = "1"
+
+# These test the kernels themselves. The other files test what all plans of a back end share.
+KERNEL_TESTS = "test_results", "test_edges", "test_properties", "test_agreement"
 
 
 def pytest_addoption(parser):
@@ -22,13 +28,30 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
+    """A test that takes one of these fixtures runs once for each plan in the table."""
     names = metafunc.config.getoption("--backends").split(",")
-    if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", names)
-    if "agreeing" in metafunc.fixturenames:  # those that route by agreement
-        metafunc.parametrize("agreeing", [name for name in names if name != "cuda"])
-    if "fused" in metafunc.fixturenames:
-        metafunc.parametrize("fused", [name for name in names if name != "reference"])
+    tests_kernels = metafunc.definition.path.stem in KERNEL_TESTS
+    for fixture, operator in (("backend", CONTEXT), ("fused", CONTEXT), ("agreeing", AGREEMENT)):
+        if fixture in metafunc.fixturenames:
+            cases = ["reference"] * ("reference" in names and fixture != "fused")
+            for plan in plans_of(operator):
+                is_quick = plan.is_measured or tests_kernels or torch.cuda.is_available()
+                if plan.backend.name in names:
+                    cases.append(
+                        pytest.param(plan.name, marks=() if is_quick else pytest.mark.slow)
+                    )
+            metafunc.parametrize(fixture, cases, indirect=True)
+
+
+def forced_backend(request):
+    """Forces a plan, and gives its back end's name."""
+    with nullcontext() if request.param == "reference" else dispatch.force_plan(request.param):
+        yield request.param.partition(".")[0]
+
+
+backend = pytest.fixture(forced_backend, name="backend")
+fused = pytest.fixture(forced_backend, name="fused")  # all but the reference
+agreeing = pytest.fixture(forced_backend, name="agreeing")  # those that route by agreement
 
 
 @pytest.fixture
@@ -43,5 +66,6 @@ def require(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_nothing_chosen_yet():
     torch.manual_seed(0)
+    dispatch.forget()

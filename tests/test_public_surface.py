@@ -26,6 +26,7 @@ SIGNATURES = {
     capsroute.DynamicRouting.forward: "(self, capsules, mask=None)",
     capsroute.DynamicRouting.chosen_backend: "(self)",
     capsroute.available_backends: "()",
+    capsroute.calls_by_plan: "()",
     capsroute.ContextRouting: (
         "(context_dim, capsule_dim, num_outputs=1, *, route_dim=None, bias=True, iterations=3, "
         "softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, backend='auto', "
@@ -66,6 +67,7 @@ def test_names():
         "PreparedCapsules",
         "RoutingAttention",
         "available_backends",
+        "calls_by_plan",
         "context_routing",
         "dynamic_routing",
     ]

@@ -1,74 +1,17 @@
-"""What a fused back end is. It checks nothing, draws no random numbers and knows no autograd."""
+"""Back ends and their plans. A plan checks nothing, draws no random numbers, knows no autograd."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-
-class Call(NamedTuple):
-    """One call, with folded weights. The first seven tensors have gradients, in this order."""
-
-    context: Tensor  # [B, T, Dm]
-    capsules: Tensor  # [B, N, Du]
-    query_weight: Tensor  # [Du, Dm]
-    query_bias: Tensor  # [Du]
-    gate_weight: Tensor  # [J, Dm, Du]
-    gate_bias: Tensor  # [Dm]
-    gram_weight: Tensor  # [J, Du, Du]
-    mask: Tensor | None  # [B, N]
-    statistics: Tensor | None  # [B, N, 2]; backward accounts for them as functions of the capsules
-    keep: Tensor | None  # [iterations, B, T, J, Dm]
-    iterations: int
-    softmax_over_outputs: bool
-    alpha_power: float
-    beta_power: float
-    keep_scale: float
-    eps: float
-
-    @property
-    def sizes(self) -> tuple[int, int, int, int, int, int]:
-        """B, T, N, J, Dm and Du."""
-        (B, T, Dm), (_, N, Du) = self.context.shape, self.capsules.shape
-        return B, T, N, self.gate_weight.shape[0], Dm, Du
-
-    @property
-    def out_shape(self) -> tuple[int, ...]:
-        B, T, _, J, Dm, _ = self.sizes
-        return B, T, J, Dm
+from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
 
 
-DIFFERENTIABLE = 7
-
-
-class AgreementCall(NamedTuple):
-    """One call of routing by agreement. The first two tensors have gradients."""
-
-    votes: Tensor  # [B, I, J, D]
-    initial_logits: Tensor  # [I, J], float32
-    mask: Tensor | None  # [B, I]
-    iterations: int
-    softmax_over_outputs: bool
-    detach: bool
-    squash_output: bool
-
-    @property
-    def out_shape(self) -> tuple[int, ...]:
-        B, _, J, D = self.votes.shape
-        return B, J, D
-
-
-class AgreementKernels(Protocol):
-    """A back end's routing by agreement. Its methods are as `Backend`'s."""
-
-    def new_tape(self, call: AgreementCall) -> list[Tensor]: ...
-
-    def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor: ...
-
-    def backward(
-        self, call: AgreementCall, tape: list[Tensor], d_out: Tensor, with_logits: bool
-    ) -> list[Tensor]: ...
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def round_up(size: int, step: int) -> int:
@@ -76,11 +19,11 @@ def round_up(size: int, step: int) -> int:
 
 
 class Backend(ABC):
+    """A library of kernels, which a user can name."""
+
     name: str
     device_type: str  # where "auto" may choose it
-    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
-    couples_outputs = True  # whether it takes a softmax over several outputs
-    agreement: AgreementKernels | None = None
+    plans: Sequence["Plan"]
 
     @abstractmethod
     def missing(self, device: torch.device | None = None) -> str | None:
@@ -93,32 +36,82 @@ class Backend(ABC):
     def accepts(self, device: torch.device) -> bool:
         return device.type == self.device_type
 
-    def doubt(
-        self, device: torch.device, dtype: torch.dtype, by_agreement: bool = False
-    ) -> str | None:
-        """Why its results on this device are not to be trusted."""
+    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype of the tensors that its plans take and return, for a result in `dtype`."""
+        return dtype
+
+
+class Refusal(NamedTuple):
+    """Why a plan does not cover a call. The reason goes on from the back end's name."""
+
+    error: type[Exception]
+    reason: str
+    limit: str | None = None  # the size that is too large, of which "auto" warns
+
+
+class Plan(ABC):
+    """One way to run an operator, forward and backward."""
+
+    operator = CONTEXT
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+    max_width: float = 512
+    max_outputs: float = 8
+    max_iterations: float = 8
+    # Only a plan whose speed we have measured is a default. Any other must win in the tuner.
+    is_measured = False
+
+    def __init__(self, backend: Backend, variant: str = "") -> None:
+        self.backend, self.name = backend, f"{backend.name}.{variant}".rstrip(".")
+
+    def unsupported(self, request: Request) -> Refusal | None:
+        if request.dtype not in self.dtypes:
+            dtypes = ", ".join(map(str, self.dtypes))
+            return Refusal(TypeError, f"takes {dtypes}, got {request.dtype}.")
+        is_too_wide, has_too_many = request.width > self.max_width, self.max_outputs < request.J
+        if self.operator == AGREEMENT and (is_too_wide or has_too_many):
+            reason = (
+                f"takes votes with J up to {self.max_outputs} and D up to {self.max_width}, "
+                f"got {request.J} and {request.width}. Use smaller ones."
+            )
+            return Refusal(ValueError, reason, "votes")
+        if is_too_wide:
+            reason = (
+                f"takes a context and capsules up to {self.max_width} wide, got {request.width}. "
+                "Project them first, as ContextRouting(..., route_dim=256) does."
+            )
+            return Refusal(ValueError, reason, "width")
+        if has_too_many:
+            reason = (
+                f"takes up to {self.max_outputs} output capsules (vote_weight's J, or "
+                f"num_outputs), got {request.J}. Use fewer."
+            )
+            return Refusal(ValueError, reason, "outputs")
+        if request.iterations > self.max_iterations:
+            reason = (
+                f"takes up to {self.max_iterations} iterations, got {request.iterations}. "
+                "Use fewer."
+            )
+            return Refusal(ValueError, reason, "iterations")
         return None
 
-    def is_unchecked(
-        self, device: torch.device, dtype: torch.dtype, by_agreement: bool = False
-    ) -> bool:
-        """Whether `doubt` has no answer yet, and cannot find one now."""
-        return False
+    def priority(self, request: Request) -> int:
+        """Higher comes first. At 0, only `python -m capsroute tune` tries the plan."""
+        return 1
+
+    def layout(self, request: Request) -> str:
+        """Names its tape. Any forward goes with any backward of the same layout."""
+        return self.backend.device_type
 
     @abstractmethod
-    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The dtype of the tensors that it takes and returns, for a result in `dtype`."""
-
-    @abstractmethod
-    def new_tape(self, call: Call) -> list[Tensor]:
+    def new_tape(self, call: Any) -> list[Tensor]:
         """Room for what forward keeps for backward. Also called with fake tensors."""
 
     @abstractmethod
-    def forward(self, call: Call, tape: list[Tensor]) -> Tensor:
-        """Returns m as [B, T, J, Dm], and fills all of the tape if there is one. B T > 0."""
+    def forward(self, call: Any, tape: list[Tensor]) -> Tensor:
+        """Returns the result, which is not empty, and fills all of the tape if there is one."""
 
     @abstractmethod
     def backward(
-        self, call: Call, tape: list[Tensor], d_out: Tensor, with_capsules: bool
+        self, call: Any, tape: list[Tensor], d_out: Tensor, with_second: bool, /
     ) -> list[Tensor]:
-        """The seven gradients, contiguous. The capsules' is empty unless it is asked for."""
+        """The gradients, contiguous. The second is empty unless it is asked for."""

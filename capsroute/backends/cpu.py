@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from capsroute.backends.base import AgreementCall, Backend, Call, round_up
+from capsroute.backends.base import Backend, Plan, round_up
+from capsroute.backends.calls import AGREEMENT, AgreementCall, Call
 from capsroute.backends.native import Problem, address, crop, load_library
 
 PADDING = 16  # kPadding in csrc/cpu/kernels.h
@@ -21,7 +22,7 @@ class CpuBackend(Backend):
     name = device_type = "cpu"
 
     def __init__(self) -> None:
-        self.agreement = CpuAgreement(self)
+        self.plans = CpuRouting(self), CpuAgreement(self)
 
     @cached_property
     def library(self) -> Any:
@@ -58,6 +59,16 @@ class CpuBackend(Backend):
     def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 
+    def prefer_huge_pages(self, *fresh: Tensor) -> None:
+        for tensor in fresh:
+            if tensor.nbytes > HUGE_PAGE_BYTES:
+                self.library.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+
+
+class CpuRouting(Plan):
+    backend: CpuBackend
+    is_measured = True
+
     def new_tape(self, call: Call) -> list[Tensor]:
         """The members of `Tape` in csrc/cpu/kernels.h."""
         B, T, N, J, Dm, Du = call.sizes
@@ -69,11 +80,11 @@ class CpuBackend(Backend):
     def forward(self, call: Call, tape: list[Tensor]) -> Tensor:
         problem, threads = _problem(call), torch.get_num_threads()
         out = call.context.new_empty(problem.out_shape)
-        size = self.kernels.forward_workspace(problem.sizes, threads)
+        size = self.backend.kernels.forward_workspace(problem.sizes, threads)
         workspace = out.new_empty(size, dtype=torch.uint8)
-        self.prefer_huge_pages(out, workspace, *tape)
+        self.backend.prefer_huge_pages(out, workspace, *tape)
         kept = [address(part) for part in tape] or NO_TAPE
-        self.kernels.forward(
+        self.backend.kernels.forward(
             *problem.arguments, kept, threads, out.data_ptr(), workspace.data_ptr()
         )
         return problem.crop_output(out)
@@ -87,10 +98,10 @@ class CpuBackend(Backend):
             d_out.new_empty(shape if i != 1 or with_capsules else 0)
             for i, shape in enumerate(problem.shapes)
         ]
-        size = self.kernels.backward_workspace(problem.sizes, threads)
+        size = self.backend.kernels.backward_workspace(problem.sizes, threads)
         workspace = d_out.new_empty(size, dtype=torch.uint8)
-        self.prefer_huge_pages(workspace, *gradients)
-        self.kernels.backward(
+        self.backend.prefer_huge_pages(workspace, *gradients)
+        self.backend.kernels.backward(
             *problem.arguments,
             [address(part) for part in tape],
             threads,
@@ -100,15 +111,10 @@ class CpuBackend(Backend):
         )
         return problem.crop_gradients(gradients)
 
-    def prefer_huge_pages(self, *fresh: Tensor) -> None:
-        for tensor in fresh:
-            if tensor.nbytes > HUGE_PAGE_BYTES:
-                self.library.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
-
-class CpuAgreement:
-    def __init__(self, backend: CpuBackend) -> None:
-        self.backend = backend
+class CpuAgreement(Plan):
+    backend: CpuBackend
+    operator, max_outputs, is_measured = AGREEMENT, 64, True
 
     def new_tape(self, call: AgreementCall) -> list[Tensor]:
         """Each iteration's s."""
@@ -136,7 +142,8 @@ class CpuAgreement:
         """Lays the call out as `Votes` in csrc/cpu/kernels.h."""
         votes, threads = _padded(call.votes), torch.get_num_threads()
         votes = votes if votes.stride(3) == 1 else votes.contiguous()
-        logits = call.initial_logits.contiguous()
+        logits = call.initial_logits
+        logits = votes.new_zeros(votes.shape[1:3]) if logits is None else logits.contiguous()
         mask = None if call.mask is None else call.mask.contiguous()
         problem = (
             *(*votes.shape, *call[3:], *votes.stride()[:3]),

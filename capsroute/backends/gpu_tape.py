@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Call, round_up
+from capsroute.backends.base import round_up
+from capsroute.backends.calls import Call
 
 SCORE_PADDING = 32  # Keeps rows aligned whatever N is. kScorePadding in csrc/cuda/kernels.h.
 
@@ -76,7 +77,7 @@ def context_gradient(d_m: Tensor, dtype: torch.dtype) -> Tensor:
     return (d_m.sum(2) if d_m.shape[2] > 1 else d_m[:, :, 0]).to(dtype)
 
 
-def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
+def weight_gradients(tape: Tape, factors: Factors, fused: bool = False) -> list[Tensor]:
     """Of query_weight, query_bias, gate_weight, gate_bias and gram_weight."""
     d_query = rows_of(factors.d_query)
     ones = d_query.new_ones(len(d_query))  # On a GPU, a product sums columns faster than `sum`.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from capsroute.backends.base import DIFFERENTIABLE, Call
+from capsroute.backends.calls import DIFFERENTIABLE, Call
 
 
 def load_library(name: str) -> Any:

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from capsroute.backends.base import AgreementCall, Call
+from capsroute.backends.calls import AgreementCall, Call
 from capsroute.backends.gpu_tape import new_tape
 from capsroute.backends.triton import TritonAgreement, launch
 

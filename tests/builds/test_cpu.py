@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from capsroute.backends import FUSED
+from capsroute.backends import BACKENDS
 from tests.programs import NO_NVCC, ROOT, copy_sources, python, run
 
 KERNEL_TESTS = [
@@ -44,7 +44,7 @@ def assert_suite_passes(folder, instruction_set, **environment):
 
 @pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512"])
 def test_every_instruction_set(instruction_set, tmp_path):
-    native = instruction_set in [s.name for s in FUSED["cpu"].library.instruction_sets()]
+    native = instruction_set in [s.name for s in BACKENDS["cpu"].library.instruction_sets()]
     assert_suite_passes(ROOT if native else build(tmp_path / "generic", "-O1"), instruction_set)
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from capsroute import DynamicRouting, backends, dynamic_routing, ops
+from capsroute import DynamicRouting, dispatch, dynamic_routing, ops
+from capsroute.backends.calls import AgreementCall
 from tests.routing.cases import (
     agree_on,
     assert_close,
@@ -74,7 +75,8 @@ def test_autocast_with_backward_outside_it(agreeing):
 @pytest.mark.parametrize("with_tape", [True, False])
 def test_opcheck(kernel, with_tape):
     tensors = make_votes(kernel, D=10)
-    call = tensors[0][:, :, 0, 0] < 0.2, 2, True, False, True, kernel
+    call = tensors[0][:, :, 0, 0] < 0.2, 2, True, False, True
+    call += kernel, dispatch.choose_layout(kernel, AgreementCall(*tensors, *call).describe())
     leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
     torch.library.opcheck(ops.AGREEMENT.forward_op, (*leaves, *call, with_tape))
     out, tape = ops.AGREEMENT.forward_op(*tensors, *call, True)
@@ -148,8 +150,7 @@ def test_a_bad_module_call():
         DynamicRouting(6, 5, 3, 8)(torch.ones(2, 7, 6))
 
 
-def test_beyond_the_fused_sizes_auto_warns_once_and_a_named_back_end_raises(kernel, monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+def test_beyond_the_fused_sizes_auto_warns_once_and_a_named_back_end_raises(kernel):
     votes, _ = make_votes(kernel, J=65)
     with pytest.raises(ValueError, match="J up to 64"):
         agree_on(kernel)(votes)

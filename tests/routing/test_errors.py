@@ -88,11 +88,6 @@ def test_what_only_the_reference_takes(fused):
         on(fused)(*inputs)
 
 
-@pytest.fixture
-def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
-
-
 def warnings_of_two_calls(inputs, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -103,14 +98,14 @@ def warnings_of_two_calls(inputs, **options):
 
 
 @pytest.mark.parametrize(("sizes", "options", "words"), BEYOND_THE_KERNELS)
-def test_auto_warns_once_of_a_size(require, nothing_said_yet, sizes, options, words):
+def test_auto_warns_once_of_a_size(require, sizes, options, words):
     require("cpu")
     (message,) = warnings_of_two_calls(make_inputs("cpu", **sizes), **options)
     assert words in message
 
 
-def test_a_missing_back_end(nothing_said_yet, monkeypatch):
-    monkeypatch.setattr(backends.FUSED["cpu"], "missing", lambda device=None: "It is away.")
+def test_a_missing_back_end(monkeypatch):
+    monkeypatch.setattr(backends.BACKENDS["cpu"], "missing", lambda device=None: "It is away.")
     (message,) = warnings_of_two_calls(make_inputs("cpu"))
     assert "It is away." in message
     assert "cpu" not in capsroute.available_backends()
@@ -118,7 +113,7 @@ def test_a_missing_back_end(nothing_said_yet, monkeypatch):
         on("cpu")(*make_inputs("cpu"))
 
 
-def test_auto_takes_the_kernel_without_a_word(require, nothing_said_yet):
+def test_auto_takes_the_kernel_without_a_word(require):
     require("cpu")
     inputs = make_inputs("cpu")
     assert not warnings_of_two_calls(inputs)

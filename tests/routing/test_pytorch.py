@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from capsroute import RoutingAttention, backends, ops
-from capsroute.backends import FUSED
+from capsroute import RoutingAttention, dispatch, ops
+from capsroute.backends import BACKENDS
+from capsroute.backends.calls import Call
 from capsroute.options import Options, Weights
 from capsroute.prepare import fold
 from tests.programs import python
@@ -73,7 +74,8 @@ def test_a_module_under_autocast(backend):
 def test_opcheck(fused, with_tape):
     context, capsules, *weights = inputs = make_inputs(fused, J=2, Dm=10, Du=20)
     tensors = context, capsules, *fold(Weights(*weights), Options())
-    call = (make_mask(inputs), None, None, 2, False, 0.0, 1.0, 1.0, 1e-6, fused)
+    call = (make_mask(inputs), None, None, 2, False, 0.0, 1.0, 1.0, 1e-6)
+    call += fused, dispatch.choose_layout(fused, Call(*tensors, *call).describe())
     leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
     torch.library.opcheck(ops.CONTEXT.forward_op, (*leaves, *call, with_tape))
     out, tape = ops.CONTEXT.forward_op(*tensors, *call, True)
@@ -127,8 +129,7 @@ def test_compiled_attention(backend):
 
 
 def test_the_warning_of_auto_breaks_no_graph(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
-    monkeypatch.setattr(FUSED["cpu"], "missing", lambda device=None: "It is away.")
+    monkeypatch.setattr(BACKENDS["cpu"], "missing", lambda device=None: "It is away.")
     inputs = make_inputs("cpu")
     with pytest.warns(UserWarning, match="It is away"):
         out = torch.compile(on("auto"), fullgraph=True, backend="eager")(*inputs)

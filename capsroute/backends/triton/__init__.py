@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import AgreementCall, Call
+from capsroute.backends.base import Plan
+from capsroute.backends.calls import AGREEMENT, AgreementCall, Call, Request
 from capsroute.backends.gpu import GpuBackend
 from capsroute.backends.gpu_tape import new_tape
 
 
-class TritonAgreement:
+class TritonAgreement(Plan):
+    operator, max_outputs, is_measured = AGREEMENT, 64, True
+
     @cached_property
     def launchers(self) -> Any:
         return importlib.import_module("capsroute.backends.triton.launch_agreement")
@@ -21,7 +24,10 @@ class TritonAgreement:
     def new_tape(self, call: AgreementCall) -> list[Tensor]:
         """For each iteration: s, a, and the top and the sum of a softmax over inputs."""
         B, J, D = call.out_shape
-        return [call.initial_logits.new_empty(B, call.iterations, J, size) for size in (D, D, 2)]
+        return [
+            call.votes.new_empty(B, call.iterations, J, size, dtype=torch.float32)
+            for size in (D, D, 2)
+        ]
 
     def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor:
         return self.launchers.forward(call, tape or self.new_tape(call))
@@ -34,7 +40,10 @@ class TritonAgreement:
 
 class TritonBackend(GpuBackend):
     name = "triton"
-    agreement = TritonAgreement()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plans = TwoPass(self, "two_pass"), TritonAgreement(self, "per_sample")
 
     @cached_property
     def launchers(self) -> Any:
@@ -67,13 +76,24 @@ class TritonBackend(GpuBackend):
     def accepts(self, device: torch.device) -> bool:
         return super().accepts(device) or (device.type == "cpu" and self.is_interpreted)
 
+
+class TwoPass(Plan):
+    backend: TritonBackend
+    is_measured = True
+
+    def priority(self, request: Request) -> int:
+        return 50
+
+    def layout(self, request: Request) -> str:
+        return "scores"
+
     def new_tape(self, call: Call) -> list[Tensor]:
         return list(new_tape(call))
 
     def forward(self, call: Call, tape: list[Tensor]) -> Tensor:
-        return self.launchers.forward(call, tape)
+        return self.backend.launchers.forward(call, tape)
 
     def backward(
         self, call: Call, tape: list[Tensor], d_out: Tensor, with_capsules: bool
     ) -> list[Tensor]:
-        return self.launchers.backward(call, tape, d_out, with_capsules)
+        return self.backend.launchers.backward(call, tape, d_out, with_capsules)

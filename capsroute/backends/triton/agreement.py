@@ -26,7 +26,10 @@ def load_votes(
     starts = i[:, None] * input_stride + j.to(tl.int64)[None, :] * output_stride
     inside = live[:, :, None] & (d < D)[None, None, :]
     tile = tl.load(votes + starts[:, :, None] + d[None, None, :], mask=inside, other=0.0)
-    logits = tl.load(initial + i[:, None] * J + j[None, :], mask=live, other=float("-inf"))
+    if initial is None:
+        logits = tl.where(live, 0.0, float("-inf"))
+    else:
+        logits = tl.load(initial + i[:, None] * J + j[None, :], mask=live, other=float("-inf"))
     return tile.to(tl.float32), logits
 
 

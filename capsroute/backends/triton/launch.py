@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Call
+from capsroute.backends.calls import Call
 from capsroute.backends.gpu_tape import (
     Tape,
     by_output,

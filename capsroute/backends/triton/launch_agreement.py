@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import AgreementCall
+from capsroute.backends.calls import AgreementCall, no_logits_gradient
 from capsroute.backends.gpu_tape import on_device_of
 from capsroute.backends.triton.agreement import agree, undo_agreement, vote_gradient
 from capsroute.backends.triton.launch import ceil_div, power_of_two
@@ -19,7 +19,11 @@ class Plan:
         _, count, J, D = call.votes.shape
         votes = call.votes if call.votes.stride(3) == 1 else call.votes.contiguous()
         mask = None if call.mask is None else call.mask.contiguous().view(torch.uint8)
-        self.inputs = votes, call.initial_logits.contiguous(), mask
+        self.inputs = (
+            votes,
+            None if call.initial_logits is None else call.initial_logits.contiguous(),
+            mask,
+        )
         self.sizes = *votes.stride()[:3], count, J, D, call.iterations
         outputs, width = power_of_two(J), power_of_two(D)
         inputs = min(MOST_INPUTS, max(1, TILE_NUMBERS // (outputs * width)))
@@ -57,4 +61,4 @@ def backward(
                 *plan.inputs, *tape, d_pooled, d_votes, d_logits if with_logits else None,
                 *plan.sizes, first, **plan.tile,
             )  # fmt: skip
-    return [d_votes, d_logits.sum(0) if with_logits else d_logits]
+    return [d_votes, d_logits.sum(0) if with_logits else no_logits_gradient(call)]

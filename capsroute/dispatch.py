@@ -1,0 +1,169 @@
+"""Who runs a call: a back end, chosen outside the op, and then one of the table's plans."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+from capsroute.backends import BACKENDS, plans_of
+from capsroute.backends.base import Plan
+from capsroute.backends.calls import AGREEMENT, Request, make_request
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+counts: Counter[str] = Counter()
+_warned: set[str] = set()
+_forced: dict[str, str] = {}  # the name of a plan, by direction
+
+
+def calls_by_plan() -> Counter[str]:
+    """How many forward calls each plan has run in this process.
+
+    A plan's name starts with its back end's: "cpu", "cuda.streamed", "reference". Replays of a
+    CUDA graph are not counted, and neither is the reference inside a compiled graph.
+    """
+    return counts.copy()
+
+
+def under_transform() -> bool:
+    """In torch.func or forward-mode AD, where a custom operator fails or drops the tangent."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def run_while_tracing(function: Function) -> Function:
+    """As torch.compiler.assume_constant_result, which would import Dynamo and so take seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing
+def choose_backend(name: str, is_transformed: bool, **request: Any) -> str:
+    """The default plan's back end for a `Request`, or "reference". A named one may raise."""
+    return name if name == "reference" else _choose_backend(name, is_transformed, **request)
+
+
+@cache
+def _choose_backend(name: str, is_transformed: bool, **fields: Any) -> str:
+    request = Request(**fields)
+    if name != "auto":
+        _insist_on(name, request, is_transformed)
+        return name
+    if is_transformed:
+        return "reference"
+    if defaults := [plan for plan in covering("auto", request) if plan.is_measured]:
+        return defaults[0].backend.name
+    _explain_reference(request)
+    return "reference"
+
+
+def _insist_on(name: str, request: Request, is_transformed: bool) -> None:
+    backend, named, device = BACKENDS[name], f'backend="{name}"', request.device
+    if not (plans := [plan for plan in backend.plans if plan.operator == request.operator]):
+        operator = "routing by agreement" if request.operator == AGREEMENT else request.operator
+        raise ValueError(f'{named} has no kernel for {operator}. On a GPU, "triton" has.')
+    if missing := backend.missing(device if backend.accepts(device) else None):
+        raise RuntimeError(f"{named} is missing. {missing}")
+    if not backend.accepts(device):
+        raise ValueError(f"{named} takes tensors on {backend.device_type}, got {device}")
+    refusals = [refusal for plan in plans if (refusal := plan.unsupported(request))]
+    if len(refusals) == len(plans):
+        raise refusals[0].error(f"{named} {refusals[0].reason}")
+    if is_transformed:
+        raise RuntimeError(
+            f'{named} does not run under torch.func or forward-mode AD; "reference" does'
+        )
+
+
+def _explain_reference(request: Request) -> None:
+    """Warns if a size or a missing back end is the cause. What no kernel is for needs no word."""
+    reasons: dict[str, str] = {}
+    for plan in plans_of(request.operator):
+        if plan.is_measured and plan.backend.device_type == request.device.type:
+            named, refusal = f'The "{plan.backend.name}" back end', plan.unsupported(request)
+            if refusal is None:
+                reasons[named] = f"{named} is missing. {plan.backend.missing(request.device)}"
+            elif refusal.limit:
+                reasons.setdefault(refusal.limit, f"{named} {refusal.reason}")
+    if reasons and (subject := " ".join(reasons)) not in _warned:
+        _warned.add(subject)
+        warnings.warn(
+            f"capsroute is using its slower reference back end. {' '.join(reasons.values())} "
+            'Pass backend="reference" to choose it without this warning.',
+            stacklevel=2,
+        )
+
+
+def covering(backend: str, request: Request) -> list[Plan]:
+    """The plans that can run the request, with the default first and the others by priority."""
+    plans = [
+        plan
+        for plan in plans_of(request.operator)
+        if backend == plan.backend.name
+        or (backend == "auto" and plan.backend.device_type == request.device.type)
+        if not plan.unsupported(request) and not plan.backend.missing(request.device)
+    ]
+    plans.sort(key=lambda plan: plan.priority(request), reverse=True)
+    default = [plan for plan in plans if plan.is_measured][:1]
+    return default + [plan for plan in plans if plan not in default]
+
+
+class Candidates(NamedTuple):
+    request: Request
+    plans: list[Plan]
+
+
+@lru_cache(maxsize=4_096)
+def _candidates(backend: str, fields: tuple) -> Candidates:
+    request = make_request(fields)
+    if not (plans := covering(backend, request)):
+        if backend != "auto":
+            _insist_on(backend, request, False)
+        raise RuntimeError(
+            f"No kernel of capsroute here covers this call of {request.operator}. If its capsules "
+            "were prepared, or its program exported, under other options, do that again."
+        )
+    return Candidates(request, plans)
+
+
+def choose_plan(call: Any, backend: str, direction: str, layout: str | None) -> tuple[Plan, str]:
+    """The plan that runs a call, and its layout.
+
+    `direction` is "inference" (forward without a tape), "forward" or "backward". A `layout` binds
+    the choice to a tape that exists already.
+    """
+    request, plans = _candidates(backend, call.describe())
+    fitting = [plan for plan in plans if layout in (None, plan.layout(request))]
+    plan = next((plan for plan in fitting if plan.name == _forced.get(direction)), fitting[0])
+    return plan, plan.layout(request)
+
+
+@run_while_tracing
+def choose_layout(backend: str, fields: tuple) -> str:
+    """The tape of a traced call, whose shape must be known before anything runs."""
+    request, plans = _candidates(backend, fields)
+    plan = next((plan for plan in plans if plan.name == _forced.get("forward")), plans[0])
+    return plan.layout(request)
+
+
+@contextmanager
+def force_plan(forward: str, backward: str | None = None) -> Iterator[None]:
+    """For tests and benchmarks: calls that these plans cover take them, unchecked and untimed."""
+    before = dict(_forced)
+    _forced.update(inference=forward, forward=forward, backward=backward or forward)
+    try:
+        yield
+    finally:
+        _forced.clear()
+        _forced.update(before)
+
+
+def forget() -> None:
+    """Drops every choice made in this process, for tests that change the table."""
+    _warned.clear()
+    _choose_backend.cache_clear()
+    _candidates.cache_clear()
