@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from capsroute.backends.base import Backend, Plan, round_up
-from capsroute.backends.calls import AGREEMENT, AgreementCall, Call
-from capsroute.backends.native import Problem, address, crop, load_library
+from capsroute.backends.calls import AGREEMENT, DIFFERENTIABLE, AgreementCall, Call
+from capsroute.backends.native import Problem, Struct, crop, load_library
 
-PADDING = 16  # kPadding in csrc/cpu/kernels.h
+PADDING = 16  # The library's own, which a trace needs even where the library is missing.
 HUGE_PAGE_BYTES = 2 << 20
 ISA_VARIABLE = "CAPSROUTE_CPU_ISA"
-NO_TAPE = (0,) * 5
+TAPE = "probes", "scores", "pooled", "gates", "query_norms"
+NO_TAPE: Struct = dict.fromkeys(TAPE)
 
 
 class CpuBackend(Backend):
@@ -62,7 +63,7 @@ class CpuBackend(Backend):
     def prefer_huge_pages(self, *fresh: Tensor) -> None:
         for tensor in fresh:
             if tensor.nbytes > HUGE_PAGE_BYTES:
-                self.library.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+                self.library.prefer_huge_pages(tensor, tensor.nbytes)
 
 
 class CpuRouting(Plan):
@@ -70,7 +71,7 @@ class CpuRouting(Plan):
     is_measured = True
 
     def new_tape(self, call: Call) -> list[Tensor]:
-        """The members of `Tape` in csrc/cpu/kernels.h."""
+        """`Tape` of csrc/cpu/kernels.h, in the order of TAPE."""
         B, T, N, J, Dm, Du = call.sizes
         N, Dm, Du = (round_up(size, PADDING) for size in (N, Dm, Du))
         steps, probes = call.iterations, 2 * call.iterations - 1
@@ -83,9 +84,13 @@ class CpuRouting(Plan):
         size = self.backend.kernels.forward_workspace(problem.sizes, threads)
         workspace = out.new_empty(size, dtype=torch.uint8)
         self.backend.prefer_huge_pages(out, workspace, *tape)
-        kept = [address(part) for part in tape] or NO_TAPE
         self.backend.kernels.forward(
-            *problem.arguments, kept, threads, out.data_ptr(), workspace.data_ptr()
+            problem.sizes,
+            problem.options,
+            problem.inputs,
+            dict(zip(TAPE, tape, strict=True)) if tape else NO_TAPE,
+            threads,
+            {"out": out, "workspace": workspace},
         )
         return problem.crop_output(out)
 
@@ -93,23 +98,26 @@ class CpuRouting(Plan):
         self, call: Call, tape: list[Tensor], d_out: Tensor, with_capsules: bool
     ) -> list[Tensor]:
         problem, threads = _problem(call), torch.get_num_threads()
-        d_out, tape = problem.lay_out(d_out, problem.out_shape), [x.contiguous() for x in tape]
-        gradients = [
-            d_out.new_empty(shape if i != 1 or with_capsules else 0)
-            for i, shape in enumerate(problem.shapes)
-        ]
+        d_out = problem.lay_out(d_out, problem.out_shape)
+        gradients = {
+            name: d_out.new_empty(
+                problem.inputs[name].shape if with_capsules or name != "capsules" else 0
+            )
+            for name in Call._fields[:DIFFERENTIABLE]
+        }
         size = self.backend.kernels.backward_workspace(problem.sizes, threads)
         workspace = d_out.new_empty(size, dtype=torch.uint8)
-        self.backend.prefer_huge_pages(workspace, *gradients)
+        self.backend.prefer_huge_pages(workspace, *gradients.values())
         self.backend.kernels.backward(
-            *problem.arguments,
-            [address(part) for part in tape],
+            problem.sizes,
+            problem.options,
+            problem.inputs,
+            {name: part.contiguous() for name, part in zip(TAPE, tape, strict=True)},
             threads,
-            d_out.data_ptr(),
-            [address(gradient) for gradient in gradients],
-            workspace.data_ptr(),
+            gradients,
+            {"d_out": d_out, "workspace": workspace},
         )
-        return problem.crop_gradients(gradients)
+        return problem.crop_gradients(list(gradients.values()))
 
 
 class CpuAgreement(Plan):
@@ -124,7 +132,9 @@ class CpuAgreement(Plan):
     def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor:
         (pooled,) = tape or self.new_tape(call)
         out = torch.empty_like(pooled[:, 0], memory_format=torch.contiguous_format)
-        self._run(self.backend.kernels.agree, call, pooled, out)
+        votes, threads = _votes(call, pooled), torch.get_num_threads()
+        buffers = {"out": out, "workspace": self._workspace(votes, threads)}
+        self.backend.kernels.agree(votes, threads, buffers)
         return crop(out, call.out_shape)
 
     def backward(
@@ -134,24 +144,42 @@ class CpuAgreement(Plan):
         d_votes = d_out.new_empty(B, inputs, J, pooled.shape[3])
         d_logits = d_out.new_empty((B, inputs, J) if with_logits else 0)
         self.backend.prefer_huge_pages(d_votes, d_logits)
-        d_out = _padded(d_out).contiguous()
-        self._run(self.backend.kernels.undo_agreement, call, pooled, d_out, d_votes, d_logits)
+        votes, threads = _votes(call, pooled), torch.get_num_threads()
+        self.backend.kernels.undo_agreement(
+            votes,
+            threads,
+            {"d_votes": d_votes, "d_logits": d_logits},
+            {"d_out": _padded(d_out).contiguous(), "workspace": self._workspace(votes, threads)},
+        )
         return [crop(d_votes, call.votes.shape), d_logits.sum(0) if with_logits else d_logits]
 
-    def _run(self, kernel: Any, call: AgreementCall, pooled: Tensor, *others: Tensor) -> None:
-        """Lays the call out as `Votes` in csrc/cpu/kernels.h."""
-        votes, threads = _padded(call.votes), torch.get_num_threads()
-        votes = votes if votes.stride(3) == 1 else votes.contiguous()
-        logits = call.initial_logits
-        logits = votes.new_zeros(votes.shape[1:3]) if logits is None else logits.contiguous()
-        mask = None if call.mask is None else call.mask.contiguous()
-        problem = (
-            *(*votes.shape, *call[3:], *votes.stride()[:3]),
-            *map(address, (votes, logits, mask, pooled)),
-        )
-        size = self.backend.kernels.agreement_workspace(problem, threads)
-        workspace = pooled.new_empty(size, dtype=torch.uint8)
-        kernel(problem, threads, *map(address, (*others, workspace)))
+    def _workspace(self, votes: Struct, threads: int) -> Tensor:
+        size = self.backend.kernels.agreement_workspace(votes, threads)
+        return votes["pooled"].new_empty(size, dtype=torch.uint8)
+
+
+def _votes(call: AgreementCall, pooled: Tensor) -> Struct:
+    """`Votes` of csrc/cpu/kernels.h."""
+    votes, logits = _padded(call.votes), call.initial_logits
+    votes = votes if votes.stride(3) == 1 else votes.contiguous()
+    (B, inputs, J, D), strides = votes.shape, votes.stride()
+    return {
+        "B": B,
+        "I": inputs,
+        "J": J,
+        "D": D,
+        "iterations": call.iterations,
+        "softmax_over_outputs": call.softmax_over_outputs,
+        "detach": call.detach,
+        "squash_output": call.squash_output,
+        "sample_stride": strides[0],
+        "input_stride": strides[1],
+        "output_stride": strides[2],
+        "votes": votes,
+        "initial_logits": votes.new_zeros(inputs, J) if logits is None else logits.contiguous(),
+        "mask": None if call.mask is None else call.mask.contiguous(),
+        "pooled": pooled,
+    }
 
 
 def _padded(x: Tensor) -> Tensor:

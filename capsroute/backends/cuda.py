@@ -1,30 +1,38 @@
 """The CUDA C++ kernels of csrc/cuda."""
 
+from bisect import bisect_left
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Plan, Refusal, round_up
+from capsroute.backends.base import Plan, Refusal, ceil_div, round_up
 from capsroute.backends.calls import Call, Request
 from capsroute.backends.gpu import GpuBackend
 from capsroute.backends.gpu_tape import (
     SCORE_PADDING,
+    Factors,
     Tape,
     context_gradient,
-    new_factors,
     new_tape,
-    on_device_of,
     weight_gradients,
 )
-from capsroute.backends.native import Problem, address, load_library
+from capsroute.backends.native import Problem, Struct, load_library
 
 WIDTHS = (64, 128, 256, 512)
 ALIGNMENT = 16  # The bytes that a lane loads at once.
 # Each tile reads all the weights and all of a picture's capsules, in every iteration. Past these
 # sizes Triton is faster: it shares both out among its programs.
 BEST_WIDTH, BEST_CAPSULES = 256, 1_024
+TILE_ROWS, WIDEST_RESIDENT = 16, 256  # The library's own, needed before it is loaded.
+MULTIPROCESSORS = 132  # An H100's. It only decides which plan the tuner tries first.
+NO_TAPE: Struct = dict.fromkeys(Tape._fields)
+
+# A private name, which Triton uses too. It spares each launch the making of a Stream object.
+_raw_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream
+)
 
 
 class CudaBackend(GpuBackend):
@@ -32,7 +40,7 @@ class CudaBackend(GpuBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.plans = (Streamed(self, "streamed"),)
+        self.plans = Streamed(self, "streamed"), Resident(self, "resident"), Paired(self, "paired")
 
     @cached_property
     def library(self) -> Any:
@@ -56,6 +64,7 @@ class Streamed(Plan):
     backend: CudaBackend
     dtypes, is_measured = (torch.float16, torch.bfloat16), True
     fuses_tail = False  # whether one Triton kernel makes the weights' gradients, if Triton is here
+    sums_norm_terms = False  # whether undo_route does, for capsule_gradient
 
     def unsupported(self, request: Request) -> Refusal | None:
         if request.softmax_over_outputs and request.J > 1:
@@ -75,34 +84,99 @@ class Streamed(Plan):
     def forward(self, call: Call, tape: list[Tensor]) -> Tensor:
         problem = _problem(call)
         out = call.context.new_empty(problem.out_shape)
-        parts = tape or _scratch(call)
-        with on_device_of(out):
-            addresses = [address(part) for part in parts]
-            self.backend.library.forward(*problem.arguments, addresses, out.data_ptr(), _place(out))
+        if tape:
+            kept = dict(zip(Tape._fields, tape, strict=True))
+        else:
+            B, T, J, _ = problem.out_shape
+            N = problem.sizes["N"]
+            scores = B * T * J * round_up(N, SCORE_PADDING) * 4
+            statistics = B * N * 8 if call.statistics is None else 0
+            parts = {"pearson": scores, "logits": scores, "statistics": statistics}
+            kept = NO_TAPE | _in_one_workspace(out, parts)
+        self._launch(self.backend.library.forward, problem, kept, out)
         return problem.crop_output(out)
 
     def backward(
         self, call: Call, tape: list[Tensor], d_out: Tensor, with_capsules: bool
     ) -> list[Tensor]:
-        problem, kept = _problem(call), Tape._make(part.contiguous() for part in tape)
-        d_out, factors = problem.lay_out(d_out, problem.out_shape), new_factors(kept)
-        d_w, d_logits = kept.pearson.new_empty(2, *kept.pearson.shape[1:])
-        d_m = torch.empty_like(d_out, dtype=torch.float32)
-        d_U = d_out.new_empty(problem.shapes[1] if with_capsules else 0)
-        with on_device_of(d_out):
-            self.backend.library.backward(
-                *problem.arguments,
-                [address(part) for part in kept],
-                [address(x) for x in (d_out, *factors, d_w, d_logits, d_m, d_U)],
-                _place(d_out),
-            )
-        d_context = context_gradient(d_m, d_out.dtype)
+        problem, kept = _problem(call), Tape._make([part.contiguous() for part in tape])
+        (B, T, J, D), N = problem.out_shape, problem.sizes["N"]
+        d_out = problem.lay_out(d_out, problem.out_shape)
+        d_gate, d_query, d_z = map(torch.empty_like, (kept.gate, kept.query, kept.z))
+        d_U = d_out.new_empty((B, N, D) if with_capsules else 0)
+        # With one output there is nothing to sum, so the kernel rounds the gradient itself.
+        d_m = torch.empty_like(d_out, dtype=torch.float32) if J > 1 else d_out.new_empty(B, T, D)
+
+        rows, padded_n, slots = B * T * J, round_up(N, SCORE_PADDING), call.iterations
+        scores, tiles = rows * padded_n, B * ceil_div(T, TILE_ROWS) * J
+        parts = {
+            "d_pooled": slots * rows * D * 2,
+            "d_weights": scores * 4,
+            "d_logits": scores * 4,
+            "norm_sums": tiles * padded_n * 4 if self.sums_norm_terms and with_capsules else 0,
+            "weights": slots * scores * 2,
+            "d_scores": slots * scores * 2,
+            "d_agreement": (slots - 1) * scores * 2,
+        }
+        gradients = _in_one_workspace(d_out, parts) | {
+            "d_out": d_out,
+            "d_gate": d_gate,
+            "d_query": d_query,
+            "d_z": d_z,
+            "d_m": d_m if J > 1 else None,
+            "d_context": None if J > 1 else d_m,
+            "d_capsules": d_U,
+        }
+        self._launch(self.backend.library.backward, problem, kept._asdict(), gradients)
+        del gradients  # The workspace can now serve the products below.
+
+        d_context = context_gradient(d_m, d_out.dtype) if J > 1 else d_m
+        spent: Any = None  # These factors were for the capsules' gradient alone.
+        factors = Factors(d_gate, spent, d_query, d_z, spent, spent, spent)
         d_weights = weight_gradients(kept, factors, self.fuses_tail)
         return problem.crop_gradients([d_context, d_U, *d_weights])
 
+    def _launch(
+        self, launcher: Any, problem: Problem, tape: Struct, results: Tensor | Struct
+    ) -> None:
+        context = problem.call.context
+        device = context.get_device()  # -1 on the host, in tests
+        if device >= 0 and device != torch.cuda.current_device():
+            with torch.cuda.device(device):  # A launch makes its device the current one.
+                return self._launch(launcher, problem, tape, results)
+        place = {
+            "is_bfloat16": context.dtype == torch.bfloat16,
+            "device": device,
+            "stream": _raw_stream(device) if device >= 0 else None,
+        }
+        return launcher(
+            self.name, problem.sizes, problem.options, problem.inputs, tape, results, place
+        )
+
+
+class Resident(Streamed):
+    """A block for each tile, which keeps as many capsules as fit in shared memory."""
+
+    is_measured, fuses_tail, sums_norm_terms = False, True, True
+    max_width = WIDEST_RESIDENT
+
+    def suits(self, request: Request) -> bool:
+        """Here every tile finds a multiprocessor of its own."""
+        return request.B * ceil_div(request.T, TILE_ROWS) * request.J <= MULTIPROCESSORS
+
+    def priority(self, request: Request) -> int:
+        return super().priority(request) - 1 if self.suits(request) else 0
+
+
+class Paired(Resident):
+    """As `Resident`, with a block for two tiles, which share each load of the weights."""
+
+    def suits(self, request: Request) -> bool:
+        return not super().suits(request)
+
 
 def _width(call: Call) -> int:
-    return next(width for width in WIDTHS if width >= max(call.query_weight.shape))
+    return WIDTHS[bisect_left(WIDTHS, max(call.query_weight.shape))]
 
 
 def _problem(call: Call) -> Problem:
@@ -110,16 +184,15 @@ def _problem(call: Call) -> Problem:
     return Problem(call, width, width, ALIGNMENT)
 
 
-def _scratch(call: Call) -> list[Tensor | None]:
-    """The parts of the tape that forward needs for itself."""
-    B, T, N, J, _, _ = call.sizes
-    scores = call.context.new_empty(2, B * T * J * round_up(N, SCORE_PADDING), dtype=torch.float32)
-    parts = {"pearson": scores[0], "logits": scores[1]}
-    if call.statistics is None:
-        parts["statistics"] = scores.new_empty(B, N, 2)
-    return [parts.get(name) for name in Tape._fields]
+def _in_one_workspace(like: Tensor, sizes: dict[str, int]) -> Struct:
+    """Pointers to parts of so many bytes, null for none. The first is the workspace itself.
 
-
-def _place(x: Tensor) -> tuple[bool, int, int]:
-    stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
-    return x.dtype == torch.bfloat16, x.get_device(), stream
+    That keeps it alive as long as the struct. Each size but the last is a multiple of ALIGNMENT.
+    """
+    workspace = like.new_empty(sum(sizes.values()), dtype=torch.uint8)
+    parts: Struct = {}
+    address = start = workspace.data_ptr()
+    for name, size in sizes.items():
+        parts[name] = (workspace if address == start else address) if size else None
+        address += size
+    return parts

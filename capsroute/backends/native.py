@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from capsroute.backends.calls import DIFFERENTIABLE, Call
+from capsroute.backends.calls import Call
 
 
 def load_library(name: str) -> Any:
@@ -24,60 +24,76 @@ def load_library(name: str) -> Any:
         raise ImportError(f"did not load ({error})") from None
 
 
+# A struct of csrc, by its members' names. A pointer is a tensor, an address or None.
+Struct = dict[str, Any]
+
+
 class Problem:
-    """A call with its widths padded to Dm and Du. It owns the copies that its addresses lead to.
+    """A call with its widths padded to Dm and Du, as `Sizes`, `Options` and `InputsOf`.
 
     Every row that the kernels read starts at a multiple of `alignment` bytes.
     """
 
     def __init__(self, call: Call, Dm: int, Du: int, alignment: int = 1) -> None:
-        B, T, N, J, _, features = call.sizes
+        B, T, N, J, width, features = call.sizes
         self.call, self.alignment = call, alignment
-        self.out_shape = (B, T, J, Dm)
-        self.shapes = [(B, T, Dm), (B, N, Du), (Du, Dm), (Du,), (J, Dm, Du), (Dm,), (J, Du, Du)]
+        self.is_padded, self.out_shape = width != Dm or features != Du, (B, T, J, Dm)
+        self.sizes: Struct = {
+            "B": B,
+            "T": T,
+            "N": N,
+            "J": J,
+            "Dm": Dm,
+            "Du": Du,
+            "features": features,
+            "iterations": call.iterations,
+        }
+        self.options: Struct = {
+            "softmax_over_outputs": call.softmax_over_outputs,
+            "alpha_power": call.alpha_power,
+            "beta_power": call.beta_power,
+            "keep_scale": call.keep_scale,
+            "eps": call.eps,
+        }
 
         # The kernels follow the capsules' strides, so a slice or an expanded picture is not copied.
-        U = call.capsules
+        U, lay_out = call.capsules, self.lay_out
         strides = U.stride()
         starts = U.data_ptr() | (strides[0] | strides[1]) * U.element_size()
         if features != Du or strides[2] != 1 or starts % alignment:
-            U = self.lay_out(U, self.shapes[1])
+            U = lay_out(U, (B, N, Du))
             strides = U.stride()
-        self.tensors = [
-            self.lay_out(call.context, self.shapes[0]),
-            U,
-            *map(self.lay_out, call[2:DIFFERENTIABLE], self.shapes[2:]),
-            None if call.mask is None else call.mask.contiguous(),
-            None if call.statistics is None else call.statistics.contiguous(),
-            None if call.keep is None else self.lay_out(call.keep, (call.iterations, B, T, J, Dm)),
-        ]
-        context, capsules, *others = map(address, self.tensors)
-        self.sizes = (B, T, N, J, Dm, Du, features, call.iterations)
-        self.arguments = (
-            self.sizes,
-            (
-                call.softmax_over_outputs,
-                call.alpha_power,
-                call.beta_power,
-                call.keep_scale,
-                call.eps,
-            ),
-            (context, capsules, strides[0], strides[1], *others),
-        )
+        mask, statistics, keep = call.mask, call.statistics, call.keep
+        self.inputs: Struct = {
+            "context": lay_out(call.context, (B, T, Dm)),
+            "capsules": U,
+            "picture_stride": strides[0],
+            "capsule_stride": strides[1],
+            "query_weight": lay_out(call.query_weight, (Du, Dm)),
+            "query_bias": lay_out(call.query_bias, (Du,)),
+            "gate_weight": lay_out(call.gate_weight, (J, Dm, Du)),
+            "gate_bias": lay_out(call.gate_bias, (Dm,)),
+            "gram_weight": lay_out(call.gram_weight, (J, Du, Du)),
+            "mask": None if mask is None else mask.contiguous(),
+            "statistics": None if statistics is None else statistics.contiguous(),
+            "keep": None if keep is None else lay_out(keep, (call.iterations, B, T, J, Dm)),
+        }
 
-    def lay_out(self, x: Any, shape: tuple[int, ...]) -> Tensor:
+    def lay_out(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Dense and aligned, with zeros that bring it to `shape`."""
-        if x.shape != shape:
+        if self.is_padded and x.shape != shape:
             ends = [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
             x = pad(x, sum(reversed(ends), ()))
         x = x.contiguous()
-        return x.clone() if self.alignment > 1 and x.data_ptr() % self.alignment else x
+        return x.clone() if x.data_ptr() % self.alignment else x
 
     def crop_output(self, out: Tensor) -> Tensor:
-        return crop(out, (*out.shape[:3], self.call.context.shape[2]))
+        return crop(out, self.call.out_shape) if self.is_padded else out
 
     def crop_gradients(self, gradients: list[Tensor]) -> list[Tensor]:
         """The capsules' may be the empty vector that stands for no gradient."""
+        if not self.is_padded:
+            return gradients
         inputs: Any = self.call
         return [
             crop(gradient, x.shape) if gradient.dim() == x.dim() else gradient
@@ -89,8 +105,3 @@ def crop(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     if x.shape == shape:
         return x
     return x[tuple(map(slice, shape))].clone(memory_format=torch.contiguous_format)
-
-
-def address(x: Tensor | None) -> int:
-    """0 for None, and for an empty tensor."""
-    return 0 if x is None else x.data_ptr()

@@ -1,16 +1,40 @@
 // The Python module of the CPU kernels.
-#include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <string>
 #include <vector>
 
-#include "../words.h"
+#include "../structs.h"
 #include "kernels.h"
 
-namespace py = pybind11;
-
 namespace capsroute {
+
+template <class Visit> void members(Tape& x, Visit visit) {
+  CAPSROUTE_MEMBER(probes), CAPSROUTE_MEMBER(scores), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(gates);
+  CAPSROUTE_MEMBER(query_norms);
+}
+
+template <class Visit> void members(Gradients& x, Visit visit) {
+  CAPSROUTE_MEMBER(context), CAPSROUTE_MEMBER(capsules), CAPSROUTE_MEMBER(query_weight), CAPSROUTE_MEMBER(query_bias);
+  CAPSROUTE_MEMBER(gate_weight), CAPSROUTE_MEMBER(gate_bias), CAPSROUTE_MEMBER(gram_weight);
+}
+
+template <class Visit> void members(Votes& x, Visit visit) {
+  CAPSROUTE_MEMBER(B), CAPSROUTE_MEMBER(I), CAPSROUTE_MEMBER(J), CAPSROUTE_MEMBER(D), CAPSROUTE_MEMBER(iterations);
+  CAPSROUTE_MEMBER(softmax_over_outputs), CAPSROUTE_MEMBER(detach), CAPSROUTE_MEMBER(squash_output);
+  CAPSROUTE_MEMBER(sample_stride), CAPSROUTE_MEMBER(input_stride), CAPSROUTE_MEMBER(output_stride);
+  CAPSROUTE_MEMBER(votes), CAPSROUTE_MEMBER(initial_logits), CAPSROUTE_MEMBER(mask), CAPSROUTE_MEMBER(pooled);
+}
+
+// The kernels' other pointers, so that these too come by name.
+struct ForwardBuffers { float* out; char* workspace; };
+struct BackwardBuffers { const float* d_out; char* workspace; };
+struct VoteGradients { float *d_votes, *d_logits; };
+
+template <class Visit> void members(ForwardBuffers& x, Visit visit) { CAPSROUTE_MEMBER(out), CAPSROUTE_MEMBER(workspace); }
+template <class Visit> void members(BackwardBuffers& x, Visit visit) { CAPSROUTE_MEMBER(d_out), CAPSROUTE_MEMBER(workspace); }
+template <class Visit> void members(VoteGradients& x, Visit visit) { CAPSROUTE_MEMBER(d_votes), CAPSROUTE_MEMBER(d_logits); }
+
 namespace {
 
 struct InstructionSet { std::string name; const Kernels* kernels; };
@@ -30,10 +54,14 @@ std::vector<InstructionSet> supported_sets() {
   return sets;
 }
 
-Problem make_problem(const Words<8>& sizes, const OptionValues& options, const Words<12>& inputs,
-                     const Words<5>& tape, int threads) {
-  return {from_words<Sizes>(sizes), from_values(options), from_words<Inputs>(inputs),
-          from_words<Tape>(tape), threads};
+Problem make_problem(const py::dict& sizes, const py::dict& options, const py::dict& inputs, const py::dict& tape,
+                     int threads) {
+  return {from_dict<Sizes>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs), from_dict<Tape>(tape), threads};
+}
+
+template <class Kernel, class... Arguments> void run(Kernel kernel, const Arguments&... arguments) {
+  const py::gil_scoped_release without_gil;
+  kernel(arguments...);
 }
 
 }  // namespace
@@ -41,47 +69,40 @@ Problem make_problem(const Words<8>& sizes, const OptionValues& options, const W
 
 PYBIND11_MODULE(cpu, module) {
   using namespace capsroute;
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  using Set = const InstructionSet&;
+  using Dict = const py::dict&;
 
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
-      .def("forward_workspace", [](const InstructionSet& set, const Words<8>& sizes, int threads) {
-        return set.kernels->forward_workspace(from_words<Sizes>(sizes), threads);
+      .def("forward_workspace", [](Set set, Dict sizes, int threads) {
+        return set.kernels->forward_workspace(from_dict<Sizes>(sizes), threads);
       })
-      .def("backward_workspace", [](const InstructionSet& set, const Words<8>& sizes, int threads) {
-        return set.kernels->backward_workspace(from_words<Sizes>(sizes), threads);
+      .def("backward_workspace", [](Set set, Dict sizes, int threads) {
+        return set.kernels->backward_workspace(from_dict<Sizes>(sizes), threads);
       })
-      .def("forward",
-           [](const InstructionSet& set, const Words<8>& sizes, const OptionValues& options,
-              const Words<12>& inputs, const Words<5>& tape, int threads, Index out, Index workspace) {
-             set.kernels->forward(make_problem(sizes, options, inputs, tape, threads), Word{out},
-                                  Word{workspace});
-           },
-           WithoutGil())
-      .def("backward",
-           [](const InstructionSet& set, const Words<8>& sizes, const OptionValues& options,
-              const Words<12>& inputs, const Words<5>& tape, int threads, Index d_out,
-              const Words<7>& gradients, Index workspace) {
-             set.kernels->backward(make_problem(sizes, options, inputs, tape, threads), Word{d_out},
-                                   from_words<Gradients>(gradients), Word{workspace});
-           },
-           WithoutGil())
-      .def("agreement_workspace", [](const InstructionSet& set, const Words<15>& votes, int threads) {
-        return set.kernels->agreement_workspace(from_words<Votes>(votes), threads);
+      .def("forward", [](Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict buffers) {
+        const auto [out, workspace] = from_dict<ForwardBuffers>(buffers);
+        run(set.kernels->forward, make_problem(sizes, options, inputs, tape, threads), out, workspace);
       })
-      .def("agree",
-           [](const InstructionSet& set, const Words<15>& votes, int threads, Index out, Index workspace) {
-             set.kernels->agree(from_words<Votes>(votes), threads, Word{out}, Word{workspace});
-           },
-           WithoutGil())
-      .def("undo_agreement",
-           [](const InstructionSet& set, const Words<15>& votes, int threads, Index d_out, Index d_votes,
-              Index d_logits, Index workspace) {
-             set.kernels->undo_agreement(from_words<Votes>(votes), threads, Word{d_out}, Word{d_votes},
-                                         Word{d_logits}, Word{workspace});
-           },
-           WithoutGil());
+      .def("backward", [](Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict gradients, Dict buffers) {
+        const auto [d_out, workspace] = from_dict<BackwardBuffers>(buffers);
+        run(set.kernels->backward, make_problem(sizes, options, inputs, tape, threads), d_out,
+            from_dict<Gradients>(gradients), workspace);
+      })
+      .def("agreement_workspace", [](Set set, Dict votes, int threads) {
+        return set.kernels->agreement_workspace(from_dict<Votes>(votes), threads);
+      })
+      .def("agree", [](Set set, Dict votes, int threads, Dict buffers) {
+        const auto [out, workspace] = from_dict<ForwardBuffers>(buffers);
+        run(set.kernels->agree, from_dict<Votes>(votes), threads, out, workspace);
+      })
+      .def("undo_agreement", [](Set set, Dict votes, int threads, Dict gradients, Dict buffers) {
+        const auto [d_out, workspace] = from_dict<BackwardBuffers>(buffers);
+        const auto [d_votes, d_logits] = from_dict<VoteGradients>(gradients);
+        run(set.kernels->undo_agreement, from_dict<Votes>(votes), threads, d_out, d_votes, d_logits, workspace);
+      });
 
+  module.attr("PADDING") = kPadding;
   module.def("instruction_sets", supported_sets);
-  module.def("prefer_huge_pages", [](Index start, Index bytes) { prefer_huge_pages(Word{start}, bytes); });
+  module.def("prefer_huge_pages", [](py::handle start, Index bytes) { prefer_huge_pages(from_python<void*>(start), bytes); });
 }

@@ -39,10 +39,11 @@ struct Problem {
   int threads;
 };
 
-// One call of routing by agreement. Every member is one word, so the flags are 0 or 1.
+// One call of routing by agreement. A new member also needs its name in binding.cpp.
 struct Votes {
   Index B, I, J, D;  // D is padded with zeros
-  Index iterations, softmax_over_outputs, detach, squash_output;
+  Index iterations;
+  bool softmax_over_outputs, detach, squash_output;
   Index sample_stride, input_stride, output_stride;
   const float* votes;           // [B, I, J, D]
   const float* initial_logits;  // [I, J]

@@ -1,31 +1,47 @@
 // The Python module of the CUDA kernels.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
-#include "../words.h"
+#include "../structs.h"
 #include "kernels.h"
 
 namespace capsroute::gpu {
+
+template <class Visit> void members(Tape& x, Visit visit) {
+  CAPSROUTE_MEMBER(m), CAPSROUTE_MEMBER(query), CAPSROUTE_MEMBER(z), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(gate);
+  CAPSROUTE_MEMBER(pearson), CAPSROUTE_MEMBER(agreement), CAPSROUTE_MEMBER(logits);
+  CAPSROUTE_MEMBER(row_scalars), CAPSROUTE_MEMBER(statistics);
+}
+
+template <class Visit> void members(Gradients& x, Visit visit) {
+  CAPSROUTE_MEMBER(d_out), CAPSROUTE_MEMBER(d_gate), CAPSROUTE_MEMBER(d_pooled), CAPSROUTE_MEMBER(d_query), CAPSROUTE_MEMBER(d_z);
+  CAPSROUTE_MEMBER(weights), CAPSROUTE_MEMBER(d_scores), CAPSROUTE_MEMBER(d_agreement);
+  CAPSROUTE_MEMBER(d_weights), CAPSROUTE_MEMBER(d_logits), CAPSROUTE_MEMBER(norm_sums);
+  CAPSROUTE_MEMBER(d_m), CAPSROUTE_MEMBER(d_context), CAPSROUTE_MEMBER(d_capsules);
+}
+
+template <class Visit> void members(Place& x, Visit visit) {
+  CAPSROUTE_MEMBER(is_bfloat16), CAPSROUTE_MEMBER(device), CAPSROUTE_MEMBER(stream);
+}
+
 namespace {
 
-using PlaceValues = std::tuple<bool, int, Index>;
-
-Problem make_problem(const Words<8>& sizes, const OptionValues& options, const Words<12>& inputs,
-                     const Words<10>& tape) {
-  return {from_words<Sizes>(sizes), from_values(options), from_words<InputsOf<Bits>>(inputs),
-          from_words<Tape>(tape)};
+Plan plan_named(std::string_view name) {
+  if (name == "cuda.streamed") return Plan::kStreamed;
+  if (name == "cuda.resident") return Plan::kResident;
+  if (name == "cuda.paired") return Plan::kPaired;
+  throw py::value_error("There is no plan " + std::string(name));
 }
 
-Place make_place(const PlaceValues& values) {
-  const auto [is_bfloat16, device, stream] = values;
-  return {is_bfloat16, device, Word{stream}};
+Problem make_problem(const py::dict& sizes, const py::dict& options, const py::dict& inputs, const py::dict& tape) {
+  return {from_dict<Sizes>(sizes), from_dict<Options>(options), from_dict<InputsOf<Bits>>(inputs), from_dict<Tape>(tape)};
 }
 
-void check(const char* error) {
-  if (error) throw std::runtime_error(std::string("A CUDA kernel of capsroute failed: ") + error);
+template <class Launcher, class... Arguments> void run(Launcher launcher, const Arguments&... arguments) {
+  const py::gil_scoped_release without_gil;
+  if (const char* error = launcher(arguments...))
+    throw std::runtime_error(std::string("A CUDA kernel of capsroute failed: ") + error);
 }
 
 }  // namespace
@@ -34,20 +50,17 @@ void check(const char* error) {
 PYBIND11_MODULE(cuda, module) {
   using namespace capsroute;
   using namespace capsroute::gpu;
-  using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+  using Dict = const py::dict&;
 
+  module.attr("SCORE_PADDING") = kScorePadding;
+  module.attr("TILE_ROWS") = kRows;
+  module.attr("WIDEST_RESIDENT") = kWidestResident;
   module.def("probe", probe);
-  module.def("forward",
-             [](const Words<8>& sizes, const OptionValues& options, const Words<12>& inputs,
-                const Words<10>& tape, Index out, const PlaceValues& place) {
-               check(forward(make_problem(sizes, options, inputs, tape), Word{out}, make_place(place)));
-             },
-             WithoutGil());
-  module.def("backward",
-             [](const Words<8>& sizes, const OptionValues& options, const Words<12>& inputs,
-                const Words<10>& tape, const Words<12>& gradients, const PlaceValues& place) {
-               check(backward(make_problem(sizes, options, inputs, tape),
-                              from_words<Gradients>(gradients), make_place(place)));
-             },
-             WithoutGil());
+  module.def("forward", [](std::string_view plan, Dict sizes, Dict options, Dict inputs, Dict tape, py::handle out, Dict place) {
+    run(forward, plan_named(plan), make_problem(sizes, options, inputs, tape), from_python<Bits*>(out), from_dict<Place>(place));
+  });
+  module.def("backward", [](std::string_view plan, Dict sizes, Dict options, Dict inputs, Dict tape, Dict gradients, Dict place) {
+    run(backward, plan_named(plan), make_problem(sizes, options, inputs, tape), from_dict<Gradients>(gradients),
+        from_dict<Place>(place));
+  });
 }

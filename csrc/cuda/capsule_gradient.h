@@ -32,10 +32,15 @@ CAPSROUTE_DEVICE float pull_of_norm(const Problem& problem, const Gradients& gra
   const Sizes& sizes = problem.sizes;
   const Index picture_rows = sizes.T * sizes.J, padded_n = padded_scores(sizes);
   float total = 0;
-  for (Index slot = 0; slot < sizes.iterations; slot++) {
-    const Index first = (slot * sizes.B + picture) * picture_rows * padded_n + i;
-    CAPSROUTE_UNROLL(16) for (Index row = 0; row < picture_rows; row++)
-      total += Real::unpack(grads.d_scores[first + row * padded_n]) * problem.tape.pearson[first + row * padded_n];
+  if (grads.norm_sums) {
+    const Index tiles = tiles_per_picture(sizes) * sizes.J;
+    for (Index tile = 0; tile < tiles; tile++) total += grads.norm_sums[(picture * tiles + tile) * padded_n + i];
+  } else {
+    for (Index slot = 0; slot < sizes.iterations; slot++) {
+      const Index first = (slot * sizes.B + picture) * picture_rows * padded_n + i;
+      CAPSROUTE_UNROLL(16) for (Index row = 0; row < picture_rows; row++)
+        total += Real::unpack(grads.d_scores[first + row * padded_n]) * problem.tape.pearson[first + row * padded_n];
+    }
   }
   return total * problem.in.statistics[2 * (picture * sizes.N + i) + 1];
 }
@@ -44,7 +49,7 @@ template <int D> struct GradientShared {
   float mean[D], pull[D];
 };
 
-template <class Real, int D> CAPSROUTE_KERNEL(D) void capsule_gradient(Problem problem, Gradients grads) {
+template <class Real, int D> CAPSROUTE_KERNEL(D, 128) void capsule_gradient(Problem problem, Gradients grads) {
   CAPSROUTE_SHARED(GradientShared<D>, shared);
   const Sizes& sizes = problem.sizes;
   const Index N = sizes.N;
@@ -57,7 +62,6 @@ template <class Real, int D> CAPSROUTE_KERNEL(D) void capsule_gradient(Problem p
   barrier();
 
   const unsigned eights = unsigned((sizes.T * sizes.J + 7) / 8 * (3 * sizes.iterations - 1));
-  const int feature = warp() * kColumns + my_column();
   CAPSROUTE_UNROLL(1) for (Index first = run; first < N && first < run + D; first += kColumns) {
     Patch d_u[2] = {};  // Row g + 8 h of patch p is capsule 4 g + 2 p + h.
     CAPSROUTE_UNROLL(1) for (unsigned eight = 0; eight < eights; eight += 8) {
@@ -73,7 +77,7 @@ template <class Real, int D> CAPSROUTE_KERNEL(D) void capsule_gradient(Problem p
 
     const Slab U = capsules_from(problem, picture, first);
     uint4 capsules[4];
-    U.from(lane() / 4 * 4, feature).load_rows(capsules);
+    U.from(lane() / 4 * 4, feature(0)).load_rows(capsules);
     CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++) {
       const int row = lane() / 4 * 4 + n, i = int(first - run) + row;
       Eight gradient{};
@@ -81,7 +85,7 @@ template <class Real, int D> CAPSROUTE_KERNEL(D) void capsule_gradient(Problem p
         const Eight u = unpack_eight<Real>(capsules[n]);
         CAPSROUTE_EACH_COLUMN(e) gradient[e] = d_u[n / 2][n % 2][e] - shared.pull[i] * (u[e] - shared.mean[i]);
       }
-      if (first + row < N) store_eight<Real>(grads.d_capsules + (picture * N + first + row) * D + feature, gradient);
+      if (first + row < N) store_eight<Real>(grads.d_capsules + (picture * N + first + row) * D + feature(0), gradient);
     }
   }
 }

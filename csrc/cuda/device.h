@@ -5,11 +5,13 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <atomic>
+
 #include "kernels.h"
 
 #define CAPSROUTE_DEVICE __device__ __forceinline__
-// 512 threads on a multiprocessor leave each of them 128 registers.
-#define CAPSROUTE_KERNEL(threads) __global__ __launch_bounds__(threads, 512 / (threads))
+// A multiprocessor has 65,536 registers.
+#define CAPSROUTE_KERNEL(threads, registers) __global__ __launch_bounds__(threads, 65536 / (registers) / (threads))
 #define CAPSROUTE_SHARED(Type, name) __shared__ Type name
 #define CAPSROUTE_PRAGMA(text) _Pragma(#text)
 #define CAPSROUTE_UNROLL(...) CAPSROUTE_PRAGMA(unroll __VA_ARGS__)
@@ -33,6 +35,27 @@ CAPSROUTE_DEVICE float fast_divide(float x, float y) { return __fdividef(x, y); 
 template <class Vector> CAPSROUTE_DEVICE Vector read_only(const Bits* from) {
   return __ldg(reinterpret_cast<const Vector*>(from));
 }
+
+CAPSROUTE_DEVICE void* dynamic_shared_memory() {
+  extern __shared__ uint4 memory[];
+  return memory;
+}
+
+// The twin of this load checks for bank conflicts.
+template <class Vector> CAPSROUTE_DEVICE Vector read_shared(const Bits* from) {
+  return *reinterpret_cast<const Vector*>(from);
+}
+
+// Starts to copy 16 bytes from global to shared memory, or to write zeros without reading any.
+CAPSROUTE_DEVICE void copy_async(Bits* to, const Bits* from, bool is_present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(__cvta_generic_to_global(from)), "r"(is_present ? 16 : 0)
+               : "memory");
+}
+
+// Waits for this thread's copies. Other threads see them after a barrier.
+CAPSROUTE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A plain assignment becomes four stores.
 CAPSROUTE_DEVICE void store_at_once(Bits* to, uint4 x) { __stwb(reinterpret_cast<uint4*>(to), x); }
@@ -75,12 +98,27 @@ inline const char* describe(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 
+// Lets a kernel without static shared memory have all the `bytes` that the card gives one block.
+// Only the first call for a device asks CUDA, and none touches a stream, so graph capture allows it.
+template <auto kernel> const char* opt_in_to_shared_memory(int device, int& bytes) {
+  constexpr int kMostDevices = 128;  // as in PyTorch
+  static std::atomic<int> known[kMostDevices];
+  if (device < 0 || device >= kMostDevices) return describe(cudaErrorInvalidDevice);
+  if ((bytes = known[device])) return nullptr;
+  cudaError_t error = cudaSetDevice(device);
+  if (!error) error = cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  if (!error) error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  if (error) cudaGetLastError();  // Clears it, or the next launch would report it as its own.
+  else known[device] = bytes;
+  return describe(error);
+}
+
 template <class... Arguments>
-const char* launch(void (*kernel)(Arguments...), Index blocks, int threads, const Place& place,
+const char* launch(void (*kernel)(Arguments...), Index blocks, int threads, int shared_bytes, const Place& place,
                    Arguments... arguments) {
   if (blocks > 0x7fffffff) return "the call needs more than 2^31 blocks";
   if (const char* error = describe(cudaSetDevice(place.device))) return error;
-  kernel<<<unsigned(blocks), threads, 0, static_cast<cudaStream_t>(place.stream)>>>(arguments...);
+  kernel<<<unsigned(blocks), threads, shared_bytes, static_cast<cudaStream_t>(place.stream)>>>(arguments...);
   return describe(cudaGetLastError());
 }
 

@@ -10,6 +10,16 @@ using Bits = std::uint16_t;  // a float16 or a bfloat16
 // A row of scores has room for a multiple of this many capsules.
 constexpr int kScorePadding = 32;
 
+constexpr int kRows = 16;  // the tokens of a tile
+
+enum class Plan {
+  kStreamed,  // A block takes one tile, and reads the capsules from global memory for each product.
+  kResident,  // It keeps as many capsules as fit in shared memory.
+  kPaired,    // It does so for two tiles, which share each load of the weights.
+};
+
+constexpr int kWidestResident = 256;  // Wider blocks have too few registers for each thread.
+
 // `Tape` of capsroute/backends/gpu_tape.py: for each iteration, a row for each (sample, token, j).
 // Without a backward pass to come, there are only `pearson` and `logits`, for one iteration.
 struct Tape {
@@ -24,8 +34,12 @@ struct Gradients {
   Bits *d_gate, *d_pooled, *d_query, *d_z;
   Bits *weights, *d_scores, *d_agreement;
   float *d_weights, *d_logits;  // scratch, for one iteration
-  float* d_context;             // for each j
-  Bits* d_capsules;             // null if not wanted
+  // Each tile's sum of d_score pearson for each capsule: [B, tiles, J, N padded]. It is null for
+  // kStreamed, and if d_capsules is.
+  float* norm_sums;
+  float* d_m;        // for each j; null if J is 1
+  Bits* d_context;   // null unless J is 1
+  Bits* d_capsules;  // null if not wanted
 };
 
 struct Problem {
@@ -43,7 +57,7 @@ struct Place {
 
 // Each returns CUDA's description of what went wrong, or null. None allocates or waits.
 const char* probe(int device);
-const char* forward(const Problem&, Bits* out, const Place&);
-const char* backward(const Problem&, const Gradients&, const Place&);
+const char* forward(Plan, const Problem&, Bits* out, const Place&);
+const char* backward(Plan, const Problem&, const Gradients&, const Place&);
 
 }  // namespace capsroute::gpu

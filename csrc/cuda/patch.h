@@ -2,8 +2,8 @@
 //
 // Lane 4 g + t holds rows g and g + 8 and columns 8 t to 8 t + 7, so every access is 16 bytes.
 // The tensor cores want other columns in each lane, but a sum may take its terms in any order, and
-// a product its columns, as long as both operands agree. So the right operand goes from global
-// memory straight into fragments, and only the tokens' vectors pass through shared memory.
+// a product its columns, as long as both operands agree. So the right operand goes from its
+// rows straight into fragments, and only the tokens' vectors are rearranged in shared memory.
 #pragma once
 
 #ifdef CAPSROUTE_HOST_TWIN
@@ -19,7 +19,7 @@
 
 namespace capsroute::gpu {
 
-constexpr int kRows = 16, kColumns = 32;
+constexpr int kColumns = 32;
 constexpr unsigned kAllRows = 0xffffffff;
 
 CAPSROUTE_DEVICE int lane() { return thread_index() % 32; }
@@ -59,6 +59,8 @@ template <class Real> CAPSROUTE_DEVICE Eight load_eight(const float* from) {
 template <class Real> CAPSROUTE_DEVICE uint4 pack_eight(const Eight& x) {
   return {Real::pack(x[0], x[1]), Real::pack(x[2], x[3]), Real::pack(x[4], x[5]), Real::pack(x[6], x[7])};
 }
+
+template <class Real> CAPSROUTE_DEVICE float rounded(float x) { return Real::unpack(Bits(Real::pack(x, 0))); }
 
 template <class Real> CAPSROUTE_DEVICE void store_eight(Bits* to, const Eight& x) { store_at_once(to, pack_eight<Real>(x)); }
 
@@ -113,14 +115,15 @@ template <class Real> CAPSROUTE_DEVICE void add_32_terms(Patch& c, const Fragmen
     Real::mma(c[0][n], c[0][n + 4], c[1][n], c[1][n + 4], a.second, {b[n].z, b[n].w});
 }
 
-// c[i] += a[i] b^T, where the rows of both are `width` long.
-template <class Real, int width, int count>
-CAPSROUTE_DEVICE void add_dot_products(Patch (&c)[count], const Operand<width>* a, const Slab& b) {
-  Slab mine = b.from(lane() / 4 * 4, my_column());
-  CAPSROUTE_UNROLL(2) for (int w = 0; w < width / kColumns; w++, mine.first += kColumns) {
+// c[i] += a(i) b^T, for operands a(i) and a slab b whose rows are `width` long.
+// `depth` steps are unrolled, so that their loads are in flight together.
+template <class Real, int width, int depth, int count, class Operands, class AnySlab>
+CAPSROUTE_DEVICE void add_dot_products(Patch (&c)[count], Operands a, const AnySlab& b) {
+  AnySlab mine = b.from(lane() / 4 * 4, my_column());
+  CAPSROUTE_UNROLL(depth) for (int w = 0; w < width / kColumns; w++, mine = mine.from(0, kColumns)) {
     uint4 rows[4];
     mine.load_rows(rows);
-    CAPSROUTE_UNROLL() for (int i = 0; i < count; i++) add_32_terms<Real>(c[i], a[i][w], rows);
+    CAPSROUTE_UNROLL() for (int i = 0; i < count; i++) add_32_terms<Real>(c[i], a(i)[w], rows);
   }
 }
 
@@ -128,7 +131,7 @@ CAPSROUTE_DEVICE void add_dot_products(Patch (&c)[count], const Operand<width>* 
 struct Columns {
   uint2 rows[8];
 
-  CAPSROUTE_DEVICE void load(const Slab& slab, int my_first_row, int first_column) {
+  template <class AnySlab> CAPSROUTE_DEVICE void load(const AnySlab& slab, int my_first_row, int first_column) {
     slab.from(my_first_row, first_column + lane() / 4 * 4).load_rows(rows);
   }
 
@@ -142,15 +145,15 @@ struct Columns {
   }
 };
 
-// c[i] += a[i] b, for this warp's 32 columns of b, whose `terms` rows from k on are slab_from(k).
-template <class Real, int width, int count, class Slabs>
-CAPSROUTE_DEVICE void add_weighted_rows(Patch (&c)[count], const Operand<width>* a, int terms, Slabs slab_from) {
-  constexpr int kDepth = 2;  // slabs loaded before the first is used, to hide their latency
-  CAPSROUTE_UNROLL(1) for (int w = 0; w * kColumns < terms; w += kDepth) {
-    Columns b[kDepth];
-    CAPSROUTE_UNROLL() for (int d = 0; d < kDepth; d++) b[d].load(slab_from((w + d) * kColumns), my_column(), warp() * kColumns);
-    CAPSROUTE_UNROLL() for (int d = 0; d < kDepth; d++) CAPSROUTE_UNROLL() for (int i = 0; i < count; i++)
-      if ((w + d) * kColumns < terms) add_32_terms<Real>(c[i], a[i][w + d], {b[d][0], b[d][1], b[d][2], b[d][3]});
+// c[i] += a(i) b over the terms from `begin` to `end`, for this warp's 32 columns of b, whose rows
+// from k on are slab_from(k). `depth` slabs are loaded before the first is used, to hide their latency.
+template <class Real, int depth, int count, class Operands, class Slabs>
+CAPSROUTE_DEVICE void add_weighted_rows(Patch (&c)[count], Operands a, int begin, int end, Slabs slab_from) {
+  CAPSROUTE_UNROLL(1) for (int w = begin / kColumns; w * kColumns < end; w += depth) {
+    Columns b[depth];
+    CAPSROUTE_UNROLL() for (int d = 0; d < depth; d++) b[d].load(slab_from((w + d) * kColumns), my_column(), warp() * kColumns);
+    CAPSROUTE_UNROLL() for (int d = 0; d < depth; d++) CAPSROUTE_UNROLL() for (int i = 0; i < count; i++)
+      if ((w + d) * kColumns < end) add_32_terms<Real>(c[i], a(i)[w + d], {b[d][0], b[d][1], b[d][2], b[d][3]});
   }
 }
 

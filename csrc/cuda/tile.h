@@ -1,6 +1,6 @@
-// One block's work: up to 16 tokens of one picture, for one output capsule j.
-// It has D / 32 warps. Of a vector, warp w holds the features from 32 w on; of the scores, the
-// capsules from 32 w on, in each run of D capsules.
+// A tile is up to 16 tokens of one picture, for one output capsule j. This is its place in global
+// memory. Of a vector, warp w holds the features from 32 w on; of the scores, the capsules from
+// 32 w on, in each run of D capsules.
 #pragma once
 
 #include "patch.h"
@@ -35,59 +35,71 @@ CAPSROUTE_DEVICE float sum_over_quad(float x) {
   return x + shuffle_xor(x, 2);
 }
 
+// Lane 4 g + t gets the sum over all g of its column g. Each step hands half of the columns over.
+CAPSROUTE_DEVICE float sum_over_rows(Eight x) {
+  CAPSROUTE_UNROLL() for (int half = 4; half > 0; half /= 2) {
+    const bool keeps_upper = lane() / 4 & half;
+    CAPSROUTE_UNROLL() for (int e = 0; e < half; e++) {
+      const float lower = x[e], upper = x[e + half];
+      x[e] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, 4 * half);
+    }
+  }
+  return x[0];
+}
+
 CAPSROUTE_DEVICE Index padded_scores(const Sizes& sizes) {
   return (sizes.N + kScorePadding - 1) / kScorePadding * kScorePadding;
 }
 
 // Capsules `first` to `first + 31` of a picture.
-CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index picture, Index first) {
+CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index picture, Index first, unsigned present) {
   const auto& in = problem.in;
+  return {in.capsules + picture * in.picture_stride + first * in.capsule_stride, in.capsule_stride, present};
+}
+
+CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index picture, Index first) {
   const Index N = problem.sizes.N, i = first + lane();
-  return {in.capsules + picture * in.picture_stride + first * in.capsule_stride, in.capsule_stride,
-          ballot(i < N && (!in.mask || in.mask[picture * N + i]))};
+  return capsules_from(problem, picture, first, ballot(i < N && (!problem.in.mask || problem.in.mask[picture * N + i])));
 }
 
 CAPSROUTE_DEVICE bool has_column(const Slab& capsules, int e) {
   return capsules.present >> (my_column() + e) & 1;
 }
 
-template <int D> struct Shared {
-  Operand<D> operand[2];
-  alignas(16) float partial[2][kRows][D / kColumns];
-};
+CAPSROUTE_DEVICE int feature(int e) { return warp() * kColumns + my_column() + e; }
 
-template <class Real, int D> class Tile {
+// There are fewer than 2^31 blocks, and a 64-bit division is slow.
+CAPSROUTE_DEVICE unsigned tiles_per_picture(const Sizes& sizes) { return unsigned((sizes.T + kRows - 1) / kRows); }
+
+// Rows, and the numbers in one, are counted in `Count`.
+template <class Real, int D, class Count> class Tile {
  public:
-  static constexpr int kWarps = D / kColumns;
-
-  CAPSROUTE_DEVICE Tile(const Problem& problem, Shared<D>& shared) : problem(problem), shared(shared) {
+  // Each j has its own tiles, and `index` counts them through all pictures.
+  CAPSROUTE_DEVICE Tile(const Problem& problem, unsigned index, int j) : problem(problem), index(index), j(j) {
     const Sizes& sizes = problem.sizes;
-    // There are fewer than 2^31 blocks, and a 64-bit division is slow.
-    const unsigned tiles = unsigned((sizes.T + kRows - 1) / kRows), J = unsigned(sizes.J), block = unsigned(block_index());
-    const Index first = Index(block / J % tiles) * kRows;
-    j = int(block % J);
-    picture = block / J / tiles;
+    const Index first = Index(index % tiles_per_picture(sizes)) * kRows;
+    picture = index / tiles_per_picture(sizes);
     first_token = picture * sizes.T + first;
     tokens = int(sizes.T - first < kRows ? sizes.T - first : kRows);
   }
 
-  // ---- Global memory: arrays of [slots, B T, J, width]. A null one is not stored to.
+  // Arrays are [slots, B T, J, width]. A null one is not stored to.
 
   CAPSROUTE_DEVICE bool is_live(int h) const { return my_row(h) < tokens; }
 
   CAPSROUTE_DEVICE Index row(int slot, int h) const {
     const Sizes& sizes = problem.sizes;
-    return (slot * sizes.B * sizes.T + first_token + my_row(h)) * sizes.J + j;
+    return (slot * Count(sizes.B) * Count(sizes.T) + Count(first_token) + my_row(h)) * Count(sizes.J) + j;
   }
 
-  template <class T> CAPSROUTE_DEVICE Patch load(const T* array, int slot, Index width, Index column) const {
+  template <class T> CAPSROUTE_DEVICE Patch load(const T* array, int slot, Count width, Index column) const {
     Patch x{};
     CAPSROUTE_EACH_ROW(h)
       if (is_live(h)) x[h] = load_eight<Real>(array + row(slot, h) * width + column + my_column());
     return x;
   }
 
-  template <class T> CAPSROUTE_DEVICE void store(T* array, int slot, Index width, Index column, const Patch& x) const {
+  template <class T> CAPSROUTE_DEVICE void store(T* array, int slot, Count width, Index column, const Patch& x) const {
     CAPSROUTE_EACH_ROW(h)
       if (array && is_live(h)) store_eight<Real>(array + row(slot, h) * width + column + my_column(), x[h]);
   }
@@ -95,14 +107,21 @@ template <class Real, int D> class Tile {
   CAPSROUTE_DEVICE Patch load_vectors(const Bits* array, int slot) const {
     return load(array, slot, D, warp() * kColumns);
   }
+  // The same, for more registers: no row is unpacked, and so waited for, before the next is asked for.
+  CAPSROUTE_DEVICE Patch load_rows_at_once(const Bits* array, int slot) const {
+    uint4 rows[2] = {};
+    CAPSROUTE_EACH_ROW(h)
+      if (is_live(h)) rows[h] = read_only<uint4>(array + row(slot, h) * D + feature(0));
+    return {{unpack_eight<Real>(rows[0]), unpack_eight<Real>(rows[1])}};
+  }
   template <class T> CAPSROUTE_DEVICE void store_vectors(T* array, int slot, const Patch& x) const {
     store(array, slot, D, warp() * kColumns, x);
   }
   CAPSROUTE_DEVICE Patch load_scores(const float* array, int slot, Index first) const {
-    return load(array, slot, padded_scores(problem.sizes), first);
+    return load(array, slot, Count(padded_scores(problem.sizes)), first);
   }
   template <class T> CAPSROUTE_DEVICE void store_scores(T* array, int slot, Index first, const Patch& x) const {
-    store(array, slot, padded_scores(problem.sizes), first, x);
+    store(array, slot, Count(padded_scores(problem.sizes)), first, x);
   }
 
   // Of this lane's column e of some capsules; 0 if it is absent.
@@ -112,8 +131,6 @@ template <class Real, int D> class Tile {
     if (has_column(capsules, e)) found = all[picture * problem.sizes.N + first + my_column() + e];
     return found;
   }
-
-  CAPSROUTE_DEVICE int feature(int e) const { return warp() * kColumns + my_column() + e; }
 
   CAPSROUTE_DEVICE void drop_out(int r, Patch& x) const {
     CAPSROUTE_EACH_ROW(h) {
@@ -130,78 +147,10 @@ template <class Real, int D> class Tile {
     return is_present ? problem.options.softmax_over_outputs ? 1 : c : 0;
   }
 
-  // ---- Shared memory: two operands of 16 rows, to which each warp gives 32 columns.
-
-  CAPSROUTE_DEVICE void put(int operand, const Patch& x) const { shared.operand[operand].template put<Real>(x); }
-
-  // Makes x the first operand, once every warp is done with the last one.
-  CAPSROUTE_DEVICE void publish(const Patch& x) const {
-    barrier();
-    put(0, x);
-    barrier();
-  }
-
-  // The first operand times W^T, for a D x D matrix W.
-  CAPSROUTE_DEVICE Patch times_transposed(const Bits* W) const {
-    Patch c[1] = {};
-    add_dot_products<Real, D>(c, shared.operand, {W + warp() * kColumns * D, D, kAllRows});
-    return c[0];
-  }
-
-  // `sum` plus an operand times W.
-  CAPSROUTE_DEVICE Patch add_times(const Patch& sum, int operand, const Bits* W) const {
-    Patch c[1] = {sum};
-    const auto rows_from = [=](int k) { return Slab{W + k * D, D, kAllRows}; };
-    add_weighted_rows<Real>(c, shared.operand + operand, D, rows_from);
-    return c[0];
-  }
-
-  // c += the operands times the run of D capsules from `run` on.
-  template <int count> CAPSROUTE_DEVICE void add_weighted_capsules(Patch (&c)[count], Index run) const {
-    const Index left = problem.sizes.N - run;
-    const auto rows_from = [&](int k) { return capsules_from(problem, picture, run + k); };
-    add_weighted_rows<Real>(c, shared.operand, int(left < D ? left : D), rows_from);
-  }
-
-  // Combines every lane's number for each row, in a fixed order. It holds a barrier.
-  template <class Combine> CAPSROUTE_DEVICE PerRow reduce(PerRow x, Combine combine) {
-    turn ^= 1;  // A slow warp may still be reading the other buffer.
-    CAPSROUTE_EACH_ROW(h) {
-      x[h] = combine(x[h], shuffle_xor(x[h], 1));
-      x[h] = combine(x[h], shuffle_xor(x[h], 2));
-      if (my_column() == 0) shared.partial[turn][my_row(h)][warp()] = x[h];
-    }
-    barrier();
-    CAPSROUTE_EACH_ROW(h) {
-      x[h] = shared.partial[turn][my_row(h)][0];
-      CAPSROUTE_UNROLL() for (int w = 1; w < kWarps; w++) x[h] = combine(x[h], shared.partial[turn][my_row(h)][w]);
-    }
-    return x;
-  }
-
-  CAPSROUTE_DEVICE PerRow sum(PerRow x) { return reduce(x, [](float a, float b) { return a + b; }); }
-  CAPSROUTE_DEVICE PerRow max(PerRow x) { return reduce(x, [](float a, float b) { return fmaxf(a, b); }); }
-
-  CAPSROUTE_DEVICE PerRow dot(const Patch& a, const Patch& b) {
-    PerRow total{};
-    CAPSROUTE_EACH(h, e) total[h] += a[h][e] * b[h][e];
-    return sum(total);
-  }
-
-  // Subtracts each row's mean from its features. The padding is 0 before and after.
-  CAPSROUTE_DEVICE void centre(Patch& x) {
-    PerRow total{};
-    CAPSROUTE_EACH(h, e) total[h] += x[h][e];
-    total = sum(total);
-    const int features = int(problem.sizes.features);
-    const PerRow mean{{total[0] / features, total[1] / features}};
-    CAPSROUTE_EACH(h, e) x[h][e] = feature(e) < features ? x[h][e] - mean[h] : 0;
-  }
-
   const Problem& problem;
-  Shared<D>& shared;
   Index picture, first_token;
-  int j, tokens, turn = 0;
+  unsigned index;
+  int j, tokens;
 };
 
 }  // namespace capsroute::gpu

@@ -1,9 +1,11 @@
 """The CUDA kernels' own source, built for the host. A test device, never a back end of users."""
 
+import ctypes
 import hashlib
 import importlib.util
 import os
 import sysconfig
+from contextlib import contextmanager
 from functools import cached_property
 
 import pybind11
@@ -18,6 +20,7 @@ def build():
     twin = ROOT / "tests/host_cuda/device.h"
     flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-march=native", "-shared", "-fPIC"]
     flags += ["-fvisibility=hidden", f'-DCAPSROUTE_HOST_TWIN="{twin}"']
+    flags += ["-U_FORTIFY_SOURCE"]  # Its longjmp refuses to go to another fibre's stack.
     flags += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
     flags += os.environ.get("HOST_CUDA_FLAGS", "").split()
     sources = [twin, *sorted(ROOT.glob("csrc/*.h")), *sorted(ROOT.glob("csrc/cuda/*"))]
@@ -41,6 +44,18 @@ class HostCuda(CudaBackend):
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
+
+    @contextmanager
+    def shared_memory(self, size):
+        """A card that gives a block `size` bytes. Yields what the last launch that took any did."""
+        variables = ctypes.CDLL(self.library.__file__)
+        most = ctypes.c_int.in_dll(variables, "most_shared_bytes")
+        asked = ctypes.c_int.in_dll(variables, "asked_shared_bytes")
+        before, most.value, asked.value = most.value, size, 0
+        try:
+            yield asked
+        finally:
+            most.value = before
 
     def missing(self, device=None):
         return None

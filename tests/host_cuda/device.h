@@ -2,9 +2,11 @@
 //
 // Each warp runs as far as it can before the next one starts, in an order that alternates from
 // block to block, and shared memory starts as NaN. So a missing barrier gives a wrong result.
+// So does a missing wait, since an asynchronous copy happens only when its thread waits for it.
 #pragma once
 
 #include <math.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdio>
@@ -13,13 +15,21 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <set>
+#include <vector>
 
 #include "../../csrc/cuda/kernels.h"
 
 #define CAPSROUTE_DEVICE inline
-#define CAPSROUTE_KERNEL(threads)
+#define CAPSROUTE_KERNEL(threads, registers)
 #define CAPSROUTE_SHARED(Type, name) Type& name = host::shared_memory<Type>()
 #define CAPSROUTE_UNROLL(...)
+
+// For the tests, through ctypes: the most that the card gives a block, and what the last launch
+// with dynamic shared memory asked for.
+extern "C" {
+[[gnu::visibility("default"), gnu::used]] inline int most_shared_bytes = 227 << 10, asked_shared_bytes = 0;
+}
 
 namespace capsroute::gpu {
 
@@ -30,30 +40,56 @@ struct alignas(16) float4 { float x, y, z, w; };
 namespace host {
 
 constexpr int kWarpSize = 32, kMostThreads = 512, kStackBytes = 64 << 10;
+constexpr int kBanks = 32, kSharedBytesWithoutOptIn = 48 << 10;
 enum class Stop { kAtWarp, kAtBarrier, kAtEnd };
 
+struct Copy { Bits* to; const Bits* from; };  // of zeros, if `from` is null
+struct Access { std::uintptr_t address; int bytes; };
+
+struct Context {
+  ucontext_t start;
+  jmp_buf saved;
+  bool is_saved;
+};
+
+// swapcontext makes a system call, which would be most of a test's time. Only ASan needs it.
+[[gnu::noinline]] inline void switch_context(Context& from, Context& to) {
+#ifdef __SANITIZE_ADDRESS__
+  swapcontext(&from.start, &to.start);
+#else
+  from.is_saved = true;
+  if (_setjmp(from.saved)) return;
+  if (to.is_saved) _longjmp(to.saved, 1);
+  setcontext(&to.start);
+#endif
+}
+
 struct Fibre {
-  ucontext_t context;
+  Context context;
   Stop stop;
   std::unique_ptr<char[]> stack;
+  std::vector<Copy> copies;      // begun, and not yet waited for
+  std::vector<Access> accesses;  // to dynamic shared memory, since the last pause
 };
 
 // What the lanes of the running warp hand in for one warp-wide instruction, and get back.
 struct Lane { float value; uint4 a; uint2 b; float c[4]; };
 
 inline Fibre fibres[kMostThreads];
-inline ucontext_t scheduler;
+inline Context scheduler;
 inline Lane given[kWarpSize], taken[kWarpSize];
 inline void (*instruction)();
 inline std::function<void()> kernel_call;
 inline int thread;
 inline Index block;
 inline bool shared_is_fresh;
+inline std::vector<uint4> dynamic_shared;
+inline std::set<void (*)()> opted_in;
 inline std::mutex one_launch;
 
 inline void pause(Stop stop) {
   fibres[thread].stop = stop;
-  swapcontext(&fibres[thread].context, &scheduler);
+  switch_context(fibres[thread].context, scheduler);
 }
 
 inline const Lane& in_step(const Lane& mine, void (*execute)()) {
@@ -68,24 +104,53 @@ inline void require(bool condition, const char* fault) {
   if (!condition) std::fprintf(stderr, "CUDA on the host: %s\n", fault), std::abort();
 }
 
+inline void note_access(const Bits* to, int bytes) {
+  const auto address = std::uintptr_t(to), offset = address - std::uintptr_t(dynamic_shared.data());
+  require(offset < dynamic_shared.size() * sizeof(uint4), "an access lies outside dynamic shared memory");
+  require(offset % bytes == 0, "an access to shared memory is misaligned");
+  fibres[thread].accesses.push_back({address, bytes});
+}
+
+// A warp's access is served 128 bytes at a time, to consecutive lanes, and each bank gives 4 of them.
+inline void check_banks(Fibre* lanes) {
+  const std::vector<Access>& accesses = lanes[0].accesses;
+  for (int lane = 1; lane < kWarpSize; lane++)
+    require(lanes[lane].accesses.size() == accesses.size(), "a warp diverged at an access to shared memory");
+  for (std::size_t i = 0; i < accesses.size(); i++) {
+    const int words = accesses[i].bytes / 4;
+    unsigned busy = 0;
+    for (int lane = 0; lane < kWarpSize; lane++) {
+      if (lane % (kBanks / words) == 0) busy = 0;
+      const unsigned banks = ((1u << words) - 1) << lanes[lane].accesses[i].address / 4 % kBanks;
+      require(!(busy & banks), "a bank conflict");
+      busy |= banks;
+    }
+  }
+  for (int lane = 0; lane < kWarpSize; lane++) lanes[lane].accesses.clear();
+}
+
 inline Stop run_warp(int first) {
   for (;; instruction()) {
     for (thread = first; thread < first + kWarpSize; thread++) {
-      swapcontext(&scheduler, &fibres[thread].context);
+      switch_context(scheduler, fibres[thread].context);
       require(fibres[thread].stop == fibres[first].stop, "a warp diverged at a warp-wide step");
     }
+    check_banks(fibres + first);
     if (fibres[first].stop != Stop::kAtWarp) return fibres[first].stop;
   }
 }
 
 inline void run_block(int threads) {
   shared_is_fresh = true;
+  for (uint4& unit : dynamic_shared) unit = {~0u, ~0u, ~0u, ~0u};
   for (int i = 0; i < threads; i++) {
     Fibre& fibre = fibres[i];
     if (!fibre.stack) fibre.stack.reset(new char[kStackBytes]);
-    getcontext(&fibre.context);
-    fibre.context.uc_stack.ss_sp = fibre.stack.get(), fibre.context.uc_stack.ss_size = kStackBytes;
-    makecontext(&fibre.context, [] { kernel_call(), pause(Stop::kAtEnd); }, 0);
+    ucontext_t& start = fibre.context.start;
+    getcontext(&start);
+    start.uc_stack.ss_sp = fibre.stack.get(), start.uc_stack.ss_size = kStackBytes;
+    makecontext(&start, [] { kernel_call(), pause(Stop::kAtEnd); }, 0);
+    fibre.context.is_saved = false;
   }
   const int warps = threads / kWarpSize;
   for (int ended = 0; !ended;) {
@@ -93,6 +158,7 @@ inline void run_block(int threads) {
       ended += run_warp((block % 2 ? warps - 1 - w : w) * kWarpSize) == Stop::kAtEnd;
     require(ended == 0 || ended == warps, "some warps skipped a barrier");
   }
+  for (int i = 0; i < threads; i++) require(fibres[i].copies.empty(), "a copy was never waited for");
 }
 
 template <class Type> Type& shared_memory() {
@@ -169,6 +235,25 @@ inline float fast_divide(float x, float y) { return x / y; }
 inline unsigned low_halves(unsigned a, unsigned b) { return (a & 0xffff) | b << 16; }
 inline unsigned high_halves(unsigned a, unsigned b) { return a >> 16 | (b & 0xffff0000); }
 
+inline void* dynamic_shared_memory() { return host::dynamic_shared.data(); }
+
+template <class Vector> Vector read_shared(const Bits* from) {
+  host::note_access(from, sizeof(Vector));
+  return *reinterpret_cast<const Vector*>(from);
+}
+
+inline void copy_async(Bits* to, const Bits* from, bool is_present) {
+  host::require(std::uintptr_t(from) % sizeof(uint4) == 0, "a copy's source is misaligned");
+  host::note_access(to, sizeof(uint4));
+  host::fibres[host::thread].copies.push_back({to, is_present ? from : nullptr});
+}
+
+inline void wait_for_copies() {
+  std::vector<host::Copy>& copies = host::fibres[host::thread].copies;
+  for (const auto [to, from] : copies) store_at_once(to, from ? read_only<uint4>(from) : uint4{});
+  copies.clear();
+}
+
 inline float shuffle_xor(float x, int lanes) {
   host::in_step({x}, host::exchange);
   return host::taken[host::thread % host::kWarpSize ^ lanes].value;
@@ -181,11 +266,22 @@ inline unsigned ballot(bool vote) {
   return votes;
 }
 
+template <auto kernel> const char* opt_in_to_shared_memory(int, int& bytes) {
+  const std::lock_guard<std::mutex> lock(host::one_launch);
+  host::opted_in.insert(reinterpret_cast<void (*)()>(kernel));
+  bytes = most_shared_bytes;
+  return nullptr;
+}
+
 template <class... Arguments>
-const char* launch(void (*kernel)(Arguments...), Index blocks, int threads, const Place&,
+const char* launch(void (*kernel)(Arguments...), Index blocks, int threads, int shared_bytes, const Place&,
                    Arguments... arguments) {
   if (blocks < 1 || threads > host::kMostThreads) return "invalid configuration argument";
   const std::lock_guard<std::mutex> lock(host::one_launch);
+  const bool has_opted_in = host::opted_in.count(reinterpret_cast<void (*)()>(kernel));
+  if (shared_bytes) asked_shared_bytes = shared_bytes;
+  if (shared_bytes > (has_opted_in ? most_shared_bytes : host::kSharedBytesWithoutOptIn)) return "invalid argument";
+  host::dynamic_shared = std::vector<uint4>(shared_bytes / sizeof(uint4));
   host::kernel_call = [&] { kernel(arguments...); };
   for (host::block = 0; host::block < blocks; host::block++) host::run_block(threads);
   return nullptr;
