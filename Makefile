@@ -2,11 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The back ends that this machine must have. A missing one fails the tests.
 ifeq ($(shell uname),Linux)
-BACKENDS ?= reference,cpu,triton,cuda
+BACKENDS ?= reference,torch,cpu,triton,cuda
 else
-BACKENDS ?= reference,cpu
+BACKENDS ?= reference,torch,cpu
 endif
-GPU_BACKENDS ?= reference,triton,cuda
+GPU_BACKENDS ?= reference,torch,triton,cuda
 # Two workers share the cores, so their idle threads must sleep rather than spin.
 RUN_TESTS = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest --backends=$(BACKENDS) -n 2 --dist worksteal
 

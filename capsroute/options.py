@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-BACKEND_NAMES = ("auto", "reference", "cpu", "triton", "cuda")
+BACKEND_NAMES = ("auto", "reference", "cpu", "triton", "cuda", "torch")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 BETA_POWERS = {"mean": 1.0, "sqrt": 0.5, "none": 0.0}
 

@@ -1,6 +1,6 @@
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -9,11 +9,14 @@ from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.calls import AGREEMENT, CONTEXT
 from tests.host_cuda import HostCuda
+from tests.interpreter import patch_language_once_per_launch
 
 if not torch.cuda.is_available():
     BACKENDS["cuda"] = HostCuda()
     # Triton reads this when it is imported, which PyTorch may do at any time.
     os.environ["TRITON_INTERPRET"] = "1"
+    with suppress(ImportError):
+        patch_language_once_per_launch()
 
 # These test the kernels themselves. The other files test what all plans of a back end share.
 KERNEL_TESTS = "test_results", "test_edges", "test_properties", "test_agreement"
@@ -22,7 +25,7 @@ KERNEL_TESTS = "test_results", "test_edges", "test_properties", "test_agreement"
 def pytest_addoption(parser):
     parser.addoption(
         "--backends",
-        default="reference,cpu,triton,cuda" if sys.platform == "linux" else "reference",
+        default="reference,torch" + ",cpu,triton,cuda" * (sys.platform == "linux"),
         help="the back ends that this machine must have; a missing one fails (%(default)s)",
     )
 

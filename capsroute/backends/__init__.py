@@ -3,10 +3,12 @@
 from capsroute.backends.base import Backend, Plan
 from capsroute.backends.cpu import CpuBackend
 from capsroute.backends.cuda import CudaBackend
+from capsroute.backends.plain import TorchBackend
 from capsroute.backends.triton import TritonBackend
 
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (CpuBackend(), TritonBackend(), CudaBackend())
+    backend.name: backend
+    for backend in (CpuBackend(), TritonBackend(), CudaBackend(), TorchBackend())
 }
 
 

@@ -59,6 +59,7 @@ class Plan(ABC):
     max_iterations: float = 8
     # Only a plan whose speed we have measured is a default. Any other must win in the tuner.
     is_measured = False
+    is_oracle = False  # The tuner checks the other plans against this one, and always times it.
 
     def __init__(self, backend: Backend, variant: str = "") -> None:
         self.backend, self.name = backend, f"{backend.name}.{variant}".rstrip(".")

@@ -1,13 +1,15 @@
 """What the GPU kernels pass from forward to backward, and the weight gradients made of it."""
 
+import importlib
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from capsroute.backends.base import round_up
-from capsroute.backends.calls import Call
+from capsroute.backends.calls import AgreementCall, Call
 
 SCORE_PADDING = 32  # Keeps rows aligned whatever N is. kScorePadding in csrc/cuda/kernels.h.
 
@@ -41,10 +43,13 @@ class Factors(NamedTuple):
     d_agreement: Tensor  # from the second iteration on
 
 
-def new_tape(call: Call, slots: int | None = None, width: int | None = None) -> Tape:
-    """A call that needs no backward takes fewer `slots`. `width` pads both Dm and Du."""
+def new_tape(
+    call: Call, slots: int | None = None, width: int | None = None, score_slots: int | None = None
+) -> Tape:
+    """A call that needs no backward takes fewer slots. `width` pads both Dm and Du."""
     B, T, N, J, Dm, Du = call.sizes
     count, padded_n = slots or call.iterations, round_up(N, SCORE_PADDING)
+    scores = count if score_slots is None else score_slots, B * T, J, padded_n
 
     def operand(true_width: int, count: int = count) -> Tensor:
         return call.context.new_empty(count, B * T, J, width or true_width)
@@ -58,12 +63,18 @@ def new_tape(call: Call, slots: int | None = None, width: int | None = None) -> 
         z=operand(Du, count - 1),
         pooled=operand(Du),
         gate=operand(Dm),
-        pearson=exact(count, B * T, J, padded_n),
-        agreement=exact(count, B * T, J, padded_n),
-        logits=exact(count, B * T, J, padded_n),
+        pearson=exact(*scores),
+        agreement=exact(*scores),
+        logits=exact(*scores),
         row_scalars=exact(count, B * T, J, 4),
         statistics=exact(B, N, 2) if call.statistics is None else exact(0),
     )
+
+
+def new_agreement_tape(call: AgreementCall) -> list[Tensor]:
+    """For each iteration: s, a, and the top and the sum of a softmax over inputs."""
+    (B, J, D), count = call.out_shape, call.iterations
+    return [call.votes.new_empty(B, count, J, size, dtype=torch.float32) for size in (D, D, 2)]
 
 
 def new_factors(tape: Tape) -> Factors:
@@ -78,7 +89,13 @@ def context_gradient(d_m: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def weight_gradients(tape: Tape, factors: Factors, fused: bool = False) -> list[Tensor]:
-    """Of query_weight, query_bias, gate_weight, gate_bias and gram_weight."""
+    """Of query_weight, query_bias, gate_weight, gate_bias and gram_weight.
+
+    `fused` has one Triton kernel make them all, if Triton is installed.
+    """
+    if fused and (tail := _triton_tail()):
+        with on_device_of(tape.m):
+            return tail.weight_gradients(tape, factors)
     d_query = rows_of(factors.d_query)
     ones = d_query.new_ones(len(d_query))  # On a GPU, a product sums columns faster than `sum`.
     return [
@@ -88,6 +105,14 @@ def weight_gradients(tape: Tape, factors: Factors, fused: bool = False) -> list[
         rows_of(factors.d_gate).T @ ones,
         torch.bmm(by_output(factors.d_z).mT, by_output(tape.pooled[:-1])),
     ]
+
+
+@cache
+def _triton_tail() -> Any:
+    try:
+        return importlib.import_module("capsroute.backends.triton.weight_gradients")
+    except ImportError:
+        return None
 
 
 def by_output(x: Tensor) -> Tensor:
@@ -101,4 +126,5 @@ def rows_of(x: Tensor) -> Tensor:
 
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     """A kernel is launched on the current device, which need not be the tensors'."""
-    return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
+    is_elsewhere = x.is_cuda and x.get_device() != torch.cuda.current_device()
+    return torch.cuda.device(x.device) if is_elsewhere else nullcontext()

@@ -1,4 +1,4 @@
-"""The Triton back end. Triton itself is imported on first use."""
+"""The Triton back end and its plans. Triton itself is imported on first use."""
 
 import importlib
 import os
@@ -8,34 +8,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Plan
+from capsroute.backends.base import Backend, Plan
 from capsroute.backends.calls import AGREEMENT, AgreementCall, Call, Request
 from capsroute.backends.gpu import GpuBackend
-from capsroute.backends.gpu_tape import new_tape
+from capsroute.backends.gpu_tape import new_agreement_tape, new_tape
+from capsroute.backends.light_tape import new_light_tape
 
 
-class TritonAgreement(Plan):
-    operator, max_outputs, is_measured = AGREEMENT, 64, True
+class TritonPlan(Plan):
+    def __init__(
+        self, backend: Backend, variant: str, steps: str, priority: int, is_measured: bool = False
+    ) -> None:
+        """`steps` names the class that launches a call's kernels, as "module.Class"."""
+        super().__init__(backend, variant)
+        self._steps, self._priority, self.is_measured = steps, priority, is_measured
 
     @cached_property
-    def launchers(self) -> Any:
-        return importlib.import_module("capsroute.backends.triton.launch_agreement")
+    def steps(self) -> Any:
+        module, name = self._steps.split(".")
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
-    def new_tape(self, call: AgreementCall) -> list[Tensor]:
-        """For each iteration: s, a, and the top and the sum of a softmax over inputs."""
-        B, J, D = call.out_shape
-        return [
-            call.votes.new_empty(B, call.iterations, J, size, dtype=torch.float32)
-            for size in (D, D, 2)
-        ]
+    def priority(self, request: Request) -> int:
+        return self._priority
 
-    def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor:
-        return self.launchers.forward(call, tape or self.new_tape(call))
+    def forward(self, call: Any, tape: list[Tensor]) -> Tensor:
+        return self.steps(call, tape).forward()
 
     def backward(
-        self, call: AgreementCall, tape: list[Tensor], d_out: Tensor, with_logits: bool
+        self, call: Any, tape: list[Tensor], d_out: Tensor, with_second: bool
     ) -> list[Tensor]:
-        return self.launchers.backward(call, tape, d_out, with_logits)
+        return self.steps(call, tape).backward(d_out, with_second)
+
+
+class KeepsScores(TritonPlan):
+    def layout(self, request: Request) -> str:
+        return "scores"
+
+    def new_tape(self, call: Call) -> list[Tensor]:
+        return list(new_tape(call))
+
+
+class RecomputesScores(TritonPlan):
+    def priority(self, request: Request) -> int:
+        """Its tiles are made for 16 bits."""
+        return 0 if request.dtype == torch.float32 else self._priority
+
+    def layout(self, request: Request) -> str:
+        return "light"
+
+    def new_tape(self, call: Call) -> list[Tensor]:
+        return list(new_light_tape(call))
+
+
+class Agreement(TritonPlan):
+    operator, max_outputs = AGREEMENT, 64
+
+    def new_tape(self, call: AgreementCall) -> list[Tensor]:
+        return new_agreement_tape(call)
 
 
 class TritonBackend(GpuBackend):
@@ -43,20 +72,27 @@ class TritonBackend(GpuBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.plans = TwoPass(self, "two_pass"), TritonAgreement(self, "per_sample")
+        self.plans = (
+            KeepsScores(self, "two_pass", "two_pass_steps.TwoPass", 50, is_measured=True),
+            KeepsScores(self, "bmm", "bmm_steps.Bmm", 60),
+            RecomputesScores(self, "one_pass", "one_pass_steps.OnePass", 55),
+            RecomputesScores(self, "one_pass_long", "one_pass_steps.OnePassLong", 0),
+            Agreement(self, "per_sample", "agreement_steps.PerSample", 50, is_measured=True),
+            Agreement(self, "split", "agreement_steps.Split", 60),
+        )
 
     @cached_property
-    def launchers(self) -> Any:
-        return importlib.import_module("capsroute.backends.triton.launch")
+    def launch(self) -> Any:
+        return importlib.import_module(f"{__name__}.launch")
 
     @property
     def is_interpreted(self) -> bool:
         is_asked_for = os.environ.get("TRITON_INTERPRET") == "1"
-        return is_asked_for and not self.missing_kernels() and self.launchers.INTERPRETED
+        return is_asked_for and not self.missing_kernels() and self.launch.INTERPRETED
 
     def missing_kernels(self, index: int = 0) -> str | None:
         try:
-            self.launchers  # noqa: B018
+            self.launch  # noqa: B018
         except ImportError as error:
             return f"Triton did not load ({error}). PyTorch's CUDA builds for Linux bring it."
         return None
@@ -75,25 +111,3 @@ class TritonBackend(GpuBackend):
 
     def accepts(self, device: torch.device) -> bool:
         return super().accepts(device) or (device.type == "cpu" and self.is_interpreted)
-
-
-class TwoPass(Plan):
-    backend: TritonBackend
-    is_measured = True
-
-    def priority(self, request: Request) -> int:
-        return 50
-
-    def layout(self, request: Request) -> str:
-        return "scores"
-
-    def new_tape(self, call: Call) -> list[Tensor]:
-        return list(new_tape(call))
-
-    def forward(self, call: Call, tape: list[Tensor]) -> Tensor:
-        return self.backend.launchers.forward(call, tape)
-
-    def backward(
-        self, call: Call, tape: list[Tensor], d_out: Tensor, with_capsules: bool
-    ) -> list[Tensor]:
-        return self.backend.launchers.backward(call, tape, d_out, with_capsules)

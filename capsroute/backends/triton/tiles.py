@@ -68,9 +68,9 @@ def my_rows(T: tensor, J: tensor, ROWS: constexpr, GROUP: constexpr) -> tuple[te
 
 
 @triton.jit
-def my_span(N: tensor) -> tuple[tensor, tensor]:
+def my_span(N: tensor, STEP: constexpr = SPAN_STEP) -> tuple[tensor, tensor]:
     """The capsules that this program takes, where those of a picture are shared out."""
-    size = tl.cdiv(N, tl.num_programs(1) * SPAN_STEP) * SPAN_STEP
+    size = tl.cdiv(N, tl.num_programs(1) * STEP) * STEP
     begin = tl.program_id(1) * size
     return begin, tl.minimum(begin + size, N)
 

@@ -1,4 +1,4 @@
-"""Context-guided routing, forward: `route` and `update` make one iteration.
+"""`attend` in two passes over the capsules, one for the scores and one for the weighted sum.
 
 Upper-case arguments are fixed at compilation: ROWS (token, j) pairs make a tile; scores are taken
 for SCORED capsules and CHUNK features at a time, and sums over SUMMED capsules and COLUMNS
@@ -17,13 +17,13 @@ from capsroute.backends.triton.tiles import (
     MOST_SPANS,
     add_product,
     coupling,
-    dropped,
     is_present,
     load_statistics,
     load_tile,
     my_rows,
     my_span,
     negative_power,
+    over_outputs,
     padded,
     rounded,
     standardise,
@@ -33,24 +33,6 @@ from capsroute.backends.triton.tiles import (
 )
 
 # fmt: off
-
-
-@triton.jit(do_not_specialize=["N"])
-def measure_capsules(
-    U: tensor, mask: tensor, statistics: tensor,
-    picture_stride: tensor, capsule_stride: tensor, N: tensor, Du: tensor, eps: tensor,
-    ROWS: constexpr, WIDTH: constexpr,
-) -> None:
-    """Each capsule's mean and inverse norm."""
-    tiles = tl.cdiv(N, ROWS)
-    picture = (tl.program_id(0) // tiles).to(tl.int64)
-    i = (tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    features = tl.arange(0, WIDTH)
-    present = is_present(mask, picture, i, N)
-    u = load_tile(U + picture * picture_stride, i * capsule_stride, present, features, Du)
-    _, mean, inverse_norm = standardise(u.to(tl.float32), features, Du, eps)
-    tl.store(statistics + (picture * N + i) * 2, mean, mask=i < N)
-    tl.store(statistics + (picture * N + i) * 2 + 1, inverse_norm, mask=i < N)
 
 
 @triton.jit(do_not_specialize=["T", "N", "first_half", "second_half"])
@@ -148,29 +130,103 @@ def route(
             store_share(pooled, pooled_shares, rows, live, columns, Du, s)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def update(
-    pooled: tensor, gate_weight: tensor, gate_bias: tensor, keep: tensor, m: tensor,
-    gate: tensor, new_m: tensor, rounded_m: tensor,
-    tokens: tensor, J: tensor, Dm: tensor, Du: tensor, keep_scale: tensor,
-    ROWS: constexpr, COLUMNS: constexpr, CHUNK: constexpr, PRECISION: constexpr,
+@triton.jit(do_not_specialize=["T", "N", "first_half", "second_half"])
+def undo_route(
+    U: tensor, mask: tensor, statistics: tensor, query: tensor, pearson: tensor, agreement: tensor,
+    logits: tensor, row_scalars: tensor, d_pooled: tensor, d_next_logits: tensor,
+    d_weights: tensor, d_logits: tensor, weights: tensor, d_scores: tensor, d_agreement: tensor,
+    d_query: tensor, d_z: tensor, span_means: tensor, d_query_shares: tensor, d_z_shares: tensor,
+    picture_stride: tensor, capsule_stride: tensor, T: tensor, N: tensor, J: tensor, Du: tensor,
+    alpha_power: tensor, beta_power: tensor, first_half: tensor, second_half: tensor,
+    ROWS: constexpr, SCORED: constexpr, CHUNK: constexpr, SUMMED: constexpr, COLUMNS: constexpr,
+    GROUP: constexpr, PRECISION: constexpr,
 ) -> None:
-    """m = dropout(m * (W_v W_j s + gate_bias)), in float32 and rounded to the call's dtype."""
-    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns, j = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
-    rows, live = token * J + j, token < tokens
+    """Through aggregation, softmax and correlation.
 
-    g = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, Du, CHUNK):
-        chunk = start + tl.arange(0, CHUNK)
-        weight = load_tile(gate_weight, (j * Dm + columns) * Du, columns < Dm, chunk, Du)
-        s = load_tile(pooled, rows * Du, live, chunk, Du)
-        g = add_product(g, s, tl.trans(weight), PRECISION)
-    g += tl.load(gate_bias + columns, mask=columns < Dm, other=0.0).to(tl.float32)[None, :]
+    In the first iteration, whose logits are constant, d_logits, d_agreement and d_z are None.
+    In the last, d_next_logits is.
+    """
+    picture, rows, live = my_rows(T, J, ROWS, GROUP)
+    begin, end = my_span(N)
+    spans, padded_n = tl.num_programs(1), padded(N)
+    U += picture * picture_stride
+    vectors, scores = rows * Du, rows * padded_n
+    query_norm = tl.load(row_scalars + rows * 4, mask=live, other=0.0)
+    top = tl.load(row_scalars + rows * 4 + 1, mask=live, other=0.0)
+    total = tl.load(row_scalars + rows * 4 + 2, mask=live, other=0.0)
+    n = tl.load(row_scalars + rows * 4 + 3, mask=live, other=0.0)[:, None]
+    alpha, beta = negative_power(n, alpha_power), negative_power(n, beta_power)
+    mean_d_w = tl.zeros((ROWS,), tl.float32)
 
-    starts = rows * Dm
-    product = load_tile(m, starts, live, columns, Dm).to(tl.float32) * g
-    product = dropped(product, keep, starts, live, columns, Dm, keep_scale)
-    store_tile(gate, starts, live, columns, Dm, g)
-    store_tile(new_m, starts, live, columns, Dm, product)
-    store_tile(rounded_m, starts, live, columns, Dm, product)
+    # d_w = U d_s, and its mean under c, which a softmax over inputs needs before it can begin.
+    if first_half:
+        for first in range(begin, end, SCORED):
+            i = tl.multiple_of(first, SCORED) + tl.arange(0, SCORED)
+            present = is_present(mask, picture, i, N)
+            u_dot_d_s = tl.zeros((ROWS, SCORED), tl.float32)
+            for start in range(0, Du, CHUNK):
+                chunk = start + tl.arange(0, CHUNK)
+                u = tl.trans(load_tile(U, i.to(tl.int64) * capsule_stride, present, chunk, Du))
+                d_s = load_tile(d_pooled, vectors, live, chunk, Du)
+                u_dot_d_s = add_product(u_dot_d_s, d_s, u, PRECISION)
+            store_tile(d_weights, scores, live, i, padded_n, u_dot_d_s)
+            if d_z is not None and not GROUP:
+                b = load_tile(logits, scores, live, i, padded_n)
+                mean_d_w += tl.sum(coupling(b, live, present, top, total, GROUP) * u_dot_d_s, 1)
+        if spans > 1:
+            tl.store(span_means + rows * spans + tl.program_id(1), mean_d_w, mask=live)
+        tl.debug_barrier()
+
+    if second_half:
+        if spans > 1:
+            each = tl.arange(0, MOST_SPANS)
+            mean_d_w = tl.sum(load_tile(span_means, rows * spans, live, each, spans), 1)
+
+        # Through w = alpha c + beta rho, c = softmax(b), b += rho (u . z) and rho = tanh(pearson).
+        # As d_q = d_score U, its mean and its part along q follow from the scores.
+        mean_d_q, along_q = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
+        for first in range(begin, end, SCORED):
+            k = tl.multiple_of(first, SCORED) + tl.arange(0, SCORED)
+            is_there = is_present(mask, picture, k, N)
+            stored_b = load_tile(logits, scores, live, k, padded_n)
+            c = coupling(stored_b, live, is_there, top, total, GROUP)
+            correlation = load_tile(pearson, scores, live, k, padded_n)
+            rho = tanh_of_correlation(correlation)
+            d_w = load_tile(d_weights, scores, live, k, padded_n)
+            mean, inverse_norm = load_statistics(statistics, picture, k, N, is_there)
+            d_rho = beta * d_w
+            if d_z is not None:
+                expected = over_outputs(c * d_w, GROUP) if GROUP else mean_d_w[:, None]
+                d_b = alpha * c * (d_w - expected)
+                if d_next_logits is not None:
+                    d_b += load_tile(d_next_logits, scores, live, k, padded_n)
+                d_rho += d_b * load_tile(agreement, scores, live, k, padded_n)
+                store_tile(d_logits, scores, live, k, padded_n, d_b)
+                store_tile(d_agreement, scores, live, k, padded_n, d_b * rho)
+            d_pearson = d_rho * (1 - rho * rho)
+            d_score = rounded(d_pearson * inverse_norm[None, :], d_scores.dtype.element_ty)
+            store_tile(weights, scores, live, k, padded_n, alpha * c + beta * rho)
+            store_tile(d_scores, scores, live, k, padded_n, d_score)
+            mean_d_q += tl.sum(d_score.to(tl.float32) * mean[None, :], 1)
+            along_q += tl.sum(d_pearson * correlation, 1)
+        tl.debug_barrier()
+
+        # Through u . q and u . z, and q = (x - mean(x)) / |x - mean(x)|.
+        for column in range(0, Du, COLUMNS):
+            columns = column + tl.arange(0, COLUMNS)
+            d_q = tl.zeros((ROWS, COLUMNS), tl.float32)
+            d_probe = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for first in range(begin, end, SUMMED):
+                some = tl.multiple_of(first, SUMMED) + tl.arange(0, SUMMED)
+                are_there = is_present(mask, picture, some, N)
+                capsules = load_tile(U, some.to(tl.int64) * capsule_stride, are_there, columns, Du)
+                d_dots = load_tile(d_scores, scores, live, some, padded_n)
+                d_q = add_product(d_q, d_dots, capsules, PRECISION)
+                if d_z is not None:
+                    d_dots = load_tile(d_agreement, scores, live, some, padded_n)
+                    d_probe = add_product(d_probe, d_dots, capsules, PRECISION)
+            if d_z is not None:
+                store_share(d_z, d_z_shares, rows, live, columns, Du, d_probe)
+            q = load_tile(query, vectors, live, columns, Du).to(tl.float32)
+            d_x = (d_q - mean_d_q[:, None] - q * along_q[:, None]) * query_norm[:, None]
+            store_share(d_query, d_query_shares, rows, live, columns, Du, d_x)

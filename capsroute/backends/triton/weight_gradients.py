@@ -1,0 +1,119 @@
+"""The tail of backward: all three weights' gradients and both biases', from the tape's rows.
+
+    d W_m               = d_query^T m       d query_bias = the sum of d_query's rows
+    d (W_v W_j)         = d_gate_j^T s_j    d gate_bias  = the sum of d_gate's rows
+    d (gamma W_j^T W_j) = d_z_j^T s_j
+
+The results are small and the sums long, so the rows are cut into parts that fill the card. Each
+(product, j, part) leaves a share of [width + 1, width] in float32, whose last row is the bias's.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from capsroute.backends.base import ceil_div
+from capsroute.backends.calls import power_of_two
+from capsroute.backends.gpu_tape import Factors, Tape
+from capsroute.backends.triton.launch import FUSED, card_of, precision_of
+from capsroute.backends.triton.tiles import add_product, load_tile, rounded, store_tile
+
+SHORTEST_PART = 512  # rows; a shorter one would cost more in its share than in its product
+
+# fmt: off
+
+
+@triton.jit(do_not_specialize=["tokens", "iterations", "parts"])
+def weight_gradient_shares(
+    d_query: tensor, d_gate: tensor, d_z: tensor, m: tensor, pooled: tensor, shares: tensor,
+    tokens: tensor, iterations: tensor, parts: tensor, J: tensor, Dm: tensor, Du: tensor,
+    width: tensor, TILE: constexpr, ROWS: constexpr, PRECISION: constexpr,
+) -> None:
+    """One tile of one share: left^T right over a part of output j's rows."""
+    share = tl.program_id(2)
+    product, j, part = share // (J * parts), share // parts % J, share % parts
+    if product == 0:
+        left, right, height, length = d_query, m, Du, Dm
+    elif product == 1:
+        left, right, height, length = d_gate, pooled, Dm, Du
+    else:
+        left, right, height, length = d_z, pooled, Du, Du
+    left, right = tl.multiple_of(left, 16), tl.multiple_of(right, 16)
+    count = (iterations - product // 2) * tokens.to(tl.int64)  # The last iteration has no z.
+    size = tl.cdiv(count, parts * ROWS) * ROWS
+    down = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    across = tl.program_id(1) * TILE + tl.arange(0, TILE)
+
+    total, sums = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, 16), tl.float32)
+    ones = rounded(tl.full((ROWS, 16), 1.0, tl.float32), m.dtype.element_ty)
+    for first in range(part * size, tl.minimum(part * size + size, count), ROWS):
+        terms = first + tl.arange(0, ROWS)
+        rows, live = terms * J + j, terms < count
+        a = tl.trans(load_tile(left, rows * height, live, down, height))
+        b = load_tile(right, rows * length, live, across, length)
+        total = add_product(total, a, b, PRECISION)
+        sums = add_product(sums, a, ones, PRECISION)  # A product leaves `a` in shared memory.
+
+    shares += share.to(tl.int64) * (width + 1) * width
+    store_tile(shares, down * width, down < height, across, width, total)
+    if tl.program_id(1) == 0:
+        last_row = shares + width * width + tl.zeros((1, 16), tl.int32)  # Any column will do.
+        inside = (down < height)[:, None] & (tl.arange(0, 16) == 0)[None, :]
+        tl.store(last_row + down[:, None], sums, mask=inside)
+
+
+@triton.jit
+def add_up_row(
+    shares: tensor, out: tensor, count: tensor, length: tensor, width: tensor, WIDTH: constexpr
+) -> None:
+    columns, total = tl.arange(0, WIDTH), tl.zeros((WIDTH,), tl.float32)
+    for _ in range(count):
+        total += tl.load(shares + columns, mask=columns < length, other=0.0)
+        shares += (width + 1) * width
+    tl.store(out + columns, rounded(total, out.dtype.element_ty), mask=columns < length)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def add_up_shares(
+    shares: tensor, d_query_weight: tensor, d_query_bias: tensor, d_gate_weight: tensor,
+    d_gate_bias: tensor, d_gram_weight: tensor,
+    parts: tensor, J: tensor, Dm: tensor, Du: tensor, width: tensor, WIDTH: constexpr,
+) -> None:
+    """One row of one (product, j), in a fixed order. What all outputs share falls to j = 0."""
+    row, product, j = tl.program_id(0), tl.program_id(1) // J, tl.program_id(1) % J
+    shares += (tl.program_id(1).to(tl.int64) * parts * (width + 1) + row) * width
+    if product == 0 and j == 0 and row < Du:
+        add_up_row(shares, d_query_weight + row * Dm, J * parts, Dm, width, WIDTH)
+    if product == 0 and j == 0 and row == width:
+        add_up_row(shares, d_query_bias, J * parts, Du, width, WIDTH)
+    if product == 1 and row < Dm:
+        add_up_row(shares, d_gate_weight + (j * Dm + row) * Du, parts, Du, width, WIDTH)
+    if product == 1 and j == 0 and row == width:
+        add_up_row(shares, d_gate_bias, J * parts, Dm, width, WIDTH)
+    if product == 2 and row < Du:
+        add_up_row(shares, d_gram_weight + (j * Du + row) * Du, parts, Du, width, WIDTH)
+
+
+def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
+    (iterations, tokens, J, Dm), Du, m = tape.m.shape, tape.pooled.shape[3], tape.m
+    width, is_half = max(Dm, Du), m.element_size() == 2
+    tile = min(max(16, power_of_two(width)), 128 if is_half else 64)
+    tiles = ceil_div(width, tile)
+    room = card_of(m).multiprocessors // (3 * J * tiles * tiles)
+    parts = max(1, min(room, iterations * tokens // SHORTEST_PART))
+    shares = m.new_empty(3 * J * parts, width + 1, width, dtype=torch.float32)
+    operands = factors.d_query, factors.d_gate, factors.d_z, m, tape.pooled
+    weight_gradient_shares[tiles, tiles, len(shares)](
+        *(x.clone() if x.data_ptr() % 16 else x for x in operands), shares,
+        tokens, iterations, parts, J, Dm, Du, width,
+        TILE=tile, ROWS=64 if is_half else 32, PRECISION=precision_of(m),
+        num_warps=8 if tile == 128 else 4, num_stages=3, **FUSED,
+    )
+    shapes = (Du, Dm), (Du,), (J, Dm, Du), (Dm,), (J, Du, Du)
+    gradients = [m.new_empty(shape) for shape in shapes]
+    add_up_shares[width + 1, 3 * J](
+        shares, *gradients, parts, J, Dm, Du, width, power_of_two(width), num_warps=2, **FUSED
+    )
+    return gradients
