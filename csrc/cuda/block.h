@@ -29,7 +29,7 @@ template <int D, Plan plan> struct Shared {
 
 template <class Real, int D, Plan plan> class Block {
  public:
-  // With one block on a multiprocessor nothing hides 64-bit arithmetic, so it is done in 32 bits.
+  // Counting in 32 bits spares the resident plans their spills.
   using MyTile = Tile<Real, D, std::conditional_t<kIsResident<plan>, unsigned, Index>>;
   using Patches = PerTile<Patch, plan>;
   using Rows = PerTile<PerRow, plan>;

@@ -30,6 +30,7 @@ CAPSROUTE_DEVICE float fast_exp(float x) { return __expf(x); }
 CAPSROUTE_DEVICE float fast_power(float x, float y) { return __powf(x, y); }
 CAPSROUTE_DEVICE float inverse_root(float x) { return rsqrtf(x); }
 CAPSROUTE_DEVICE float fast_divide(float x, float y) { return __fdividef(x, y); }
+CAPSROUTE_DEVICE float unfused_square(float x) { return __fmul_rn(x, x); }  // never part of an FMA
 
 // Of memory that this kernel does not write.
 template <class Vector> CAPSROUTE_DEVICE Vector read_only(const Bits* from) {

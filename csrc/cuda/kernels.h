@@ -34,8 +34,8 @@ struct Gradients {
   Bits *d_gate, *d_pooled, *d_query, *d_z;
   Bits *weights, *d_scores, *d_agreement;
   float *d_weights, *d_logits;  // scratch, for one iteration
-  // Each tile's sum of d_score pearson for each capsule: [B, tiles, J, N padded]. It is null for
-  // kStreamed, and if d_capsules is.
+  // Each tile's sum of d_score pearson for each capsule: [B, tiles, J, N padded]. It must be null
+  // for kStreamed, and may be if d_capsules is.
   float* norm_sums;
   float* d_m;        // for each j; null if J is 1
   Bits* d_context;   // null unless J is 1

@@ -6,7 +6,8 @@
 
 namespace capsroute::gpu {
 
-// eight_from(d) gives the capsule's features from d on.
+// eight_from(d) gives the capsule's features from d on. Every instance must give the same bits, since
+// one block may find a capsule in shared memory and another in global memory.
 template <int D, bool is_padded, class Features>
 CAPSROUTE_DEVICE Statistics measure(const Problem& problem, bool is_present, Features eight_from) {
   const int features = int(problem.sizes.features);
@@ -23,7 +24,7 @@ CAPSROUTE_DEVICE Statistics measure(const Problem& problem, bool is_present, Fea
   };
   // Sums of equal 16-bit numbers are exact in float32, so a constant capsule centres to 0.
   const float mean = sum_of([](float x) { return x; }) / features;
-  const float squares = sum_of([=](float x) { return (x - mean) * (x - mean); });
+  const float squares = sum_of([=](float x) { return unfused_square(x - mean); });
   return {mean, inverse_norm(squares, problem.options.eps)};
 }
 

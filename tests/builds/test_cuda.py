@@ -8,7 +8,9 @@ import pytest
 from tests.builds.test_cpu import KERNEL_TESTS, SANITIZERS, sanitizer_environment
 from tests.builds.test_triton import SHARED_MEMORY_KB
 from tests.programs import python, run
+from tests.routing.test_cuda_plans import PLANS, make_call, on_the_host, plan_named
 
+MOST_SPILLED_BYTES = 256
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
@@ -29,9 +31,32 @@ def test_setup_py_has_built_it_and_it_loads_without_a_gpu():
 def test_every_architecture(capability, tmp_path):
     flags = "-std=c++17", "-O3", "-ftz=true", f"-arch=sm_{capability}", "-Xptxas=-v", "-cubin"
     report = run("nvcc", *flags, "csrc/cuda/kernels.cu", "-o", tmp_path / "kernels.cubin").stderr
-    assert report.count("Compiling entry function") == 4 * 4 * 2  # kernels, widths, dtypes
+    kernels = report.split("Compiling entry function")[1:]
+    # The enum's value is part of a kernel's mangled name, and 0 is the streamed plan.
+    resident = [kernel for kernel in kernels if re.search("PlanE[12]E", kernel)]
+    assert len(resident) == 2 * 2 * 3 * 2  # plans, kernels, widths, dtypes
+    assert len(kernels) - len(resident) == 4 * 4 * 2  # kernels, widths, dtypes
     shared = [int(size) for size in re.findall(r"(\d+) bytes smem", report)]
     assert 0 < max(shared) <= SHARED_MEMORY_KB[capability] * 1024
+    for kernel in resident:  # Their launch counts on all of the card's memory being dynamic.
+        assert "bytes smem" not in kernel
+        assert int(re.search(r"(\d+) bytes stack frame", kernel)[1]) <= MOST_SPILLED_BYTES
+
+
+@on_the_host
+@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("kilobytes", sorted(set(SHARED_MEMORY_KB.values())))
+def test_resident_capsules_fill_each_cards_shared_memory_and_no_more(name, width, kilobytes):
+    plan, most, slab = plan_named(name), kilobytes * 1024, 32 * width * 2
+    call = make_call(T=1, N=32 * (most // slab), Dm=width, Du=width)._replace(iterations=1)
+    tape = plan.new_tape(call)
+    with plan.backend.shared_memory(most) as asked:
+        out = plan.forward(call, tape)
+        assert most - slab < asked.value <= most
+    with plan.backend.shared_memory(most) as asked:
+        plan.backward(call, tape, out, False)
+        assert most - slab < asked.value <= most
 
 
 @pytest.mark.slow
@@ -40,4 +65,5 @@ def test_on_the_host_under_address_and_undefined_behaviour_sanitizers():
         "HOST_CUDA_FLAGS": SANITIZERS,
         "CUDA_VISIBLE_DEVICES": "",
     } | sanitizer_environment()
-    python("-m", "pytest", "-qx", "--backends=cuda", *KERNEL_TESTS, **environment)
+    files = *KERNEL_TESTS, "tests/routing/test_cuda_plans.py"
+    python("-m", "pytest", "-qx", "--backends=cuda", *files, **environment)

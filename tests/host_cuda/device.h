@@ -232,6 +232,7 @@ inline float inverse_root(float x) { return 1 / sqrtf(x); }
 template <class Vector> Vector read_only(const Bits* from) { return *reinterpret_cast<const Vector*>(from); }
 inline void store_at_once(Bits* to, uint4 x) { *reinterpret_cast<uint4*>(to) = x; }
 inline float fast_divide(float x, float y) { return x / y; }
+inline float unfused_square(float x) { return x * x; }
 inline unsigned low_halves(unsigned a, unsigned b) { return (a & 0xffff) | b << 16; }
 inline unsigned high_halves(unsigned a, unsigned b) { return a >> 16 | (b & 0xffff0000); }
 
