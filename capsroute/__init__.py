@@ -6,6 +6,7 @@ from capsroute.dispatch import calls_by_plan
 from capsroute.functional import context_routing, dynamic_routing
 from capsroute.modules import ContextRouting, DynamicRouting
 from capsroute.prepare import PreparedCapsules
+from capsroute.version import __version__ as __version__
 
 __all__ = [
     "ContextRouting",

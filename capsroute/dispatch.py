@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -13,9 +13,12 @@ from torch.autograd import forward_ad
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.base import Plan
 from capsroute.backends.calls import AGREEMENT, Request, make_request
+from capsroute.clock import Clock
+from capsroute.tuner import Tuner
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+tuner = Tuner(Clock())
 counts: Counter[str] = Counter()
 _warned: set[str] = set()
 _forced: dict[str, str] = {}  # the name of a plan, by direction
@@ -99,7 +102,7 @@ def _explain_reference(request: Request) -> None:
 
 
 def covering(backend: str, request: Request) -> list[Plan]:
-    """The plans that can run the request, with the default first and the others by priority."""
+    """The plans that can run the request, the default first: measured ones, by priority."""
     plans = [
         plan
         for plan in plans_of(request.operator)
@@ -107,18 +110,11 @@ def covering(backend: str, request: Request) -> list[Plan]:
         or (backend == "auto" and plan.backend.device_type == request.device.type)
         if not plan.unsupported(request) and not plan.backend.missing(request.device)
     ]
-    plans.sort(key=lambda plan: plan.priority(request), reverse=True)
-    default = [plan for plan in plans if plan.is_measured][:1]
-    return default + [plan for plan in plans if plan not in default]
-
-
-class Candidates(NamedTuple):
-    request: Request
-    plans: list[Plan]
+    return sorted(plans, key=lambda p: (p.is_measured, p.is_oracle, p.priority(request)))[::-1]
 
 
 @lru_cache(maxsize=4_096)
-def _candidates(backend: str, fields: tuple) -> Candidates:
+def _candidates(backend: str, fields: tuple) -> tuple[Request, list[Plan]]:
     request = make_request(fields)
     if not (plans := covering(backend, request)):
         if backend != "auto":
@@ -127,7 +123,7 @@ def _candidates(backend: str, fields: tuple) -> Candidates:
             f"No kernel of capsroute here covers this call of {request.operator}. If its capsules "
             "were prepared, or its program exported, under other options, do that again."
         )
-    return Candidates(request, plans)
+    return request, plans
 
 
 def choose_plan(call: Any, backend: str, direction: str, layout: str | None) -> tuple[Plan, str]:
@@ -137,17 +133,32 @@ def choose_plan(call: Any, backend: str, direction: str, layout: str | None) -> 
     the choice to a tape that exists already.
     """
     request, plans = _candidates(backend, call.describe())
-    fitting = [plan for plan in plans if layout in (None, plan.layout(request))]
-    plan = next((plan for plan in fitting if plan.name == _forced.get(direction)), fitting[0])
-    return plan, plan.layout(request)
+    plan = _choose(backend, request, plans, direction, layout, call)
+    return plan, layout or plan.layout(request)
 
 
 @run_while_tracing
 def choose_layout(backend: str, fields: tuple) -> str:
-    """The tape of a traced call, whose shape must be known before anything runs."""
+    """The tape of a traced call: the stored winner's for static sizes, or else the default's."""
     request, plans = _candidates(backend, fields)
-    plan = next((plan for plan in plans if plan.name == _forced.get("forward")), plans[0])
-    return plan.layout(request)
+    return _choose(backend, request, plans, "forward", None, None).layout(request)
+
+
+def _choose(
+    backend: str, request: Request, plans: list[Plan], direction: str, layout: str | None, call: Any
+) -> Plan:
+    if _forced:
+        for plan in plans:
+            if plan.name == _forced[direction] and layout in (None, plan.layout(request)):
+                return plan
+    if layout is not None and not any(plan.layout(request) == layout for plan in plans):
+        raise RuntimeError(
+            f"This call of {request.operator} was traced for a kernel that is missing here. "
+            "Compile or export it again on this machine."
+        )
+    if request.device.type == tuner.clock.device_type and not plans[0].is_oracle:
+        return tuner.choose(backend, request, plans, direction, layout, call)
+    return next(plan for plan in plans if layout in (None, plan.layout(request)))
 
 
 @contextmanager
@@ -164,6 +175,9 @@ def force_plan(forward: str, backward: str | None = None) -> Iterator[None]:
 
 def forget() -> None:
     """Drops every choice made in this process, for tests that change the table."""
+    global tuner
+    tuner = Tuner(Clock())
+    counts.clear()
     _warned.clear()
     _choose_backend.cache_clear()
     _candidates.cache_clear()

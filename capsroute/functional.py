@@ -9,8 +9,15 @@ from capsroute import dispatch, ops, reference
 from capsroute.backends import BACKENDS
 from capsroute.backends.calls import AGREEMENT, CONTEXT, power_of_two
 from capsroute.definition import Trace, algorithm_1, procedure_1
-from capsroute.ops import without_autocast
-from capsroute.options import AgreementOptions, Options, Weights, cast, check_call, check_votes
+from capsroute.options import (
+    AgreementOptions,
+    Options,
+    Weights,
+    cast,
+    check_call,
+    check_votes,
+    without_autocast,
+)
 from capsroute.prepare import PreparedCapsules, capsule_statistics, fold
 
 
@@ -49,7 +56,8 @@ def context_routing(
         scale: "mean", "sqrt" or "none"; how the sum over capsules is kept from growing.
         dropout_p: the share of the result that is dropped, over all iterations together.
         eps: a vector whose centred sum of squares is at most this correlates with nothing.
-        backend: "auto", "reference", "cpu", "triton" or "cuda". A named one runs or raises.
+        backend: "auto", "reference", "cpu", "triton", "cuda" or "torch". A named one runs or
+            raises.
 
     Returns:
         [B, T, J, Dm], in the context's dtype or autocast's.
@@ -106,7 +114,9 @@ def prepare(
             if for_reuse:
                 capsules = capsules.contiguous()
                 statistics = capsule_statistics(capsules.detach(), options.eps)
-        folded = fold(weights.to(capsules.dtype), options)
+        weights = weights.to(capsules.dtype)
+        is_eager = backend != "reference" and ops.is_eager((weights[0], weights[2]))
+        folded = fold(weights, options, in_few_launches=is_eager)
     return PreparedCapsules(
         backend, options.backend == "auto", dtype, folded, capsules, mask, statistics
     )
@@ -181,7 +191,7 @@ def dynamic_routing(
         detach: True treats the agreements as constants, so gradients flow through the last
             iteration only.
         squash_output: False returns the last s as it is.
-        backend: "auto", "reference", "cpu" or "triton". A named one runs or raises.
+        backend: "auto", "reference", "cpu", "triton" or "torch". A named one runs or raises.
 
     Returns:
         [B, J, D], in the votes' dtype or autocast's.

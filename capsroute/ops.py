@@ -5,7 +5,6 @@ call goes round the forward op, since the dispatcher would cost the host more th
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from operator import index
 from typing import Any, NoReturn
 
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from capsroute import dispatch
 from capsroute.backends import calls, plans_of
 from capsroute.backends.calls import DIFFERENTIABLE, AgreementCall, Call
-from capsroute.options import is_autocasting
+from capsroute.options import without_autocast
 
 _library = torch.library.Library("capsroute", "DEF")
 _SCHEMA_TYPES = {
@@ -27,11 +26,6 @@ _SCHEMA_TYPES = {
 }
 # A private name. Should PyTorch drop it, every call takes the op.
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
-_NOTHING = nullcontext()
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else _NOTHING
 
 
 def is_eager(tensors: Sequence[Tensor | None]) -> bool:

@@ -1,5 +1,6 @@
 """The operators' options, and the check of every argument."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ class Weights(NamedTuple):
     gate_bias: Tensor | None = None  # [Dm]
 
     def to(self, dtype: torch.dtype) -> "Weights":
-        return Weights._make(None if weight is None else cast(weight, dtype) for weight in self)
+        return Weights(*[x if x is None or x.dtype == dtype else x.to(dtype) for x in self])  # type: ignore[arg-type]
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,10 +121,7 @@ def check_shape(name: str, tensor: Any, axes: tuple[str, ...], **known: int) -> 
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got a nested or sparse one")
     shape = tensor.shape
-    fits = len(shape) == len(axes)
-    for axis, size in zip(axes, shape, strict=False):
-        fits = fits and (axis not in known or size == known[axis])
-    if not fits:
+    if len(shape) != len(axes) or shape != tuple(map(known.get, axes, shape)):
         wanted = ", ".join(f"{axis}={known[axis]}" if axis in known else axis for axis in axes)
         raise ValueError(f"{name} must have shape [{wanted}], got {list(tensor.shape)}")
 
@@ -136,6 +134,10 @@ def check_device(name: str, tensor: Tensor, other: str, device: torch.device) ->
 def is_autocasting(device: torch.device) -> bool:
     kind = device.type
     return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else nullcontext()
 
 
 def result_dtype(name: str, tensor: Tensor) -> torch.dtype:
@@ -193,7 +195,7 @@ def check_call(context: Any, capsules: Any, weights: Weights, mask: Any) -> torc
         ("capsules", capsules, 1),
         ("vote_weight", vote_weight, 3),
     ):
-        if any(size == 0 for size in tensor.shape[-axes:]):
+        if 0 in tensor.shape[-axes:]:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; only B, T and N may be 0")
     return dtype
 

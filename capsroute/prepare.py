@@ -6,13 +6,13 @@ With U the capsules and w = alpha c + beta rho, the votes need never be formed:
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from capsroute.definition import centre, inverse_norm
-from capsroute.options import Options, Weights
+from capsroute.options import Options, Weights, without_autocast
 
 
 class FoldedWeights(NamedTuple):
@@ -23,15 +23,49 @@ class FoldedWeights(NamedTuple):
     gram_weight: Tensor  # [J, Du, Du]  gamma W_j^T W_j
 
 
-def fold(weights: Weights, options: Options) -> FoldedWeights:
+def fold(weights: Weights, options: Options, in_few_launches: bool = False) -> FoldedWeights:
+    """`in_few_launches` is for eager calls of the kernels: it suits no tracer or transform."""
     W, W_m, W_v, query_bias, gate_bias = weights
-    return FoldedWeights(
-        query_weight=W_m,
-        query_bias=W_m.new_zeros(W_m.shape[0]) if query_bias is None else query_bias,
-        gate_weight=torch.bmm(W_v.expand(W.shape[0], -1, -1), W),
-        gate_bias=W_v.new_zeros(W_v.shape[0]) if gate_bias is None else gate_bias,
-        gram_weight=torch.bmm(W.transpose(1, 2), W * options.gamma(W.shape[1])),
-    )
+    gamma = options.gamma(W.shape[1])
+    if not in_few_launches:
+        gate_weight = torch.bmm(W_v.expand(W.shape[0], -1, -1), W)
+        gram_weight = torch.bmm(W.transpose(1, 2), W * gamma)
+    elif torch.is_grad_enabled() and (W.requires_grad or W_v.requires_grad):
+        gate_weight, gram_weight = _Fold.apply(W, W_v, gamma)
+    else:
+        gate_weight, gram_weight = _folded(W, W_v, gamma)
+    query_bias = W_m.new_zeros(W_m.shape[0]) if query_bias is None else query_bias
+    gate_bias = W_v.new_zeros(W_v.shape[0]) if gate_bias is None else gate_bias
+    return FoldedWeights(W_m, query_bias, gate_weight, gate_bias, gram_weight)
+
+
+def _folded(W: Tensor, W_v: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    J, _, Du = W.shape
+    gram_weight = W.new_empty(J, Du, Du).baddbmm_(W.mT, W, beta=0, alpha=gamma)
+    return torch.bmm(W_v.expand(J, -1, -1), W), gram_weight
+
+
+class _Fold(torch.autograd.Function):
+    """A_j = W_v W_j and G_j = gamma W_j^T W_j. Backward takes four launches, and autograd seven."""
+
+    @staticmethod
+    def forward(ctx: Any, W: Tensor, W_v: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(W, W_v)
+        ctx.gamma = gamma
+        return _folded(W, W_v, gamma)
+
+    @staticmethod
+    def backward(ctx: Any, d_A: Tensor, d_G: Tensor) -> tuple[Tensor | None, ...]:
+        (W, W_v), d_W, d_W_v = ctx.saved_tensors, None, None
+        J = W.shape[0]
+        with without_autocast(W.device):
+            if ctx.needs_input_grad[0]:
+                d_W = torch.bmm(W_v.T.expand(J, -1, -1), d_A)
+                d_W.baddbmm_(W, d_G + d_G.mT, alpha=ctx.gamma)
+            if ctx.needs_input_grad[1]:
+                d_W_v = torch.bmm(d_A, W.mT)
+                d_W_v = d_W_v.sum(0) if J > 1 else d_W_v[0]
+        return d_W, d_W_v, None
 
 
 def capsule_statistics(capsules: Tensor, eps: float) -> Tensor:

@@ -9,14 +9,14 @@ from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.calls import AGREEMENT, CONTEXT
 from tests.host_cuda import HostCuda
-from tests.interpreter import patch_language_once_per_launch
+from tests.interpreter import speed_up_interpreter
 
 if not torch.cuda.is_available():
     BACKENDS["cuda"] = HostCuda()
     # Triton reads this when it is imported, which PyTorch may do at any time.
     os.environ["TRITON_INTERPRET"] = "1"
     with suppress(ImportError):
-        patch_language_once_per_launch()
+        speed_up_interpreter()
 
 # These test the kernels themselves. The other files test what all plans of a back end share.
 KERNEL_TESTS = "test_results", "test_edges", "test_properties", "test_agreement"
@@ -69,6 +69,7 @@ def require(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_nothing_chosen_yet():
+def seeded_and_nothing_chosen_yet(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("CAPSROUTE_CACHE", str(tmp_path_factory.getbasetemp() / "plans"))
     torch.manual_seed(0)
     dispatch.forget()

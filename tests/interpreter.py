@@ -1,10 +1,16 @@
 """Makes Triton's interpreter several times as fast, without a change to what it computes."""
 
+from dataclasses import replace
 
-def patch_language_once_per_launch():
-    """It swaps the whole of `tl` for NumPy again at every call of a device function."""
+
+def speed_up_interpreter():
     from triton.runtime import interpreter
 
+    # It tests every integer sum for overflow, and then drops the answer unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It swaps the whole of `tl` for NumPy again at every call of a device function.
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

@@ -101,7 +101,7 @@ class Plan(ABC):
 
     def layout(self, request: Request) -> str:
         """Names its tape. Any forward goes with any backward of the same layout."""
-        return self.backend.device_type
+        return self.backend.name
 
     @abstractmethod
     def new_tape(self, call: Any) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a card that is not here, exactly as the launchers call them.
+"""Compiles the Triton plans for a card that is not here, exactly as they launch their kernels.
 
 A program of its own, because compilation cannot share a process with Triton's interpreter.
 It prints a JSON list: what each compiled kernel needs.
@@ -15,9 +15,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from capsroute.backends.calls import AgreementCall, Call
-from capsroute.backends.gpu_tape import new_tape
-from capsroute.backends.triton import TritonAgreement, launch
+from capsroute.backends import BACKENDS
+from capsroute.backends.calls import AGREEMENT, AgreementCall, Call
+from capsroute.backends.triton import launch
+from tests.builds.test_triton import SHARED_MEMORY_KB
 
 
 class AbsentCard:
@@ -34,86 +35,107 @@ class AbsentCard:
         return 0
 
 
-def launch_everything(dtype, width, outputs, T=16, N=196):
+def context_call(dtype, width, outputs, B, T, N):
     """With several outputs, also every option that adds code."""
-    B, extras = 2, outputs > 1
+    extras = outputs > 1
     shapes = [(B, T, width), (B, N, width), (width, width), (width,)]
     shapes += [(outputs, width, width), (width,), (outputs, width, width)]
     mask = torch.ones(B, N, dtype=torch.bool) if extras else None
     keep = torch.ones(3, B, T, outputs, width, dtype=torch.bool) if extras else None
     tensors = [torch.zeros(shape, dtype=dtype) for shape in shapes]
-    call = Call(*tensors, mask, None, keep, 3, extras, 0.0, 1.0, 1.0, 1e-6)
-    tape = list(new_tape(call))
-    launch.backward(call, tape, launch.forward(call, tape), True)
+    return Call(*tensors, mask, None, keep, 3, extras, 0.0, 1.0, 1.0, 1e-6)
 
 
-def launch_agreement(dtype, width, outputs, T=16, N=196):
-    """T stands for the batch. An odd number of outputs takes the softmax over inputs."""
-    votes, mask = torch.zeros(T, N, outputs, width, dtype=dtype), torch.ones(T, N, dtype=torch.bool)
-    call = AgreementCall(votes, torch.zeros(N, outputs), mask, 3, outputs % 2 == 0, False, True)
-    kernels = TritonAgreement()
-    tape = kernels.new_tape(call)
-    kernels.backward(call, tape, kernels.forward(call, tape), True)
+def agreement_call(dtype, width, outputs, B, T, N):
+    """An odd number of outputs takes the softmax over inputs, with initial logits."""
+    votes = torch.zeros(B * T, N, outputs, width, dtype=dtype)
+    logits = torch.zeros(N, outputs) if outputs % 2 else None
+    mask = torch.ones(B * T, N, dtype=torch.bool)
+    return AgreementCall(votes, logits, mask, 3, outputs % 2 == 0, False, True)
 
 
-def registers_and_spills(kernel):
+def launch_all(plan, args, T, N):
+    make = agreement_call if plan.operator == AGREEMENT else context_call
+    call = make(getattr(torch, args.dtype), args.width, args.outputs, 2, T, N)
+    tape = plan.new_tape(call)
+    plan.backward(call, tape, plan.forward(call, tape), call[1] is not None)
+    if args.inference:
+        plan.forward(call, [])
+
+
+def fused_shuffle_sums(ptx):
+    """Multiply-adds whose addend came from another lane, which then rounds the sum otherwise."""
+    received = set(re.findall(r"shfl\.sync\.bfly\.b32\s+(%\w+),", ptx))
+    addends = re.findall(r"fma\.rn\.f32\s+%\w+, \S+, \S+, (%\w+);", ptx)
+    return sum(addend in received for addend in addends)
+
+
+def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"registers": int(registers), "spilled_bytes": int(stack)}
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(registers),
+        "spilled_bytes": int(stack),
+        "fused_shuffle_sums": fused_shuffle_sums(ptx),
+        "copies_ahead": "cp.async" in ptx,
+        "uses_wgmma": "wgmma.mma_async" in ptx,
+    }
+
+
+def count_variants(plan, args):
+    """How many kernels would have been compiled after each of many sizes."""
+    variants, counts = set(), []
+
+    def note_and_skip(*, key, fn, **_):
+        variants.add((fn.name, key))
+        return True
+
+    triton.knobs.runtime.jit_cache_hook = note_and_skip
+    first = [(T, N) for T in (1, 8, 16) for N in (196, 300)]
+    for T, N in [*first, *((T, 49) for T in range(1, 65)), *((5, N) for N in range(1, 600, 7))]:
+        launch_all(plan, args, T, N)
+        counts.append(len(variants))
+    return counts[len(first) - 1], counts[-1]
 
 
 def main():
+    plans = {plan.name.removeprefix("triton."): plan for plan in BACKENDS["triton"].plans}
     parser = argparse.ArgumentParser()
-    parser.add_argument("--capability", type=int, default=86)
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--width", type=int, default=512)
-    parser.add_argument("--outputs", type=int, default=8)
-    parser.add_argument("--sweep", action="store_true", help="only list what T and N would compile")
-    parser.add_argument("--agreement", action="store_true", help="of routing by agreement")
+    parser.add_argument("plans", nargs="+", choices=plans)
+    parser.add_argument("--capability", type=int, default=86, choices=SHARED_MEMORY_KB)
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--outputs", type=int, default=1)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[16])
+    parser.add_argument("--capsules", type=int, default=196)
+    parser.add_argument("--inference", action="store_true", help="also forward without a tape")
+    parser.add_argument("--sweep", action="store_true", help="only count what T and N would compile")
     args = parser.parse_args()
-    launch_all = launch_agreement if args.agreement else launch_everything
-    dtype = getattr(torch, args.dtype)
 
     triton.runtime.driver.set_active(AbsentCard(args.capability))
+    launch.STAND_IN = launch.STAND_IN._replace(shared_bytes=SHARED_MEMORY_KB[args.capability] << 10)
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):
+        assert "enable_fp_fusion" in options, self
         kernel = run(self, *arguments, warmup=True, **options)
         compiled[id(kernel)] = kernel
 
     JITFunction.run = compile_only
     if args.sweep:
-        variants = set()
-
-        def note_and_skip(*, key, fn, **_):
-            variants.add((fn.name, key))
-            return True
-
-        triton.knobs.runtime.jit_cache_hook = note_and_skip
-        counts = []
-        for T, N in [
-            (16, 196),
-            *((T, 49) for T in range(1, 65)),
-            *((5, N) for N in range(10, 101)),
-        ]:
-            launch_all(dtype, args.width, args.outputs, T, N)
-            counts.append(len(variants))
-        print(json.dumps(counts))
+        print(json.dumps({name: count_variants(plans[name], args) for name in args.plans}))
         return
-    launch_all(dtype, args.width, args.outputs)
-    report = [
-        {
-            "name": kernel.name,
-            "shared_bytes": kernel.metadata.shared,
-            **registers_and_spills(kernel),
-        }
-        for kernel in compiled.values()
-    ]
-    print(json.dumps(report))
+    for name in args.plans:
+        for T in args.tokens:
+            launch_all(plans[name], args, T, args.capsules)
+    print(json.dumps([describe(kernel) for kernel in compiled.values()]))
 
 
 if __name__ == "__main__":

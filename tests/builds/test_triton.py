@@ -4,10 +4,16 @@ import json
 
 import pytest
 
+from capsroute.backends import BACKENDS
+from capsroute.backends.calls import AGREEMENT, CONTEXT
 from tests.programs import python
 
-SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one block may have
-KERNELS = {"measure_capsules", "route", "update", "undo_update", "undo_route", "capsule_gradient"}
+# The most that one block may have.
+SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+PLANS = {
+    operator: [p.name.partition(".")[2] for p in BACKENDS["triton"].plans if p.operator == operator]
+    for operator in (CONTEXT, AGREEMENT)
+}
 
 
 @pytest.fixture(autouse=True)
@@ -15,65 +21,70 @@ def needs_triton(require):
     require("triton")
 
 
-def compile_kernels(*options):
-    result = python("-m", "tests.builds.compile_triton", *options, TRITON_INTERPRET=None)
-    return json.loads(result.stdout)
+def compile_kernels(plans, options):
+    arguments = "-m", "tests.builds.compile_triton", *plans, *options.split()
+    return json.loads(python(*arguments, TRITON_INTERPRET=None).stdout)
 
 
-def assert_fit(capability, dtype, width, outputs):
-    kernels = compile_kernels(
-        "--capability", capability, "--dtype", dtype, "--width", width, "--outputs", outputs
-    )
-    assert {kernel["name"] for kernel in kernels} == KERNELS
-    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_KB[capability] * 1024
+def assert_fit(plans, capability, options):
+    kernels = compile_kernels(plans, f"--capability {capability} {options}")
+    assert kernels
+    assert not [k for k in kernels if k["shared_bytes"] > SHARED_MEMORY_KB[capability] * 1024]
+    return kernels
 
 
-def test_the_largest_variant_fits_sm_86():
-    assert_fit(86, "float32", 512, outputs=8)
+def test_the_largest_variants_fit_sm_86():
+    assert_fit(["two_pass"], 86, "--dtype float32 --width 512 --outputs 8")
+    assert_fit(["one_pass", "bmm"], 86, "--width 512 --outputs 8 --capsules 600")
+    assert_fit(PLANS[AGREEMENT], 86, "--dtype float32 --width 512 --outputs 64 --tokens 1")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
-@pytest.mark.parametrize(("dtype", "width", "outputs"), [("bfloat16", 512, 1), ("float16", 100, 3)])
-def test_every_architecture(capability, dtype, width, outputs):
-    assert_fit(capability, dtype, width, outputs)
-
-
 @pytest.mark.parametrize(
-    ("capability", "dtype", "width", "outputs"),
+    ("operator", "options"),
     [
-        (86, "float32", 512, 64),
-        *(
-            pytest.param(capability, *case, marks=pytest.mark.slow)
-            for capability in SHARED_MEMORY_KB
-            for case in (("bfloat16", 16, 10), ("float16", 100, 3))
-        ),
+        (CONTEXT, "--width 512 --capsules 600"),
+        (CONTEXT, "--width 256 --tokens 1 16"),
+        (CONTEXT, "--dtype float16 --width 100 --outputs 3 --inference"),
+        (AGREEMENT, "--width 16 --outputs 10"),
+        (AGREEMENT, "--dtype float16 --width 100 --outputs 3"),
     ],
 )
-def test_routing_by_agreement_fits(capability, dtype, width, outputs):
-    sizes = "--dtype", dtype, "--width", width, "--outputs", outputs
-    kernels = compile_kernels("--agreement", "--capability", capability, *sizes)
-    assert {kernel["name"] for kernel in kernels} == {"agree", "undo_agreement", "vote_gradient"}
-    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY_KB[capability] * 1024
+def test_every_architecture(capability, operator, options):
+    assert_fit(PLANS[operator], capability, options)
 
 
-def test_a_new_b_or_i_compiles_nothing():
-    variants_so_far = compile_kernels("--agreement", "--sweep", "--width", 16, "--outputs", 10)
-    assert variants_so_far[0] == variants_so_far[-1] == 3
+@pytest.mark.slow
+def test_every_plan_fits_in_float32():
+    assert_fit(PLANS[CONTEXT], 86, "--dtype float32 --width 512 --outputs 8")
 
 
-def test_a_new_t_or_n_compiles_nothing():
-    variants_so_far = compile_kernels(
-        "--sweep", "--dtype", "bfloat16", "--width", 64, "--outputs", 1
-    )
-    assert variants_so_far[0] == variants_so_far[-1] == 12
+@pytest.mark.slow
+def test_one_pass_loads_ahead_into_hoppers_products_and_hardly_spills():
+    kernels = [k for k in assert_fit(["one_pass"], 90, "") if k["name"].startswith("attend")]
+    assert len(kernels) == 6
+    assert all(k["copies_ahead"] and k["uses_wgmma"] and k["spilled_bytes"] < 512 for k in kernels)
+
+
+def test_lanes_that_share_a_sum_round_it_alike():
+    """Otherwise they race to store it, which racecheck reports."""
+    kernels = assert_fit(PLANS[AGREEMENT], 90, "--dtype float32 --width 20 --outputs 9")
+    assert "vote_gradient" in {kernel["name"] for kernel in kernels}
+    assert not [kernel for kernel in kernels if kernel["fused_shuffle_sums"]]
+
+
+def test_a_new_b_t_or_n_compiles_nothing_but_a_few_tiles():
+    plans = [*PLANS[CONTEXT], *PLANS[AGREEMENT]]
+    counts = compile_kernels(plans, "--sweep --dtype float32 --width 16")
+    assert all(0 < at_first == in_the_end for at_first, in_the_end in counts.values()), counts
 
 
 def test_without_triton_only_that_back_end_is_missing():
     program = """
 import sys; sys.modules["triton"] = None
 import capsroute.__main__
-capsroute.__main__.main()
+capsroute.__main__.main([])
 print(capsroute.available_backends())
 """
     out = python("-c", program, TRITON_INTERPRET="1").stdout

@@ -55,6 +55,9 @@ class TorchAgreement(Plan):
     max_width = max_outputs = max_iterations = math.inf
     is_oracle = True
 
+    def layout(self, request: Request) -> str:
+        return "sums"
+
     def new_tape(self, call: AgreementCall) -> list[Tensor]:
         return new_agreement_tape(call)
 

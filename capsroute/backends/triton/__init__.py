@@ -63,6 +63,9 @@ class RecomputesScores(TritonPlan):
 class Agreement(TritonPlan):
     operator, max_outputs = AGREEMENT, 64
 
+    def layout(self, request: Request) -> str:
+        return "sums"
+
     def new_tape(self, call: AgreementCall) -> list[Tensor]:
         return new_agreement_tape(call)
 

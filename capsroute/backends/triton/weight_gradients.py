@@ -21,6 +21,7 @@ from capsroute.backends.triton.launch import FUSED, card_of, precision_of
 from capsroute.backends.triton.tiles import add_product, load_tile, rounded, store_tile
 
 SHORTEST_PART = 512  # rows; a shorter one would cost more in its share than in its product
+ADDED_ROWS = 8
 
 # fmt: off
 
@@ -65,35 +66,40 @@ def weight_gradient_shares(
 
 
 @triton.jit
-def add_up_row(
-    shares: tensor, out: tensor, count: tensor, length: tensor, width: tensor, WIDTH: constexpr
+def add_up(
+    shares: tensor, out: tensor, count: tensor, rows: tensor, height: tensor, length: tensor,
+    width: tensor, WIDTH: constexpr,
 ) -> None:
-    columns, total = tl.arange(0, WIDTH), tl.zeros((WIDTH,), tl.float32)
+    columns, total = tl.arange(0, WIDTH), tl.zeros((rows.shape[0], WIDTH), tl.float32)
     for _ in range(count):
-        total += tl.load(shares + columns, mask=columns < length, other=0.0)
+        total += load_tile(shares, rows * width, rows < height, columns, length)
         shares += (width + 1) * width
-    tl.store(out + columns, rounded(total, out.dtype.element_ty), mask=columns < length)
+    store_tile(out, rows * length, rows < height, columns, length, total)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def add_up_shares(
     shares: tensor, d_query_weight: tensor, d_query_bias: tensor, d_gate_weight: tensor,
     d_gate_bias: tensor, d_gram_weight: tensor,
-    parts: tensor, J: tensor, Dm: tensor, Du: tensor, width: tensor, WIDTH: constexpr,
+    parts: tensor, J: tensor, Dm: tensor, Du: tensor, width: tensor,
+    ROWS: constexpr, WIDTH: constexpr,
 ) -> None:
-    """One row of one (product, j), in a fixed order. What all outputs share falls to j = 0."""
-    row, product, j = tl.program_id(0), tl.program_id(1) // J, tl.program_id(1) % J
-    shares += (tl.program_id(1).to(tl.int64) * parts * (width + 1) + row) * width
-    if product == 0 and j == 0 and row < Du:
-        add_up_row(shares, d_query_weight + row * Dm, J * parts, Dm, width, WIDTH)
-    if product == 0 and j == 0 and row == width:
-        add_up_row(shares, d_query_bias, J * parts, Du, width, WIDTH)
-    if product == 1 and row < Dm:
-        add_up_row(shares, d_gate_weight + (j * Dm + row) * Du, parts, Du, width, WIDTH)
-    if product == 1 and j == 0 and row == width:
-        add_up_row(shares, d_gate_bias, J * parts, Dm, width, WIDTH)
-    if product == 2 and row < Du:
-        add_up_row(shares, d_gram_weight + (j * Du + row) * Du, parts, Du, width, WIDTH)
+    """Some rows of one (product, j), in a fixed order. What all outputs share falls to j = 0."""
+    rows, one = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 1)
+    product, j = tl.program_id(1) // J, tl.program_id(1) % J
+    shares += tl.program_id(1).to(tl.int64) * parts * (width + 1) * width
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # the biases
+        if product == 0 and j == 0:
+            add_up(shares + width * width, d_query_bias, J * parts, one, 1, Du, width, WIDTH)
+        if product == 1 and j == 0:
+            add_up(shares + width * width, d_gate_bias, J * parts, one, 1, Dm, width, WIDTH)
+    elif product == 0:
+        if j == 0:
+            add_up(shares, d_query_weight, J * parts, rows, Du, Dm, width, WIDTH)
+    elif product == 1:
+        add_up(shares, d_gate_weight + j * Dm * Du, parts, rows, Dm, Du, width, WIDTH)
+    else:
+        add_up(shares, d_gram_weight + j * Du * Du, parts, rows, Du, Du, width, WIDTH)
 
 
 def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
@@ -113,7 +119,7 @@ def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
     )
     shapes = (Du, Dm), (Du,), (J, Dm, Du), (Dm,), (J, Du, Du)
     gradients = [m.new_empty(shape) for shape in shapes]
-    add_up_shares[width + 1, 3 * J](
-        shares, *gradients, parts, J, Dm, Du, width, power_of_two(width), num_warps=2, **FUSED
+    add_up_shares[ceil_div(width, ADDED_ROWS) + 1, 3 * J](
+        shares, *gradients, parts, J, Dm, Du, width, ADDED_ROWS, power_of_two(width), **FUSED
     )
     return gradients

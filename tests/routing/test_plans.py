@@ -1,0 +1,115 @@
+"""What the plans of the table owe to one another, and what is particular to Triton's."""
+
+from itertools import permutations
+
+import pytest
+import torch
+
+import capsroute
+from capsroute import dispatch
+from capsroute.backends import plans_of
+from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
+from tests.routing.cases import (
+    assert_matches_definition,
+    assert_matches_procedure,
+    device_of,
+    make_inputs,
+    make_mask,
+    make_votes,
+    on,
+)
+
+
+def pairs_on_one_tape(operator):
+    request = Request(operator, torch.device("cuda"), torch.float16, 1, 64, 64, 3, False)
+    for first, second in permutations(plans_of(operator), 2):
+        if first.layout(request) == second.layout(request):
+            marks = () if first.is_measured or second.is_measured else pytest.mark.slow
+            yield pytest.param(first, second, id=f"{first.name}-{second.name}", marks=marks)
+
+
+@pytest.fixture
+def in_turn(require, monkeypatch, forward, backward):
+    """The back end of a call that `forward` begins and `backward` ends."""
+    ran = []
+    for name in (forward.backend.name, backward.backend.name):
+        require(name)
+    forward, backward = (
+        next(plan for plan in plans_of(old.operator) if plan.name == old.name)
+        for old in (forward, backward)
+    )
+    monkeypatch.setattr(dispatch, "covering", lambda *_: [forward, backward])
+    run = backward.backward
+    monkeypatch.setattr(backward, "backward", lambda *x: ran.append(True) or run(*x))
+    with dispatch.force_plan(forward.name, backward.name):
+        yield forward.backend.name
+    assert ran and set(capsroute.calls_by_plan()) == {forward.name}
+
+
+@pytest.mark.parametrize(("forward", "backward"), list(pairs_on_one_tape(CONTEXT)))
+def test_any_forward_goes_with_any_backward(in_turn):
+    inputs = make_inputs(in_turn, N=37, J=2, Dm=64, Du=64, dtype=torch.float16)
+    mask = make_mask(inputs)
+    mask[1] = False
+    assert_matches_definition(in_turn, inputs, mask=mask, dropout_p=0.1)
+
+
+@pytest.mark.parametrize(("forward", "backward"), list(pairs_on_one_tape(AGREEMENT)))
+@pytest.mark.parametrize("over", ["inputs", "outputs"])
+def test_any_forward_goes_with_any_backward_in_agreement(in_turn, over):
+    votes, logits = make_votes(in_turn, J=2)
+    mask = torch.tensor([[1, 0, 1, 1, 1, 0, 1], [0] * 7], device=votes.device).bool()
+    assert_matches_procedure(in_turn, [votes, logits], mask=mask, softmax_over=over)
+
+
+def test_a_forced_plan_is_the_one_that_runs(request, backend):
+    on(backend)(*make_inputs(backend))
+    assert capsroute.calls_by_plan() == {request.node.callspec.params["backend"]: 1}
+
+
+@pytest.mark.parametrize("spans", [1, 2, 7])  # The last is more than there are tiles.
+@pytest.mark.parametrize("over", ["inputs", "outputs"])
+def test_one_pass_over_any_number_of_spans(require, monkeypatch, spans, over):
+    require("triton")
+    steps = "capsroute.backends.triton.one_pass_steps.OnePass"
+    monkeypatch.setattr(f"{steps}.count_spans", lambda *_: spans)
+    inputs = make_inputs("triton", B=1, T=2, N=70, J=2)
+    mask = make_mask(inputs)
+    mask[:, :16] = False
+    with dispatch.force_plan("triton.one_pass"):
+        assert_matches_definition("triton", inputs, mask=mask, softmax_over=over, iterations=3)
+
+
+@pytest.mark.parametrize("spans", [1, 2, 7])
+@pytest.mark.parametrize("over", ["inputs", "outputs"])
+def test_split_agreement_over_any_number_of_spans(require, monkeypatch, spans, over):
+    require("triton")
+    steps = "capsroute.backends.triton.agreement_steps.Split"
+    monkeypatch.setattr(f"{steps}.count_spans", lambda *_: spans)
+    votes, logits = make_votes("triton", B=1, count=18)
+    mask = torch.arange(18, device=votes.device)[None] > 4
+    with dispatch.force_plan("triton.split"):
+        assert_matches_procedure("triton", [votes, logits], mask=mask, softmax_over=over)
+
+
+@pytest.mark.parametrize("plan", ["triton.one_pass", "triton.one_pass_long"])
+def test_the_16_bit_tiles_over_many_rows_and_capsules(require, plan):
+    require("triton")
+    inputs = make_inputs("triton", B=1, T=35, N=300, Du=24, dtype=torch.bfloat16)
+    with dispatch.force_plan(plan):
+        assert_matches_definition("triton", inputs, mask=make_mask(inputs), iterations=4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("iterations", "J", "Dm", "Du"), [(3, 2, 150, 20), (1, 1, 7, 33)])
+def test_the_fused_tail_equals_the_librarys_products(require, dtype, iterations, J, Dm, Du):
+    require("triton")
+    from capsroute.backends.gpu_tape import Factors, Tape, weight_gradients
+
+    def integers(width, slots=iterations):  # Their sums are exact, in whatever order.
+        return torch.randint(-1, 2, (slots, 1_100, J, width)).to(device_of("triton"), dtype)
+
+    tape = Tape(*[None] * len(Tape._fields))._replace(m=integers(Dm), pooled=integers(Du))
+    factors = Factors(integers(Dm), None, integers(Du), integers(Du, iterations - 1), *[None] * 3)
+    fused, library = (weight_gradients(tape, factors, fused) for fused in (True, False))
+    assert all(map(torch.equal, fused, library))

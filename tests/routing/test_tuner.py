@@ -1,0 +1,337 @@
+"""How a GPU call's plan is chosen. The card, its clock and the plans are stand-ins."""
+
+import json
+import multiprocessing
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import capsroute
+from capsroute import dispatch
+from capsroute.__main__ import main
+from capsroute.clock import Timing
+from tests.routing.cases import (
+    assert_close,
+    by_definition,
+    in_float64,
+    is_near,
+    make_inputs,
+    on,
+    with_gradients,
+)
+from tests.routing.fake_card import Card
+
+pytestmark = pytest.mark.filterwarnings("error:.*capsroute")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPSROUTE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def card(cache, monkeypatch):
+    torch.use_deterministic_algorithms(False)
+    torch.compiler.reset()
+    return Card(monkeypatch)
+
+
+def infer(card, function=None, **sizes):
+    """Which plan ran a call, whose result must be right."""
+    inputs = make_inputs("cpu", **sizes)
+    assert is_near((function or on("auto"))(*inputs), by_definition(*in_float64(inputs)))
+    return card.ran[-1][0]
+
+
+def train(card, function=None, **sizes):
+    """Which plans ran forward and backward."""
+    inputs = make_inputs("cpu", **sizes)
+    found = with_gradients(function or on("auto"), inputs)
+    assert_close(found, with_gradients(by_definition, in_float64(inputs)))
+    return card.ran[-2][0], card.ran[-1][0]
+
+
+def files(cache):
+    return sorted(path for path in cache.rglob("*") if path.is_file())
+
+
+def fail(error):
+    def fault(_):
+        raise error
+
+    return fault
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(11, "default"), (9.6, "default"), (9.4, "rival")])
+def test_the_default_gives_way_only_for_five_per_cent(card, seconds, winner):
+    card.seconds["rival"] = seconds
+    assert infer(card) == winner
+    assert capsroute.calls_by_plan() == {f"cpu.{winner}": 1}
+
+
+def test_plain_pytorch_wins_where_all_kernels_are_slow(card):
+    card.seconds["torch"] = 5
+    assert train(card) == ("torch", "torch")
+    assert train(card, on("cpu")) == ("default", "default")  # A named back end keeps its work.
+
+
+def test_one_lucky_round_does_not_win(card):
+    card.seconds["rival"] = [12, 12, 0.1, 12, 12]
+    assert infer(card) == "default"
+
+
+def test_forward_and_backward_have_their_own_winners_on_one_tape(card):
+    card.seconds |= {("rival", "backward"): 5, ("light", "forward"): 7}
+    assert train(card) == ("default", "rival")
+    card.seconds["light", "forward"] = 2
+    assert train(card, B=40) == ("light", "light")
+
+
+def test_calls_of_about_one_size_are_tuned_once(card, cache):
+    infer(card, B=5, T=5, N=9)
+    card.timed.clear()
+    infer(card, B=6, T=8, N=16)
+    assert not card.timed and len(files(cache)) == 1
+    for sizes in ({"B": 7}, {"T": 9}, {"N": 17}, {"J": 2}, {"Du": 17}):
+        infer(card, **{"B": 6, "T": 8, "N": 16} | sizes)
+    assert len(files(cache)) == 6
+
+
+@pytest.mark.parametrize(
+    ("case", "fault", "words"),
+    [
+        ("rival", lambda x: x * 1.2, "a relative error of 0.2"),
+        (("rival", "backward"), lambda x: x * 1.2, "a relative error of 0.2"),
+        ("rival", torch.empty_like, "a relative error of nan"),
+        ("rival", fail(RuntimeError("out of shared memory")), "out of shared memory"),
+    ],
+)
+def test_a_wrong_or_failing_plan_is_dropped_with_one_warning(card, case, fault, words):
+    card.seconds["rival"], card.faults[case] = 1, fault
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert train(card) == train(card, B=9) == ("default", "default")
+    (warning,) = caught
+    assert '"cpu.rival"' in str(warning.message) and words in str(warning.message)
+    assert "rival" not in card.timed
+
+
+def test_a_named_back_end_raises_when_all_its_plans_fail(card):
+    card.faults = dict.fromkeys(["default", "rival", "light"], torch.zeros_like)
+    with pytest.raises(RuntimeError, match=r'"cpu\.default" of context_routing failed its check'):
+        infer(card, on("cpu"))
+    card.restart()
+    with pytest.warns(UserWarning, match="failed its check"):
+        assert infer(card) == "torch"
+
+
+@pytest.mark.parametrize("plan", ["rival", "torch"])
+def test_tuning_that_runs_out_of_memory_does_not_stop_the_call(card, plan):
+    card.seconds["rival"], card.faults[plan] = 1, fail(torch.OutOfMemoryError())
+    assert infer(card) == "default"
+    card.faults.clear()
+    card.restart()
+    assert infer(card) == "rival"  # The cache does not hold it against the plan.
+
+
+def test_tuning_leaves_the_callers_state_alone(card):
+    inputs = make_inputs("cpu")
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert on("auto")(*inputs).dtype == torch.bfloat16
+    assert card.timed and torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_users_nan_is_not_held_against_a_plan(card):
+    inputs = [x * torch.nan for x in make_inputs("cpu")]
+    card.seconds["rival"] = 1
+    assert on("auto")(*inputs).isnan().all() and card.ran[-1][0] == "rival"
+
+
+def test_a_graph_takes_the_least_device_time_and_an_eager_call_minds_the_host(card):
+    card.seconds["rival"] = Timing(host=20, device=2)
+    assert train(card) == ("default", "default")
+    card.capturing = True
+    assert train(card) == ("rival", "rival")
+
+
+def test_nothing_is_run_written_or_settled_during_capture(card, cache):
+    card.seconds["rival"], card.capturing = 1, True
+    assert train(card) == ("default", "default")
+    assert len(card.ran) == 2 and not cache.exists()
+    card.capturing = False
+    assert train(card) == ("rival", "rival")
+    card.restart()
+    card.capturing = True
+    assert train(card) == ("rival", "rival") and len(card.ran) == 2  # from the cache
+
+
+def test_a_default_that_has_failed_is_not_captured_at_another_size(card):
+    card.faults["default"] = torch.zeros_like
+    with pytest.warns(UserWarning, match="failed its check"):
+        infer(card)
+    card.capturing = True
+    assert infer(card, B=50) == "torch"
+
+
+@pytest.mark.parametrize("how", ["deterministic", "variable"])
+def test_a_fixed_plan_is_checked_but_ignores_clock_and_cache(card, cache, how, monkeypatch):
+    card.seconds["rival"] = 1
+    assert train(card) == ("rival", "rival")
+    before = {path: path.read_bytes() for path in files(cache)}
+    card.timed.clear()
+    if how == "variable":
+        monkeypatch.setenv("CAPSROUTE_TUNE", "0")
+    else:
+        torch.use_deterministic_algorithms(True)
+    assert train(card) == train(card, B=9) == ("default", "default")
+    card.faults["default"] = torch.zeros_like
+    with pytest.warns(UserWarning, match="failed its check"):
+        assert infer(card) == "torch"
+    assert not card.timed and before == {path: path.read_bytes() for path in files(cache)}
+
+
+def test_backward_keeps_to_its_tape_when_the_mode_changes(card):
+    card.seconds["light"] = 1
+    inputs = [x.requires_grad_() for x in make_inputs("cpu")]
+    out = on("auto")(*inputs)
+    torch.use_deterministic_algorithms(True)
+    out.sum().backward()
+    assert card.ran[-2:] == [("light", "forward"), ("light", "backward")]
+
+
+def test_a_later_process_checks_again_but_does_not_time(card):
+    card.seconds["rival"] = 1
+    infer(card)
+    card.seconds["rival"] = 99
+    card.restart()
+    assert infer(card) == "rival" and not card.timed
+    card.faults["rival"] = torch.zeros_like
+    card.restart()
+    with pytest.warns(UserWarning, match="failed its check"):
+        assert infer(card) == "default"
+
+
+def test_another_card_or_version_has_a_cache_of_its_own(card):
+    card.seconds["rival"] = 1
+    infer(card)
+    card.seconds["rival"], card.name = 99, "../another card"
+    card.restart()
+    assert infer(card) == "default"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b'{"plans": {"cpu.def',
+        b"\xff\xfe\x00",
+        b"[" * 100_000,
+        b"[1, 2]",
+        b'{"plans": {"cpu.default": null}}',
+        b'{"plans": {"cpu.default": {"forward": ["fast", 1]}}}',
+        b'{"plans": {"cpu.gone": {"forward": [0, 0]}}}',
+    ],
+    ids=range(8),
+)
+def test_a_corrupt_file_is_made_anew(card, cache, content):
+    card.seconds["rival"] = 1
+    infer(card)
+    (path,) = files(cache)
+    good = path.read_bytes()
+    path.write_bytes(content)
+    card.restart()
+    card.capturing = True
+    assert infer(card) == "default"
+    card.capturing = False
+    assert infer(card) == "rival" and path.read_bytes() == good
+
+
+@pytest.mark.parametrize("obstacle", ["a file", "read-only"])
+def test_a_cache_that_cannot_be_written_leaves_the_choice_in_memory(
+    card, cache, obstacle, monkeypatch
+):
+    if obstacle == "a file":
+        cache.touch()
+    else:  # Permissions would not stop root.
+        monkeypatch.setattr(Path, "replace", lambda *_: fail(OSError(30, "Read-only"))(None))
+    card.seconds["rival"] = 1
+    assert infer(card) == "rival"
+    card.timed.clear()
+    assert infer(card) == "rival" and not card.timed and not files(cache)
+    with pytest.raises(SystemExit, match="1"):
+        main(TUNE)
+
+
+def tune_beside_another(winner, barrier):
+    card = Card(pytest.MonkeyPatch())
+    card.seconds[winner] = 1
+    for B in (1, 2, 3, 4):
+        barrier.wait(timeout=300)
+        first = infer(card, B=B)
+        barrier.wait(timeout=300)  # Both have written by now.
+        assert first in ("rival", "light") and infer(card, B=B) == first
+
+
+def test_two_processes_at_once(card, cache):
+    context = multiprocessing.get_context("spawn")
+    barrier = context.Barrier(2)
+    processes = [
+        context.Process(target=tune_beside_another, args=(winner, barrier))
+        for winner in ("rival", "light")
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert [len(json.loads(path.read_bytes())["plans"]) for path in files(cache)] == [4] * 4
+    assert infer(card, B=3) in ("rival", "light") and not card.timed
+
+
+def test_a_compiled_graph_is_tuned_when_it_runs_among_the_plans_of_its_tape(card):
+    card.seconds |= {"rival": 5, "light": 1}
+    graphs = []
+
+    def keep_graph(graph, _):
+        assert not card.ran
+        graphs.append(graph.code)
+        return graph
+
+    compiled = torch.compile(on("auto"), fullgraph=True, dynamic=True, backend=keep_graph)
+    assert train(card, compiled, B=4, T=5) == ("rival", "rival")
+    assert "'auto'" in graphs[0] and "cpu." not in graphs[0]
+    card.ran.clear()
+    assert infer(card, compiled, B=4, T=5) == "light"  # Without a tape, all compete.
+
+
+def test_a_graph_of_static_sizes_takes_the_stored_winners_tape(card):
+    card.seconds["light"] = 1
+    train(card)
+    card.restart()
+    compiled = torch.compile(on("auto"), fullgraph=True, dynamic=False, backend="aot_eager")
+    assert train(card, compiled) == ("light", "light")
+
+
+TUNE = "tune context_routing --batch 2 --tokens 3 9 --capsules 7 --width 16 --dtype float32".split()  # noqa: SIM905
+
+
+def test_tuning_ahead_of_time_tries_every_plan(card, cache, capsys):
+    card.seconds["extra"] = 1
+    assert infer(card) == "default"
+    card.restart()
+    main(TUNE)
+    out = capsys.readouterr().out
+    assert out.count("cpu.extra") == 6 and "B=2 T=9 N=7, prepared" in out and str(cache) in out
+    card.restart()
+    assert (infer(card), *train(card, T=9)) == ("extra",) * 3 and not card.timed
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_tuning_without_a_gpu_says_so(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(TUNE)
+    assert "no GPU" in capsys.readouterr().err and not dispatch.tuner.records
