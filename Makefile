@@ -10,7 +10,7 @@ GPU_BACKENDS ?= reference,torch,triton,cuda
 # Two workers share the cores, so their idle threads must sleep rather than spin.
 RUN_TESTS = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest --backends=$(BACKENDS) -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks
+.PHONY: demo test test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks gpu-measure
 
 demo: .venv/with-mmt kernels
 	$(BIN)/mmt demo
@@ -69,3 +69,7 @@ gpu-benchmarks:
 	$(PYTEST) benchmarks $(ALL_SHAPES) --benchmark-disable -n $(WORKERS)
 	$(PYTEST) benchmarks $(ALL_SHAPES) --results="$(OUT)" | tee "$(OUT)/benchmarks.txt"
 	$(PYTEST) benchmarks --shapes=grid,regions,beam,one --eager --results="$(OUT)" | tee -a "$(OUT)/benchmarks.txt"
+
+# Every plan's results and profile, the tuner's times and the benchmarks: PARTS="check tune" for some.
+gpu-measure:
+	$(PYTHON) -m benchmarks.gpu $(PARTS) --out="$(OUT)" --workers=$(WORKERS)

@@ -5,10 +5,11 @@ import torch
 
 import capsroute
 from benchmarks.contest import FOR_SCALE, Contest
-from benchmarks.measure import measure_hardware
+from benchmarks.measure import DTYPES, measure_hardware
 from benchmarks.report import Row, describe_machine, format_table, write_results
 from benchmarks.shapes import DEFAULT_SHAPES, PREPARED, SHAPES
-from capsroute.backends import BACKENDS
+from capsroute.backends import BACKENDS, plans_of
+from capsroute.backends.calls import AGREEMENT
 
 ROWS = pytest.StashKey[list[Row]]()
 
@@ -24,6 +25,7 @@ def pytest_addoption(parser):
     group.addoption("--eager", action="store_true", help="no torch.compile and no CUDA graphs")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     group.addoption("--device", default=default, choices=["cpu", "cuda"])
+    group.addoption("--dtype", choices=["float32", "bfloat16"], help="(default: by device)")
     group.addoption("--results", type=Path, help="a folder for <device>.csv and <device>.json")
 
 
@@ -50,19 +52,22 @@ def pytest_generate_tests(metafunc):
         for name in capsroute.available_backends()
         if name in BACKENDS and BACKENDS[name].device_type == option.device
     ]
+    fused = ["auto"] * (option.device == "cuda") + fused  # On a CPU, it is always `cpu`.
     metafunc.parametrize("contender", [*fused, "reference", *(FOR_SCALE if option.full else ())])
 
 
 @pytest.fixture(scope="module")
 def contest(request):
     (name, mode), option = request.param, request.config.option
-    return name, Contest(SHAPES[name], mode, torch.device(option.device), option.eager)
+    dtype = option.dtype and getattr(torch, option.dtype)
+    return name, Contest(SHAPES[name], mode, torch.device(option.device), option.eager, dtype)
 
 
 @pytest.fixture(autouse=True)
 def skip_what_cannot_run(contest, contender):
     if contest[1].by_agreement:
-        if contender in FOR_SCALE or (contender in BACKENDS and not BACKENDS[contender].agreement):
+        able = {"auto", "reference", *(plan.backend.name for plan in plans_of(AGREEMENT))}
+        if contender not in able:
             pytest.skip(f"{contender} has no routing by agreement")
         return
     B, T, N, D, _ = contest[1].shape
@@ -83,12 +88,16 @@ def pytest_terminal_summary(terminalreporter, config):
     if not rows:
         return
     device = torch.device(config.option.device)
-    machine = describe_machine(device, measure_hardware(device))
+    dtype = getattr(torch, config.option.dtype) if config.option.dtype else DTYPES[device.type]
+    machine = describe_machine(device, measure_hardware(device, dtype))
     terminalreporter.section("routing")
     terminalreporter.line("; ".join(f"{key}: {value}" for key, value in machine.items()) + "\n")
     for line in format_table(rows):
         terminalreporter.line(line)
+    for row in rows:
+        if row.contender == "auto" and row.baseline_seconds < 0.95 * row.seconds:
+            terminalreporter.line(f'"auto" is slower than PyTorch at {row.shape}, {row.mode}.')
     if config.option.results:
-        write_results(
-            config.option.results, device.type + "-eager" * config.option.eager, rows, machine
-        )
+        option = config.option
+        name = "-".join(filter(None, [device.type, option.dtype, "eager" * option.eager]))
+        write_results(option.results, name, rows, machine)

@@ -20,12 +20,17 @@ TOLERANCES = {torch.float32: (2e-5, 2e-4), torch.bfloat16: (3e-2, 1e-1)}
 
 class Contest:
     def __init__(
-        self, shape: Shape | Votes, mode: str, device: torch.device, eager: bool = False
+        self,
+        shape: Shape | Votes,
+        mode: str,
+        device: torch.device,
+        eager: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
         """`eager` leaves out torch.compile and CUDA graphs, on both sides."""
         self.eager = eager
         self.shape, self.mode, self.device = shape, mode, device
-        self.dtype = DTYPES[device.type]
+        self.dtype = dtype or DTYPES[device.type]
         self.inputs = shape.inputs(device, self.dtype)
         self.d_out = torch.randn(shape.out_shape).to(device, self.dtype)
         self.by_agreement = isinstance(shape, Votes)

@@ -109,9 +109,7 @@ def _multiply_add_rate() -> float:
 
 
 @cache
-def measure_hardware(device: torch.device) -> Hardware:
-    dtype = DTYPES[device.type]
-
+def measure_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
     def best(call: Call, calls: int | None = None) -> float:
         timed = Timed.of(call, device, calls)
         return min(timed.seconds() for _ in range(7))

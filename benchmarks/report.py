@@ -22,6 +22,7 @@ class Row:
     shape: str
     mode: str
     contender: str
+    plan: str  # that ran forward
     rows: int  # tokens, or in routing by agreement samples
     seconds: float  # the median
     interquartile_seconds: float
@@ -45,7 +46,8 @@ def format_table(rows: list[Row]) -> list[str]:
             name = f"baseline ({row.baseline})"
             table.append(line(row, name, row.baseline_seconds, 1, row.baseline_peak_bytes))
         ratio = row.baseline_seconds / row.seconds
-        table.append(["", "", *line(row, row.contender, row.seconds, ratio, row.peak_bytes)[2:]])
+        name = row.contender + f" ({row.plan})" * (row.plan not in ("", row.contender))
+        table.append(["", "", *line(row, name, row.seconds, ratio, row.peak_bytes)[2:]])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [
         "  ".join(

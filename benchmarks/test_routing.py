@@ -2,6 +2,7 @@
 
 from statistics import median
 
+import capsroute
 from benchmarks.measure import measure_hardware, peak_bytes
 from benchmarks.report import Row
 from capsroute.backends import BACKENDS
@@ -15,7 +16,10 @@ def test_routing(benchmark, contest, contender, rows):
     if contender != "attention":
         contest.check(contender, results)
     baseline_name, baseline = contest.baseline
+    before = capsroute.calls_by_plan()
     timed = contest.timed(results)
+    # A graph may take another plan than the warm-up before it, which makes fewer calls.
+    plans = [plan for plan, _ in (capsroute.calls_by_plan() - before).most_common(1)]
 
     # The baseline runs before each round, so both sides meet the same noise.
     baseline_times = []
@@ -23,7 +27,10 @@ def test_routing(benchmark, contest, contender, rows):
     benchmark.pedantic(
         timed.run,
         setup=lambda: baseline_times.append(baseline.seconds()),
-        rounds=max(15 if contender in BACKENDS else 3, min(100, int(SECONDS_EACH / round_seconds))),
+        rounds=max(
+            15 if contender in ("auto", *BACKENDS) else 3,
+            min(100, int(SECONDS_EACH / round_seconds)),
+        ),
     )
     if benchmark.stats:
         rows.append(
@@ -31,12 +38,13 @@ def test_routing(benchmark, contest, contender, rows):
                 name,
                 contest.mode,
                 contender,
+                "".join(plans),
                 contest.shape.rows,
                 benchmark.stats["median"] / timed.calls,
                 benchmark.stats["iqr"] / timed.calls,
                 baseline_name,
                 median(baseline_times),
-                measure_hardware(contest.device).limit(contest.shape, contest.mode),
+                measure_hardware(contest.device, contest.dtype).limit(contest.shape, contest.mode),
                 peak_bytes(results, contest.device),
                 contest.baseline_bytes,
             )

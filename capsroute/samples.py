@@ -27,7 +27,7 @@ class Sample:
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.call: Any = self.context_call(like) if isinstance(like, Call) else self.votes(like)
         # Each vote gets about 1 / I of this gradient, which must not underflow in float16.
-        std = 1 if isinstance(like, Call) else min(self.call.votes.shape[1] / SMALLEST, 1_000)
+        std = 1 if isinstance(like, Call) else min(max(like.votes.shape[1] / SMALLEST, 1), 1_000)
         self.d_out = self.normal(*self.call.out_shape, std=std)
 
     def normal(self, *shape: int, std: float = 1) -> Tensor:

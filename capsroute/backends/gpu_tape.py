@@ -42,6 +42,11 @@ class Factors(NamedTuple):
     d_scores: Tensor  # of u . q
     d_agreement: Tensor  # from the second iteration on
 
+    def for_weights(self) -> "Factors":
+        """Lets go of what `weight_gradients` does not read."""
+        gone: Any = None
+        return self._replace(d_pooled=gone, weights=gone, d_scores=gone, d_agreement=gone)
+
 
 def new_tape(
     call: Call, slots: int | None = None, width: int | None = None, score_slots: int | None = None

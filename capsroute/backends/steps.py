@@ -72,8 +72,8 @@ class Steps(ABC):
             if d_U.numel():
                 self.capsule_gradient(factors, d_U)
             # What the weights' gradients do not need makes room for them.
-            factors = factors._replace(**dict.fromkeys(_NOT_FOR_WEIGHTS, d_U))
-            self.d_pooled = self.weights = self.d_scores = self.d_agreement = []
+            del self.d_pooled, self.weights, self.d_scores, self.d_agreement
+            factors = factors.for_weights()
             d_weights = gpu_tape.weight_gradients(self.tape, factors, self.fuses_tail)
         return [d_context, d_U, *d_weights]
 
@@ -129,6 +129,3 @@ class Steps(ABC):
     @abstractmethod
     def capsule_gradient(self, factors: Factors, d_U: Tensor) -> None:
         """d_U = w^T d_s + d_score^T q + d_agreement^T z, and the part through U's norms."""
-
-
-_NOT_FOR_WEIGHTS = "d_pooled", "weights", "d_scores", "d_agreement"

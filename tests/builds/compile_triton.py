@@ -116,7 +116,9 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[16])
     parser.add_argument("--capsules", type=int, default=196)
     parser.add_argument("--inference", action="store_true", help="also forward without a tape")
-    parser.add_argument("--sweep", action="store_true", help="only count what T and N would compile")
+    parser.add_argument(
+        "--sweep", action="store_true", help="only count what T and N would compile"
+    )
     args = parser.parse_args()
 
     triton.runtime.driver.set_active(AbsentCard(args.capability))

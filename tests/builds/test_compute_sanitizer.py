@@ -5,37 +5,42 @@ import sys
 
 import pytest
 
+from capsroute.backends import BACKENDS
 from tests.programs import run
 from tests.routing.cases import needs_gpu
 
 PROGRAM = """
 import sys, torch, capsroute
 from tests.routing.cases import make_inputs, make_mask, on, with_gradients
-name, operator = sys.argv[1:]
-if operator == "context":
-    inputs = make_inputs(name, T=17, N=197, J=2, Dm=100, Du=96)
+plan, operator = sys.argv[1:]
+name = plan.partition(".")[0]
+if operator == "context_routing":
+    dtype = torch.float16 if "one_pass" in plan else None
+    inputs = make_inputs(name, T=17, N=297, J=2, Dm=100, Du=96, dtype=dtype)
     function = on(name, mask=make_mask(inputs), dropout_p=0.1)
 else:
     inputs = torch.randn(3, 197, 10, 20).cuda(), torch.randn(197, 10).cuda()
     function = lambda *x: capsroute.dynamic_routing(*x, backend=name)
-assert all(x.isfinite().all() for x in with_gradients(function, inputs))
+with capsroute.dispatch.force_plan(plan):
+    assert all(x.isfinite().all() for x in with_gradients(function, inputs))
+assert set(capsroute.calls_by_plan()) == {plan}
 """
+PLANS = [(p.name, p.operator) for name in ("cuda", "triton") for p in BACKENDS[name].plans]
+KERNELS = "capsule|route|update|attend|combine|couple|standardize|_gradient|add_up|agree|vote"
 
 
 @needs_gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize(
-    ("name", "operator"), [("cuda", "context"), ("triton", "context"), ("triton", "agreement")]
-)
-def test_no_fault(require, tool, name, operator):
-    require(name)
-    ours = "regex=measure_capsules|route|update|capsule_gradient|agree|vote_gradient"
+@pytest.mark.parametrize(("plan", "operator"), PLANS)
+def test_no_fault(require, tool, plan, operator):
+    require(plan.partition(".")[0])
+    ours = f"regex={KERNELS}"
     sanitizer = "compute-sanitizer", "--tool", tool, "--error-exitcode=1", "--kernel-name", ours
     # Without PyTorch's cache each tensor is an allocation of its own, with bounds to check.
     environment = {"check": False, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     environment["CUDA_LAUNCH_BLOCKING"] = "1"  # A fault's traceback then names its launch.
-    result = run(*sanitizer, sys.executable, "-c", PROGRAM, name, operator, **environment)
+    result = run(*sanitizer, sys.executable, "-c", PROGRAM, plan, operator, **environment)
     if "Device not supported" in result.stdout:
         pytest.skip("compute-sanitizer refuses this machine")
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]

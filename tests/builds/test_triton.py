@@ -67,9 +67,17 @@ def test_one_pass_loads_ahead_into_hoppers_products_and_hardly_spills():
     assert all(k["copies_ahead"] and k["uses_wgmma"] and k["spilled_bytes"] < 512 for k in kernels)
 
 
-def test_lanes_that_share_a_sum_round_it_alike():
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--dtype float32 --width 20 --outputs 9",
+        pytest.param("--width 16 --outputs 10", marks=pytest.mark.slow),
+        pytest.param("--dtype float32 --width 16 --outputs 9", marks=pytest.mark.slow),
+    ],
+)
+def test_lanes_that_share_a_sum_round_it_alike(options):
     """Otherwise they race to store it, which racecheck reports."""
-    kernels = assert_fit(PLANS[AGREEMENT], 90, "--dtype float32 --width 20 --outputs 9")
+    kernels = assert_fit(PLANS[AGREEMENT], 90, options)
     assert "vote_gradient" in {kernel["name"] for kernel in kernels}
     assert not [kernel for kernel in kernels if kernel["fused_shuffle_sums"]]
 

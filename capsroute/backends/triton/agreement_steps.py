@@ -1,5 +1,6 @@
 """The launches of routing by agreement, and their tiles, which B and I do not change."""
 
+import math
 from typing import Any
 
 import torch
@@ -47,10 +48,12 @@ class PerSample(AgreementSteps):
     def forward(self) -> Tensor:
         call = self.call
         out = call.votes.new_empty(call.out_shape)
+        # Where loads are vectors, a lane adds up several products before it shuffles.
+        has_vectors = math.gcd(self.inputs[0].data_ptr(), *self.sizes[:3], out.shape[2]) % 16 == 0
         with on_device_of(out):
             agree[(len(out),)](
                 *self.inputs, *self.tape, out, *self.sizes, call.squash_output,
-                **self.options, **FUSED,
+                **self.options, **(FUSED if has_vectors else UNFUSED),
             )  # fmt: skip
         return out
 
@@ -62,7 +65,7 @@ class PerSample(AgreementSteps):
             with on_device_of(d_out):
                 undo_agreement[(B,)](
                     *self.inputs, *tape, d_out.contiguous(), d_pooled,
-                    *self.sizes, self.first, call.squash_output, **self.options, **FUSED,
+                    *self.sizes, self.first, call.squash_output, **self.options, **UNFUSED,
                 )  # fmt: skip
                 vote_gradient[(B * ceil_div(count, self.options["INPUTS"]),)](
                     *self.inputs, *tape, d_pooled, d_votes, d_logits,

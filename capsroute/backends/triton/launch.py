@@ -26,7 +26,7 @@ STAND_IN = Card(132, 227 << 10)  # for CPU tensors, in the interpreter
 
 @cache
 def _card(index: int) -> Card:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
