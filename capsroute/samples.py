@@ -87,6 +87,16 @@ class Sample:
             out, tape = self.forward(plan)
             return [out, *(self.backward(plan, tape) if self.with_backward else [])]
 
+    def fault(self, plan: Plan, wanted: list[Tensor]) -> str | None:
+        """What is wrong with the plan, if its results are not the wanted ones."""
+        try:
+            error = largest_error(self.results(plan), wanted)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # Whatever a compiler or a driver may raise.
+            return f"{failure!r:.300}"
+        return None if error <= TOLERANCE else f"a relative error of {error:.2g}"
+
 
 def largest_error(found: list[Tensor], wanted: list[Tensor]) -> float:
     def norm(x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from capsroute.backends import plans_of
 from capsroute.backends.base import Plan
 from capsroute.backends.calls import Request
 from capsroute.clock import Clock, Timing
-from capsroute.samples import TOLERANCE, Sample, largest_error
+from capsroute.samples import Sample
 
 CHALLENGERS = 2  # tried at first use, besides the default and plain PyTorch
 ROUNDS = 5
@@ -80,11 +80,7 @@ class Tuner:
                 # Backward may run beside an all-reduce, so forward times both.
                 if call is None or is_capturing or direction == "backward":
                     return pick(Record({} if is_fixed else self._read(key), {}))
-                # A thread of its own is free of the caller's autocast, modes and memory pool.
-                with ThreadPoolExecutor(max_workers=1) as thread:
-                    record = thread.submit(self._measure, key, plans, call, is_fixed).result()
-                self.records[key, is_fixed] = record
-                self._warn(record)
+                self.records[key, is_fixed] = self._tune(key, plans, call, is_fixed)
             plan = self._chosen[situation] = pick(self.records[key, is_fixed])
         return plan
 
@@ -123,41 +119,44 @@ class Tuner:
             passed = alike(fastest(passed, both_ways))
         return fastest(passed, partial(seconds, DIRECTIONS[direction == "backward"]))
 
-    def _measure(self, key: Key, plans: list[Plan], call: Any, is_fixed: bool) -> Record:
-        request, record = key.request, Record({}, {})
-        stored = {} if is_fixed else self._read(key)
-        oracle = next(plan for plan in plans_of(request.operator) if plan.is_oracle)
-        with self.clock.on(request.device):
-            try:
-                sample = Sample(call, key.with_backward)
-                wanted = sample.results(oracle)
-            except torch.OutOfMemoryError:  # The call itself may still fit.
-                return record
-            for plan in self.candidates(request, plans, stored, is_fixed):
-                try:
-                    error = 0 if plan is oracle else largest_error(sample.results(plan), wanted)
-                    fault = "" if error <= TOLERANCE else f"a relative error of {error:.2g}"
-                except torch.OutOfMemoryError:
-                    continue
-                except Exception as failure:  # Whatever a compiler or a driver may raise.
-                    fault = f"{failure!r:.300}"
-                if fault:
-                    record.failed[plan.name] = (
-                        f'The plan "{plan.name}" of {request.operator} failed its check on '
-                        f"{request.device} in {request.dtype}, with {fault}."
-                    )
-                else:
-                    record.passed[plan.name] = {}
-                    if is_fixed:
-                        return record
-            del wanted
-            if stored.keys() == record.passed.keys() and not self.tries_everything:
-                return record._replace(passed=stored)
-            with suppress(torch.OutOfMemoryError):
-                timings = self._time(sample, [plan for plan in plans if plan.name in record.passed])
-                record = record._replace(passed=timings)
-                self._write(key, timings)
+    def _tune(self, key: Key, plans: list[Plan], call: Any, is_fixed: bool) -> Record:
+        record = Record({}, {})
+        # A thread of its own is free of the caller's autocast, modes and memory pool.
+        with ThreadPoolExecutor(max_workers=1) as thread:
+            error = thread.submit(self._measure, record, key, plans, call, is_fixed).exception()
+        # The call itself may well run where tuning it could not.
+        if error and not isinstance(error, torch.OutOfMemoryError):
+            warnings.warn(f"capsroute could not tune its kernels: {error!r:.300}", stacklevel=2)
+        for name, reason in record.failed.items():
+            if name not in self._failed and record.passed:
+                warnings.warn(f"{reason} capsroute is using another.", stacklevel=2)
+            self._failed.add(name)
         return record
+
+    def _measure(
+        self, record: Record, key: Key, plans: list[Plan], call: Any, is_fixed: bool
+    ) -> None:
+        request, stored = key.request, {} if is_fixed else self._read(key)
+        with self.clock.on(request.device):
+            sample = Sample(call, key.with_backward)
+            oracle = next(plan for plan in plans_of(request.operator) if plan.is_oracle)
+            wanted = sample.results(oracle)
+            for plan in self.candidates(request, plans, stored, is_fixed):
+                with suppress(torch.OutOfMemoryError):
+                    if plan is not oracle and (fault := sample.fault(plan, wanted)):
+                        record.failed[plan.name] = (
+                            f'The plan "{plan.name}" of {request.operator} failed its check on '
+                            f"{request.device} in {request.dtype}, with {fault}."
+                        )
+                    else:
+                        record.passed[plan.name] = {}
+                        if is_fixed:
+                            return
+            del wanted
+            if stored.keys() != record.passed.keys() or self.tries_everything:
+                stored = self._time(sample, [plan for plan in plans if plan.name in record.passed])
+                self._write(key, stored)
+            record.passed.update(stored)
 
     def candidates(
         self, request: Request, plans: list[Plan], stored: Timings, is_fixed: bool
@@ -191,12 +190,6 @@ class Tuner:
             }
             for plan, *each in zip(plans, *rounds, strict=True)
         }
-
-    def _warn(self, record: Record) -> None:
-        for name, reason in record.failed.items():
-            if name not in self._failed and record.passed:
-                warnings.warn(f"{reason} capsroute is using another.", stacklevel=2)
-            self._failed.add(name)
 
     def folder(self, device: torch.device) -> Path:
         home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"

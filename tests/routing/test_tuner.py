@@ -137,6 +137,12 @@ def test_tuning_that_runs_out_of_memory_does_not_stop_the_call(card, plan):
     assert infer(card) == "rival"  # The cache does not hold it against the plan.
 
 
+def test_where_nothing_can_be_checked_the_default_runs(card):
+    card.seconds["rival"], card.faults["torch"] = 1, fail(NotImplementedError("no such product"))
+    with pytest.warns(UserWarning, match="could not tune.*no such product"):
+        assert train(card) == ("default", "default")
+
+
 def test_tuning_leaves_the_callers_state_alone(card):
     inputs = make_inputs("cpu")
     state = torch.get_rng_state()
