@@ -47,10 +47,11 @@ def test_every_architecture(capability, tmp_path):
 @pytest.mark.parametrize("name", PLANS)
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize("kilobytes", sorted(set(SHARED_MEMORY_KB.values())))
-def test_resident_capsules_fill_each_cards_shared_memory_and_no_more(name, width, kilobytes):
+def test_resident_capsules_fill_each_cards_shared_memory(monkeypatch, name, width, kilobytes):
     plan, most, slab = plan_named(name), kilobytes * 1024, 32 * width * 2
     call = make_call(T=1, N=32 * (most // slab), Dm=width, Du=width)._replace(iterations=1)
     tape = plan.new_tape(call)
+    monkeypatch.setattr(plan, "fuses_tail", False)  # Triton's interpreter is slow.
     with plan.backend.shared_memory(most) as asked:
         out = plan.forward(call, tape)
         assert most - slab < asked.value <= most

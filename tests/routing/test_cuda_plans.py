@@ -22,6 +22,12 @@ def needs_cuda(require):
     require("cuda")
 
 
+@pytest.fixture(autouse=True)
+def without_the_fused_tail(monkeypatch):
+    """The operator's suite tests it, and in Triton's interpreter it would take most of the time."""
+    monkeypatch.setattr(cuda.Resident, "fuses_tail", False)
+
+
 def plan_named(name):
     return next(plan for plan in plans_of(CONTEXT) if plan.name == name)
 
