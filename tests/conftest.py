@@ -19,7 +19,16 @@ if not torch.cuda.is_available():
         speed_up_interpreter()
 
 # These test the kernels themselves. The other files test what all plans of a back end share.
-KERNEL_TESTS = "test_results", "test_edges", "test_properties", "test_agreement"
+KERNEL_TESTS = "test_results", "test_edges", "test_agreement", "test_plans"
+LONG_IN_EMULATION = "half_precision", "same_bits", "many_iterations"
+
+
+def is_quick(plan, test):
+    """Whether `make test` runs this test on this plan. `make test-slow` runs the others."""
+    if plan.is_measured or torch.cuda.is_available():
+        return True
+    is_long = plan.name.endswith("_long") or any(word in test.name for word in LONG_IN_EMULATION)
+    return test.path.stem in KERNEL_TESTS and (plan.is_oracle or not is_long)
 
 
 def pytest_addoption(parser):
@@ -33,16 +42,12 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     """A test that takes one of these fixtures runs once for each plan in the table."""
     names = metafunc.config.getoption("--backends").split(",")
-    tests_kernels = metafunc.definition.path.stem in KERNEL_TESTS
     for fixture, operator in (("backend", CONTEXT), ("fused", CONTEXT), ("agreeing", AGREEMENT)):
         if fixture in metafunc.fixturenames:
             cases = ["reference"] * ("reference" in names and fixture != "fused")
             for plan in plans_of(operator):
-                is_quick = plan.is_measured or tests_kernels or torch.cuda.is_available()
-                if plan.backend.name in names:
-                    cases.append(
-                        pytest.param(plan.name, marks=() if is_quick else pytest.mark.slow)
-                    )
+                marks = () if is_quick(plan, metafunc.definition) else pytest.mark.slow
+                cases += [pytest.param(plan.name, marks=marks)] * (plan.backend.name in names)
             metafunc.parametrize(fixture, cases, indirect=True)
 
 

@@ -45,8 +45,7 @@ def test_the_largest_variants_fit_sm_86():
     ("operator", "options"),
     [
         (CONTEXT, "--width 512 --capsules 600"),
-        (CONTEXT, "--width 256 --tokens 1 16"),
-        (CONTEXT, "--dtype float16 --width 100 --outputs 3 --inference"),
+        (CONTEXT, "--width 256"),
         (AGREEMENT, "--width 16 --outputs 10"),
         (AGREEMENT, "--dtype float16 --width 100 --outputs 3"),
     ],
@@ -56,8 +55,15 @@ def test_every_architecture(capability, operator, options):
 
 
 @pytest.mark.slow
-def test_every_plan_fits_in_float32():
-    assert_fit(PLANS[CONTEXT], 86, "--dtype float32 --width 512 --outputs 8")
+@pytest.mark.parametrize(
+    ("capability", "options"),
+    [
+        (86, "--dtype float32 --width 512 --outputs 8"),
+        (90, "--dtype float16 --width 100 --outputs 3 --tokens 1 --inference"),
+    ],
+)
+def test_other_dtypes_and_few_rows(capability, options):
+    assert_fit(PLANS[CONTEXT], capability, options)
 
 
 @pytest.mark.slow
