@@ -17,7 +17,7 @@ LOWEST = constexpr(-3.0e38)  # A finite start for a running maximum, as -inf - -
 def rounded(x: tensor, dtype: constexpr) -> tensor:
     if INTERPRETED and x.dtype == tl.float32 and dtype == tl.bfloat16:  # Its cast cuts bits off.
         bits = x.to(tl.uint32, bitcast=True)
-        x = (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True)
+        x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     return x.to(dtype)
 
 
