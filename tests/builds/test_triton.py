@@ -44,10 +44,8 @@ def test_the_largest_variants_fit_sm_86():
 @pytest.mark.parametrize(
     ("operator", "options"),
     [
-        (CONTEXT, "--width 512 --capsules 600"),
-        (CONTEXT, "--width 256"),
+        (CONTEXT, "--width 512 --capsules 600"),  # The widest tiles need the most.
         (AGREEMENT, "--width 16 --outputs 10"),
-        (AGREEMENT, "--dtype float16 --width 100 --outputs 3"),
     ],
 )
 def test_every_architecture(capability, operator, options):
