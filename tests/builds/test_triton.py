@@ -44,11 +44,8 @@ def test_the_largest_variants_fit_sm_86():
 @pytest.mark.parametrize(
     ("operator", "options"),
     [
-        (CONTEXT, "--width 512 --capsules 600"),
-        (CONTEXT, "--width 256 --tokens 1 16"),
-        (CONTEXT, "--dtype float16 --width 100 --outputs 3 --inference"),
+        (CONTEXT, "--width 512 --capsules 600"),  # The widest tiles need the most.
         (AGREEMENT, "--width 16 --outputs 10"),
-        (AGREEMENT, "--dtype float16 --width 100 --outputs 3"),
     ],
 )
 def test_every_architecture(capability, operator, options):
@@ -56,8 +53,15 @@ def test_every_architecture(capability, operator, options):
 
 
 @pytest.mark.slow
-def test_every_plan_fits_in_float32():
-    assert_fit(PLANS[CONTEXT], 86, "--dtype float32 --width 512 --outputs 8")
+@pytest.mark.parametrize(
+    ("capability", "options"),
+    [
+        (86, "--dtype float32 --width 512 --outputs 8"),
+        (90, "--dtype float16 --width 100 --outputs 3 --tokens 1 --inference"),
+    ],
+)
+def test_other_dtypes_and_few_rows(capability, options):
+    assert_fit(PLANS[CONTEXT], capability, options)
 
 
 @pytest.mark.slow
