@@ -151,6 +151,8 @@ def test_a_bad_module_call():
 
 
 def test_beyond_the_fused_sizes_auto_warns_once_and_a_named_back_end_raises(kernel):
+    if kernel == "torch":
+        pytest.skip("torch takes any size")
     votes, _ = make_votes(kernel, J=65)
     with pytest.raises(ValueError, match="J up to 64"):
         agree_on(kernel)(votes)
@@ -184,6 +186,8 @@ def test_a_gpu_that_is_not_the_current_one(on_gpu):
 def test_many_samples_and_votes_past_two_to_the_31_elements(kernel, sizes):
     if is_simulated(kernel):
         pytest.skip(f"{kernel} would take hours without a GPU")
+    if kernel == "torch" and sizes[3] == 512:
+        pytest.skip("its temporaries would need over 30 GB")
     torch.use_deterministic_algorithms(False)  # Spares filling 9 GB with NaN.
     last, _ = make_votes(kernel, 1, *sizes[1:])
     votes = last.new_zeros(sizes)

@@ -73,8 +73,14 @@ BEYOND_THE_KERNELS = [
 
 @pytest.mark.parametrize(("sizes", "options", "words"), BEYOND_THE_KERNELS)
 def test_a_named_back_end_never_hands_the_work_on(fused, sizes, options, words):
+    inputs = make_inputs(fused, **sizes)
+    if fused == "torch":  # It has no limits.
+        wanted = by_definition(*(x.double() for x in inputs), **options)
+        assert is_near(on(fused, **options)(*inputs), wanted)
+        assert capsroute.calls_by_plan() == {"torch": 1}
+        return
     with pytest.raises(ValueError, match=words):
-        on(fused, **options)(*make_inputs(fused, **sizes))
+        on(fused, **options)(*inputs)
 
 
 def test_what_only_the_reference_takes(fused):

@@ -34,7 +34,7 @@ def test_many_samples_or_tokens(backend, B, T):
 
 
 def test_capsules_past_two_to_the_31_elements(backend):
-    if backend == "reference":
+    if backend in ("reference", "torch"):
         pytest.skip("its temporaries would need over 30 GB")
     context, last, *weights = make_inputs(backend, B=1, T=1, N=1_024, Du=512)
     B = 2**31 // last.numel() + 1
