@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from capsroute.options import AgreementOptions, Options, Weights
+from capsroute.options import AgreementOptions, Extras, Options, Weights
 
 
 class Trace(NamedTuple):
@@ -90,25 +90,31 @@ def algorithm_1(
     return m, Trace(torch.stack(couplings), torch.stack(correlations))
 
 
-def squash(s: Tensor) -> Tensor:
-    length = torch.linalg.vector_norm(s, dim=-1, keepdim=True)  # Its gradient at 0 is 0.
-    return s * (length / (1 + length.square()))
+def squash(s: Tensor, dim: int = -1, constant: float = 1.0) -> Tensor:
+    length = torch.linalg.vector_norm(s, dim=dim, keepdim=True)  # Its gradient at 0 is 0.
+    return s * (length / (constant + length.square()))
 
 
-def procedure_1(
-    votes: Tensor, initial_logits: Tensor, mask: Tensor | None, options: AgreementOptions
-) -> Tensor:
-    """Routing by agreement (Sabour et al. 2017). Returns [B, J, D], in the inputs' dtype."""
-    if mask is None:
-        mask = votes.new_ones(votes.shape[:2], dtype=torch.bool)
-    else:
-        votes = votes.masked_fill(~mask[..., None, None], 0)
-    b = initial_logits.T.expand(votes.shape[0], -1, -1)
+def procedure_1(votes: Tensor, extras: Extras, options: AgreementOptions) -> tuple[Tensor, Tensor]:
+    """Routing by agreement (Sabour et al. 2017). Returns v as [B, J, D], and c as [B, I, J]."""
+    initial_logits, mask, output_mask, input_weights = extras
+    b = torch.zeros_like(votes[..., 0])
+    if initial_logits is not None:
+        b = b + initial_logits
+    present = torch.ones_like(b, dtype=torch.bool)
+    if mask is not None:
+        present = present & mask[:, :, None]
+    if output_mask is not None:
+        present = present & output_mask[:, None]
+    votes = torch.where(present[..., None], votes, 0)
     for iteration in range(options.iterations):
-        c = softmax_over_present(b, mask[:, None], options.softmax_over)
-        s = torch.einsum("bji,bijv->bjv", c, votes)
-        v = squash(s)
+        b = b.masked_fill(~present, torch.finfo(b.dtype).min)
+        c = b.softmax(2 if options.softmax_over == "outputs" else 1) * present
+        if input_weights is not None:
+            c = c * torch.where(present, input_weights[..., None], 0)
+        s = torch.einsum("bij,bijv->bjv", c, votes)
+        v = squash(s, constant=options.squash_constant)
         if iteration + 1 < options.iterations:
-            agreement = torch.einsum("bijv,bjv->bji", votes, v)
+            agreement = torch.einsum("bijv,bjv->bij", votes, v)
             b = b + (agreement.detach() if options.detach else agreement)
-    return (v if options.squash_output else s).contiguous()
+    return (v if options.squash_output else s).contiguous(), c.detach()

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.base import Plan
-from capsroute.backends.calls import AGREEMENT, Request, make_request
+from capsroute.backends.calls import Request, make_request
 from capsroute.clock import Clock
 from capsroute.tuner import Tuner
 
@@ -31,6 +31,11 @@ def calls_by_plan() -> Counter[str]:
     CUDA graph are not counted, and neither is the reference inside a compiled graph.
     """
     return counts.copy()
+
+
+def count_reference() -> None:
+    if not torch.compiler.is_compiling():
+        counts["reference"] += 1
 
 
 def under_transform() -> bool:
@@ -58,7 +63,7 @@ def _choose_backend(name: str, is_transformed: bool, **fields: Any) -> str:
         return name
     if is_transformed:
         return "reference"
-    if defaults := [plan for plan in covering("auto", request) if plan.is_measured]:
+    if defaults := [plan for plan in covering("auto", request) if plan.can_be_default]:
         return defaults[0].backend.name
     _explain_reference(request)
     return "reference"
@@ -67,8 +72,7 @@ def _choose_backend(name: str, is_transformed: bool, **fields: Any) -> str:
 def _insist_on(name: str, request: Request, is_transformed: bool) -> None:
     backend, named, device = BACKENDS[name], f'backend="{name}"', request.device
     if not (plans := [plan for plan in backend.plans if plan.operator == request.operator]):
-        operator = "routing by agreement" if request.operator == AGREEMENT else request.operator
-        raise ValueError(f'{named} has no kernel for {operator}. On a GPU, "triton" has.')
+        raise ValueError(f'{named} has no kernel for routing by agreement. On a GPU, "triton" has.')
     if missing := backend.missing(device if backend.accepts(device) else None):
         raise RuntimeError(f"{named} is missing. {missing}")
     if not backend.accepts(device):
@@ -86,7 +90,7 @@ def _explain_reference(request: Request) -> None:
     """Warns if a size or a missing back end is the cause. What no kernel is for needs no word."""
     reasons: dict[str, str] = {}
     for plan in plans_of(request.operator):
-        if plan.is_measured and plan.backend.device_type == request.device.type:
+        if plan.can_be_default and plan.backend.device_type == request.device.type:
             named, refusal = f'The "{plan.backend.name}" back end', plan.unsupported(request)
             if refusal is None:
                 reasons[named] = f"{named} is missing. {plan.backend.missing(request.device)}"
@@ -102,7 +106,7 @@ def _explain_reference(request: Request) -> None:
 
 
 def covering(backend: str, request: Request) -> list[Plan]:
-    """The plans that can run the request, the default first: measured ones, by priority."""
+    """The plans that can run the request, with the default first."""
     plans = [
         plan
         for plan in plans_of(request.operator)
@@ -110,7 +114,7 @@ def covering(backend: str, request: Request) -> list[Plan]:
         or (backend == "auto" and plan.backend.device_type == request.device.type)
         if not plan.unsupported(request) and not plan.backend.missing(request.device)
     ]
-    return sorted(plans, key=lambda p: (p.is_measured, p.is_oracle, p.priority(request)))[::-1]
+    return sorted(plans, key=lambda p: (p.can_be_default, p.is_oracle, p.priority(request)))[::-1]
 
 
 @lru_cache(maxsize=4_096)
@@ -156,7 +160,7 @@ def _choose(
             f"This call of {request.operator} was traced for a kernel that is missing here. "
             "Compile or export it again on this machine."
         )
-    if request.device.type == tuner.clock.device_type and not plans[0].is_oracle:
+    if request.device.type == tuner.clock.device_type and not all(plan.is_oracle for plan in plans):
         return tuner.choose(backend, request, plans, direction, layout, call)
     return next(plan for plan in plans if layout in (None, plan.layout(request)))
 

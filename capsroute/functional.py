@@ -1,4 +1,4 @@
-"""The public functions: check, cast, prepare, draw the dropout mask, and call a back end."""
+"""`context_routing`: check, cast, prepare, draw the dropout mask, and call a back end."""
 
 from operator import index
 
@@ -7,15 +7,13 @@ from torch import Tensor
 
 from capsroute import dispatch, ops, reference
 from capsroute.backends import BACKENDS
-from capsroute.backends.calls import AGREEMENT, CONTEXT, power_of_two
-from capsroute.definition import Trace, algorithm_1, procedure_1
+from capsroute.backends.calls import CONTEXT, power_of_two
+from capsroute.definition import Trace, algorithm_1
 from capsroute.options import (
-    AgreementOptions,
     Options,
     Weights,
     cast,
     check_call,
-    check_votes,
     without_autocast,
 )
 from capsroute.prepare import PreparedCapsules, capsule_statistics, fold
@@ -73,7 +71,7 @@ def context_routing(
             f'{list(vote_weight.shape)}; one matrix a pair needs backend="reference"'
         )
     keep = draw_dropout(context, vote_weight.shape[1], options)
-    _count_reference()
+    dispatch.count_reference()
     return run_definition(context, capsules, weights, mask, options, keep)[0].to(dtype)
 
 
@@ -129,7 +127,7 @@ def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tens
     keep = draw_dropout(context, weights.gate_weight.shape[0], options)
     if prepared.backend == "reference":
         assert statistics is not None
-        _count_reference()
+        dispatch.count_reference()
         with without_autocast(context.device):
             m = reference.route(context, capsules, weights, mask, statistics, keep, options)
         return cast(m, prepared._dtype)
@@ -137,11 +135,6 @@ def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tens
     backend = "auto" if prepared._is_auto and options.backend == "auto" else prepared.backend
     call = context, capsules, *weights, mask, statistics, keep, *options.for_kernels()
     return cast(ops.CONTEXT(call, backend), prepared._dtype)
-
-
-def _count_reference() -> None:
-    if not torch.compiler.is_compiling():
-        dispatch.counts["reference"] += 1
 
 
 def run_definition(
@@ -167,62 +160,3 @@ def draw_dropout(context: Tensor, outputs: int, options: Options) -> Tensor | No
     B, T, Dm = context.shape
     shape = (options.iterations, B, T, outputs, Dm)
     return torch.rand(shape, dtype=torch.float32, device=context.device) < options.keep_p
-
-
-def dynamic_routing(
-    votes: Tensor,
-    initial_logits: Tensor | None = None,
-    *,
-    mask: Tensor | None = None,
-    iterations: int = 3,
-    softmax_over: str = "outputs",
-    detach: bool = False,
-    squash_output: bool = True,
-    backend: str = "auto",
-) -> Tensor:
-    """Routing by agreement: Procedure 1 of Sabour et al. 2017.
-
-    Args:
-        votes: [B, I, J, D], what each of I input capsules predicts for each of J outputs.
-        initial_logits: [I, J]; None is 0.
-        mask: [B, I] bool, True where the input capsule is present.
-        iterations: how often the outputs are computed.
-        softmax_over: "outputs" or "inputs".
-        detach: True treats the agreements as constants, so gradients flow through the last
-            iteration only.
-        squash_output: False returns the last s as it is.
-        backend: "auto", "reference", "cpu", "triton" or "torch". A named one runs or raises.
-
-    Returns:
-        [B, J, D], in the votes' dtype or autocast's.
-    """
-    options = AgreementOptions(iterations, softmax_over, detach, squash_output, backend)
-    dtype = check_votes(votes, initial_logits, mask)
-    _, inputs, J, D = votes.shape
-    chosen = choose_for_votes(votes.device, dtype, J, D, options)
-    wide = torch.promote_types(dtype, torch.float32)
-    logits = None if initial_logits is None else cast(initial_logits, wide)
-    if chosen == "reference":
-        logits = votes.new_zeros(inputs, J, dtype=wide) if logits is None else logits
-        _count_reference()
-        with without_autocast(votes.device):
-            return cast(procedure_1(cast(votes, wide), logits, mask, options), dtype)
-    votes = cast(votes, BACKENDS[chosen].compute_dtype(dtype))
-    return cast(ops.AGREEMENT((votes, logits, mask, *options.for_kernels()), backend), dtype)
-
-
-def choose_for_votes(
-    device: torch.device, dtype: torch.dtype, J: int, D: int, options: AgreementOptions
-) -> str:
-    return dispatch.choose_backend(
-        options.backend,
-        dispatch.under_transform(),
-        operator=AGREEMENT,
-        device=device,
-        dtype=dtype,
-        J=index(J),
-        Dm=index(D),
-        Du=index(D),
-        iterations=index(options.iterations),
-        softmax_over_outputs=options.softmax_over == "outputs",
-    )

@@ -1,4 +1,4 @@
-"""The operators with their parameters."""
+"""Context-guided routing with its parameters."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from capsroute import functional
 from capsroute.definition import Trace
 from capsroute.options import (
-    AgreementOptions,
     Options,
     Weights,
     check_count,
@@ -188,98 +187,3 @@ class ContextRouting(nn.Module):
                 f'capsules were prepared for back end "{prepared.backend}" and vote weights of '
                 f"shape {list(gate_weight.shape)}, which are not this module's; prepare them again"
             )
-
-
-class DynamicRouting(nn.Module):
-    """A capsule layer: each input capsule votes for each output, and the votes are routed.
-
-    Args:
-        input_dim: the width of an input capsule.
-        output_dim: D, the width of an output capsule.
-        num_outputs: J.
-        num_inputs: I, for a matrix for each pair, as in CapsNet. With None, all inputs share an
-            output's matrix, and there may be any number of them.
-        learn_logits: True makes `initial_logits` a parameter. It needs `num_inputs`.
-
-    The other arguments are those of `dynamic_routing`.
-    """
-
-    def __init__(
-        self,
-        input_dim: int,
-        output_dim: int,
-        num_outputs: int,
-        num_inputs: int | None = None,
-        *,
-        learn_logits: bool = False,
-        iterations: int = 3,
-        softmax_over: str = "outputs",
-        detach: bool = False,
-        squash_output: bool = True,
-        backend: str = "auto",
-        device: torch.device | str | int | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        super().__init__()
-        check_count("input_dim", input_dim)
-        check_count("output_dim", output_dim)
-        check_count("num_outputs", num_outputs)
-        if num_inputs is not None:
-            check_count("num_inputs", num_inputs)
-        elif learn_logits:
-            raise ValueError("learn_logits needs num_inputs, got None")
-        AgreementOptions(iterations, softmax_over, detach, squash_output, backend)
-        self.input_dim, self.output_dim = input_dim, output_dim
-        self.num_outputs, self.num_inputs = num_outputs, num_inputs
-        self.iterations, self.softmax_over, self.backend = iterations, softmax_over, backend
-        self.detach, self.squash_output = detach, squash_output
-
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        pairs = (num_outputs,) if num_inputs is None else (num_inputs, num_outputs)
-        self.vote_weight = nn.Parameter(torch.empty(*pairs, output_dim, input_dim, **factory))
-        self.initial_logits = nn.Parameter(torch.empty(pairs, **factory)) if learn_logits else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        # A Xavier matrix for each output. With one for each pair, I independent votes add up.
-        spread = (2 / (self.input_dim + self.output_dim) / (self.num_inputs or 1)) ** 0.5
-        nn.init.normal_(self.vote_weight, std=spread)
-        if self.initial_logits is not None:
-            nn.init.zeros_(self.initial_logits)
-
-    def forward(self, capsules: Tensor, mask: Tensor | None = None) -> Tensor:
-        """[B, J, output_dim], from [B, I, input_dim] capsules."""
-        W, known = self.vote_weight, {} if self.num_inputs is None else {"I": self.num_inputs}
-        check_shape(
-            "capsules", capsules, ("B", "I", "input_dim"), input_dim=self.input_dim, **known
-        )
-        check_like(
-            "capsules", capsules, "the module's weights", result_dtype("vote_weight", W), W.device
-        )
-        check_mask(mask, capsules, axis="I")
-        if mask is not None:  # A masked NaN would otherwise reach the weights' gradient.
-            capsules = capsules.masked_fill(~mask[..., None], 0)
-        votes = torch.einsum("ijvu,biu->bijv" if known else "jvu,biu->bijv", W, capsules)
-        return functional.dynamic_routing(
-            votes,
-            self.initial_logits,
-            mask=mask,
-            iterations=self.iterations,
-            softmax_over=self.softmax_over,
-            detach=self.detach,
-            squash_output=self.squash_output,
-            backend=self.backend,
-        )
-
-    def chosen_backend(self) -> str:
-        """The back end that a call would now take."""
-        W, options = self.vote_weight, AgreementOptions(self.iterations, backend=self.backend)
-        dtype = result_dtype("vote_weight", W)
-        return functional.choose_for_votes(
-            W.device, dtype, self.num_outputs, self.output_dim, options
-        )
-
-    def extra_repr(self) -> str:
-        names = "num_inputs iterations softmax_over detach squash_output backend"
-        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
-        return f"{self.input_dim}, {self.output_dim}, {self.num_outputs}, {settings}"

@@ -68,17 +68,22 @@ class Operator:
         )
         torch.library.register_autograd(self.backward_op, _refuse_second_derivative, lib=_library)
 
-    def __call__(self, fields: tuple, backend: str) -> Tensor:
+    def __call__(self, fields: tuple, backend: str, kept: list[Tensor] | None = None) -> Tensor:
+        """If a list is given as `kept`, the tape is added to it."""
         call, leaves = self.call(*fields), fields[: self.differentiable]
         with_tape = torch.is_grad_enabled() and any(
             x is not None and x.requires_grad for x in leaves
         )
         if is_eager(fields[: self.tensors]) and 0 not in call.out_shape:
             if with_tape:
-                return _EagerCall.apply(self, call, backend, *leaves)
-            return self.run(call, backend, None, with_tape)[0]
-        layout = dispatch.choose_layout(backend, _without_dynamic_sizes(call.describe()))
-        return self.forward_op(*fields, backend, layout, with_tape)[0]
+                return _EagerCall.apply(self, call, backend, kept, *leaves)
+            out, tape, _ = self.run(call, backend, None, kept is not None)
+        else:
+            layout = dispatch.choose_layout(backend, _without_dynamic_sizes(call.describe()))
+            out, tape = self.forward_op(*fields, backend, layout, with_tape or kept is not None)
+        if kept is not None:
+            kept.extend(tape)
+        return out
 
     def run(
         self, call: Any, backend: str, layout: str | None, with_tape: bool
@@ -111,10 +116,13 @@ class Operator:
         return self.run(call, backend, layout, with_tape)[:2]
 
     def backward_shapes(self, *arguments: Any) -> list[Tensor]:
-        first, second, *others = arguments[: self.differentiable]
-        like, with_second = first if second is None else second, arguments[-1]
-        d_second = like.new_empty(like.shape if with_second else 0)
-        return [first.new_empty(first.shape), d_second, *(x.new_empty(x.shape) for x in others)]
+        inputs, with_second = arguments[: self.differentiable], arguments[-1]
+        return [
+            inputs[0].new_empty(0)
+            if x is None
+            else x.new_empty(x.shape if i != 1 or with_second else 0)
+            for i, x in enumerate(inputs)
+        ]
 
     def backward(self, *arguments: Any) -> list[Tensor]:
         *fields, backend, layout, tape, d_out, with_second = arguments
@@ -153,15 +161,19 @@ class _EagerCall(torch.autograd.Function):
     """Here the tape's layout is still free, so every plan can compete."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Operator, call: Any, backend: str, *_: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, operator: Operator, call: Any, backend: str, kept: list | None, *_: Tensor
+    ) -> Tensor:
         out, tape, layout = operator.run(call, backend, None, True)
+        if kept is not None:
+            kept.extend(tape)
         ctx.save_for_backward(*call[: operator.tensors], *tape)
         ctx.operator, ctx.settings = operator, (*call[operator.tensors :], backend, layout)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.operator.gradients(ctx, d_out, ctx.needs_input_grad[3:])
+        return (None,) * 4 + tuple(ctx.operator.gradients(ctx, d_out, ctx.needs_input_grad[4:]))
 
 
 def _without_dynamic_sizes(fields: tuple) -> tuple:
@@ -189,4 +201,6 @@ def _refuse_second_derivative(ctx: Any, _: Any) -> NoReturn:
 
 
 CONTEXT = Operator(calls.CONTEXT, Call, DIFFERENTIABLE)
-AGREEMENT = Operator(calls.AGREEMENT, AgreementCall, 2)
+AGREEMENT = Operator(calls.AGREEMENT, AgreementCall, 4)
+SHARED = Operator(calls.SHARED, AgreementCall, 4)
+PAIRED = Operator(calls.PAIRED, AgreementCall, 4)

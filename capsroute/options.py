@@ -80,19 +80,30 @@ class AgreementOptions:
     softmax_over: str = "outputs"
     detach: bool = False
     squash_output: bool = True
+    squash_constant: float = 1.0
     backend: str = "auto"
 
     def __post_init__(self) -> None:
         check_count("iterations", self.iterations)
         check_choice("softmax_over", self.softmax_over, ("inputs", "outputs"))
         check_choice("backend", self.backend, BACKEND_NAMES)
-        for name, value in (("detach", self.detach), ("squash_output", self.squash_output)):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, got {value!r}")
+        check_flag("detach", self.detach)
+        check_flag("squash_output", self.squash_output)
+        check_squash_constant("squash_constant", self.squash_constant)
 
-    def for_kernels(self) -> tuple[int, bool, bool, bool]:
+    def for_kernels(self) -> tuple[int, bool, bool, bool, float]:
         """The last fields of a back end's `AgreementCall`."""
-        return self.iterations, self.softmax_over == "outputs", self.detach, self.squash_output
+        flags = self.softmax_over == "outputs", self.detach, self.squash_output
+        return self.iterations, *flags, float(self.squash_constant)
+
+
+class Extras(NamedTuple):
+    """What a call of routing by agreement may bring besides its votes or capsules."""
+
+    initial_logits: Tensor | None = None  # [I, J] or [B, I, J]
+    mask: Tensor | None = None  # [B, I]
+    output_mask: Tensor | None = None  # [B, J]
+    input_weights: Tensor | None = None  # [B, I]
 
 
 def check_count(name: str, value: Any) -> None:
@@ -107,6 +118,18 @@ def check_number(name: str, value: Any, most: float) -> None:
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not 0 <= float(value) <= most:
         raise ValueError(f"{name} must be between 0 and {most:g}, got {value}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def check_squash_constant(name: str, value: Any) -> None:
+    if not isinstance(value, float | Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 1e-30 <= value <= 1e30:  # At 0, squash(0) would be 0 / 0.
+        raise ValueError(f"{name} must be positive, between 1e-30 and 1e30, got {value}")
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -200,16 +223,36 @@ def check_call(context: Any, capsules: Any, weights: Weights, mask: Any) -> torc
     return dtype
 
 
-def check_votes(votes: Any, initial_logits: Any, mask: Any) -> torch.dtype:
-    """Checks the tensors of `dynamic_routing`, and returns the result's dtype."""
+def check_votes(votes: Any, extras: Extras) -> tuple[torch.dtype, int]:
+    """Checks the tensors of `dynamic_routing`, and returns the result's dtype and J."""
     check_shape("votes", votes, ("B", "I", "J", "D"))
-    dtype = result_dtype("votes", votes)
-    if any(size == 0 for size in votes.shape[2:]):
+    dtype, J, logits = result_dtype("votes", votes), votes.shape[2], extras.initial_logits
+    if 0 in votes.shape[2:]:
         raise ValueError(f"votes has shape {list(votes.shape)}; only B and I may be 0")
-    check_mask(mask, votes, "votes", "I")
-    if initial_logits is not None:
-        check_shape(
-            "initial_logits", initial_logits, ("I", "J"), I=votes.shape[1], J=votes.shape[2]
-        )
-        check_like("initial_logits", initial_logits, "votes", dtype, votes.device)
-    return dtype
+    if J == 1 and isinstance(logits, Tensor) and logits.dim() in (2, 3):
+        J = max(logits.shape[-1], 1)
+    check_extras(extras, "votes", votes, J, dtype)
+    return dtype, J
+
+
+def check_extras(extras: Extras, name: str, inputs: Tensor, J: int, dtype: torch.dtype) -> None:
+    """Logits and weights may also be float32, in which the kernels keep them."""
+    (logits, mask, output_mask, input_weights), (B, count) = extras, inputs.shape[:2]
+    check_mask(mask, inputs, name, "I")
+    if output_mask is not None:
+        check_shape("output_mask", output_mask, ("B", "J"), B=B, J=J)
+        check_device("output_mask", output_mask, name, inputs.device)
+        if output_mask.dtype != torch.bool:
+            raise TypeError(
+                f"output_mask must be torch.bool, True where present, got {output_mask.dtype}"
+            )
+    is_for_each = isinstance(logits, Tensor) and logits.dim() > 2
+    for label, x, axes in (
+        ("initial_logits", logits, ("B", "I", "J") if is_for_each else ("I", "J")),
+        ("input_weights", input_weights, ("B", "I")),
+    ):
+        if x is not None:
+            check_shape(label, x, axes, B=B, I=count, J=J)
+            check_like(
+                label, x, name, x.dtype if x.dtype == torch.float32 else dtype, inputs.device
+            )

@@ -27,7 +27,7 @@ class Sample:
         self.generator = torch.Generator(self.device).manual_seed(0)
         self.call: Any = self.context_call(like) if isinstance(like, Call) else self.votes(like)
         # Each vote gets about 1 / I of this gradient, which must not underflow in float16.
-        std = 1 if isinstance(like, Call) else min(max(like.votes.shape[1] / SMALLEST, 1), 1_000)
+        std = 1 if isinstance(like, Call) else min(max(like.inputs.shape[1] / SMALLEST, 1), 1_000)
         self.d_out = self.normal(*self.call.out_shape, std=std)
 
     def normal(self, *shape: int, std: float = 1) -> Tensor:
@@ -65,14 +65,27 @@ class Sample:
         )
 
     def votes(self, like: AgreementCall) -> AgreementCall:
-        B, count, J, D = like.votes.shape
-        count, D = max(count, SMALLEST), max(D, SMALLEST)
+        B, count, J, D, K = like.sizes
+        count, D, K, W = max(count, SMALLEST), max(D, SMALLEST), max(K, SMALLEST), like.weight
         # Agreement feeds on itself, so stronger votes would magnify roundings in each iteration.
-        votes = self.normal(B, count, J, D, std=min(0.5, (D / count) ** 0.25) * 2 / like.iterations)
+        std = min(0.5, (D / count) ** 0.25) * 2 / like.iterations
+        inputs = self.normal(B, count, *[J] * (like.inputs.dim() == 4), K, std=std)
         if (mask := self.mostly_true(like.mask, B, count)) is not None:
-            votes.masked_fill_(~mask[..., None, None], torch.nan)
-        logits = None if like.initial_logits is None else self.normal(count, J).float()
-        return like._replace(votes=votes, initial_logits=logits, mask=mask)
+            inputs[~mask] = torch.nan
+        if W is not None:
+            W = self.normal(*(count, J) if W.dim() == 4 else W.shape[:1], D, K, std=K**-0.5)
+        logits, scales = like.initial_logits, like.input_weights
+        return like._replace(
+            inputs=inputs,
+            initial_logits=logits
+            if logits is None
+            else self.normal(*logits.shape[:-2], count, J).float(),
+            input_weights=scales if scales is None else 1 + self.normal(B, count, std=0.2).float(),
+            weight=W,
+            mask=mask,
+            output_mask=self.mostly_true(like.output_mask, B, J),
+            squash_constant=1.0,
+        )
 
     def forward(self, plan: Plan) -> tuple[Tensor, list[Tensor]]:
         tape = plan.new_tape(self.call) if self.with_backward else []

@@ -5,14 +5,16 @@ A size may have several values; every combination is tuned, for inference and fo
 
 import argparse
 import os
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 
 from capsroute import dispatch
+from capsroute.agreement import dynamic_routing
 from capsroute.backends.calls import AGREEMENT, CONTEXT
-from capsroute.functional import dynamic_routing
+from capsroute.layer import DynamicRouting
 from capsroute.modules import ContextRouting
 from capsroute.options import BACKEND_NAMES
 from capsroute.tuner import Key, Record
@@ -46,6 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     context.add_argument("--dropout", action="store_true", help="training will use dropout")
     votes.add_argument("--initial-logits", action="store_true", help="calls will give them")
     votes.add_argument("--detach", action="store_true", help="calls will have detach=True")
+    votes.add_argument("--input-weights", action="store_true", help="calls will give them")
+    votes.add_argument("--output-mask", action="store_true", help="calls will give one")
+    votes.add_argument("--input-dim", type=positive, help="K: tune DynamicRouting, not given votes")
+    votes.add_argument(
+        "--weights",
+        choices=["output", "pair", "one"],
+        default="output",
+        help="the layer has a matrix for each output, one for each pair, or one in all",
+    )
     votes.set_defaults(tokens=[1])
 
 
@@ -94,17 +105,23 @@ def _call_context(options: Any, B: int, T: int, N: int, mask: Any, like: dict[st
 
 
 def _call_votes(options: Any, B: int, _: int, N: int, mask: Any, like: dict[str, Any]) -> None:
-    votes = torch.zeros(B, N, options.outputs, options.width, **like)
+    J, K = options.outputs, options.input_dim
+    names = "iterations", "softmax_over", "detach", "backend"
+    settings = {name: getattr(options, name) for name in names}
+    route: Any = partial(dynamic_routing, **settings)
+    if K:
+        count, is_one = N if options.weights == "pair" else None, options.weights == "one"
+        route = DynamicRouting(K, options.width, J, count, one_matrix=is_one, **settings, **like)
+    inputs = torch.zeros((B, N, K) if K else (B, N, J, options.width), requires_grad=True, **like)
+    extras = {
+        "initial_logits": torch.zeros(B, N, J, **like),
+        "input_weights": torch.ones(B, N, **like),
+        "output_mask": torch.ones(B, J, dtype=torch.bool, device=like["device"]),
+    }
+    given = {name: x for name, x in extras.items() if getattr(options, name)}
     for is_training in (True, False):
-        dynamic_routing(
-            votes.requires_grad_(is_training),
-            torch.zeros(N, options.outputs, **like) if options.initial_logits else None,
-            mask=mask,
-            iterations=options.iterations,
-            softmax_over=options.softmax_over,
-            detach=options.detach,
-            backend=options.backend,
-        )
+        with torch.set_grad_enabled(is_training):
+            route(inputs, mask=mask, **given)
 
 
 def _show(sizes: str, key: Key, record: Record) -> None:

@@ -162,7 +162,7 @@ class Tuner:
         self, request: Request, plans: list[Plan], stored: Timings, is_fixed: bool
     ) -> list[Plan]:
         if is_fixed:
-            return [plan for plan in plans if plan.is_measured or plan.is_oracle]
+            return [plan for plan in plans if plan.can_be_default or plan.is_oracle] or plans[:1]
         others = [plan for plan in plans[1:] if plan.priority(request) and not plan.is_oracle]
         others.sort(key=lambda plan: plan.priority(request), reverse=True)
         first = [plans[0], *others[:CHALLENGERS]]

@@ -1,13 +1,14 @@
 import os
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import pytest
 import torch
 
 from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT
+from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED
+from capsroute.backends.with_votes import WithVotes
 from tests.host_cuda import HostCuda
 from tests.interpreter import speed_up_interpreter
 
@@ -19,13 +20,15 @@ if not torch.cuda.is_available():
         speed_up_interpreter()
 
 # These test the kernels themselves. The other files test what all plans of a back end share.
-KERNEL_TESTS = "test_results", "test_edges", "test_agreement", "test_plans"
-LONG_IN_EMULATION = "half_precision", "same_bits", "many_iterations"
+KERNEL_TESTS = "test_results", "test_edges", "test_agreement", "test_layer", "test_plans"
+LONG_IN_EMULATION = "half_precision", "same_bits", "many_iterations", "opcheck", "compiled"
 
 
 def is_quick(plan, test):
     """Whether `make test` runs this test on this plan. `make test-slow` runs the others."""
-    if plan.is_measured or torch.cuda.is_available():
+    if isinstance(plan, WithVotes) and plan.backend.name == "triton":  # It adds two products.
+        return torch.cuda.is_available() or "each_pair" in test.name
+    if plan.can_be_default or torch.cuda.is_available():
         return True
     is_long = plan.name.endswith("_long") or any(word in test.name for word in LONG_IN_EMULATION)
     return test.path.stem in KERNEL_TESTS and (plan.is_oracle or not is_long)
@@ -42,24 +45,47 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     """A test that takes one of these fixtures runs once for each plan in the table."""
     names = metafunc.config.getoption("--backends").split(",")
-    for fixture, operator in (("backend", CONTEXT), ("fused", CONTEXT), ("agreeing", AGREEMENT)):
+
+    def cases(operator, label=lambda name: name):
+        found = [pytest.param(label("reference"), id="reference")] * ("reference" in names)
+        for plan in plans_of(operator):
+            marks = () if is_quick(plan, metafunc.definition) else pytest.mark.slow
+            case = pytest.param(label(plan.name), id=plan.name, marks=marks)
+            found += [case] * (plan.backend.name in names)
+        return found
+
+    for fixture, found in {
+        "backend": cases(CONTEXT),
+        "fused": [case for case in cases(CONTEXT) if case.id != "reference"],
+        "agreeing": cases(AGREEMENT),
+        "sharing": cases(SHARED),
+        "pairing": cases(PAIRED),
+        "any_layer": cases(SHARED, lambda name: (name, "output"))
+        + cases(PAIRED, lambda name: (name, "pair")),
+    }.items():
         if fixture in metafunc.fixturenames:
-            cases = ["reference"] * ("reference" in names and fixture != "fused")
-            for plan in plans_of(operator):
-                marks = () if is_quick(plan, metafunc.definition) else pytest.mark.slow
-                cases += [pytest.param(plan.name, marks=marks)] * (plan.backend.name in names)
-            metafunc.parametrize(fixture, cases, indirect=True)
+            metafunc.parametrize(fixture, found, indirect=True)
 
 
 def forced_backend(request):
     """Forces a plan, and gives its back end's name."""
-    with nullcontext() if request.param == "reference" else dispatch.force_plan(request.param):
+    with dispatch.force_plan(request.param):
         yield request.param.partition(".")[0]
 
 
 backend = pytest.fixture(forced_backend, name="backend")
 fused = pytest.fixture(forced_backend, name="fused")  # all but the reference
 agreeing = pytest.fixture(forced_backend, name="agreeing")  # those that route by agreement
+sharing = pytest.fixture(forced_backend, name="sharing")  # the layer with shared weights
+pairing = pytest.fixture(forced_backend, name="pairing")  # and with a matrix for each pair
+
+
+@pytest.fixture
+def any_layer(request):
+    """A back end's name, and the kind of weights that its forced plan is for."""
+    plan, weights = request.param
+    with dispatch.force_plan(plan):
+        yield plan.partition(".")[0], weights
 
 
 @pytest.fixture

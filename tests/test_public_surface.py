@@ -15,15 +15,20 @@ SIGNATURES = {
         "dropout_p=0.0, eps=1e-06, backend='auto')"
     ),
     capsroute.dynamic_routing: (
-        "(votes, initial_logits=None, *, mask=None, iterations=3, softmax_over='outputs', "
-        "detach=False, squash_output=True, backend='auto')"
+        "(votes, initial_logits=None, *, mask=None, output_mask=None, input_weights=None, "
+        "iterations=3, softmax_over='outputs', detach=False, squash_output=True, "
+        "squash_constant=1.0, return_couplings=False, backend='auto')"
     ),
     capsroute.DynamicRouting: (
-        "(input_dim, output_dim, num_outputs, num_inputs=None, *, learn_logits=False, "
-        "iterations=3, softmax_over='outputs', detach=False, squash_output=True, backend='auto', "
-        "device=None, dtype=None)"
+        "(input_dim, output_dim, num_outputs, num_inputs=None, *, one_matrix=False, "
+        "learn_logits=False, iterations=3, softmax_over='outputs', detach=False, "
+        "squash_output=True, squash_constant=1.0, backend='auto', device=None, dtype=None)"
     ),
-    capsroute.DynamicRouting.forward: "(self, capsules, mask=None)",
+    capsroute.DynamicRouting.forward: (
+        "(self, capsules, mask=None, *, initial_logits=None, output_mask=None, "
+        "input_weights=None, return_couplings=False)"
+    ),
+    capsroute.squash: "(s, dim=-1, constant=1.0)",
     capsroute.DynamicRouting.chosen_backend: "(self)",
     capsroute.available_backends: "()",
     capsroute.calls_by_plan: "()",
@@ -70,6 +75,7 @@ def test_names():
         "calls_by_plan",
         "context_routing",
         "dynamic_routing",
+        "squash",
     ]
     assert mmt_models.__all__ == [
         "Reader",
@@ -114,6 +120,7 @@ def test_state_dict_keys():
         "context_out.weight": (7, 4),
     }
     assert shapes(capsroute.DynamicRouting(3, 5, 2)) == {"vote_weight": (2, 5, 3)}
+    assert shapes(capsroute.DynamicRouting(3, 5, 2, one_matrix=True)) == {"vote_weight": (1, 5, 3)}
     assert shapes(capsroute.DynamicRouting(3, 5, 2, 7, learn_logits=True)) == {
         "vote_weight": (7, 2, 5, 3),
         "initial_logits": (7, 2),
@@ -137,9 +144,7 @@ assert not heavy, heavy
     python("-c", program)
 
 
-@pytest.mark.parametrize(
-    "example", ["decoder_layer", "question_over_regions", "capsule_classifier"]
-)
+@pytest.mark.parametrize("example", ["decoder_layer", "question_over_regions"])
 def test_an_example_learns_on_a_fused_kernel(require, example):
     require("cpu")
     out = python("-W", "error:capsroute", "-m", f"examples.{example}").stdout

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
+from capsroute.backends.calls import CONTEXT, Request
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -57,8 +57,8 @@ class Plan(ABC):
     max_width: float = 512
     max_outputs: float = 8
     max_iterations: float = 8
-    # Only a plan whose speed we have measured is a default. Any other must win in the tuner.
-    is_measured = False
+    # Only a measured kernel, or plain PyTorch, is a default. Any other must win in the tuner.
+    can_be_default = False
     is_oracle = False  # The tuner checks the other plans against this one, and always times it.
 
     def __init__(self, backend: Backend, variant: str = "") -> None:
@@ -69,9 +69,9 @@ class Plan(ABC):
             dtypes = ", ".join(map(str, self.dtypes))
             return Refusal(TypeError, f"takes {dtypes}, got {request.dtype}.")
         is_too_wide, has_too_many = request.width > self.max_width, self.max_outputs < request.J
-        if self.operator == AGREEMENT and (is_too_wide or has_too_many):
+        if self.operator != CONTEXT and (is_too_wide or has_too_many):
             reason = (
-                f"takes votes with J up to {self.max_outputs} and D up to {self.max_width}, "
+                f"takes J up to {self.max_outputs} and widths up to {self.max_width}, "
                 f"got {request.J} and {request.width}. Use smaller ones."
             )
             return Refusal(ValueError, reason, "votes")

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-CONTEXT, AGREEMENT = "context_routing", "dynamic_routing"
+CONTEXT = "context_routing"
+# Routing by agreement: from votes, and from capsules with shared weights or a weight for each pair.
+AGREEMENT, SHARED, PAIRED = "dynamic_routing", "shared_routing", "paired_routing"
 
 
 class Request(NamedTuple):
-    """A kind of call. Routing by agreement has T = 1, N = I and Dm = Du = D."""
+    """A kind of call. Routing by agreement has T = 1, N = I, Dm = D and Du = K."""
 
     operator: str
     device: torch.device
@@ -84,32 +86,65 @@ DIFFERENTIABLE = 7
 
 
 class AgreementCall(NamedTuple):
-    """Routing by agreement. The first two tensors have gradients."""
+    """Routing by agreement. The first four tensors have gradients."""
 
-    votes: Tensor  # [B, I, J, D]
-    initial_logits: Tensor | None  # [I, J], float32
+    # Votes [B, I, J, D]; or capsules [B, I, K], which without a weight are votes for all outputs.
+    inputs: Tensor
+    initial_logits: Tensor | None  # [I, J] or [B, I, J], float32
+    input_weights: Tensor | None  # [B, I], float32
+    weight: Tensor | None  # [J, D, K], [1, D, K] or [I, J, D, K]
     mask: Tensor | None  # [B, I]
+    output_mask: Tensor | None  # [B, J]
     iterations: int
     softmax_over_outputs: bool
     detach: bool
     squash_output: bool
+    squash_constant: float
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, int]:
+        """B, I, J, D and K."""
+        shape, logits, W = self.inputs.shape, self.initial_logits, self.weight
+        J, D = (shape[2] if len(shape) == 4 else 1, shape[-1]) if W is None else W.shape[-3:-1]
+        return shape[0], shape[1], J if logits is None else logits.shape[-1], D, shape[-1]
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        B, _, J, D = self.votes.shape
+        B, _, J, D, _ = self.sizes
         return B, J, D
+
+    @property
+    def first_with_gradient(self) -> int:
+        return self.iterations - 1 if self.detach else 0
 
     def describe(self) -> tuple:
         """The fields of a `Request`, before B and N are rounded."""
-        (B, count, J, D), x = self.votes.shape, self.votes
-        flags = self.mask is not None, self.initial_logits is not None, self.detach
+        (B, count, J, D, K), x, W = self.sizes, self.inputs, self.weight
+        optional = self.mask, self.initial_logits, self.input_weights, W, self.output_mask
+        flags = *[tensor is not None for tensor in optional], self.detach
         options = self.iterations, self.softmax_over_outputs
-        return AGREEMENT, x.device, x.dtype, J, D, D, *options, B, 1, count, flags
+        return agreement_operator(x, W), x.device, x.dtype, J, D, K, *options, B, 1, count, flags
+
+    def gradients(self, d_inputs: Tensor, *others: Tensor | None) -> list[Tensor]:
+        """Contiguous, with an empty vector for each that is None. Logits [I, J] get their sum."""
+        d_logits, *rest = others
+        if d_logits is not None and self.initial_logits.dim() == 2:  # type: ignore[union-attr]
+            d_logits = d_logits.sum(0)
+        return [
+            (self.inputs if x is None else x).new_empty(0) if d is None else _dense(d)
+            for x, d in zip(self, (d_inputs, d_logits, *rest), strict=False)
+        ]
 
 
-def no_logits_gradient(call: AgreementCall) -> Tensor:
-    """The empty vector that stands for it."""
-    return (call.votes if call.initial_logits is None else call.initial_logits).new_empty(0)
+def agreement_operator(inputs: Tensor, weight: Tensor | None) -> str:
+    if inputs.dim() == 4:
+        return AGREEMENT
+    return PAIRED if weight is not None and weight.dim() == 4 else SHARED
+
+
+def _dense(x: Tensor) -> Tensor:
+    """With the strides of a new tensor, as a trace expects, on axes of one element too."""
+    return x.contiguous().view(-1).view(x.shape)
 
 
 def make_request(fields: tuple) -> Request:

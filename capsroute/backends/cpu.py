@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from capsroute.backends.base import Backend, Plan, round_up
-from capsroute.backends.calls import AGREEMENT, DIFFERENTIABLE, AgreementCall, Call
-from capsroute.backends.native import Problem, Struct, crop, load_library
+from capsroute.backends.calls import DIFFERENTIABLE, Call
+from capsroute.backends.cpu_agreement import GivenVotes, PairedWeights, SharedWeights
+from capsroute.backends.native import PADDING, Problem, Struct, load_library
 
-PADDING = 16  # The library's own, which a trace needs even where the library is missing.
 HUGE_PAGE_BYTES = 2 << 20
 ISA_VARIABLE = "CAPSROUTE_CPU_ISA"
 TAPE = "probes", "scores", "pooled", "gates", "query_norms"
@@ -23,7 +22,7 @@ class CpuBackend(Backend):
     name = device_type = "cpu"
 
     def __init__(self) -> None:
-        self.plans = CpuRouting(self), CpuAgreement(self)
+        self.plans = CpuRouting(self), GivenVotes(self), SharedWeights(self), PairedWeights(self)
 
     @cached_property
     def library(self) -> Any:
@@ -68,7 +67,7 @@ class CpuBackend(Backend):
 
 class CpuRouting(Plan):
     backend: CpuBackend
-    is_measured = True
+    can_be_default = True
 
     def new_tape(self, call: Call) -> list[Tensor]:
         """`Tape` of csrc/cpu/kernels.h, in the order of TAPE."""
@@ -118,73 +117,6 @@ class CpuRouting(Plan):
             {"d_out": d_out, "workspace": workspace},
         )
         return problem.crop_gradients(list(gradients.values()))
-
-
-class CpuAgreement(Plan):
-    backend: CpuBackend
-    operator, max_outputs, is_measured = AGREEMENT, 64, True
-
-    def new_tape(self, call: AgreementCall) -> list[Tensor]:
-        """Each iteration's s."""
-        B, _, J, D = call.votes.shape
-        return [call.votes.new_empty(B, call.iterations, J, round_up(D, PADDING))]
-
-    def forward(self, call: AgreementCall, tape: list[Tensor]) -> Tensor:
-        (pooled,) = tape or self.new_tape(call)
-        out = torch.empty_like(pooled[:, 0], memory_format=torch.contiguous_format)
-        votes, threads = _votes(call, pooled), torch.get_num_threads()
-        buffers = {"out": out, "workspace": self._workspace(votes, threads)}
-        self.backend.kernels.agree(votes, threads, buffers)
-        return crop(out, call.out_shape)
-
-    def backward(
-        self, call: AgreementCall, tape: list[Tensor], d_out: Tensor, with_logits: bool
-    ) -> list[Tensor]:
-        pooled, (B, inputs, J, _) = tape[0].contiguous(), call.votes.shape
-        d_votes = d_out.new_empty(B, inputs, J, pooled.shape[3])
-        d_logits = d_out.new_empty((B, inputs, J) if with_logits else 0)
-        self.backend.prefer_huge_pages(d_votes, d_logits)
-        votes, threads = _votes(call, pooled), torch.get_num_threads()
-        self.backend.kernels.undo_agreement(
-            votes,
-            threads,
-            {"d_votes": d_votes, "d_logits": d_logits},
-            {"d_out": _padded(d_out).contiguous(), "workspace": self._workspace(votes, threads)},
-        )
-        return [crop(d_votes, call.votes.shape), d_logits.sum(0) if with_logits else d_logits]
-
-    def _workspace(self, votes: Struct, threads: int) -> Tensor:
-        size = self.backend.kernels.agreement_workspace(votes, threads)
-        return votes["pooled"].new_empty(size, dtype=torch.uint8)
-
-
-def _votes(call: AgreementCall, pooled: Tensor) -> Struct:
-    """`Votes` of csrc/cpu/kernels.h."""
-    votes, logits = _padded(call.votes), call.initial_logits
-    votes = votes if votes.stride(3) == 1 else votes.contiguous()
-    (B, inputs, J, D), strides = votes.shape, votes.stride()
-    return {
-        "B": B,
-        "I": inputs,
-        "J": J,
-        "D": D,
-        "iterations": call.iterations,
-        "softmax_over_outputs": call.softmax_over_outputs,
-        "detach": call.detach,
-        "squash_output": call.squash_output,
-        "sample_stride": strides[0],
-        "input_stride": strides[1],
-        "output_stride": strides[2],
-        "votes": votes,
-        "initial_logits": votes.new_zeros(inputs, J) if logits is None else logits.contiguous(),
-        "mask": None if call.mask is None else call.mask.contiguous(),
-        "pooled": pooled,
-    }
-
-
-def _padded(x: Tensor) -> Tensor:
-    missing = -x.shape[-1] % PADDING
-    return pad(x, (0, missing)) if missing else x
 
 
 def _problem(call: Call) -> Problem:

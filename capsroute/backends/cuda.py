@@ -62,7 +62,7 @@ class Streamed(Plan):
     """A block for each tile, which reads weights and capsules from global memory as it goes."""
 
     backend: CudaBackend
-    dtypes, is_measured = (torch.float16, torch.bfloat16), True
+    dtypes, can_be_default = (torch.float16, torch.bfloat16), True
     fuses_tail = False  # whether one Triton kernel makes the weights' gradients, if Triton is here
     sums_norm_terms = False  # whether undo_route does, for capsule_gradient
 
@@ -157,7 +157,7 @@ class Streamed(Plan):
 class Resident(Streamed):
     """A block for each tile, which keeps as many capsules as fit in shared memory."""
 
-    is_measured, fuses_tail, sums_norm_terms = False, True, True
+    can_be_default, fuses_tail, sums_norm_terms = False, True, True
     max_width = WIDEST_RESIDENT
 
     def suits(self, request: Request) -> bool:

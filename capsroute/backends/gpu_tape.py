@@ -77,9 +77,13 @@ def new_tape(
 
 
 def new_agreement_tape(call: AgreementCall) -> list[Tensor]:
-    """For each iteration: s, a, and the top and the sum of a softmax over inputs."""
-    (B, J, D), count = call.out_shape, call.iterations
-    return [call.votes.new_empty(B, count, J, size, dtype=torch.float32) for size in (D, D, 2)]
+    """For each iteration: s, a, and the top and the sum of a softmax over inputs.
+
+    With shared weights, c U and W^T a follow.
+    """
+    (B, _, J, D, K), x, W = call.sizes, call.inputs, call.weight
+    sizes = (D, D, 2, K, K) if W is not None and W.dim() == 3 else (D, D, 2)
+    return [x.new_empty(B, call.iterations, J, size, dtype=torch.float32) for size in sizes]
 
 
 def new_factors(tape: Tape) -> Factors:

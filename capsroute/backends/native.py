@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 
 from capsroute.backends.calls import Call
 
+PADDING = 16  # The CPU library's own, which a trace needs even where the library is missing.
+
 
 def load_library(name: str) -> Any:
     """Raises ImportError, whose text finishes the sentence "Its kernels ..."."""

@@ -1,132 +1,100 @@
-// Routing by agreement, forward and backward: one sample goes through all iterations, so its votes
-// come from memory once. The logits are never accumulated, since with a_j the sum of the earlier v_j,
-//     b_ij = initial_ij + vote_ij . a_j
+// Routing by agreement from given votes, forward and backward. One sample goes through all
+// iterations, so its votes come from memory once. Where samples are few, threads share its inputs.
 #pragma once
 
-#include "softmax.h"
-#include "tiling.h"
+#include "couplings.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::given {
 
-// v = s |s| / (1 + |s|^2), added to `to`.
-inline void add_squashed(float* to, const float* s, Index D) {
-  const float squares = dot(s, s, D), factor = __builtin_sqrtf(squares) / (1 + squares);
-  for (Index d = 0; d < D; d += kLanes) store(to + d, load(to + d) + factor * load(s + d));
+inline int spans_of(const Agreement& x) {
+  constexpr Index kFloatsWorthAThread = 32 << 10;
+  return 2 * x.B > x.threads ? 1 : int(max<Index>(1, min<Index>(x.threads, x.I * x.J * x.D / kFloatsWorthAThread)));
 }
 
-inline void undo_squash(float* d_s, const float* s, const float* d_v, Index D) {
-  const float squares = dot(s, s, D), length = __builtin_sqrtf(squares), inverse = 1 / (1 + squares);
-  const float along_s = length > 0 ? dot(s, d_v, D) / length * inverse * (1 - squares) * inverse : 0;
-  for (Index d = 0; d < D; d += kLanes)
-    store(d_s + d, length * inverse * load(d_v + d) + along_s * load(s + d));
-}
-
-class AgreementSample : Votes {
+class Sample : Couplings {
  public:
-  AgreementSample(const Votes& votes, Arena& arena) : Votes(votes) {
-    const Index padded = round_up(I, kPadding);
-    present = arena.take<Index>(padded), terms = arena.take<Term>(2 * iterations);
-    a = arena.rows(iterations * J, D), d_s = arena.rows(iterations * J, D), d_v = arena.rows(J, D);
-    c = arena.rows(iterations * J, padded), d_b = arena.rows(iterations * J, padded);
-    initial = arena.rows(J, padded), d_c = arena.rows(J, padded);
+  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, spans_of(x)), J(x.J), D(x.D), terms(x) {
+    const Index padded = round_up(x.I, kPadding), count = x.d_out ? terms.count() : 1;
+    weights = arena.rows(count * J, padded), vectors = arena.rows(count * J, D);
+    d_c = arena.rows(x.d_out ? 2 * J : 0, padded);
+    a = arena.rows(x.iterations * J, D), d_v = arena.rows(J, D), shares = arena.rows(spans * J, D);
   }
 
-  void expect(Index b) {
-    if (b >= B || mask || output_stride != D || input_stride != J * D) return;
-    upcoming = votes + b * sample_stride, to_fetch = I * J * D;
+  void expect(Index next) {
+    if (next >= x.B || spans > 1 || x.mask || x.output_stride != D || x.input_stride != J * D) return;
+    upcoming = x.inputs + next * x.sample_stride, to_fetch = x.I * J * D;
   }
 
-  void forward(Index b, float* out) {
-    read(b);
-    for (Index r = 0; r < iterations; r++) {
+  void forward(Index sample) {
+    read(sample);
+    for (Index r = 0; r < x.iterations; r++) {
       sum_earlier_outputs(r);
-      couple(r, c);
-      fill(s(r * J), J * D, 0);
-      add_weighted_votes(c, s.every(r * J));
+      if (r > 0) score(a.every(r * J), weights);
+      couple(r, weights), weigh(weights);
+      fill(s(r)(0), J * D, 0);
+      add_weighted_votes(weights, s(r));
     }
-    fill(out, J * D, 0);
-    for (Index j = 0; j < J; j++) (squash_output ? add_squashed : copy)(out + j * D, s(last() * J + j), D);
+    for (Index j = 0; j < J; j++) write_output(x, b * J + j, s(terms.last)(j));
   }
 
-  void backward(Index b, const float* d_out, float* d_votes, float* d_logits) {
-    read(b);
-    for (Index r = 0; r < iterations; r++) sum_earlier_outputs(r);
+  void backward(Index sample) {
+    read(sample);
+    for (Index r = 0; r < x.iterations; r++) sum_earlier_outputs(r);
     fill(d_v.first, J * d_v.stride, 0);  // Every later a holds an iteration's v, so d_v = sum of d_a.
-    for (Index r = last(); r >= first_with_gradient(); r--) {
-      const Index row = r * J;
+    for (Index r = terms.last; r >= terms.first; r--) {
+      const Rows c = weights.every(terms.of_coupling(r) * J), d_s = vectors.every(terms.of_coupling(r) * J);
       for (Index j = 0; j < J; j++) {
-        if (r == last() && !squash_output) copy(d_s(row + j), d_out + j * D, D);
-        else undo_squash(d_s(row + j), s(row + j), r == last() ? d_out + j * D : d_v(j), D);
+        if (r == terms.last) output_backward(x, b * J + j, s(r)(j), d_s(j));
+        else squash_backward(d_s(j), s(r)(j), d_v(j), D, x.squash_constant);
       }
-      couple(r, c.every(row));
-      if (!passes_to_votes(r) && !d_logits) continue;
-      score(d_s.every(row), d_c);
-      fill(d_b(row), J * d_b.stride, 0);
-      undo_softmax(J, padded_n, softmax_over_outputs, c.every(row), 1, d_c, d_b.every(row));
-      if (passes_to_votes(r)) add_weighted_votes(d_b.every(row), d_v);
+      if (r > 0) score(a.every(r * J), c);
+      couple(r, c);
+      const Rows d_b = terms.has_logit(r) ? weights.every(terms.of_logit(r) * J) : d_c.every(J);
+      if (terms.has_logit(r) || wants_gradients()) score(d_s, d_c), couple_backward(c, d_c, d_b);
+      if (terms.has_logit(r)) {
+        add_weighted_votes(d_b, d_v);
+        for (Index j = 0; j < J; j++) copy(vectors(terms.of_logit(r) * J + j), a(r * J + j), D);
+      }
+      weigh(c);
     }
-    write_vote_gradient(b, d_votes);
-    if (!d_logits) return;
-    fill(d_logits, I * J, 0);
-    for (Index r = first_with_gradient(); r < iterations; r++)
-      for (Index j = 0; j < J; j++)
-        for (Index i = 0; i < n; i++) d_logits[present[i] * J + j] += d_b(r * J + j)[i];
+    write_vote_gradient(), write_gradients();
   }
 
  private:
   static constexpr Index kAhead = 8;  // inputs whose votes are being fetched
   template <Index value> struct Width { constexpr operator Index() const { return value; } };
 
-  Index last() const { return iterations - 1; }
-  Index first_with_gradient() const { return detach ? last() : 0; }
-  bool passes_to_votes(Index r) const { return r > 0 && !detach; }  // whether its b does
-  const float* votes_of(Index i) const { return sample + present[i] * input_stride; }
-
-  // Lists the inputs that are present. Masked ones are never read.
-  void read(Index b) {
-    sample = votes + b * sample_stride, s = {pooled + b * iterations * J * D, D}, n = 0;
-    for (Index i = 0; i < I; i++)
-      if (!mask || mask[b * I + i]) present[n++] = i;
-    padded_n = round_up(n, kLanes);
-    for (Index i = n; i < padded_n; i++) present[i] = present[0];
-    for (Index j = 0; j < J; j++) {
-      for (Index i = 0; i < n; i++) initial(j)[i] = initial_logits[present[i] * J + j];
-      fill(initial(j) + n, padded_n - n, softmax_over_outputs ? 0 : -kInfinity);
-    }
-  }
+  Rows s(Index r) const { return {x.sums + (b * x.iterations + r) * J * D, D}; }
 
   void sum_earlier_outputs(Index r) const {
-    for (Index row = r * J; row < (r + 1) * J; row++) {
-      if (r == 0) fill(a(row), D, 0);
-      else copy(a(row), a(row - J), D), add_squashed(a(row), s(row - J), D);
+    for (Index j = 0; j < J; j++) {
+      float* sum = a(r * J + j);
+      if (r == 0) fill(sum, D, 0);
+      else copy(sum, a((r - 1) * J + j), D), add_squashed(sum, s(r - 1)(j), D, x.squash_constant);
     }
   }
 
-  void couple(Index r, Rows coupling) const {
-    if (r > 0) score(a.every(r * J), coupling);
-    for (Index j = 0; j < J && r > 0; j++) add(coupling(j), initial(j), padded_n);
-    softmax(J, padded_n, softmax_over_outputs, r > 0 ? coupling : initial, coupling);
-  }
-
-  // Calls body(i, the votes of inputs i to i + 3, D). Common widths are constants, so loops unroll.
+  // Calls body(i, the votes of inputs i to i + 3, D, span). Common widths are constants, so loops unroll.
   // Meanwhile it fetches a quarter of an upcoming sample, so that memory works while the core does.
   template <class Body> void for_fours(Body body) const {
-    const auto run = [&](auto width) {
-      for (Index i = 0; i < padded_n; i += 4) {
-        const float* const four[4] = {votes_of(i), votes_of(i + 1), votes_of(i + 2), votes_of(i + 3)};
-        body(i, four, width);
-        for (const Index end = min(fetched + J * width, to_fetch); fetched < end; fetched += kPadding)
-          __builtin_prefetch(upcoming + fetched, 0, 2);
-      }
-    };
-    if (D == 16) run(Width<16>{});
-    else if (D == 32) run(Width<32>{});
-    else run(D);
+    for_spans([&](Index begin, Index end, Index span) {
+      const auto run = [&](auto width) {
+        for (Index i = begin; i < end; i += 4) {
+          const float* const four[4] = {input(i), input(i + 1), input(i + 2), input(i + 3)};
+          body(i, four, width, span);
+          for (const Index last = min(fetched + J * width, to_fetch); fetched < last; fetched += kPadding)
+            __builtin_prefetch(upcoming + fetched, 0, 2);
+        }
+      };
+      if (D == 16) run(Width<16>{});
+      else if (D == 32) run(Width<32>{});
+      else run(D);
+    });
   }
 
   // scores(j)[i] = vote_ij . probes(j)
   void score(const Rows probes, const Rows scores) const {
-    for_fours([=, J = J, stride = output_stride, ahead = kAhead * input_stride](Index i, auto& four, auto width) {
+    for_fours([=, J = J, stride = x.output_stride, ahead = kAhead * x.input_stride](Index i, auto& four, auto width, Index) {
       for (Index j = 0; j < J; j++) {
         Vec sums[4] = {};
         for (Index d = 0; d < width; d += kLanes) {
@@ -141,45 +109,44 @@ class AgreementSample : Votes {
     });
   }
 
-  // sums(j) += sum over i of weights(j)[i] vote_ij
-  void add_weighted_votes(const Rows weights, const Rows sums) const {
-    for (Index j = 0; j < J; j++) fill(weights(j) + n, padded_n - n, 0);
-    for_fours([=, J = J, stride = output_stride, ahead = kAhead * input_stride](Index i, auto& four, auto width) {
+  // totals(j) += sum over i of factors(j)[i] vote_ij
+  void add_weighted_votes(const Rows factors, const Rows totals) const {
+    fill(shares.first, spans * J * shares.stride, 0);
+    for_fours([=, J = J, shares = shares, stride = x.output_stride, ahead = kAhead * x.input_stride](
+                  Index i, auto& four, auto width, Index span) {
       for (Index j = 0; j < J; j++) {
+        float* sum = shares(span * J + j);
         Vec w[4];
-        CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) w[k] = splat(weights(j)[i + k]);
+        CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) w[k] = splat(factors(j)[i + k]);
         for (Index d = 0; d < width; d += kLanes) {
           Vec total{};
           CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
             if (d % kPadding == 0) __builtin_prefetch(four[k] + j * stride + d + ahead);
             total += w[k] * load(four[k] + j * stride + d);
           }
-          store(sums(j) + d, load(sums(j) + d) + total);
+          store(sum + d, load(sum + d) + total);
         }
       }
     });
+    for (Index row = 0; row < spans * J; row++)
+      if (has_output(row % J)) add(totals(row % J), shares(row), D);
   }
 
   // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j
-  void write_vote_gradient(Index b, float* d_votes) const {
-    for (Index i = 0; i < I && mask; i++)
-      if (!mask[b * I + i]) fill(d_votes + i * J * D, J * D, 0);
-    Index count = 0;
-    for (Index r = first_with_gradient(); r < iterations; r++) {
-      terms[count++] = {c(r * J), d_s(r * J)};
-      if (passes_to_votes(r)) terms[count++] = {d_b(r * J), a(r * J)};
-    }
+  void write_vote_gradient() const {
+    clear_masked(J * D);
     constexpr int kVectors = kPadding / kLanes;
-    for_fours([=, *this](Index i, auto&, auto width) {
+    for_fours([J = J, n = n, count = terms.count(), weights = weights, vectors = vectors, present = present,
+               shares = shares, d_votes = x.d_inputs + b * x.I * J * D](Index i, auto&, auto width, Index span) {
       float* rows[4];  // Past the last input, they lead to scratch memory.
-      for (int k = 0; k < 4; k++) rows[k] = i + k < n ? d_votes + present[i + k] * J * width : d_v.first;
+      for (int k = 0; k < 4; k++) rows[k] = i + k < n ? d_votes + present[i + k] * J * width : shares(span * J);
       for (Index j = 0; j < J; j++) {
         for (Index d = 0; d < width; d += kPadding) {
           Vec sums[4][kVectors] = {};
-          for (Index t = 0; t < count; t++) {
-            const float *weights = terms[t].weights + j * c.stride + i, *x = terms[t].vectors + j * a.stride + d;
+          for (Index row = j; row < count * J; row += J) {
+            const float *w = weights(row) + i, *vector = vectors(row) + d;
             CAPSROUTE_UNROLL for (int k = 0; k < 4; k++)
-              CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++) sums[k][v] += weights[k] * load(x + v * kLanes);
+              CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++) sums[k][v] += w[k] * load(vector + v * kLanes);
           }
           CAPSROUTE_UNROLL for (int k = 0; k < 4; k++)
             CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++)
@@ -189,45 +156,33 @@ class AgreementSample : Votes {
     });
   }
 
-  struct Term { const float *weights, *vectors; };
-  Term* terms;
-  const float *sample = nullptr, *upcoming = nullptr;
+  const Index J, D;
+  const Terms terms;
+  const float* upcoming = nullptr;
   Index to_fetch = 0;
   mutable Index fetched = 0;
-  Index *present, n = 0, padded_n = 0;
-  Rows s{}, a, d_s, c, d_b;  // J rows for each iteration
-  Rows initial, d_c, d_v;    // J rows
+  Rows weights, vectors;  // J rows for each term
+  Rows a, d_c, d_v, shares;
 };
 
-inline Index sample_bytes(const Votes& votes) {
+inline int workers_of(const Agreement& x) { return spans_of(x) > 1 ? 1 : int(min<Index>(x.threads, x.B)); }
+
+inline Index sample_bytes(const Agreement& x) {
   Arena arena;
-  AgreementSample(votes, arena);
+  Sample(x, arena);
   return arena.bytes;
 }
 
-inline Index agreement_workspace(const Votes& votes, int threads) {
-  return min<Index>(threads, votes.B) * sample_bytes(votes);
-}
+inline Index workspace(const Agreement& x) { return workers_of(x) * sample_bytes(x); }
 
-inline void agree(const Votes& votes, int threads, float* out, char* workspace) {
-  in_parallel(votes.B, threads, [&](Index b, int worker) {
-    Arena arena(workspace + worker * sample_bytes(votes));
-    AgreementSample sample(votes, arena);
-    sample.expect(b + threads);
-    sample.forward(b, out + b * votes.J * votes.D);
+inline void run(const Agreement& x) {
+  const Index bytes = sample_bytes(x);
+  in_parallel(x.B, spans_of(x) > 1 ? 1 : x.threads, [&](Index b, int worker) {
+    Arena arena(x.workspace + worker * bytes);
+    Sample sample(x, arena);
+    sample.expect(b + x.threads);
+    x.d_out ? sample.backward(b) : sample.forward(b);
   });
 }
 
-inline void undo_agreement(const Votes& votes, int threads, const float* d_out, float* d_votes,
-                           float* d_logits, char* workspace) {
-  const Index pairs = votes.I * votes.J;
-  in_parallel(votes.B, threads, [&](Index b, int worker) {
-    Arena arena(workspace + worker * sample_bytes(votes));
-    AgreementSample sample(votes, arena);
-    sample.expect(b + threads);
-    sample.backward(b, d_out + b * votes.J * votes.D, d_votes + b * pairs * votes.D,
-                    d_logits ? d_logits + b * pairs : nullptr);
-  });
-}
-
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::given

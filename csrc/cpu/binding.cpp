@@ -19,21 +19,26 @@ template <class Visit> void members(Gradients& x, Visit visit) {
   CAPSROUTE_MEMBER(gate_weight), CAPSROUTE_MEMBER(gate_bias), CAPSROUTE_MEMBER(gram_weight);
 }
 
-template <class Visit> void members(Votes& x, Visit visit) {
-  CAPSROUTE_MEMBER(B), CAPSROUTE_MEMBER(I), CAPSROUTE_MEMBER(J), CAPSROUTE_MEMBER(D), CAPSROUTE_MEMBER(iterations);
+template <class Visit> void members(Agreement& x, Visit visit) {
+  CAPSROUTE_MEMBER(B), CAPSROUTE_MEMBER(I), CAPSROUTE_MEMBER(J);
+  CAPSROUTE_MEMBER(D), CAPSROUTE_MEMBER(K), CAPSROUTE_MEMBER(iterations);
   CAPSROUTE_MEMBER(softmax_over_outputs), CAPSROUTE_MEMBER(detach), CAPSROUTE_MEMBER(squash_output);
-  CAPSROUTE_MEMBER(sample_stride), CAPSROUTE_MEMBER(input_stride), CAPSROUTE_MEMBER(output_stride);
-  CAPSROUTE_MEMBER(votes), CAPSROUTE_MEMBER(initial_logits), CAPSROUTE_MEMBER(mask), CAPSROUTE_MEMBER(pooled);
+  CAPSROUTE_MEMBER(squash_constant), CAPSROUTE_MEMBER(inputs), CAPSROUTE_MEMBER(sample_stride);
+  CAPSROUTE_MEMBER(input_stride), CAPSROUTE_MEMBER(output_stride), CAPSROUTE_MEMBER(weight);
+  CAPSROUTE_MEMBER(weight_stride), CAPSROUTE_MEMBER(logits), CAPSROUTE_MEMBER(logit_stride);
+  CAPSROUTE_MEMBER(input_weights), CAPSROUTE_MEMBER(mask), CAPSROUTE_MEMBER(output_mask);
+  CAPSROUTE_MEMBER(sums), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(probes);
+  CAPSROUTE_MEMBER(normalisers), CAPSROUTE_MEMBER(out), CAPSROUTE_MEMBER(d_out);
+  CAPSROUTE_MEMBER(d_inputs), CAPSROUTE_MEMBER(d_logits), CAPSROUTE_MEMBER(d_input_weights);
+  CAPSROUTE_MEMBER(d_weight), CAPSROUTE_MEMBER(threads), CAPSROUTE_MEMBER(workspace);
 }
 
 // The kernels' other pointers, so that these too come by name.
 struct ForwardBuffers { float* out; char* workspace; };
 struct BackwardBuffers { const float* d_out; char* workspace; };
-struct VoteGradients { float *d_votes, *d_logits; };
 
 template <class Visit> void members(ForwardBuffers& x, Visit visit) { CAPSROUTE_MEMBER(out), CAPSROUTE_MEMBER(workspace); }
 template <class Visit> void members(BackwardBuffers& x, Visit visit) { CAPSROUTE_MEMBER(d_out), CAPSROUTE_MEMBER(workspace); }
-template <class Visit> void members(VoteGradients& x, Visit visit) { CAPSROUTE_MEMBER(d_votes), CAPSROUTE_MEMBER(d_logits); }
 
 namespace {
 
@@ -72,6 +77,10 @@ PYBIND11_MODULE(cpu, module) {
   using Set = const InstructionSet&;
   using Dict = const py::dict&;
 
+  py::class_<AgreementKernel>(module, "AgreementKernel", py::module_local())
+      .def("workspace", [](const AgreementKernel& kernel, Dict call) { return kernel.workspace(from_dict<Agreement>(call)); })
+      .def("run", [](const AgreementKernel& kernel, Dict call) { run(kernel.run, from_dict<Agreement>(call)); });
+
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
       .def("forward_workspace", [](Set set, Dict sizes, int threads) {
@@ -89,18 +98,9 @@ PYBIND11_MODULE(cpu, module) {
         run(set.kernels->backward, make_problem(sizes, options, inputs, tape, threads), d_out,
             from_dict<Gradients>(gradients), workspace);
       })
-      .def("agreement_workspace", [](Set set, Dict votes, int threads) {
-        return set.kernels->agreement_workspace(from_dict<Votes>(votes), threads);
-      })
-      .def("agree", [](Set set, Dict votes, int threads, Dict buffers) {
-        const auto [out, workspace] = from_dict<ForwardBuffers>(buffers);
-        run(set.kernels->agree, from_dict<Votes>(votes), threads, out, workspace);
-      })
-      .def("undo_agreement", [](Set set, Dict votes, int threads, Dict gradients, Dict buffers) {
-        const auto [d_out, workspace] = from_dict<BackwardBuffers>(buffers);
-        const auto [d_votes, d_logits] = from_dict<VoteGradients>(gradients);
-        run(set.kernels->undo_agreement, from_dict<Votes>(votes), threads, d_out, d_votes, d_logits, workspace);
-      });
+      .def_property_readonly("given_votes", [](Set set) { return set.kernels->given_votes; })
+      .def_property_readonly("shared_weights", [](Set set) { return set.kernels->shared_weights; })
+      .def_property_readonly("paired_weights", [](Set set) { return set.kernels->paired_weights; });
 
   module.attr("PADDING") = kPadding;
   module.def("instruction_sets", supported_sets);

@@ -4,10 +4,12 @@
 #include "agreement.h"
 #include "backward.h"
 #include "forward.h"
+#include "paired.h"
+#include "shared.h"
 
 namespace capsroute::CAPSROUTE_ISA {
 
-const Kernels kernels = {forward_workspace,   forward, backward_workspace, backward,
-                         agreement_workspace, agree,   undo_agreement};
+const Kernels kernels = {forward_workspace, forward, backward_workspace, backward, {given::workspace, given::run},
+                         {shared::workspace, shared::run}, {paired::workspace, paired::run}};
 
 }  // namespace capsroute::CAPSROUTE_ISA

@@ -39,16 +39,38 @@ struct Problem {
   int threads;
 };
 
-// One call of routing by agreement. A new member also needs its name in binding.cpp.
-struct Votes {
-  Index B, I, J, D;  // D is padded with zeros
-  Index iterations;
+// One call of routing by agreement: forward, or backward if it has d_out. What it lacks is null.
+// The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. Only the last axis of
+// either must be dense. But for a weight for each pair, D and K are padded with zeros.
+struct Agreement {
+  Index B, I, J, D, K, iterations;
   bool softmax_over_outputs, detach, squash_output;
+  float squash_constant;
+  const float* inputs;
   Index sample_stride, input_stride, output_stride;
-  const float* votes;           // [B, I, J, D]
-  const float* initial_logits;  // [I, J]
-  const std::uint8_t* mask;     // [B, I], or null
-  float* pooled;                // [B, iterations, J, D]  each s: forward writes it, backward reads it
+  const float* weight;  // [J, D, K], one [D, K] if its stride is 0, or [I, J, D, K]
+  Index weight_stride;
+  const float* logits;  // [B, I, J], or one [I, J] if its stride is 0
+  Index logit_stride;
+  const float* input_weights;              // [B, I]
+  const std::uint8_t *mask, *output_mask;  // [B, I] and [B, J]
+
+  // The tape, [B, iterations, J, ...]: forward writes it, and backward reads it.
+  float* sums;             // s
+  float *pooled, *probes;  // with shared weights: c U, and W^T a
+  float* normalisers;      // with a weight for each pair: the top and the sum of a softmax over inputs
+
+  float* out;
+  const float* d_out;
+  float *d_inputs, *d_logits, *d_input_weights;  // d_logits is [B, I, J]
+  float* d_weight;  // Shared weights have a share of zeros for each of min(threads, B) workers.
+  int threads;
+  char* workspace;
+};
+
+struct AgreementKernel {
+  Index (*workspace)(const Agreement&);  // bytes
+  void (*run)(const Agreement&);
 };
 
 struct Kernels {
@@ -57,11 +79,7 @@ struct Kernels {
   Index (*backward_workspace)(const Sizes&, int threads);
   void (*backward)(const Problem&, const float* d_out, const Gradients&, char* workspace);
 
-  Index (*agreement_workspace)(const Votes&, int threads);
-  void (*agree)(const Votes&, int threads, float* out, char* workspace);
-  // d_logits is [B, I, J], or null.
-  void (*undo_agreement)(const Votes&, int threads, const float* d_out, float* d_votes, float* d_logits,
-                         char* workspace);
+  AgreementKernel given_votes, shared_weights, paired_weights;
 };
 
 namespace portable { extern const Kernels kernels; }

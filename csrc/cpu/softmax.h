@@ -6,16 +6,17 @@
 namespace capsroute::CAPSROUTE_ISA {
 
 // c = softmax(b). Over inputs, b must be -infinity in the padding. c may be b.
+// A sum is at least 1 unless all its logits are -infinity, and then c is 0.
 inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
   if (over_outputs) {
     for (Index i = 0; i < n; i += kLanes) {
-      Vec top = splat(-kInfinity), total{};
+      Vec top = splat(kLowest), total{};
       for (Index j = 0; j < J; j++) top = max(top, load(b(j) + i));
       for (Index j = 0; j < J; j++) {
         store(c(j) + i, exp_nonpositive(load(b(j) + i) - top));
         total += load(c(j) + i);
       }
-      const Vec share = 1.f / total;
+      const Vec share = 1.f / max(total, splat(1));
       for (Index j = 0; j < J; j++) store(c(j) + i, load(c(j) + i) * share);
     }
     return;
@@ -23,14 +24,14 @@ inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
   for (Index j = 0; j < J && n > 0; j++) {
     const float* logits = b(j);
     float* coupling = c(j);
-    Vec tops = splat(-kInfinity), total{};
+    Vec tops = splat(kLowest), total{};
     for (Index i = 0; i < n; i += kLanes) tops = max(tops, load(logits + i));
     const float top = max_lanes(tops);
     for (Index i = 0; i < n; i += kLanes) {
       store(coupling + i, exp_nonpositive(load(logits + i) - top));
       total += load(coupling + i);
     }
-    const float share = 1 / sum_lanes(total);
+    const float share = 1 / max(sum_lanes(total), 1.f);
     for (Index i = 0; i < n; i += kLanes) store(coupling + i, load(coupling + i) * share);
   }
 }

@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import tempfile
+from functools import partial
 
 import torch
 import triton
@@ -16,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from capsroute.backends import BACKENDS
-from capsroute.backends.calls import AGREEMENT, AgreementCall, Call
+from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, AgreementCall, Call
 from capsroute.backends.triton import launch
 from tests.builds.test_triton import SHARED_MEMORY_KB
 
@@ -46,16 +47,23 @@ def context_call(dtype, width, outputs, B, T, N):
     return Call(*tensors, mask, None, keep, 3, extras, 0.0, 1.0, 1.0, 1e-6)
 
 
-def agreement_call(dtype, width, outputs, B, T, N):
-    """An odd number of outputs takes the softmax over inputs, with initial logits."""
-    votes = torch.zeros(B * T, N, outputs, width, dtype=dtype)
-    logits = torch.zeros(N, outputs) if outputs % 2 else None
-    mask = torch.ones(B * T, N, dtype=torch.bool)
-    return AgreementCall(votes, logits, mask, 3, outputs % 2 == 0, False, True)
+def agreement_call(operator, dtype, width, outputs, B, T, N):
+    """An odd number of outputs takes the softmax over inputs, and every option that adds code."""
+    B, is_odd, K = B * T, outputs % 2 == 1, {PAIRED: 8}.get(operator, width)
+    inputs = torch.zeros(B, N, *[outputs] * (operator == AGREEMENT), K, dtype=dtype)
+    W = torch.zeros(*[N] * (operator == PAIRED), outputs, width, K, dtype=dtype)
+    extras = (torch.zeros(B, N, outputs), torch.zeros(B, N)) if is_odd else (None, None)
+    tensors = (
+        inputs,
+        *extras,
+        None if operator == AGREEMENT else W,
+        torch.ones(B, N, dtype=torch.bool),
+    )
+    return AgreementCall(*tensors, None, 3, not is_odd, False, True, 1.0)
 
 
 def launch_all(plan, args, T, N):
-    make = agreement_call if plan.operator == AGREEMENT else context_call
+    make = context_call if plan.operator == CONTEXT else partial(agreement_call, plan.operator)
     call = make(getattr(torch, args.dtype), args.width, args.outputs, 2, T, N)
     tape = plan.new_tape(call)
     plan.backward(call, tape, plan.forward(call, tape), call[1] is not None)
@@ -106,7 +114,7 @@ def count_variants(plan, args):
 
 
 def main():
-    plans = {plan.name.removeprefix("triton."): plan for plan in BACKENDS["triton"].plans}
+    plans = {plan.name.removeprefix("triton."): plan for plan in BACKENDS["triton"].plans[::-1]}
     parser = argparse.ArgumentParser()
     parser.add_argument("plans", nargs="+", choices=plans)
     parser.add_argument("--capability", type=int, default=86, choices=SHARED_MEMORY_KB)
@@ -122,7 +130,9 @@ def main():
     args = parser.parse_args()
 
     triton.runtime.driver.set_active(AbsentCard(args.capability))
-    launch.STAND_IN = launch.STAND_IN._replace(shared_bytes=SHARED_MEMORY_KB[args.capability] << 10)
+    launch.STAND_IN = launch.Card(
+        132, SHARED_MEMORY_KB[args.capability] << 10, args.capability // 10
+    )
     compiled, run = {}, JITFunction.run
 
     def compile_only(self, *arguments, warmup, **options):

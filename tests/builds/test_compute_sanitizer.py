@@ -18,6 +18,10 @@ if operator == "context_routing":
     dtype = torch.float16 if "one_pass" in plan else None
     inputs = make_inputs(name, T=17, N=297, J=2, Dm=100, Du=96, dtype=dtype)
     function = on(name, mask=make_mask(inputs), dropout_p=0.1)
+elif operator != "dynamic_routing":
+    count = 197 if operator == "paired_routing" else None
+    function = capsroute.DynamicRouting(8, 20, 10, count, backend=name).cuda()
+    inputs = [torch.randn(19, 197, 8).cuda()]
 else:
     inputs = torch.randn(3, 197, 10, 20).cuda(), torch.randn(197, 10).cuda()
     function = lambda *x: capsroute.dynamic_routing(*x, backend=name)
@@ -26,7 +30,7 @@ with capsroute.dispatch.force_plan(plan):
 assert set(capsroute.calls_by_plan()) == {plan}
 """
 PLANS = [(p.name, p.operator) for name in ("cuda", "triton") for p in BACKENDS[name].plans]
-KERNELS = "capsule|route|update|attend|combine|couple|standardize|_gradient|add_up|agree|vote"
+KERNELS = "capsule|route|update|attend|comb|couple|standard|_grad|add_up|agree|vote|pair|through"
 
 
 @needs_gpu

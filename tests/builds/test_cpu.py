@@ -8,7 +8,8 @@ from capsroute.backends import BACKENDS
 from tests.programs import NO_NVCC, ROOT, copy_sources, python, run
 
 KERNEL_TESTS = [
-    f"tests/routing/test_{name}.py" for name in ("results", "edges", "properties", "agreement")
+    f"tests/routing/test_{name}.py"
+    for name in ("results", "edges", "properties", "agreement", "layer")
 ]
 SUITE = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--backends=cpu", *KERNEL_TESTS
 SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"

@@ -13,7 +13,7 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PLANS = {
     operator: [p.name.partition(".")[2] for p in BACKENDS["triton"].plans if p.operator == operator]
     for operator in (CONTEXT, AGREEMENT)
-}
+} | {"layers": ["shared", "paired"]}
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +46,7 @@ def test_the_largest_variants_fit_sm_86():
     [
         (CONTEXT, "--width 512 --capsules 600"),  # The widest tiles need the most.
         (AGREEMENT, "--width 16 --outputs 10"),
+        ("layers", "--width 16 --outputs 9"),
     ],
 )
 def test_every_architecture(capability, operator, options):
@@ -62,6 +63,12 @@ def test_every_architecture(capability, operator, options):
 )
 def test_other_dtypes_and_few_rows(capability, options):
     assert_fit(PLANS[CONTEXT], capability, options)
+
+
+@pytest.mark.slow
+def test_the_largest_layers_fit_sm_86():
+    assert_fit(["shared"], 86, "--dtype float32 --width 512 --outputs 4")
+    assert_fit(["paired"], 86, "--dtype float32 --width 32 --outputs 16")
 
 
 @pytest.mark.slow
@@ -87,7 +94,7 @@ def test_lanes_that_share_a_sum_round_it_alike(options):
 
 
 def test_a_new_b_t_or_n_compiles_nothing_but_a_few_tiles():
-    plans = [*PLANS[CONTEXT], *PLANS[AGREEMENT]]
+    plans = [*PLANS[CONTEXT], *PLANS[AGREEMENT], *PLANS["layers"]]
     counts = compile_kernels(plans, "--sweep --dtype float32 --width 16")
     assert all(0 < at_first == in_the_end for at_first, in_the_end in counts.values()), counts
 

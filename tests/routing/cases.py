@@ -8,7 +8,7 @@ import torch
 import capsroute
 from capsroute.definition import algorithm_1, procedure_1
 from capsroute.functional import draw_dropout
-from capsroute.options import AgreementOptions, Options, Weights
+from capsroute.options import AgreementOptions, Extras, Options, Weights
 
 NAMES = ("context", "capsules", *Weights._fields)
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE, HARD_GRADIENT_TOLERANCE = 2e-5, 2e-4, 5e-3
@@ -143,10 +143,10 @@ def agree_on(backend, **options):
     return partial(capsroute.dynamic_routing, backend=backend, **options)
 
 
-def by_procedure(votes, initial_logits, mask=None, **options):
-    if initial_logits is None:
-        initial_logits = votes.new_zeros(votes.shape[1:3])
-    return procedure_1(votes, initial_logits, mask, AgreementOptions(**options))
+def by_procedure(votes, initial_logits, return_couplings=False, **options):
+    extras = Extras(initial_logits, *(options.pop(name, None) for name in Extras._fields[1:]))
+    results = procedure_1(votes, extras, AgreementOptions(**options))
+    return results if return_couplings else results[0]
 
 
 def assert_matches_procedure(backend, inputs, **options):

@@ -21,7 +21,7 @@ class Card(HostClock):
         self.ran, self.timed = [], defaultdict(int)
         backend, plain = Fake(), TorchBackend()
         backend.plans = [
-            Watched(self, backend, "default", priority=1, is_measured=True),
+            Watched(self, backend, "default", priority=1, can_be_default=True),
             Watched(self, backend, "rival", priority=3),
             Watched(self, backend, "light", priority=2),
             Watched(self, backend, "extra", priority=0),
@@ -70,10 +70,10 @@ class Fake(Backend):
 class Watched(TorchRouting):
     max_width = math.inf
 
-    def __init__(self, card, backend, variant="", priority=1, is_measured=False):
+    def __init__(self, card, backend, variant="", priority=1, can_be_default=False):
         super().__init__(backend, variant)
         self.card, self.label, self.rank = card, variant or "torch", priority
-        self.is_measured, self.is_oracle = is_measured, not variant
+        self.can_be_default, self.is_oracle = can_be_default, not variant
 
     def priority(self, request):
         return self.rank

@@ -69,6 +69,46 @@ def test_every_option(
     )
 
 
+@pytest.mark.parametrize("over", ["inputs", "outputs"])
+@pytest.mark.parametrize("detach", [False, True])
+def test_logits_for_each_sample_weights_and_both_masks(agreeing, over, detach):
+    votes, _ = make_votes(agreeing, B=3, count=21, J=5, D=6)
+    logits, weights = torch.randn_like(votes[..., 0]), torch.rand_like(votes[..., 0, 0])
+    mask, output_mask = present(votes), torch.rand_like(votes[:, 0, :, 0]) < 0.7
+    output_mask[2], weights[:, 0] = False, 0
+    votes[~mask] = logits[~mask] = weights[~mask] = votes.transpose(1, 2)[~output_mask] = torch.nan
+    options = {"mask": mask, "output_mask": output_mask, "softmax_over": over, "detach": detach}
+
+    def route(function, votes, logits, weights, **more):
+        return function(
+            votes, logits, input_weights=weights, squash_constant=0.5, **options, **more
+        )
+
+    inputs = [votes, logits, weights]
+    found = with_gradients(partial(route, agree_on(agreeing)), inputs)
+    assert_close(found, with_gradients(partial(route, by_procedure), in_float64(inputs)))
+    assert not found[0][~output_mask].any()
+    ours, wanted = (
+        route(f, *inputs, return_couplings=True) for f in (agree_on(agreeing), by_procedure)
+    )
+    assert is_near(ours[1], wanted[1])
+
+
+def test_256_outputs(agreeing):
+    assert_matches_procedure(agreeing, make_votes(agreeing, B=1, count=3, J=256, D=2), iterations=2)
+
+
+@pytest.mark.parametrize("over", ["inputs", "outputs"])
+def test_threads_share_one_samples_inputs(require, over):
+    require("cpu")
+    (votes, logits), before = make_votes("cpu", B=1, count=700, J=10), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert_matches_procedure("cpu", [votes, logits], mask=present(votes), softmax_over=over)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_the_definitions_gradient_is_its_derivative():
     inputs = [x.requires_grad_() for x in make_votes("cpu", D=3, dtype=torch.float64)]
     assert torch.autograd.gradgradcheck(agree_on("reference"), inputs)

@@ -75,7 +75,7 @@ def test_autocast_with_backward_outside_it(agreeing):
 @pytest.mark.parametrize("with_tape", [True, False])
 def test_opcheck(kernel, with_tape):
     tensors = make_votes(kernel, D=10)
-    call = tensors[0][:, :, 0, 0] < 0.2, 2, True, False, True
+    call = None, None, tensors[0][:, :, 0, 0] < 0.2, None, 2, True, False, True, 1.0
     call += kernel, dispatch.choose_layout(kernel, AgreementCall(*tensors, *call).describe())
     leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
     torch.library.opcheck(ops.AGREEMENT.forward_op, (*leaves, *call, with_tape))
@@ -132,6 +132,17 @@ def test_higher_and_forward_derivatives_are_right_or_raise(kernel):
         ({"mask": torch.ones(2, 7)}, TypeError, "mask must be torch.bool"),
         ({"mask": torch.ones(2, 3).bool()}, ValueError, r"mask must have shape \[B=2, I=7\]"),
         ({"mask": torch.ones(2, 7, device="meta").bool()}, ValueError, "mask must be on cpu"),
+        (
+            {"initial_logits": torch.ones(3, 7, 3)},
+            ValueError,
+            r"\[B=2, I=7, J=3\], got \[3, 7, 3\]",
+        ),
+        ({"output_mask": torch.ones(2, 7).bool()}, ValueError, r"output_mask .* \[B=2, J=3\]"),
+        ({"output_mask": torch.ones(2, 3)}, TypeError, "output_mask must be torch.bool"),
+        ({"input_weights": torch.ones(2, 3)}, ValueError, r"input_weights .* \[B=2, I=7\]"),
+        ({"input_weights": torch.ones(2, 7).bool()}, TypeError, "input_weights must be float32"),
+        ({"squash_constant": 0}, ValueError, "squash_constant must be positive"),
+        ({"return_couplings": 1}, TypeError, "return_couplings must be True or False"),
         ({"iterations": 0}, ValueError, "iterations must be at least 1"),
         ({"softmax_over": "votes"}, ValueError, "softmax_over"),
         ({"detach": "no"}, TypeError, "detach must be True or False"),
@@ -153,13 +164,13 @@ def test_a_bad_module_call():
 def test_beyond_the_fused_sizes_auto_warns_once_and_a_named_back_end_raises(kernel):
     if kernel == "torch":
         pytest.skip("torch takes any size")
-    votes, _ = make_votes(kernel, J=65)
-    with pytest.raises(ValueError, match="J up to 64"):
+    votes, _ = make_votes(kernel, J=257)
+    with pytest.raises(ValueError, match="J up to 256"):
         agree_on(kernel)(votes)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert all(torch.equal(dynamic_routing(votes), agree_on("reference")(votes)) for _ in "ab")
-    assert len(caught) == 1 and "J up to 64" in str(caught[0].message)
+    assert len(caught) == 1 and "J up to 256" in str(caught[0].message)
 
 
 @needs_gpu

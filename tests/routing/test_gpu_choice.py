@@ -8,7 +8,7 @@ import torch
 import capsroute
 from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
+from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
 from capsroute.backends.cuda import CudaBackend
 from capsroute.backends.triton import TritonBackend
 from capsroute.clock import Timing
@@ -19,6 +19,7 @@ from tests.routing.cases import (
     make_mask,
     make_votes,
 )
+from tests.routing.test_layer import check, make_layer_inputs, random_masks
 from tests.simulated_gpu import simulate_gpu
 
 GRID = Request(CONTEXT, torch.device("cuda:0"), torch.bfloat16, 1, 256, 256, 3, False, 256, 16, 256)
@@ -71,6 +72,9 @@ def test_the_default_has_been_measured_and_plain_pytorch_is_always_tried(card):
     assert card.first_use(Du=512) == card.first_use(N=8_192) == wide
     assert card.first_use(dtype=torch.float32) == wide[:3]
     assert card.first_use(operator=AGREEMENT) == ["triton.per_sample", "torch", "triton.split"]
+    assert card.first_use(operator=SHARED) == ["torch", "triton.shared"]
+    paired = card.first_use(operator=PAIRED, J=10, Dm=16, Du=8)
+    assert paired == ["triton.per_sample", "torch", "triton.paired", "triton.split"]
     assert all(name.startswith("triton.") for name in card.first_use("triton"))
 
 
@@ -87,7 +91,7 @@ def test_a_card_older_than_sm_80(card):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_tuner.py does this on the card")
 @pytest.mark.filterwarnings("error:.*capsroute")
-@pytest.mark.parametrize("operator", [CONTEXT, AGREEMENT])
+@pytest.mark.parametrize("operator", [CONTEXT, AGREEMENT, SHARED, PAIRED])
 def test_every_plan_passes_the_tuners_check(require, operator, monkeypatch, tmp_path):
     for name in ("triton", "cuda"):
         require(name)
@@ -99,8 +103,11 @@ def test_every_plan_passes_the_tuners_check(require, operator, monkeypatch, tmp_
     if operator == CONTEXT:
         inputs = make_inputs("cpu", B=1, dtype=torch.bfloat16)
         assert_matches_definition("auto", inputs, mask=make_mask(inputs), dropout_p=0.1)
+    elif operator != AGREEMENT:
+        inputs = make_layer_inputs("cpu", "pair" if operator == PAIRED else "one", B=1)
+        check("auto", [x.bfloat16() for x in inputs], **random_masks(inputs, 3))
     else:
         assert_matches_procedure("auto", make_votes("cpu", B=1, dtype=torch.bfloat16))
     (record,) = dispatch.tuner.records.values()
     assert set(record.passed) == {plan.name for plan in plans_of(operator)}
-    assert set(capsroute.calls_by_plan()) <= {"cuda.streamed", "triton.per_sample"}
+    assert set(capsroute.calls_by_plan()) <= {"cuda.streamed", "triton.per_sample", "torch"}

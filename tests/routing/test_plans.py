@@ -24,7 +24,7 @@ def pairs_on_one_tape(operator):
     request = Request(operator, torch.device("cuda"), torch.float16, 1, 64, 64, 3, False)
     for first, second in permutations(plans_of(operator), 2):
         if first.layout(request) == second.layout(request):
-            marks = () if first.is_measured or second.is_measured else pytest.mark.slow
+            marks = () if first.can_be_default or second.can_be_default else pytest.mark.slow
             yield pytest.param(first, second, id=f"{first.name}-{second.name}", marks=marks)
 
 

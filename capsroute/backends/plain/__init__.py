@@ -8,20 +8,32 @@ import math
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Backend, Plan
-from capsroute.backends.calls import AGREEMENT, AgreementCall, Call, Request
+from capsroute.backends.base import Plan
+from capsroute.backends.calls import AGREEMENT, SHARED, AgreementCall, Call, Request
+from capsroute.backends.gpu import GpuBackend
 from capsroute.backends.gpu_tape import new_agreement_tape, new_tape
 from capsroute.backends.plain import agreement
 from capsroute.backends.plain.context import Composition
+from capsroute.backends.with_votes import WithVotes
 
 
-class TorchBackend(Backend):
-    name, device_type = "torch", "cuda"
+class TorchBackend(GpuBackend):
+    name = "torch"
 
     def __init__(self) -> None:
-        self.plans = TorchRouting(self), TorchAgreement(self)
+        super().__init__()
+        self.plans = (
+            TorchRouting(self),
+            TorchAgreement(self),
+            TorchShared(self),
+            WithVotes(TorchAgreement(self)),
+        )
 
     def missing(self, device: torch.device | None = None) -> str | None:
+        is_on_gpu = device is not None and device.type == "cuda"
+        return super().missing(device) if is_on_gpu else None
+
+    def missing_kernels(self, index: int) -> str | None:
         return None
 
     def describe(self) -> str:
@@ -68,3 +80,7 @@ class TorchAgreement(Plan):
         self, call: AgreementCall, tape: list[Tensor], d_out: Tensor, with_logits: bool
     ) -> list[Tensor]:
         return agreement.backward(call, tape, d_out, with_logits)
+
+
+class TorchShared(TorchAgreement):
+    operator, can_be_default = SHARED, True

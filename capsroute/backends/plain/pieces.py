@@ -15,10 +15,10 @@ def exact_bmm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def softmax(b: Tensor, present: Tensor | None, over_outputs: bool) -> Tensor:
-    """c from [..., J, N] logits, and 0 where a capsule is absent."""
+    """c from [..., J, N] logits, and 0 where a capsule or a pair is absent."""
     if present is None:
         return b.softmax(-2 if over_outputs else -1)
-    return (b.softmax(-2) if over_outputs else b.where(present, LOWEST).softmax(-1)) * present
+    return b.where(present, LOWEST).softmax(-2 if over_outputs else -1) * present
 
 
 def softmax_backward(c: Tensor, d_c: Tensor, over_outputs: bool) -> Tensor:

@@ -8,20 +8,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Backend, Plan
-from capsroute.backends.calls import AGREEMENT, AgreementCall, Call, Request
+from capsroute.backends.base import Backend, Plan, Refusal
+from capsroute.backends.calls import (
+    AGREEMENT,
+    PAIRED,
+    SHARED,
+    AgreementCall,
+    Call,
+    Request,
+    power_of_two,
+)
 from capsroute.backends.gpu import GpuBackend
 from capsroute.backends.gpu_tape import new_agreement_tape, new_tape
 from capsroute.backends.light_tape import new_light_tape
+from capsroute.backends.with_votes import WithVotes
 
 
 class TritonPlan(Plan):
     def __init__(
-        self, backend: Backend, variant: str, steps: str, priority: int, is_measured: bool = False
+        self,
+        backend: Backend,
+        variant: str,
+        steps: str,
+        priority: int,
+        can_be_default: bool = False,
     ) -> None:
         """`steps` names the class that launches a call's kernels, as "module.Class"."""
         super().__init__(backend, variant)
-        self._steps, self._priority, self.is_measured = steps, priority, is_measured
+        self._steps, self._priority, self.can_be_default = steps, priority, can_be_default
 
     @cached_property
     def steps(self) -> Any:
@@ -61,7 +75,20 @@ class RecomputesScores(TritonPlan):
 
 
 class Agreement(TritonPlan):
-    operator, max_outputs = AGREEMENT, 64
+    operator, max_outputs = AGREEMENT, 256
+    max_numbers = 32_768  # of one input's votes, padded, which a program holds in its registers
+
+    def unsupported(self, request: Request) -> Refusal | None:
+        width = request.Dm if self.operator == PAIRED else request.Du
+        if refusal := super().unsupported(request):
+            return refusal
+        if power_of_two(request.J) * power_of_two(width) > self.max_numbers:
+            reason = (
+                f"takes J times the width up to {self.max_numbers:,}, each rounded up to a power "
+                f"of two, got {request.J} and {width}. Use smaller ones."
+            )
+            return Refusal(ValueError, reason, "votes")
+        return None
 
     def layout(self, request: Request) -> str:
         return "sums"
@@ -70,18 +97,34 @@ class Agreement(TritonPlan):
         return new_agreement_tape(call)
 
 
+class Shared(Agreement):
+    operator = SHARED
+
+
+class Paired(Agreement):
+    operator, max_numbers = PAIRED, 512  # for each of a tile's 16 samples
+
+
 class TritonBackend(GpuBackend):
     name = "triton"
 
     def __init__(self) -> None:
         super().__init__()
+        per_sample = Agreement(
+            self, "per_sample", "agreement_steps.PerSample", 50, can_be_default=True
+        )
+        split = Agreement(self, "split", "agreement_steps.Split", 60)
         self.plans = (
-            KeepsScores(self, "two_pass", "two_pass_steps.TwoPass", 50, is_measured=True),
+            KeepsScores(self, "two_pass", "two_pass_steps.TwoPass", 50, can_be_default=True),
             KeepsScores(self, "bmm", "bmm_steps.Bmm", 60),
             RecomputesScores(self, "one_pass", "one_pass_steps.OnePass", 55),
             RecomputesScores(self, "one_pass_long", "one_pass_steps.OnePassLong", 0),
-            Agreement(self, "per_sample", "agreement_steps.PerSample", 50, is_measured=True),
-            Agreement(self, "split", "agreement_steps.Split", 60),
+            per_sample,
+            split,
+            Shared(self, "shared", "layer_steps.Shared", 60),
+            WithVotes(per_sample),
+            WithVotes(split),
+            Paired(self, "paired", "layer_steps.Paired", 70),
         )
 
     @cached_property

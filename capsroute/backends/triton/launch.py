@@ -19,15 +19,18 @@ UNFUSED: dict[str, Any] = {"enable_fp_fusion": False}
 class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one program may have
+    major: int  # of the compute capability
 
 
-STAND_IN = Card(132, 227 << 10)  # for CPU tensors, in the interpreter
+STAND_IN = Card(132, 227 << 10, 9)  # for CPU tensors, in the interpreter
 
 
 @cache
 def _card(index: int) -> Card:
     properties: Any = torch.cuda.get_device_properties(index)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Card(
+        properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major
+    )
 
 
 def card_of(x: Tensor) -> Card:

@@ -59,8 +59,13 @@ class OnePass(TritonSteps):
         rows = 8 if self.picture_rows <= 8 else 16
         if not self.is_half:
             return Tiles(8 if self.width > 256 else 16, 16, 8, 1)
-        is_roomy = self.card.shared_bytes >= 400 * self.width
+        is_roomy = self.has_room(400)
         return Tiles(rows, 64 if is_roomy and (rows > 8 or self.width <= 256) else 32)
+
+    def has_room(self, bytes_for_each_feature: int) -> bool:
+        """Blackwell's tensor cores (sm_100) take more of their operands from shared memory."""
+        factor = 1.3 if self.card.major in (10, 11) else 1
+        return self.card.shared_bytes >= factor * bytes_for_each_feature * self.width
 
     def count_spans(self, steps: int) -> int:
         """As many as give each multiprocessor two programs."""
@@ -130,6 +135,6 @@ class OnePassLong(OnePass):
     fuses_products = fuses_tail = False
 
     def choose_tiles(self, is_forward: bool) -> Tiles:
-        if self.is_half and is_forward and self.card.shared_bytes >= 440 * self.width:
+        if self.is_half and is_forward and self.has_room(440):
             return Tiles(32, 64, 8)
         return super().choose_tiles(is_forward)

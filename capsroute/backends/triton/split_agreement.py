@@ -24,12 +24,13 @@ MOST_SPANS = constexpr(32)
 # fmt: off
 
 
-@triton.jit(do_not_specialize=["count", "J", "iterations", "r"])
+@triton.jit(do_not_specialize=["logit_stride", "count", "J", "iterations", "r"])
 def pass_over_votes(
-    votes: tensor, initial: tensor, mask: tensor,
+    votes: tensor, initial: tensor, input_weights: tensor, mask: tensor,
     pooled: tensor, probes: tensor, normalisers: tensor,
-    d_pooled: tensor, couplings: tensor, d_logits: tensor, shares: tensor, span_scalars: tensor,
-    sample_stride: tensor, input_stride: tensor, output_stride: tensor,
+    d_pooled: tensor, couplings: tensor, d_logits: tensor, d_input_weights: tensor,
+    shares: tensor, span_scalars: tensor,
+    logit_stride: tensor, sample_stride: tensor, input_stride: tensor, output_stride: tensor,
     count: tensor, J: tensor, D: tensor, iterations: tensor, r: tensor,
     INPUTS: constexpr, OUTPUTS: constexpr, WIDTH: constexpr, OVER_OUTPUTS: constexpr,
 ) -> None:
@@ -46,22 +47,27 @@ def pass_over_votes(
     sums = tl.zeros((OUTPUTS, WIDTH), tl.float32)
     for start in range(begin, end, INPUTS):
         i = start + tl.arange(0, INPUTS).to(tl.int64)
-        tile, logits = load_votes(
-            votes + sample * sample_stride, initial, mask, sample, i, j, d,
-            input_stride, output_stride, count, J, D,
+        tile, logits, weights = load_votes(
+            votes, initial, input_weights, mask, sample, i, j, d,
+            logit_stride, sample_stride, input_stride, output_stride, count, J, D,
         )
         if d_pooled is not None:
-            c, weights = undo_coupling(tile, logits, s, a, top, total, d_s, OVER_OUTPUTS)
+            c, factors, d_weights = undo_coupling(
+                tile, logits, weights, s, a, top, total, d_s, OVER_OUTPUTS
+            )
             store_tile(couplings, (sample * J + j) * count, live, i, count, tl.trans(c))
-            store_tile(d_logits, (sample * J + j) * count, live, i, count, tl.trans(weights))
+            store_tile(d_logits, (sample * J + j) * count, live, i, count, tl.trans(factors))
+            if d_input_weights is not None:
+                tl.store(d_input_weights + sample * count + i, d_weights, mask=i < count)
         elif OVER_OUTPUTS:
-            weights = coupling(logits + tl.sum(tile * a[None], 2), top, total, True)
+            factors = coupling(logits + tl.sum(tile * a[None], 2), top, total, True) * weights
         else:  # a running softmax
             b = logits + tl.sum(tile * a[None], 2)
             new_top = tl.maximum(top, tl.max(b, 0))
-            shrink, weights = tl.exp(top - new_top), tl.exp(b - new_top[None, :])
-            top, total, sums = new_top, total * shrink + tl.sum(weights, 0), sums * shrink[:, None]
-        sums += tl.sum(weights[:, :, None] * tile, 0)
+            shrink, powers = tl.exp(top - new_top), tl.exp(b - new_top[None, :])
+            top, total, sums = new_top, total * shrink + tl.sum(powers, 0), sums * shrink[:, None]
+            factors = powers * weights
+        sums += tl.sum(factors[:, :, None] * tile, 0)
     mine = (sample * J + j) * tl.num_programs(1) + tl.program_id(1)
     store_tile(shares, mine * D, live, d, D, sums)
     if span_scalars is not None:
@@ -72,10 +78,13 @@ def pass_over_votes(
 @triton.jit(do_not_specialize=["spans", "J", "iterations", "r"])
 def combine_votes(
     shares: tensor, span_scalars: tensor, pooled: tensor, probes: tensor, normalisers: tensor,
-    out: tensor, spans: tensor, J: tensor, D: tensor, iterations: tensor, r: tensor,
+    out: tensor, spans: tensor, J: tensor, D: tensor, iterations: tensor, r: tensor, k: tensor,
     SQUASH_OUTPUT: constexpr, WIDTH: constexpr,
 ) -> None:
-    """One (sample, j): s from its spans, and then a += squash(s), or the result."""
+    """One (sample, j): s from its spans, and then a += squash(s), or the result.
+
+    Without `out` it stops at the sum, which shared weights have yet to multiply.
+    """
     pair, d = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, WIDTH)
     row, live = (pair // J * iterations + r) * J + pair % J, pair >= 0
     each = tl.arange(0, MOST_SPANS)
@@ -88,20 +97,21 @@ def combine_votes(
         shrink = tl.exp(tops - top)
         total = tl.sum(totals * shrink, 0)
         parts *= (shrink / tl.maximum(total, 1.0))[:, None]
-    s, a = tl.sum(parts, 0)[None, :], load_tile(probes, row * D, live & (r > 0), d, D)
-    v = squash(s)
+    s = tl.sum(parts, 0)[None, :]
     store_tile(pooled, row * D, live, d, D, s)
     tl.store(normalisers + 2 * row, top)
     tl.store(normalisers + 2 * row + 1, total)
     store_tile(probes, row * D, live & (r == 0), d, D, tl.zeros_like(s))
-    store_tile(probes, (row + J) * D, live & (r + 1 < iterations), d, D, a + v)
-    store_tile(out, pair * D, live & (r + 1 == iterations), d, D, v if SQUASH_OUTPUT else s)
+    if out is not None:
+        a, v = load_tile(probes, row * D, live & (r > 0), d, D), squash(s, k)
+        store_tile(probes, (row + J) * D, live & (r + 1 < iterations), d, D, a + v)
+        store_tile(out, pair * D, live & (r + 1 == iterations), d, D, v if SQUASH_OUTPUT else s)
 
 
 @triton.jit(do_not_specialize=["spans", "J", "iterations", "r"])
 def combine_votes_backward(
     shares: tensor, later_d_v: tensor, d_v: tensor, pooled: tensor, d_pooled: tensor,
-    spans: tensor, J: tensor, D: tensor, iterations: tensor, r: tensor,
+    spans: tensor, J: tensor, D: tensor, iterations: tensor, r: tensor, k: tensor,
     SQUASHED: constexpr, WIDTH: constexpr,
 ) -> None:
     """One (sample, j): iteration r's d_s. Every later a holds its v, so d_v is the sum of d_a."""
@@ -115,7 +125,7 @@ def combine_votes_backward(
     if d_v is not None:
         store_tile(d_v, pair * D, live, d, D, total)
     if SQUASHED:
-        total = undo_squash(load_tile(pooled, row * D, live, d, D), total)
+        total = undo_squash(load_tile(pooled, row * D, live, d, D), total, k)
     store_tile(d_pooled, row * D, live, d, D, total)
 
 

@@ -1,0 +1,130 @@
+// One sample's couplings in routing by agreement, as J rows over the inputs that are present.
+// The logits are never accumulated, since with a_j the sum of the earlier v_j,
+//     b_ij = initial_ij + vote_ij . a_j        c_ij = softmax(b)_ij input_weight_i
+#pragma once
+
+#include "softmax.h"
+#include "squash.h"
+#include "tiling.h"
+
+namespace capsroute::CAPSROUTE_ISA {
+
+// The inputs' gradient is a sum of terms, a weight for each (i, j) times a vector for each j:
+// (c, d_s) for each iteration that has a gradient, and (d_b, a) for each but the first of those.
+struct Terms {
+  Index first, last;
+  explicit Terms(const Agreement& x) : first(x.detach ? x.iterations - 1 : 0), last(x.iterations - 1) {}
+  Index count() const { return 2 * (last - first) + 1; }
+  Index of_coupling(Index r) const { return 2 * (r - first); }
+  Index of_logit(Index r) const { return 2 * (r - first) - 1; }
+  bool has_logit(Index r) const { return r > first; }
+};
+
+class Couplings {
+ public:
+  Couplings(const Agreement& x, Arena& arena, int spans = 1) : x(x), spans(spans) {
+    const Index padded = round_up(x.I, kPadding);
+    present = arena.take<Index>(padded), weights = arena.take<float>(padded), d_weights = arena.take<float>(padded);
+    initial = arena.rows(x.J, padded), d_initial = arena.rows(x.d_logits ? x.J : 0, padded);
+  }
+
+  // Lists the inputs that are present. Masked ones are never read.
+  void read(Index sample) {
+    b = sample, n = 0;
+    for (Index i = 0; i < x.I; i++)
+      if (!x.mask || x.mask[b * x.I + i]) present[n++] = i;
+    padded_n = round_up(n, kLanes);
+    for (Index i = n; i < padded_n; i++) present[i] = present[0];
+    for (Index i = 0; i < padded_n; i++) weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
+    for (Index j = 0; j < x.J; j++) {
+      fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
+      for (Index i = 0; i < n && x.logits && has_output(j); i++) initial(j)[i] = x.logits[b * x.logit_stride + present[i] * x.J + j];
+      fill(initial(j) + n, padded_n - n, -kInfinity);
+    }
+    fill(d_weights, padded_n, 0);
+    if (x.d_logits) fill(d_initial.first, x.J * d_initial.stride, 0);
+  }
+
+  bool has_output(Index j) const { return !x.output_mask || x.output_mask[b * x.J + j]; }
+
+  // Calls body(begin, end, span) for spans of whole vectors, on a thread each.
+  template <class Body> void for_spans(Body body) const {
+    if (spans == 1) return body(0, padded_n, 0);
+    const auto edge = [&](Index span) { return padded_n / kLanes * span / spans * kLanes; };
+    in_parallel(spans, spans, [&](Index span, int) { body(edge(span), edge(span + 1), span); });
+  }
+
+  // Turns the agreements in c into the softmax. The first iteration has none.
+  void couple(Index r, Rows c) const {
+    const auto run = [&](Index begin, Index end, Index) {
+      const Rows mine{c.first + begin, c.stride}, logits{initial.first + begin, initial.stride};
+      for (Index j = 0; j < x.J && r > 0; j++) (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
+      softmax(x.J, end - begin, x.softmax_over_outputs, r > 0 ? mine : logits, mine);
+    };
+    x.softmax_over_outputs ? for_spans(run) : run(0, padded_n, 0);
+  }
+
+  // Multiplies by the inputs' weights, which are 0 in the padding.
+  void weigh(Rows c) const {
+    for (Index j = 0; j < x.J; j++)
+      for (Index i = x.input_weights ? 0 : n / kLanes * kLanes; i < padded_n; i += kLanes)
+        store(c(j) + i, load(c(j) + i) * load(weights + i));
+  }
+
+  bool wants_gradients() const { return x.d_logits || x.d_input_weights; }
+
+  // d_b, from the softmax c and from d_c = vote . d_s, which it overwrites.
+  void couple_backward(Rows c, Rows d_c, Rows d_b) const {
+    for (Index j = 0; j < x.J; j++) {
+      const Index first = has_output(j) ? n : 0;  // An absent output's votes may be NaN.
+      fill(d_c(j) + first, padded_n - first, 0), fill(d_b(j), padded_n, 0);
+      for (Index i = 0; i < padded_n && x.d_input_weights; i += kLanes)
+        store(d_weights + i, load(d_weights + i) + load(c(j) + i) * load(d_c(j) + i));
+    }
+    weigh(d_c);
+    undo_softmax(x.J, padded_n, x.softmax_over_outputs, c, 1, d_c, d_b);
+    for (Index j = 0; j < x.J && x.d_logits; j++) add(d_initial(j), d_b(j), padded_n);
+  }
+
+  void write_gradients() const {
+    if (float* d_logits = x.d_logits ? x.d_logits + b * x.I * x.J : nullptr) {
+      fill(d_logits, x.I * x.J, 0);
+      for (Index j = 0; j < x.J; j++)
+        for (Index i = 0; i < n; i++) d_logits[present[i] * x.J + j] = d_initial(j)[i];
+    }
+    if (float* d_input_weights = x.d_input_weights ? x.d_input_weights + b * x.I : nullptr) {
+      fill(d_input_weights, x.I, 0);
+      for (Index i = 0; i < n; i++) d_input_weights[present[i]] = d_weights[i];
+    }
+  }
+
+  const float* input(Index i) const { return x.inputs + b * x.sample_stride + present[i] * x.input_stride; }
+
+  // Zeros for the masked inputs' gradient, which has `width` numbers for each input.
+  void clear_masked(Index width) const {
+    for (Index i = 0; i < x.I && x.mask; i++)
+      if (!x.mask[b * x.I + i]) fill(x.d_inputs + (b * x.I + i) * width, width, 0);
+  }
+
+  const Agreement& x;
+  const int spans;
+  Index b = 0, n = 0, padded_n = 0, *present;
+
+ private:
+  float *weights, *d_weights;
+  Rows initial, d_initial;
+};
+
+// The result from the last s, and the last d_s from the result's gradient, for row (sample, j).
+inline void write_output(const Agreement& x, Index row, const float* s) {
+  float* out = x.out + row * x.D;
+  if (!x.squash_output) return copy(out, s, x.D);
+  fill(out, x.D, 0), add_squashed(out, s, x.D, x.squash_constant);
+}
+
+inline void output_backward(const Agreement& x, Index row, const float* s, float* d_s) {
+  if (x.squash_output) squash_backward(d_s, s, x.d_out + row * x.D, x.D, x.squash_constant);
+  else copy(d_s, x.d_out + row * x.D, x.D);
+}
+
+}  // namespace capsroute::CAPSROUTE_ISA

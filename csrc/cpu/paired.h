@@ -1,0 +1,295 @@
+// A capsule layer with a matrix for each pair, whose votes W_ij u_i are made anew in each pass and
+// never leave the cache. A vector's lanes are samples, so every array has a row for each feature
+// and a column for each sample of a group. Threads share out the inputs, and with them the weights.
+#pragma once
+
+#include "couplings.h"
+
+namespace capsroute::CAPSROUTE_ISA::paired {
+
+constexpr Index kGroup = 128;  // samples
+constexpr Index kChunk = 32;   // inputs, whose weights stay in the cache while the group goes by
+
+class Layer {
+ public:
+  Layer(const Agreement& x, Arena& arena) : x(x), J(x.J), D(x.D), K(x.K), terms(x) {
+    const Index width = round_up(min(x.B, kGroup), kPadding), count = x.d_out ? terms.count() : 0;
+    spans = int(max<Index>(1, min<Index>(x.threads, x.I)));
+    s = arena.rows(J * D, width), a = arena.rows(J * D, width), d_v = arena.rows(J * D, width);
+    normalisers = arena.rows(2 * J, width), expected = arena.rows(J, width);
+    vectors = arena.rows(count * J * D, width), weights = {arena.take<float>(x.I * count * J * width), width};
+    scratch = arena.take<Scratch>(spans);
+    for (int span = 0; span < spans; span++) {
+      const Scratch mine{arena.rows(J * D, width), arena.rows(2 * J, width), arena.take<Vec>(J * D), arena.take<Vec>(J),
+                         arena.take<Vec>(J),       arena.rows(K, width),     arena.rows(K, width),   arena.rows(D, width),
+                         arena.rows(D, round_up(K, 4))};
+      if (scratch) scratch[span] = mine;
+    }
+  }
+
+  void start(Index sample) { first = sample, count = min(kGroup, x.B - first), width = round_up(count, kPadding); }
+
+  void forward() const {
+    fill(a.first, J * D * a.stride, 0);
+    for (Index r = 0; r < x.iterations; r++) {
+      pass([&](const Scratch& mine, Index i, Index column) { add_input(mine, r, i, column); });
+      combine_spans();
+      for (Index j = 0; j < J; j++) {
+        for (Index b = 0; b < count; b++) {
+          const float factor = squash_factor(column_dot(s, s, j, b), x.squash_constant);
+          float *kept = tape(x.sums, r, j, b, D), *out = x.out + ((first + b) * J + j) * D;
+          for (Index d = 0; d < D; d++) kept[d] = s(j * D + d)[b], a(j * D + d)[b] += factor * kept[d];
+          for (Index d = 0; d < D && r == terms.last; d++) out[d] = kept[d] * (x.squash_output ? factor : 1);
+          for (int which = 0; which < 2; which++) tape(x.normalisers, r, j, b, 2)[which] = normalisers(2 * j + which)[b];
+        }
+      }
+    }
+  }
+
+  void backward() const {
+    fill(d_v.first, J * D * d_v.stride, 0);  // Every later a holds an iteration's v, so d_v = sum of d_a.
+    fill(vectors.first, terms.count() * J * D * vectors.stride, 0);
+    for (Index r = terms.last; r >= terms.first; r--) {
+      recall(r);
+      pass([&](const Scratch& mine, Index i, Index column) { input_backward(mine, r, i, column); });
+      for (Index row = 0; row < J * D && terms.has_logit(r); row++) {
+        copy(vectors(terms.of_logit(r) * J * D + row), a(row), width);
+        for (int span = 0; span < spans; span++) add(d_v(row), scratch[span].sums(row), width);
+      }
+    }
+    in_parallel(spans, x.threads, [&](Index span, int) {
+      for (Index i = span * x.I / spans; i < (span + 1) * x.I / spans; i++) write_gradients(scratch[span], i);
+    });
+  }
+
+ private:
+  struct Scratch {
+    Rows sums, normalisers;  // of a span: s or d_a, and the top and sum of a softmax over inputs
+    Vec *votes, *c, *d_c;
+    Rows u, d_u, d_votes, d_weight;
+  };
+
+  template <class Body> void pass(Body body) const {
+    in_parallel(spans, x.threads, [&](Index span, int) {
+      const Scratch& mine = scratch[span];
+      fill(mine.sums.first, J * D * mine.sums.stride, 0);
+      for (Index j = 0; j < J; j++) fill(mine.normalisers(2 * j), width, kLowest), fill(mine.normalisers(2 * j + 1), width, 0);
+      for (Index begin = span * x.I / spans, end = (span + 1) * x.I / spans; begin < end; begin += kChunk)
+        for (Index column = 0; column < width; column += kLanes)
+          for (Index i = begin; i < min(begin + kChunk, end); i++) body(mine, i, column);
+    });
+  }
+
+  bool is_present(Index i, Index b) const { return b < count && (!x.mask || x.mask[(first + b) * x.I + i]); }
+  float* tape(float* part, Index r, Index j, Index b, Index size) const { return part + (((first + b) * x.iterations + r) * J + j) * size; }
+
+  template <class Value> Vec gather(Index i, Index column, float otherwise, Value value) const {
+    Vec lanes = splat(otherwise);
+    for (int lane = 0; lane < kLanes; lane++)
+      if (is_present(i, column + lane)) lanes[lane] = value(first + column + lane);
+    return lanes;
+  }
+
+  void load_capsules(Rows u, Index i, Index begin, Index end) const {
+    for (Index b = begin; b < end; b++) {
+      const float* capsule = is_present(i, b) ? x.inputs + (first + b) * x.sample_stride + i * x.input_stride : nullptr;
+      for (Index k = 0; k < K; k++) u(k)[b] = capsule ? capsule[k] : 0;
+    }
+  }
+
+  // vote_ij = W_ij u_i
+  void make_votes(const Scratch& mine, Index i, Index column) const {
+    load_capsules(mine.u, i, column, column + kLanes);
+    for_row_blocks<8>(J * D, [K = K, u = mine.u, column, votes = mine.votes, W = x.weight + i * J * D * K](Index row, auto rows) {
+      Vec sums[rows.kValue] = {};
+      for (Index k = 0; k < K; k++) {
+        const Vec feature = load_once(u(k) + column);
+        CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) sums[n] += W[(row + n) * K + k] * feature;
+      }
+      CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) votes[row + n] = sums[n];
+    });
+  }
+
+  Vec vote_dot(const Scratch& mine, Rows y, Index j, Index column) const {
+    Vec total{};
+    for (Index row = j * D; row < (j + 1) * D; row++) total += mine.votes[row] * load(y(row) + column);
+    return total;
+  }
+
+  // b_ij = initial_ij + vote_ij . a_j, or -infinity for what is absent; over outputs, then its softmax.
+  void couple(const Scratch& mine, Index r, Index i, Index column) const {
+    const bool is_whole = !x.mask && column + kLanes <= count;
+    const Vec absent = is_whole ? Vec{} : gather(i, column, -kInfinity, [](Index) { return 0.f; });
+    Vec top = splat(kLowest), total{};
+    for (Index j = 0; j < J; j++) {
+      Vec b = !x.logits && !x.output_mask ? absent : gather(i, column, -kInfinity, [&](Index sample) {
+        if (x.output_mask && !x.output_mask[sample * J + j]) return -kInfinity;
+        return x.logits ? x.logits[sample * x.logit_stride + i * J + j] : 0;
+      });
+      if (r > 0) b += vote_dot(mine, a, j, column);
+      mine.c[j] = b, top = max(top, b);
+    }
+    if (!x.softmax_over_outputs) return;
+    for (Index j = 0; j < J; j++) total += mine.c[j] = exp_nonpositive(mine.c[j] - top);
+    const Vec share = 1.f / max(total, splat(1));
+    for (Index j = 0; j < J; j++) mine.c[j] *= share;
+  }
+
+  Vec input_weight(Index i, Index column) const {
+    return !x.input_weights ? splat(1) : gather(i, column, 0, [&](Index sample) { return x.input_weights[sample * x.I + i]; });
+  }
+
+  void add_votes(const Scratch& mine, Index j, Index column, Vec shrink, Vec factor) const {
+    const Rows sums = mine.sums;
+    const Vec* votes = mine.votes;
+    for (Index row = j * D, end = row + D; row < end; row++)
+      store(sums(row) + column, load(sums(row) + column) * shrink + factor * votes[row]);
+  }
+
+  // s_j += c_ij vote_ij, with a running softmax if that is over inputs.
+  void add_input(const Scratch& mine, Index r, Index i, Index column) const {
+    make_votes(mine, i, column), couple(mine, r, i, column);
+    const Vec weight = input_weight(i, column);
+    for (Index j = 0; j < J; j++) {
+      Vec c = mine.c[j], shrink = splat(1);
+      if (!x.softmax_over_outputs) {
+        float *top = mine.normalisers(2 * j) + column, *total = mine.normalisers(2 * j + 1) + column;
+        const Vec new_top = max(load(top), c);
+        shrink = exp_nonpositive(load(top) - new_top), c = exp_nonpositive(c - new_top);
+        store(top, new_top), store(total, load(total) * shrink + c);
+      }
+      add_votes(mine, j, column, shrink, c * weight);
+    }
+  }
+
+  void combine_spans() const {
+    fill(s.first, J * D * s.stride, 0);
+    for (Index j = 0; j < J; j++) {
+      for (Index column = 0; column < width; column += kLanes) {
+        const auto of = [&](int span, int which) { return load(scratch[span].normalisers(2 * j + which) + column); };
+        Vec top = splat(kLowest), total{};
+        for (int span = 0; span < spans; span++) top = max(top, of(span, 0));
+        for (int span = 0; span < spans; span++) total += of(span, 1) * exp_nonpositive(of(span, 0) - top);
+        store(normalisers(2 * j) + column, top), store(normalisers(2 * j + 1) + column, total);
+        for (int span = 0; span < spans; span++) {
+          const Vec share = exp_nonpositive(of(span, 0) - top) / max(total, splat(1));
+          for (Index row = j * D; row < (j + 1) * D; row++)
+            store(s(row) + column, load(s(row) + column) + share * load(scratch[span].sums(row) + column));
+        }
+      }
+    }
+  }
+
+  float column_dot(Rows y, Rows z, Index j, Index b) const {
+    float total = 0;
+    for (Index row = j * D; row < (j + 1) * D; row++) total += y(row)[b] * z(row)[b];
+    return total;
+  }
+
+  // Iteration r's a, normalisers and d_s, and s . d_s, which is the sum of c d_c over inputs.
+  void recall(Index r) const {
+    const Rows d_s = vectors.every(terms.of_coupling(r) * J * D);
+    fill(a.first, J * D * a.stride, 0), fill(normalisers.first, 2 * J * normalisers.stride, 0);
+    fill(expected.first, J * expected.stride, 0);
+    for (Index j = 0; j < J; j++) {
+      for (Index b = 0; b < count; b++) {
+        float squares = 0, factor = 0;
+        for (Index earlier = 0; earlier <= r; earlier++) {
+          for (Index d = 0; d < D; d++) s(j * D + d)[b] = tape(x.sums, earlier, j, b, D)[d];
+          squares = column_dot(s, s, j, b), factor = squash_factor(squares, x.squash_constant);
+          for (Index row = j * D; row < (j + 1) * D && earlier < r; row++) a(row)[b] += factor * s(row)[b];
+        }
+        for (Index d = 0; d < D; d++) d_s(j * D + d)[b] = r == terms.last ? x.d_out[((first + b) * J + j) * D + d] : d_v(j * D + d)[b];
+        if (r < terms.last || x.squash_output) {
+          const float slope = squash_slope(squares, column_dot(s, d_s, j, b), x.squash_constant);
+          for (Index row = j * D; row < (j + 1) * D; row++) d_s(row)[b] = factor * d_s(row)[b] + slope * s(row)[b];
+        }
+        expected(j)[b] = column_dot(s, d_s, j, b);
+        for (int which = 0; which < 2; which++) normalisers(2 * j + which)[b] = tape(x.normalisers, r, j, b, 2)[which];
+      }
+    }
+  }
+
+  float* weights_of(Index i, Index t, Index j) const { return weights((i * terms.count() + t) * J + j); }
+
+  // Keeps c and d_b = c (d_c - sum(c d_c)), and adds d_b_ij vote_ij to d_a_j.
+  void input_backward(const Scratch& mine, Index r, Index i, Index column) const {
+    const bool needs_d_b = terms.has_logit(r) || x.d_logits || x.d_input_weights;
+    if (r > 0 || needs_d_b) make_votes(mine, i, column);
+    couple(mine, r, i, column);
+    const Vec weight = input_weight(i, column);
+    Vec d_weight{};
+    for (Index j = 0; j < J; j++) {
+      if (!x.softmax_over_outputs)
+        mine.c[j] = exp_nonpositive(mine.c[j] - load(normalisers(2 * j) + column)) / max(load(normalisers(2 * j + 1) + column), splat(1));
+      store(weights_of(i, terms.of_coupling(r), j) + column, mine.c[j] * weight);
+      if (!needs_d_b) continue;
+      mine.d_c[j] = vote_dot(mine, vectors.every(terms.of_coupling(r) * J * D), j, column);
+      d_weight += mine.c[j] * mine.d_c[j];
+    }
+    const auto add_lanes = [&](float* gradient, Index stride, Vec lanes) {
+      for (Index lane = 0; lane < min<Index>(kLanes, count - column); lane++) gradient[(first + column + lane) * stride] += lanes[lane];
+    };
+    for (Index j = 0; j < J && needs_d_b; j++) {
+      const Vec d_b = mine.c[j] * (x.softmax_over_outputs ? weight * (mine.d_c[j] - d_weight) : weight * mine.d_c[j] - load(expected(j) + column));
+      if (x.d_logits) add_lanes(x.d_logits + i * J + j, x.I * J, d_b);
+      if (terms.has_logit(r)) store(weights_of(i, terms.of_logit(r), j) + column, d_b), add_votes(mine, j, column, splat(1), d_b);
+    }
+    if (x.d_input_weights) add_lanes(x.d_input_weights + i, x.I, d_weight);
+  }
+
+  // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j; d_W_ij = d_vote_ij u_i^T; d_u_i = sum_j W_ij^T d_vote_ij
+  void write_gradients(const Scratch& mine, Index i) const {
+    load_capsules(mine.u, i, 0, width);
+    for (Index j = 0; j < J; j++) {
+      for (Index column = 0; column < width; column += kLanes) {
+        for_row_blocks<8>(D, [&](Index d, auto rows) {
+          Vec sums[rows.kValue] = {};
+          for (Index t = 0; t < terms.count(); t++) {
+            const Vec w = load(weights_of(i, t, j) + column);
+            const Rows from = vectors.every((t * J + j) * D + d);
+            CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) sums[n] += w * load(from(n) + column);
+          }
+          CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) store(mine.d_votes(d + n) + column, sums[n]);
+        });
+      }
+      const Index matrix = (i * J + j) * D * K;
+      weighted_sums(K, D, width, [W = x.weight + matrix](Index k) { return W + k; }, K, mine.d_votes, mine.d_u, j ? Write::kAdd : Write::kReplace);
+      dot_products(D, K, width, mine.d_votes, mine.u, mine.d_weight);
+      for (Index d = 0; d < D; d++) {
+        float* row = x.d_weight + matrix + d * K;
+        for (Index k = 0; k < K; k++) row[k] = (first ? row[k] : 0) + mine.d_weight(d)[k];
+      }
+    }
+    for (Index b = 0; b < count; b++)
+      for (Index k = 0; k < K; k++) x.d_inputs[((first + b) * x.I + i) * K + k] = is_present(i, b) ? mine.d_u(k)[b] : 0;
+  }
+
+  const Agreement& x;
+  const Index J, D, K;
+  const Terms terms;
+  int spans;
+  Index first = 0, count = 0, width = 0;
+  Rows s, a, d_v, normalisers, expected;
+  Rows vectors;  // J D rows for each term
+  Rows weights;  // J rows for each input and term
+  Scratch* scratch;
+};
+
+inline Index workspace(const Agreement& x) {
+  Arena arena;
+  Layer(x, arena);
+  return arena.bytes;
+}
+
+// d_logits and d_input_weights must come as zeros.
+inline void run(const Agreement& x) {
+  Arena arena(x.workspace);
+  Layer layer(x, arena);
+  for (Index first = 0; first < x.B; first += kGroup) {
+    layer.start(first);
+    x.d_out ? layer.backward() : layer.forward();
+  }
+}
+
+}  // namespace capsroute::CAPSROUTE_ISA::paired

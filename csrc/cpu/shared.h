@@ -1,0 +1,210 @@
+// A capsule layer whose inputs share their matrices, without its votes. With U a sample's capsules,
+//     p_j = c_j U      s_j = W_j p_j      q_j = W_j^T a_j      b_j = initial_j + U q_j
+// A tile of samples goes through all iterations, so that they share each pass over the weights.
+// Without weights, U holds votes that all outputs share, and W_j is the identity.
+#pragma once
+
+#include <new>
+
+#include "couplings.h"
+
+namespace capsroute::CAPSROUTE_ISA::shared {
+
+class Sample : public Couplings {
+ public:
+  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena) {
+    const Index padded = round_up(x.I, kPadding);
+    weights = arena.rows(x.d_out ? Terms(x).count() * x.J : 0, padded);
+    transposed = arena.rows(is_transposed() ? x.K : 0, padded);
+  }
+
+  void start(Index sample) {
+    read(sample);
+    if (!is_transposed()) return;
+    for (Index k = 0; k < x.K; k++) fill(transposed(k) + n, round_up(n, kPadding) - n, 0);
+    for (Index i = 0; i < n; i++)
+      for (Index k = 0; k < x.K; k++) transposed(k)[i] = input(i)[k];
+  }
+
+  // scores(j)[i] = u_i . probes(j)
+  void score(Rows probes, Rows scores) const {
+    if (is_transposed()) return multiply(x.J, x.K, round_up(n, kPadding), probes, transposed, scores, Write::kReplace);
+    dot_products(x.J, n, x.K, probes, [this](Index i) { return input(i); }, scores);
+    for (Index j = 0; j < x.J; j++) fill(scores(j) + n, padded_n - n, 0);
+  }
+
+  void weighted_sum(Rows factors, Rows sums) const {
+    multiply(x.J, n, x.K, factors, [this](Index i) { return input(i); }, sums, Write::kReplace);
+  }
+
+  // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j
+  void write_capsule_gradient(Rows vectors) const {
+    clear_masked(x.K);
+    weighted_sums(n, Terms(x).count() * x.J, x.K, [first = weights.first](Index i) { return first + i; }, weights.stride,
+                  vectors, [this](Index i) { return x.d_inputs + (b * x.I + present[i]) * x.K; }, Write::kReplace);
+  }
+
+  Rows weights;  // J rows for each term
+
+ private:
+  // Adding up a vector's lanes for each short dot product costs more than one transposition.
+  bool is_transposed() const { return x.J >= 16 && x.K <= 128; }
+  Rows transposed;
+};
+
+// Tiles are as many for each thread, and larger where the weights are.
+inline Index tiles_of(const Agreement& x) {
+  const Index weights = !x.weight ? 0 : (x.weight_stride ? x.J : 1) * x.D * x.K;
+  return min(x.B, round_up(ceil_div(x.B, min<Index>(max<Index>(weights / 2048, 1), x.K > 128 ? 32 : 6)), x.threads));
+}
+
+class Tile {
+ public:
+  Tile(const Agreement& x, Arena& arena) : x(x), J(x.J), D(x.D), K(x.K), terms(x) {
+    const Index most = ceil_div(x.B, tiles_of(x)), rows = x.d_out ? most * terms.count() * J : 0;
+    samples = arena.take<Sample>(most);
+    for (Index i = 0; i < most; i++) {
+      const Sample sample(x, arena);
+      if (samples) new (samples + i) Sample(sample);
+    }
+    scores = arena.rows(2 * J, round_up(x.I, kPadding));
+    a = arena.rows(most * J, D), p = arena.rows(most * J, K), q = arena.rows(most * J, K);
+    left = arena.rows(rows, D), right = arena.rows(rows, K), vectors = arena.rows(rows, K);
+  }
+
+  void start(Index tile) {
+    first = tile * x.B / tiles_of(x), count = (tile + 1) * x.B / tiles_of(x) - first;
+    for (Index i = 0; i < count; i++) samples[i].start(first + i);
+    fill(a.first, count * J * a.stride, 0);
+  }
+
+  void forward() const {
+    for (Index r = 0; r < x.iterations; r++) {
+      const Block sums = kept(x.sums, r, D), pooled = x.pooled ? kept(x.pooled, r, K) : Block{p, J};
+      const Block probes = x.probes ? kept(x.probes, r, K) : Block{q, J};
+      if (r > 0) to_capsules({a, J}, probes);
+      for (Index i = 0; i < count; i++) {
+        if (r > 0) samples[i].score(probes[i], scores);
+        else if (x.probes) fill(probes[i](0), J * K, 0);
+        samples[i].couple(r, scores), samples[i].weigh(scores);
+        samples[i].weighted_sum(scores, pooled[i]);
+      }
+      to_votes(pooled, sums);
+      each_row([&](Index i, Index j) {
+        if (r < terms.last) add_squashed(a(i * J + j), sums[i](j), D, x.squash_constant);
+        else write_output(x, (first + i) * J + j, sums[i](j));
+      });
+    }
+  }
+
+  // A term's weights times its `vectors` make d_U, and its `left` times its `right` make d_W:
+  // these are d_p, d_s and p for c, and q, a and d_q for d_b.
+  void backward(float* d_weight) const {
+    for (Index r = 1; r < x.iterations && !x.detach; r++) {
+      each_row([&](Index i, Index j) {
+        add_squashed(a(i * J + j), kept(x.sums, r - 1, D)[i](j), D, x.squash_constant);
+        copy(term(left, terms.of_logit(r))[i](j), a(i * J + j), D);
+        copy(term(vectors, terms.of_logit(r))[i](j), kept(x.probes, r, K)[i](j), K);
+      });
+    }
+    const Rows d_v = a;  // Every later a holds an iteration's v, so d_v = sum of d_a.
+    fill(d_v.first, count * J * d_v.stride, 0);
+    for (Index r = terms.last; r >= terms.first; r--) {
+      const Index t = terms.of_coupling(r);
+      const Block d_s = term(left, t), d_p = term(vectors, t), sums = kept(x.sums, r, D);
+      each_row([&](Index i, Index j) {
+        if (r == terms.last) output_backward(x, (first + i) * J + j, sums[i](j), d_s[i](j));
+        else squash_backward(d_s[i](j), sums[i](j), d_v(i * J + j), D, x.squash_constant);
+        copy(term(right, t)[i](j), kept(x.pooled, r, K)[i](j), K);
+      });
+      to_capsules(d_s, d_p);
+      for (Index i = 0; i < count; i++) {
+        const Sample& sample = samples[i];
+        const Rows c = sample.weights.every(t * J);
+        const Rows d_b = terms.has_logit(r) ? sample.weights.every(terms.of_logit(r) * J) : scores.every(J);
+        if (r > 0) sample.score(kept(x.probes, r, K)[i], c);
+        sample.couple(r, c);
+        if (terms.has_logit(r) || sample.wants_gradients()) sample.score(d_p[i], scores), sample.couple_backward(c, scores, d_b);
+        if (terms.has_logit(r)) sample.weighted_sum(d_b, term(right, terms.of_logit(r))[i]);
+        sample.weigh(c);
+      }
+      if (terms.has_logit(r)) {
+        const Block d_a = term(left, terms.of_coupling(r - 1));  // The next d_s will replace it.
+        to_votes(term(right, terms.of_logit(r)), d_a);
+        each_row([&](Index i, Index j) { add(d_v(i * J + j), d_a[i](j), D); });
+      }
+    }
+    for (Index i = 0; i < count; i++) samples[i].write_capsule_gradient(term(vectors, 0)[i]), samples[i].write_gradients();
+    const Index matrices = !x.weight ? 0 : x.weight_stride ? J : 1, rows = count * terms.count() * J;
+    for (Index j = 0; j < matrices; j++)
+      add_transposed_product(D, rows / matrices, K, left.every(j, matrices), right.every(j, matrices), Rows{d_weight + j * D * K, K});
+  }
+
+ private:
+  // J rows for each sample, `step` rows apart.
+  struct Block {
+    Rows rows;
+    Index step;
+    Rows operator[](Index i) const { return rows.every(i * step); }
+  };
+
+  Block kept(float* tape, Index r, Index width) const {
+    return {{tape + (first * x.iterations + r) * J * width, width}, x.iterations * J};
+  }
+  Block term(Rows rows, Index t) const { return {rows.every(t * J), terms.count() * J}; }
+
+  template <class Body> void each_row(Body body) const {
+    for (Index i = 0; i < count; i++)
+      for (Index j = 0; j < J; j++) body(i, j);
+  }
+
+  // Calls product(rows, from, W_j, to) for the rows of each output, or of each sample if W is one matrix.
+  template <class Product> void for_matrices(Block from, Block to, Product product) const {
+    if (!x.weight) return each_row([&](Index i, Index j) { copy(to[i](j), from[i](j), D); });
+    if (!x.weight_stride && J > count) {
+      for (Index i = 0; i < count; i++) product(J, from[i], ConstRows{x.weight, K}, to[i]);
+    } else {
+      for (Index j = 0; j < J; j++)
+        product(count, from.rows.every(j, from.step), ConstRows{x.weight + j * x.weight_stride, K}, to.rows.every(j, to.step));
+    }
+  }
+
+  void to_votes(Block from, Block to) const {
+    for_matrices(from, to, [&](Index rows, Rows y, ConstRows W, Rows result) { dot_products(rows, D, K, y, W, result); });
+  }
+
+  void to_capsules(Block from, Block to) const {
+    for_matrices(from, to, [&](Index rows, Rows y, ConstRows W, Rows result) { multiply(rows, D, K, y, W, result, Write::kReplace); });
+  }
+
+  const Agreement& x;
+  const Index J, D, K;
+  const Terms terms;
+  Sample* samples;
+  Index first = 0, count = 0;
+  Rows scores, a, p, q, left, right, vectors;
+};
+
+inline Index tile_bytes(const Agreement& x) {
+  Arena arena;
+  Tile(x, arena);
+  return arena.bytes;
+}
+
+inline Index workspace(const Agreement& x) { return min<Index>(x.threads, x.B) * tile_bytes(x); }
+
+// In backward each thread sums its own run of tiles into its share of d_weight, so the order is fixed.
+inline void run(const Agreement& x) {
+  const Index tiles = tiles_of(x), bytes = tile_bytes(x), runs = x.d_out ? min<Index>(x.threads, x.B) : tiles;
+  in_parallel(runs, x.threads, [&](Index part, int worker) {
+    Arena arena(x.workspace + worker * bytes);
+    Tile tile(x, arena);
+    float* d_weight = x.d_weight ? x.d_weight + part * (x.weight_stride ? x.J : 1) * x.D * x.K : nullptr;
+    for (Index i = part * tiles / runs; i < (part + 1) * tiles / runs; i++) {
+      tile.start(i);
+      x.d_out ? tile.backward(d_weight) : tile.forward();
+    }
+  });
+}
+
+}  // namespace capsroute::CAPSROUTE_ISA::shared
