@@ -112,3 +112,49 @@ def agreement_by_sums(votes: Tensor) -> Tensor:
         b = b + (votes * v).sum(-1, keepdim=True, dtype=torch.float32)
         v = squash((b.softmax(2).to(votes.dtype) * votes).sum(1, keepdim=True))
     return v[:, 0]
+
+
+def layer_by_votes(route: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """A capsule layer as most code has it: `einsum` makes the votes, which are then routed."""
+
+    def layer(U: Tensor, W: Tensor) -> Tensor:
+        return route(torch.einsum("ijdk,bik->bijd" if W.dim() == 4 else "jdk,bik->bijd", W, U))
+
+    return layer
+
+
+def _loop(weighted_sum: Callable, agreement: Callable, first: Tensor, b: Tensor | int) -> Tensor:
+    """From the first s. Logits are [B, J, I]."""
+    v = squash(first)
+    for _ in range(ITERATIONS - 1):
+        b = b + agreement(v).float()
+        v = squash(weighted_sum(b.softmax(1).to(v.dtype)))
+    return v
+
+
+def layer_without_votes(U: Tensor, W: Tensor, logits: Tensor | None = None) -> Tensor:
+    """s_j = W_j (c_j U) and b_j = U (W_j^T v_j), and the like for a matrix for each pair."""
+    if W.dim() == 4:
+        return _loop(
+            lambda c: torch.einsum("bjik,ijdk->bjd", c[..., None] * U[:, None], W),
+            lambda v: (torch.einsum("bjd,ijdk->bjik", v, W) * U[:, None]).sum(-1),
+            torch.einsum("bik,ijdk->bjd", U, W) / W.shape[1],
+            0,
+        )
+    if logits is None:
+        return _loop(
+            lambda c: torch.einsum("bjk,jdk->bjd", c @ U, W),
+            lambda v: torch.einsum("bjd,jdk->bjk", v, W) @ U.mT,
+            torch.einsum("bk,jdk->bjd", U.sum(1), W) / len(W),
+            0,
+        )
+    first = linear(logits.mT.softmax(1) @ U, W[0])
+    return _loop(lambda c: linear(c @ U, W[0]), lambda v: v @ W[0] @ U.mT, first, logits.mT)
+
+
+def one_matrix_by_votes(U: Tensor, W: Tensor, logits: Tensor) -> Tensor:
+    """MIND: one vote for each input, which all outputs share."""
+    votes = linear(U, W[0])
+    return _loop(
+        lambda c: c @ votes, lambda v: v @ votes.mT, logits.mT.softmax(1) @ votes, logits.mT
+    )

@@ -9,7 +9,7 @@ from torch import Tensor
 import capsroute
 from benchmarks import baselines
 from benchmarks.measure import DTYPES, Timed, fastest, peak_bytes
-from benchmarks.shapes import PREPARED, WITH_BACKWARD, Shape, Votes
+from benchmarks.shapes import PREPARED, WITH_BACKWARD, Layer, Shape, Votes
 
 Results = Callable[[], Sequence[Tensor]]  # The output, then any gradients.
 FOR_SCALE = {"broadcast": baselines.broadcast, "attention": baselines.attention}
@@ -21,7 +21,7 @@ TOLERANCES = {torch.float32: (2e-5, 2e-4), torch.bfloat16: (3e-2, 1e-1)}
 class Contest:
     def __init__(
         self,
-        shape: Shape | Votes,
+        shape: Shape | Votes | Layer,
         mode: str,
         device: torch.device,
         eager: bool = False,
@@ -33,10 +33,29 @@ class Contest:
         self.dtype = dtype or DTYPES[device.type]
         self.inputs = shape.inputs(device, self.dtype)
         self.d_out = torch.randn(shape.out_shape).to(device, self.dtype)
-        self.by_agreement = isinstance(shape, Votes)
+        self.by_agreement = isinstance(shape, Votes | Layer)
         self.operator = (
             capsroute.dynamic_routing if self.by_agreement else capsroute.context_routing
         )
+
+        if isinstance(shape, Layer):
+            self.operator = self._layer
+
+    def _layer(
+        self, U: Tensor, W: Tensor, logits: Tensor | None = None, *, backend: str, **options: Tensor
+    ) -> Tensor:
+        """The module's call, with W for its parameter."""
+        module = self._module
+        module.backend, module.vote_weight = backend, W
+        return module(U, initial_logits=logits, **options)
+
+    @cached_property
+    def _module(self) -> capsroute.DynamicRouting:
+        _, count, K, J, D, weights, _ = self.shape
+        count = count if weights == "pair" else None
+        module = capsroute.DynamicRouting(K, D, J, count, one_matrix=weights == "one")
+        del module.vote_weight
+        return module
 
     def contender(self, name: str) -> Results:
         if name in FOR_SCALE:
@@ -76,20 +95,30 @@ class Contest:
 
     @cached_property
     def baseline_bytes(self) -> int:
-        """Of the leaner eager baseline."""
-        return min(peak_bytes(call, self.device) for call in self._baselines("eager").values())
+        """Of the leaner eager baseline; for a layer, of those that make the votes."""
+        ways = self._baselines("eager")
+        ways.pop("eager, no votes", None)
+        return min(peak_bytes(call, self.device) for call in ways.values())
+
+    def _forms(self) -> dict[str, Callable[..., Tensor]]:
+        routings = {
+            "products": baselines.agreement_by_products,
+            "sums": baselines.agreement_by_sums,
+        }
+        if isinstance(self.shape, Shape):
+            return {"folded": baselines.factored(True), "in turn": baselines.factored(False)}
+        if isinstance(self.shape, Votes):
+            return routings
+        forms = {f"votes, {name}": baselines.layer_by_votes(f) for name, f in routings.items()}
+        if self.shape.weights == "one":
+            forms = {"votes": baselines.one_matrix_by_votes}
+        return forms | {"no votes": baselines.layer_without_votes}
 
     def _baselines(self, style: str, wrap: Callable = lambda f: f) -> dict[str, Results]:
         if self.mode != PREPARED:
-            forms = {"folded": baselines.factored(True), "in turn": baselines.factored(False)}
-            if self.by_agreement:
-                forms = {
-                    "products": baselines.agreement_by_products,
-                    "sums": baselines.agreement_by_sums,
-                }
             return {
                 f"{style}, {name}": self._results_of(wrap(form), self.inputs)
-                for name, form in forms.items()
+                for name, form in self._forms().items()
             }
         context, U, W, W_m, W_v, *biases = self.inputs
         prepared = baselines.prepare(U, W, W_v, folded=True)

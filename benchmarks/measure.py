@@ -13,7 +13,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.shapes import WITH_BACKWARD, Shape, Votes
+from benchmarks.shapes import WITH_BACKWARD, Layer, Shape, Votes
 
 Call = Callable[[], object]
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
@@ -89,7 +89,7 @@ class Hardware:
     launch_seconds: float
     element_bytes: int
 
-    def limit(self, shape: Shape | Votes, mode: str) -> float:
+    def limit(self, shape: Shape | Votes | Layer, mode: str) -> float:
         """The longest of arithmetic, the least possible traffic, and one launch, in seconds."""
         passes = 3 if mode == WITH_BACKWARD else 1
         arithmetic = shape.operations / self.operations_per_second

@@ -13,16 +13,24 @@ from itertools import product
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import capsroute
 from benchmarks.contest import Contest, Results
 from benchmarks.measure import peak_bytes
-from benchmarks.shapes import FORWARD, SHAPES, WITH_BACKWARD, Shape, Votes
+from benchmarks.shapes import FORWARD, SHAPES, WITH_BACKWARD, Layer, Shape, Votes
 from capsroute import dispatch
-from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
+from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
 
 # No size is a multiple of a tile, and their masked capsules hold NaN.
-RAGGED = {"ragged": Shape(3, 17, 197, 200, (WITH_BACKWARD,)), "ragged-votes": Votes(3, 197, 5, 20)}
-TINY = {"ragged": Shape(1, 3, 19, 20, (WITH_BACKWARD,)), "capsnet": Votes(1, 19, 2, 16)}
+RAGGED = {
+    "ragged": Shape(3, 17, 197, 200, (WITH_BACKWARD,)),
+    "ragged-votes": Votes(3, 197, 5, 20),
+    "ragged-shared": Layer(19, 197, 20, 5, 24, "output"),
+    "ragged-pairs": Layer(19, 197, 6, 5, 20, "pair"),
+}
+TINY = {
+    "ragged": Shape(1, 3, 19, 20, (WITH_BACKWARD,)),
+    "capsnet": Votes(1, 19, 2, 16),
+    "ragged-pairs": Layer(1, 5, 6, 2, 16, "pair", (WITH_BACKWARD,)),
+}
 
 
 class Plans:
@@ -48,7 +56,10 @@ class Plans:
         """Each plan is forced until the next is asked for."""
         D, J = contest.shape.D, contest.shape.J if contest.by_agreement else 1
         operator = AGREEMENT if contest.by_agreement else CONTEXT
-        request = Request(operator, self.device, contest.dtype, J, D, D, 3, contest.by_agreement)
+        K = getattr(contest.shape, "K", D)
+        if isinstance(contest.shape, Layer):
+            operator = PAIRED if contest.shape.weights == "pair" else SHARED
+        request = Request(operator, self.device, contest.dtype, J, D, K, 3, contest.by_agreement)
         for plan in dispatch.covering("auto", request):
             with dispatch.force_plan(plan.name):
                 yield plan.name, contest.contender("auto")
@@ -88,7 +99,7 @@ class Plans:
         for title, contest in self.contests(leaving_out=RAGGED):
             for name, results in self.each_plan(contest):
                 self.show_profile(f"{title}, {name}", results)
-            if contest.operator in (capsroute.context_routing, capsroute.dynamic_routing):
+            if not isinstance(contest.operator, partial):  # No baseline takes a mask.
                 name, timed = contest.baseline
                 self.show_profile(f"{title}, baseline ({name})", timed.replayed or timed.run)
         return True
@@ -128,8 +139,11 @@ class Plans:
         for dtype, (name, shape) in product(dtypes, self.shapes.items()):
             if self.is_rehearsal or name not in RAGGED:
                 print(f"{name}, {dtype}")
-                if isinstance(shape, Votes):
+                if not isinstance(shape, Shape):
                     sizes = f"{AGREEMENT} --capsules {shape.inputs_each} --outputs {shape.J}"
+                    if isinstance(shape, Layer):
+                        sizes += f" --input-dim {shape.K} --weights {shape.weights}"
+                        sizes += " --initial-logits" * (shape.weights == "one")
                 else:
                     sizes = f"{CONTEXT} --tokens {shape.T} --capsules {shape.N}"
                 main(f"tune {sizes} --batch {shape.B} --width {shape.D} --dtype {dtype}".split())

@@ -1,5 +1,6 @@
 """The shapes that are measured, with three iterations."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -77,7 +78,50 @@ class Votes(NamedTuple):
         return [votes.to(device, dtype)]
 
 
-SHAPES: dict[str, Shape | Votes] = {
+class Layer(NamedTuple):
+    """Of `DynamicRouting`: making the votes and routing them."""
+
+    B: int
+    inputs_each: int
+    K: int
+    J: int
+    D: int
+    weights: str  # for each "pair", for each "output", or "one" with logits for each sample
+    modes: tuple[str, ...] = TRAINING
+
+    @property
+    def rows(self) -> int:
+        return self.B
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.B, self.J, self.D
+
+    @property
+    def operations(self) -> int:
+        """Three weighted sums and two agreements, in the cheaper order."""
+        B, count, K, J, D = self[:5]
+        return 2 * B * J * (count * D * (K + 5) if self.weights == "pair" else 5 * K * (count + D))
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        matrices = {"pair": (self.inputs_each, self.J), "output": (self.J,), "one": (1,)}
+        return *matrices[self.weights], self.D, self.K
+
+    @property
+    def elements_moved(self) -> int:
+        return self.B * (self.inputs_each * self.K + self.J * self.D) + math.prod(self.weight_shape)
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        """The capsules, weights that make s about 1 long, and any logits."""
+        B, count, K, J, D = self[:5]
+        torch.manual_seed(0)
+        W = torch.randn(self.weight_shape) * J / (count * K * D) ** 0.5
+        logits = [torch.randn(B, count, J)] * (self.weights == "one")
+        return [x.to(device, dtype) for x in (torch.randn(B, count, K), W, *logits)]
+
+
+SHAPES: dict[str, Shape | Votes | Layer] = {
     "grid": Shape(232, 16, 196, 256, TRAINING),  # the paper's batch, over a ResNet grid
     "regions": Shape(232, 16, 10, 256, TRAINING),  # the same batch, over detected regions
     "beam": Shape(64, 5, 196, 256, DECODING),  # one decoding step
@@ -87,5 +131,10 @@ SHAPES: dict[str, Shape | Votes] = {
     "video": Shape(8, 1, 6_272, 256, TRAINING),  # one question over 32 frames
     "capsnet": Votes(128, 1_152, 10, 16),  # CapsNet's last layer on MNIST
     "text": Votes(64, 200, 32, 32),  # a text classifier's
+    "capsnet-layer": Layer(128, 1_152, 8, 10, 16, "pair"),
+    "mind-layer": Layer(1_024, 50, 64, 4, 64, "output"),  # a recommender's interests
+    "mind-one-matrix": Layer(1_024, 50, 64, 4, 64, "one"),  # the same, as MIND has it
+    "text-layer": Layer(64, 200, 32, 32, 32, "output"),
+    "grid-layer": Layer(128, 196, 256, 4, 256, "output"),  # a summary of a ResNet grid
 }
-DEFAULT_SHAPES = ["grid", "capsnet", "text"]
+DEFAULT_SHAPES = ["grid", "capsnet", "capsnet-layer", "mind-layer"]
