@@ -1,0 +1,161 @@
+"""MIND (Li et al. 2019) and ComiRec-DR (Cen et al. 2020), beside mean pooling and most-popular.
+
+python -m examples.recommender reviews.txt.gz
+
+The file has a line `user item` for each event, in the order of time. A tenth of the users is held
+out. From the first 80% of each one's items, a model picks 50 that the user has not had yet, and
+these are scored against the other 20%.
+"""
+
+import argparse
+import gzip
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch import Tensor, nn
+
+import capsroute
+
+HISTORY, INTERESTS, WIDTH, BATCH, NEGATIVES, TOP = 20, 4, 64, 512, 1_024, 50
+
+
+def read_users(path: Path) -> list[list[int]]:
+    """Each user's items, numbered from 1. The 0 is for padding."""
+    users, items = defaultdict(list), dict[str, int]()
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, start=1):
+            if len(fields := line.split()) == 2:
+                users[fields[0]].append(items.setdefault(fields[1], len(items) + 1))
+            elif fields:
+                raise SystemExit(f"{path}, line {number}: expected `user item`, got {line!r:.60}")
+    return [history for history in users.values() if len(history) > 1]
+
+
+def latest(items: list[int]) -> list[int]:
+    """The newest item first, so that a place in the history means the same for every user."""
+    return (items[: -HISTORY - 1 : -1] + [0] * HISTORY)[:HISTORY]
+
+
+def plain_layer(items: Tensor, weight: Tensor, mask: Tensor, logits: Tensor | None) -> Tensor:
+    """What `DynamicRouting` does, as one writes it in PyTorch."""
+    if logits is None:
+        votes = torch.einsum("ijdk,bik->bjid", weight, items).contiguous()
+        b = items.new_zeros(len(items), INTERESTS, 1, HISTORY)
+    else:  # All interests share one vote for each item.
+        votes, b = (items @ weight[0].T)[:, None], logits.mT[:, None]
+    for iteration in range(3):
+        c = b.softmax(1 if logits is None else 2) * mask[:, None, None]
+        v = capsroute.squash(c @ (votes if iteration == 2 else votes.detach()))
+        if iteration < 2:
+            b = b + v @ votes.detach().mT
+    return v.flatten(1, 2)
+
+
+class Recommender(nn.Module):
+    def __init__(self, kind: str, items: int, layer: str) -> None:
+        super().__init__()
+        self.kind, self.layer, self.items = kind, layer, nn.Embedding(items + 1, WIDTH)
+        nn.init.normal_(self.items.weight, std=0.1)
+        places = HISTORY if kind == "comirec-dr" else None
+        self.routing = capsroute.DynamicRouting(
+            WIDTH, WIDTH, INTERESTS, places, one_matrix=places is None, detach=True
+        )
+        # All places start alike, or each item would have to be learnt anew for each place.
+        with torch.no_grad():
+            self.routing.vote_weight[:] = 0.25 * torch.randn(self.routing.vote_weight.shape[-3:])
+        self.output = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, history: Tensor) -> Tensor:
+        """[B, interests, WIDTH]"""
+        items, mask = self.items(history), history > 0
+        if self.kind == "mean":
+            return self.output((items * mask[..., None]).sum(1, True) / mask.sum(1)[:, None, None])
+        logits = torch.randn(len(history), HISTORY, INTERESTS) if self.kind == "mind" else None
+        if self.layer == "plain":
+            return self.output(plain_layer(items, self.routing.vote_weight, mask, logits))
+        return self.output(self.routing(items, mask, initial_logits=logits))
+
+    def scores(self, history: Tensor) -> Tensor:
+        """Each item's match with the interest that suits it best."""
+        return (self(history) @ self.items.weight.T).amax(1)
+
+
+def step(model: Recommender, optimizer: torch.optim.Optimizer, rows: Tensor) -> None:
+    """A row is a next item and its history. The nearest interest must tell it from random items."""
+    negatives = torch.randint(1, model.items.num_embeddings, (NEGATIVES,))
+    wanted, others = model.items(torch.cat([rows[:, 0], negatives])).split([len(rows), NEGATIVES])
+    interests = model(rows[:, 1:])
+    right, nearest = (interests * wanted[:, None]).sum(2).max(1)
+    wrong = interests[torch.arange(len(rows)), nearest] @ others.T
+    optimizer.zero_grad()
+    (torch.logaddexp(right, wrong.logsumexp(1)) - right).mean().backward()
+    optimizer.step()
+
+
+@torch.no_grad()
+def evaluate(scores_of: Callable[[Tensor], Tensor], users: list[list[int]]) -> str:
+    recall = ndcg = 0.0
+    gains = 1 / torch.arange(2, TOP + 2).log2()
+    for first in range(0, len(users), 128):
+        halves = [(u[: len(u) * 4 // 5], u[len(u) * 4 // 5 :]) for u in users[first : first + 128]]
+        scores = scores_of(torch.tensor([latest(past) for past, _ in halves]))
+        for row, (past, future) in zip(scores, halves, strict=True):
+            picks = row.index_fill(0, torch.tensor([0, *past]), -torch.inf).topk(min(TOP, len(row)))
+            hits = torch.isin(picks.indices, torch.tensor(future)) & picks.values.isfinite()
+            recall += hits.sum().item() / len(set(future))
+            ndcg += (gains[: len(hits)][hits].sum() / gains[: len(set(future))].sum()).item()
+    return f"Recall@{TOP} {recall / len(users):.2%}, NDCG@{TOP} {ndcg / len(users):.2%}"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    kinds = ["popular", "mean", "mind", "comirec-dr"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--models", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--layer", choices=["capsroute", "plain"], default="capsroute")
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--timed-steps", type=int, default=50, help="of each layer, at the end")
+    options = parser.parse_args(arguments)
+    users = read_users(options.file)
+    if len(users) < 10:
+        raise SystemExit(
+            f"{options.file} has {len(users)} users with two items or more; it needs 10."
+        )
+    held_out, items = users[4::10], max(map(max, users))
+    training = [user for i, user in enumerate(users) if i % 10 != 4]
+    rows = torch.tensor([[u[i], *latest(u[:i])] for u in training for i in range(1, len(u))])
+
+    for kind in options.models:
+        if kind == "popular":
+            counts = (
+                torch.tensor([i for u in training for i in u]).bincount(minlength=items + 1).float()
+            )
+            print(f"popular: {evaluate(lambda h, c=counts: c.expand(len(h), -1), held_out)}")  # type: ignore[misc]
+            continue
+        torch.manual_seed(options.seed)
+        model = Recommender(kind, items, options.layer)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        for count in range(options.steps):
+            optimizer.param_groups[0]["lr"] = 0.01 * (1 - count / options.steps)
+            step(model, optimizer, rows[torch.randint(len(rows), (BATCH,))])
+        print(f"{kind}: {evaluate(model.scores, held_out)}", flush=True)
+
+        times: dict[str, list[float]] = {"capsroute": [], "plain": []}
+        for _ in range(options.timed_steps if kind != "mean" else 0):
+            batch = rows[torch.randint(len(rows), (BATCH,))]
+            for model.layer, record in times.items():
+                start = time.perf_counter()
+                step(model, optimizer, batch)
+                record.append(1e3 * (time.perf_counter() - start))
+        if times["plain"]:
+            ours, plain = map(median, times.values())
+            print(f"  a step: capsroute {ours:.1f} ms, plain {plain:.1f} ms, {plain / ours:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
