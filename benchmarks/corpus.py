@@ -15,10 +15,11 @@ from pathlib import Path
 from benchmarks.report import write_csv
 from mmt_models.data.batches import training_batches
 from mmt_models.data.corpus import Corpus, prepare_corpus
-from mmt_models.files import read_lines, write_lines
+from mmt_models.files import read_lines
 from mmt_models.models.base import SYSTEMS
 from mmt_models.settings import TrainingSettings
 from mmt_models.training import Plan
+from mmt_models.writing import write_lines
 
 
 def measure(step: str, folder: Path) -> dict[str, float]:

@@ -41,7 +41,9 @@ SPECS = {
 
 def build(name: str, backend: str, device: torch.device) -> Model:
     system = SYSTEMS[name]
-    settings = choose_settings(system, "quick", PAPERS_READER | {"backend": backend})
+    settings = choose_settings(
+        system, "quick", PAPERS_READER | {"backend": backend} if system.reads else {}
+    )
     class_subwords = [[END + 1 + number] for number in range(CLASSES)]
     data = DataShape(VOCABULARY, VOCABULARY, {k: SPECS[k] for k in system.reads}, class_subwords)
     model = system.build(settings, data)

@@ -3,7 +3,6 @@
 import json
 import time
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from mmt_models.analysis.plots import plot_curve
 from mmt_models.errors import UserError
-from mmt_models.files import write_lines
 from mmt_models.models.base import Model
-from mmt_models.run import RUN, WEIGHTS, load_tensors, load_weights, save_tensors
+from mmt_models.run import RUN, UNFINISHED, WEIGHTS, Run, load_weights
 from mmt_models.settings import TrainingSettings
+from mmt_models.tensors import DamagedTensors, save_tensors
+from mmt_models.writing import write_file, write_lines
 
 CHECKPOINT = "checkpoint.safetensors"
 METRICS, CURVE = "metrics.jsonl", "curve.png"
@@ -46,12 +46,13 @@ class Progress:
 class Checkpoints:
     def __init__(
         self,
-        folder: Path,
+        run: Run,
         model: Model,
         optimizer: torch.optim.Optimizer,
         settings: TrainingSettings,
     ) -> None:
-        self.folder, self.model, self.optimizer, self.settings = folder, model, optimizer, settings
+        self.run, self.model, self.optimizer, self.settings = run, model, optimizer, settings
+        self.folder = run.folder
         self.device = next(model.parameters()).device
         self.kept: dict[int, dict[str, Tensor]] = {}  # the weights to be averaged, by step
         self.plotted = time.monotonic()
@@ -65,9 +66,26 @@ class Checkpoints:
                 )
             return Progress()
         try:
-            return self._restore(*load_tensors(self.folder / CHECKPOINT))
+            progress = self._restore(*self.run.load(CHECKPOINT))
+            self._check_finished_model()
         except (KeyError, ValueError, TypeError, RuntimeError) as error:
             raise RUN.damaged(self.folder, f"{CHECKPOINT}: {error!r}") from None
+        return progress
+
+    def _check_finished_model(self) -> None:
+        """Going on would replace it, so it must be what the checkpoint gives."""
+        try:
+            if not self.run.is_finished:
+                return
+        except DamagedTensors:
+            return  # The checkpoint repairs it.
+        try:
+            torch.testing.assert_close(self._mean(), self.run.load_weights())
+        except AssertionError:
+            raise UserError(
+                f"{self.folder / CHECKPOINT} is not the one that this run's finished {WEIGHTS} "
+                "came from, so nothing is changed. Put the right one back."
+            ) from None
 
     def _restore(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> Progress:
         groups: dict[str, dict[str, dict[str, Tensor]]] = {}
@@ -103,22 +121,29 @@ class Checkpoints:
             for owner, named in owners.items()
             for name, tensor in named.items()
         }
-        save_tensors(self.folder / CHECKPOINT, tensors, progress=json.dumps(asdict(progress)))
+        self._save(CHECKPOINT, tensors, progress=json.dumps(asdict(progress)))
         self.publish(progress)
 
     def publish(self, progress: Progress) -> None:
         """Writes the files that follow from the checkpoint: the mean weights, metrics and curve."""
+        is_finished = progress.is_finished(self.settings)
+        self._save(
+            WEIGHTS, self._mean(), **({} if is_finished else {UNFINISHED: str(progress.step)})
+        )
+        write_lines(self.folder / METRICS, map(json.dumps, progress.metrics))
+        if is_finished or time.monotonic() > self.plotted + SECONDS_BETWEEN_PLOTS:
+            write_file(self.folder, CURVE, plot_curve(progress.metrics))
+            self.plotted = time.monotonic()
+
+    def _mean(self) -> dict[str, Tensor]:
         kept = [self.kept[step] for step in sorted(self.kept)]
-        mean = {
+        return {
             name: torch.stack([weights[name] for weights in kept]).mean(0)
             if x.is_floating_point()
             else x
             for name, x in kept[-1].items()
         }
-        is_finished = progress.is_finished(self.settings)
-        note = {} if is_finished else {"unfinished_at_step": str(progress.step)}
-        save_tensors(self.folder / WEIGHTS, mean, **note)
-        write_lines(self.folder / METRICS, map(json.dumps, progress.metrics))
-        if is_finished or time.monotonic() > self.plotted + SECONDS_BETWEEN_PLOTS:
-            plot_curve(progress.metrics, self.folder / CURVE)
-            self.plotted = time.monotonic()
+
+    def _save(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> None:
+        owner = {"run": self.run.record.id} if self.run.record.id else {}
+        save_tensors(self.folder, name, tensors, metadata | owner)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from mmt_models.data.batches import Batch, Example, Stores, collate, group_by_length
 from mmt_models.errors import UserError
 from mmt_models.models.base import Model
+from mmt_models.progress import progress_bar
 from mmt_models.run import Run
 from mmt_models.search import beam_search
 from mmt_models.settings import SearchSettings, section
@@ -26,6 +26,15 @@ class Candidate(NamedTuple):
 class Likelihood(NamedTuple):
     log_probability: float
     tokens: int  # subwords, and the end of the sentence
+
+
+def check_lengths(lines: Sequence[list[int]], name: object, first_line: int = 1) -> None:
+    for number, tokens in enumerate(lines, first_line):
+        if len(tokens) > MAX_SUBWORDS:
+            raise UserError(
+                f"Line {number} of {name} has {len(tokens):,} subwords, and the limit is "
+                f"{MAX_SUBWORDS}. Put one sentence on each line."
+            )
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,10 @@ class Engine:
                 settings.max_output_length or 2 * len(examples[n].source) + 10 for n in lines
             ]
             limits = torch.tensor(lengths, device=self.device)
-            found = beam_search(self.model, batch, limits, settings, [subwords.bare_space], count)
+            with self.run.decoding_precision(self.device):
+                found = beam_search(
+                    self.model, batch, limits, settings, [subwords.bare_space], count
+                )
             for line, hypotheses in zip(lines, found, strict=True):
                 if not hypotheses:
                     raise self._not_finite(line)
@@ -75,7 +87,8 @@ class Engine:
         found = {}
         examples = self.run.encode(source, target, pictures)
         for lines, batch in self._batches(examples, "score", with_blank=True):
-            losses = self.model(batch)
+            with self.run.decoding_precision(self.device):
+                losses = self.model(batch)
             for line, nll, tokens in zip(lines, losses.terms["nll"], losses.tokens, strict=True):
                 if not nll.isfinite():
                     raise self._not_finite(line)
@@ -85,13 +98,11 @@ class Engine:
     def _batches(
         self, examples: Sequence[Example], task: str, with_blank: bool
     ) -> Iterator[tuple[list[int], Batch]]:
-        for number, example in enumerate(examples, self.first_line):
-            if (length := max(len(example.source), len(example.target))) > MAX_SUBWORDS:
-                raise UserError(
-                    f"Line {number} has {length:,} subwords, and the limit is {MAX_SUBWORDS}. "
-                    "Put one sentence on each line."
-                )
-        with tqdm(total=len(examples), desc=task, unit="line", leave=False, delay=1) as progress:
+        longer = [max(example.source, example.target, key=len) for example in examples]
+        check_lengths(longer, "the input", self.first_line)
+        with progress_bar(
+            total=len(examples), desc=task, unit="line", leave=False, delay=1
+        ) as progress:
             for group in group_by_length(examples, BATCH_TOKENS, "tokens"):
                 if lines := [line for line in group if with_blank or examples[line].source]:
                     yield lines, collate([examples[n] for n in lines], self.stores, self.device)

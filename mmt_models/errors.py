@@ -8,6 +8,7 @@ EXTRAS = {
         "filelock",
         "matplotlib",
         "PIL",
+        "regex",
         "sacrebleu",
         "sacremoses",
         "safetensors",
@@ -17,6 +18,7 @@ EXTRAS = {
     ),
     "vision": ("timm", "torchvision"),
     "regions": ("transformers",),
+    "hdf5": ("tables",),
 }
 
 
@@ -37,3 +39,17 @@ def explain_missing_extra() -> Iterator[None]:
                     f'In a clone of capsroute, run: pip install ".[{extra}]"'
                 ) from None
         raise
+
+
+@contextmanager
+def explain_no_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # PyTorch's CPU allocator has no error of its own.
+        signs = "out of memory", "allocate memory", "bad_alloc"
+        if not (isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)):
+            raise
+        raise UserError(
+            "Out of memory. In training, raise the setting accumulate or choose a smaller model. "
+            f"({error!s:.200})"
+        ) from None

@@ -1,13 +1,11 @@
-"""Text as people save it, and writes that never stop half-way."""
+"""Text as people save it."""
 
 import gzip
 import io
-import os
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import IO
 
@@ -23,12 +21,13 @@ def clean_line(line: str) -> str:
 
 
 def decode_lines(stream: IO[bytes], name: str, limit: int = MAX_CHARACTERS) -> Iterator[str]:
-    text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline=None)
+    text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")
     try:
-        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+        pieces = iter(lambda: text.readline(limit + 2), "")
+        for number, line in enumerate(_join_at_stray_returns(pieces, limit), 1):
             if "\0" in line:
                 raise UserError(f"{name}, line {number}, holds a NUL byte. Save it as UTF-8 text.")
-            if len(line.removesuffix("\n")) > limit:
+            if len(line.removesuffix("\n").removesuffix("\r")) > limit:
                 raise UserError(
                     f"{name}, line {number}, is longer than the limit of {limit:,} characters. "
                     "Put one sentence on each line."
@@ -39,6 +38,22 @@ def decode_lines(stream: IO[bytes], name: str, limit: int = MAX_CHARACTERS) -> I
     finally:
         if not stream.closed:
             text.detach()  # The stream stays its owner's to close.
+
+
+def _join_at_stray_returns(pieces: Iterator[str], limit: int) -> Iterator[str]:
+    """A lone CR ends a line only in a file whose first line has no LF to end it."""
+    held: list[str] = []
+    size, has_lf = 0, False
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        has_lf |= piece.endswith("\n")
+        if size > limit and not has_lf:
+            break
+        if piece.endswith("\n") or size > limit + 1:
+            yield "".join(held)
+            held, size = [], 0
+    yield from ["".join(held)] if held and has_lf else chain(held, pieces)
 
 
 def check_exists(path: Path) -> None:
@@ -75,15 +90,19 @@ def align(files: dict[str, list[str]]) -> list[list[str]]:
 
 
 def align_streams(files: dict[str, Iterable[str]]) -> Iterator[tuple[str, ...]]:
-    """`align`, a line at a time. It goes on to the end of the first file."""
+    """`align`, a line at a time. A file alone keeps the blank lines that it ends in."""
     rows, counts = zip_longest(*files.values()), dict.fromkeys(files, 0)
-    is_uneven = False
+    is_uneven, blank_rows = False, 0
     for row in rows:
         for name, line in zip(files, row, strict=True):
             counts[name] += line is not None
         is_uneven |= None in row and any(row)
-        if row[0] is not None and not is_uneven:
-            yield tuple(line or "" for line in row)
+        if len(files) > 1 and not any(row):
+            blank_rows += 1
+        elif not is_uneven:
+            yield from [("",) * len(files)] * blank_rows
+            yield row
+            blank_rows = 0
     if is_uneven:
         raise line_counts_differ(counts)
 
@@ -112,28 +131,3 @@ def describe_folder(folder: Path) -> str:
 def is_vacant(folder: Path) -> bool:
     """Hidden files, such as a lock or what a file manager leaves, do not count."""
     return not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which becomes the file `path` once it is complete."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.partial")
-    try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        raise UserError(
-            f"{path} could not be written: {error.strerror or error}. What was saved before is "
-            "whole. Put that right, then run the command again."
-        ) from None
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(f"{line}\n" for line in lines)

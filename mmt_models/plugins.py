@@ -1,6 +1,7 @@
 """A user's own reader, from a file outside the package."""
 
 import runpy
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,6 +39,8 @@ def load_plugin(path: Path) -> None:
     """Runs the file, which the user has named on the command line."""
     check_exists(path)
     before = dict(SYSTEMS)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.insert(0, folder)  # As for a script, so that it can import the files beside it.
     try:
         runpy.run_path(str(path), run_name=path.stem)
     except Exception as error:  # Whatever the user's code may raise.

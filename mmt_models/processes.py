@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from mmt_models.errors import UserError
 from mmt_models.run import find_device
 
 Result = TypeVar("Result")
+LONGEST_WAIT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,14 @@ class Team:
     device: torch.device
     rank: int = 0
     size: int = 1
+    # NCCL gives up after ten minutes, which one validation can take. So waiting goes over gloo.
+    waiting_group: Any = None
 
     def gather(self, mine: Result) -> list[Result]:
         """Every process's value, in each of them."""
         values: list[Any] = [mine] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, mine)
+            distributed.all_gather_object(values, mine, self.waiting_group)
         return values
 
     def first_does(self, work: Callable[[], Result]) -> Result:
@@ -47,14 +51,14 @@ def join_team(device_name: str | torch.device | None) -> Iterator[Team]:
     is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if is_ours:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if not (distributed.is_available() and distributed.is_initialized()):
+        yield Team(device)
+        return
+    group = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
     try:
-        if distributed.is_available() and distributed.is_initialized():
-            yield Team(device, distributed.get_rank(), distributed.get_world_size())
-        else:
-            yield Team(device)
+        yield Team(device, distributed.get_rank(), distributed.get_world_size(), group)
     finally:
-        if is_ours:
-            distributed.destroy_process_group()
+        distributed.destroy_process_group(None if is_ours else group)
 
 
 def _my_device(name: str | torch.device | None) -> torch.device:

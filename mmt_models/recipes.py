@@ -5,7 +5,15 @@ from typing import Any
 from mmt_models.errors import UserError
 from mmt_models.models.base import System
 from mmt_models.run import Run
-from mmt_models.settings import SHARED_SECTIONS, Settings, SubwordSettings, resolve, section
+from mmt_models.settings import (
+    RUN_TIME_KEYS,
+    SHARED_SECTIONS,
+    Settings,
+    SubwordSettings,
+    keys_of,
+    resolve,
+    section,
+)
 
 _PAPER_STABLE = {
     "merges": 5_000,  # for each language: the paper's 10,000 in all
@@ -177,26 +185,55 @@ def stage_settings(system: System, recipe: str) -> dict[str, Any]:
 def choose_settings(
     system: System, recipe: str, overrides: Settings, parent: Run | None = None
 ) -> dict[str, Any]:
-    """Every setting of a run. Those of the subwords and the model carry over from a `parent`."""
-    recipes = RECIPES[system.family]
-    if recipe not in recipes:
-        raise UserError(f"{system.name} has no recipe {recipe}. Its recipes: {', '.join(recipes)}.")
-    values = dict(recipes[recipe])
-    if parent:
-        before = parent.record
-        its_own = {
-            **parent.system.settings,
-            **_FOR_ONE_SYSTEM.get((before.recipe, before.model), {}),
-        }
-        kept = resolve((SubwordSettings, *system.sections), before.settings, {})
-        values |= stage_settings(system, recipe)
-        values |= {key: value for key, value in kept.items() if key not in its_own}
-    values |= {**_FOR_ONE_SYSTEM.get((recipe, system.name), {}), **system.settings}
-    chosen = resolve((*SHARED_SECTIONS, *system.sections), values, overrides)
-    if parent and section(SubwordSettings, chosen) != section(SubwordSettings, values):
+    """Every setting of a run. One that has no effect on the system keeps its default."""
+    values = _resolve(system, recipe, overrides, parent)
+    chosen = system.used(values)
+    ignored = [k for k in overrides if k not in chosen or (k == "inherited_rate" and not parent)]
+    if ignored:
+        raise UserError(
+            f"The setting {ignored[0]} has no effect on {system.name} as it is set up here. Leave "
+            "it out."
+        )
+    if parent and section(SubwordSettings, chosen) != section(
+        SubwordSettings, parent.record.settings
+    ):
         raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
-    if chosen["precision"] == "fp16" and chosen.get("scale") == "none" and system.reads:
+    if chosen["precision"] == "fp16" and chosen.get("scale") == "none":
         raise UserError("Unscaled routing overflows fp16. Set precision to bf16 or fp32.")
     if chosen["joint_vocabulary"] and not chosen["split_source"]:
         raise UserError("split_source=false needs joint_vocabulary=false.")
+    if chosen["max_output_length"] == 1 and chosen["beam_rule"] == "refilling":
+        raise UserError("max_output_length counts the end of the sentence. Set it to 2 or more.")
+    return resolve((*SHARED_SECTIONS, *system.sections), chosen, {})
+
+
+def applicable(
+    system: System, recipe: str, overrides: Settings, has_parent: bool
+) -> dict[str, Any]:
+    """Of settings that are meant for several systems, those that have an effect on this one."""
+    used = system.used(_resolve(system, recipe, overrides, None))
+    return {
+        k: v for k, v in overrides.items() if k in used and (has_parent or k != "inherited_rate")
+    }
+
+
+def _resolve(
+    system: System, recipe: str, overrides: Settings, parent: Run | None
+) -> dict[str, Any]:
+    """A parent hands on the settings of its subwords, and of the parts that both models have."""
+    recipes = RECIPES[system.family]
+    if recipe not in recipes:
+        raise UserError(f"{system.name} has no recipe {recipe}. Its recipes: {', '.join(recipes)}.")
+    values = recipes[recipe] | (stage_settings(system, recipe) if parent else {})
+    own = {**_FOR_ONE_SYSTEM.get((recipe, system.name), {}), **system.settings}
+    sections = *SHARED_SECTIONS, *system.sections
+    chosen = resolve(sections, values | own, overrides)
+    if parent is None:
+        return chosen
+    before, theirs = parent.record, parent.system.parts(parent.record.settings)
+    not_kept = {*parent.system.settings, *_FOR_ONE_SYSTEM.get((before.recipe, before.model), {})}
+    for _ in range(2):  # The first round settles which readers this model has.
+        shared = (keys for part, keys in system.parts(chosen).items() if part in theirs)
+        keys = set(keys_of(SubwordSettings)).union(*shared) - not_kept - set(RUN_TIME_KEYS)
+        chosen = resolve(sections, values | {k: before.settings[k] for k in keys} | own, overrides)
     return chosen

@@ -57,6 +57,10 @@ class TrainingSettings:
     average: int = number(1, least=1)
     patience: int = number(0, least=0)
 
+    @property
+    def needs_bleu(self) -> bool:
+        return self.validate_bleu or self.keep_by == "bleu"
+
 
 @dataclass(frozen=True)
 class SearchSettings:
@@ -68,6 +72,7 @@ class SearchSettings:
 
 
 SHARED_SECTIONS = (SubwordSettings, TrainingSettings, SearchSettings)
+RUN_TIME_KEYS = ("backend",)  # These change no result, so a run does not record them.
 
 
 def section(kind: type[Section], settings: Settings) -> Section:
@@ -85,6 +90,10 @@ def resolve(sections: Iterable[type], recipe: Settings, overrides: Settings) -> 
             raise UserError(f"There is no setting {name}. {hint}The keys: {', '.join(keys)}.")
     chosen = {**recipe, **overrides}
     return {name: _parse(key, chosen.get(name, key.default)) for name, key in keys.items()}
+
+
+def keys_of(*sections: type) -> list[str]:
+    return [key.name for kind in sections for key in _keys(kind)]
 
 
 def _keys(kind: Any) -> tuple[Field[Any], ...]:

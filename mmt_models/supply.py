@@ -8,18 +8,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from PIL import Image
 
 from mmt_models.data.batches import Stores, check_listed
 from mmt_models.data.store import FeatureStore
 from mmt_models.errors import UserError, explain_missing_extra
 from mmt_models.files import first_few
 from mmt_models.run import Run
-from mmt_models.vision.pictures import PictureFile
+from mmt_models.vision.pictures import Loadable
 
 if TYPE_CHECKING:
     from mmt_models.vision.extractors import Extractor
 
-Picture = str | PictureFile  # a name in the stores, or a file; "" is none
+Picture = str | Loadable  # a name in the stores, or the picture itself; "" is none
+
+
+def _identity(picture: Picture) -> object:
+    """An image in memory cannot be hashed, and a file is not the name that it is spelt like."""
+    return id(picture) if isinstance(picture, Image.Image) else picture
 
 
 class PictureSupply:
@@ -57,9 +63,9 @@ class PictureSupply:
             yield {}, [""] * len(pictures)
             return
         named = list(dict.fromkeys(p for p in pictures if p and isinstance(p, str)))
-        files = {str(p): p for p in pictures if not isinstance(p, str)}
-        if named and not allow_missing:
-            check_listed("the input", named, self.stores)
+        files = {_identity(p): p for p in pictures if not isinstance(p, str)}
+        if named:
+            check_listed("the input", named, self.stores, allow_missing)
         if named and not files:
             yield self.stores, list(map(str, pictures))
             return
@@ -74,15 +80,15 @@ class PictureSupply:
                     found = self.stores[kind].lookup(known)._asdict()
                     parts = {part: found[part].numpy() for part in self.stores[kind].parts}
                     store.add([numbers[name] for name in known], **parts)
-                unread = [name for name in files if numbers[name] not in store]
+                unread = [str(file) for name, file in files.items() if numbers[name] not in store]
                 if unread and not allow_missing:
                     raise UserError(
                         f"Pictures that cannot be read ({len(unread):,}): {first_few(unread)}. "
                         "Replace them, or pass --allow-missing-pictures to go on without them."
                     )
-            yield stores, [numbers.get(str(picture), "") for picture in pictures]
+            yield stores, [numbers.get(_identity(picture), "") for picture in pictures]
 
-    def _extract(self, store: FeatureStore, files: dict[str, PictureFile]) -> None:
+    def _extract(self, store: FeatureStore, files: dict[str, Loadable]) -> None:
         extractor = self.extractors[store.spec.kind]
         from mmt_models.vision.extract import fill
 

@@ -23,12 +23,11 @@ from mmt_models.decoding import Engine
 from mmt_models.errors import UserError
 from mmt_models.models.base import Losses, Model
 from mmt_models.processes import Team
+from mmt_models.progress import progress_bar
 from mmt_models.run import Run
 from mmt_models.settings import TrainingSettings, section
 
 log = logging.getLogger(__name__)
-
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def learning_rate(step: int, settings: TrainingSettings) -> float:
@@ -101,7 +100,7 @@ class Trainer:
         self.device = next(model.parameters()).device
         self.optimizer = make_optimizer(model, self.settings, inherited)
         self.scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "fp16")
-        self.checkpoints = Checkpoints(run.folder, model, self.optimizer, self.settings)
+        self.checkpoints = Checkpoints(run, model, self.optimizer, self.settings)
         self.shared = DistributedDataParallel(model) if team.size > 1 else None
         self.totals = Totals()
 
@@ -115,12 +114,12 @@ class Trainer:
                 f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps."
             )
         batches = training_batches(self.examples, settings, progress.step)
-        bar = tqdm(
+        bar = progress_bar(
             total=settings.max_steps,
             initial=progress.step,
             desc="train",
             unit="step",
-            disable=self.team.rank > 0,
+            hidden=self.team.rank > 0,
         )
         with bar:
             while not progress.is_finished(settings):
@@ -147,11 +146,14 @@ class Trainer:
             sums.update(share)
         scores = means(sums, "train", settings.loss_per) | self.team.first_does(self.validate)
         if not all(map(math.isfinite, scores.values())):
-            raise self.divergence(progress.step, "the validation loss", self.validation.pictures)
+            raise self.divergence(progress.step, "the validation loss")
         seconds = time.perf_counter() - started
         entry = {"step": progress.step, **scores, "tokens": sums["token"], "seconds": seconds}
         progress.metrics.append(entry)
         bar.set_postfix(scores)
+        if bar.disable:
+            figures = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
+            log.info(f"Step {progress.step:,} of {settings.max_steps:,}: {figures}")
 
     def update(self, examples: Sequence[Example], step: int) -> None:
         settings, parameters = self.settings, list(self.model.parameters())
@@ -163,13 +165,13 @@ class Trainer:
             if parameter.grad is not None:  # Unlike weight decay, this term is clipped.
                 parameter.grad.add_(parameter.detach(), alpha=2 * settings.l2)
         limit = settings.clip_norm or math.inf
-        if not torch.nn.utils.clip_grad_norm_(parameters, limit, foreach=True).isfinite():
+        if not torch.nn.utils.clip_grad_norm_(parameters, limit).isfinite():
             # In fp16 a finite loss may just have been scaled too far; the scaler skips the update.
             is_overflow = self.scaler.get_scale() > 1 and all(
                 self.team.gather(bool(loss.isfinite()))
             )
             if not is_overflow:
-                raise self.divergence(step, "the gradient", [e.picture for e in examples])
+                raise self.divergence(step, "the gradient")
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(step, settings) * group["share"]
         self.scaler.step(self.optimizer)
@@ -179,14 +181,14 @@ class Trainer:
         """Of this process's share of the batch, in `accumulate` parts. Returns its loss."""
         settings, team = self.settings, self.team
         count = sum(len(e.target) + 1 if settings.loss_per == "token" else 1 for e in examples)
-        dtype, total = PRECISIONS[settings.precision], torch.zeros((), device=self.device)
+        total = torch.zeros((), device=self.device)
         for number in range(settings.accumulate):
             part = examples[team.rank :: team.size][number :: settings.accumulate]
             is_last = number + 1 == settings.accumulate
             with self.shared.no_sync() if self.shared and not is_last else nullcontext():
                 # An empty part still runs, at no weight: other processes wait for its gradients.
                 batch = collate(part or examples[:1], self.stores, self.device)
-                with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+                with self.run.autocast(self.device):
                     losses: Losses = (self.shared or self.model)(batch)
                 weight = team.size if part else 0  # The processes' gradients are averaged.
                 loss = losses.objective.sum() * weight / count
@@ -196,10 +198,22 @@ class Trainer:
                 self.totals.add(losses)
         return total
 
-    @torch.no_grad()
     def validate(self) -> dict[str, float]:
+        with self.run.autocast(self.device):
+            return self.scores_on(self.validation)
+
+    def rehearse_validation(self) -> None:
+        """On one sentence, so that a model that cannot be validated fails before it is trained."""
+        line = next((n for n, source in enumerate(self.validation.source) if source), 0)
+        text = Split(*([column[line]] for column in vars(self.validation).values()))
+        devices = [self.device] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(devices), self.run.autocast(self.device):
+            self.scores_on(text)
+
+    @torch.no_grad()
+    def scores_on(self, text: Split) -> dict[str, float]:
         self.model.eval()
-        settings, text, totals = self.settings, self.validation, Totals()
+        settings, totals = self.settings, Totals()
         examples = self.run.encode(text.source, text.target, text.pictures)
         size = -(-settings.batch_size // settings.accumulate // self.team.size)
         groups = [
@@ -209,20 +223,13 @@ class Trainer:
             totals.add(self.model(collate(group, self.stores, self.device)))
         scores = means(totals.numbers(), "val", settings.loss_per)
         scores |= self.model.diagnose(collate(group, self.stores, self.device) for group in groups)
-        wants_bleu = settings.validate_bleu or settings.keep_by == "bleu"
-        if wants_bleu and math.isfinite(scores["val_nll"]):
+        if settings.needs_bleu and math.isfinite(scores["val_nll"]):
             output = Engine(self.run, self.model, self.stores).translate(text.source, text.pictures)
             scores["val_bleu"] = bleu(output, text.target)
         return scores
 
-    def divergence(self, step: int, what: str, pictures: Sequence[str]) -> UserError:
-        cause = "Train again in another folder, with a lower learning_rate."
-        for store in self.stores.values():
-            for picture in pictures:
-                _, values, mask, _ = store.lookup([picture])
-                if not (values if mask is None else values[mask]).isfinite().all():
-                    cause = f"The features of {picture} in {store.folder} are not finite."
+    def divergence(self, step: int, what: str) -> UserError:
         return UserError(
-            f"Training stopped at step {step}: {what} is not finite. {cause} "
-            f"What {self.run.folder} holds is from before this."
+            f"Training stopped at step {step}: {what} is not finite. Train again in another "
+            f"folder, with a lower learning_rate. What {self.run.folder} holds is from before this."
         )

@@ -1,33 +1,43 @@
 """`train`: checks all that a run is given, then starts or resumes it."""
 
-import hashlib
+import importlib
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from unicodedata import category
 
 import torch
-from safetensors.torch import save
 
-from mmt_models.data.batches import Example, check_coverage, has_picture
+from mmt_models.data.batches import Example, Stores, check_coverage, has_picture
 from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
 from mmt_models.data.store import Features
 from mmt_models.data.text import Subwords
+from mmt_models.decoding import check_lengths
 from mmt_models.errors import UserError
 from mmt_models.files import first_few
+from mmt_models.folders import digest
 from mmt_models.models.base import System, find_system
 from mmt_models.processes import Team, join_team
+from mmt_models.progress import progress_bar
 from mmt_models.recipes import choose_settings
-from mmt_models.run import RUN, Run, RunRecord, open_stores
-from mmt_models.settings import Settings, SubwordSettings, section
+from mmt_models.run import RUN, Run, RunRecord, open_stores, path_from, used_settings
+from mmt_models.settings import Settings, SubwordSettings, TrainingSettings, section
+from mmt_models.tensors import DamagedTensors, tensors_digest
 from mmt_models.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-UNPRINTED = ("training text", "features", "first weights")
+UNPRINTED = {
+    "training text": "data_digest",
+    "validation text": "validation_digest",
+    "features": "features",
+    "pictures": "pictures_digest",
+    "first weights": "started_from",
+}
 SAMPLED_PICTURES = 128
 
 
@@ -59,6 +69,10 @@ def train(
             None if start_from is None else Run.open(Path(start_from)),
         )
         trainer, run = plan.trainer(team), plan.run
+        if not plan.is_finished():
+            team.first_does(plan.check_features)
+            team.first_does(trainer.rehearse_validation)
+            importlib.import_module("matplotlib.figure")  # The last checkpoint draws the curve.
         with ExitStack() as lock:
 
             def claim() -> None:
@@ -89,6 +103,9 @@ class Plan:
     ) -> None:
         _check_parent(parent, system, corpus)
         values = choose_settings(system, recipe, overrides, parent)
+        RUN.check_usable(folder)
+        is_begun = RUN.is_at(folder)
+        allow_missing_pictures |= is_begun and Run.open(folder).record.allow_missing_pictures
         stores = self.stores = open_stores(system, features)
         text, self.validation = corpus.read(TRAIN), corpus.read(VALIDATION)
         if not check_coverage(TRAIN, text.pictures, stores, allow_missing_pictures) and stores:
@@ -106,24 +123,48 @@ class Plan:
             corpus.target_language,
             {kind: asdict(store.spec) for kind, store in stores.items()},
             text.digest(),
-            str(corpus.folder.resolve()),
-            [str(store.folder.resolve()) for store in stores.values()],
+            path_from(folder, corpus.folder),
+            [path_from(folder, store.folder) for store in stores.values()],
             system.plugin,
-            hashlib.sha256(save(self.first_weights)).hexdigest() if self.first_weights else None,
+            tensors_digest(self.first_weights) if self.first_weights else None,
+            corpus.tokenizer,
+            allow_missing_pictures,
+            self.validation.digest(),
+            _pictures_digest([*text.pictures, *self.validation.pictures], stores),
+            id=None,
         )
-        RUN.check_usable(folder)
-        if RUN.is_at(folder):
+        record = replace(record, id=digest(_identity(record)))
+        if is_begun:
             self.run = _reopen(folder, record)
         elif parent:
+            _check_characters(parent, text, corpus)
             self.run = replace(parent, folder=folder, record=record)
         else:
             self.run = Run(folder, record, *_learn_subwords(text, values))
         examples = self.run.encode(text.source, text.target, text.pictures)
         self.examples = _usable(examples, values["max_length"])
+        if section(TrainingSettings, values).needs_bleu:
+            source = self.run.source_subwords.encode(self.validation.source)
+            check_lengths(source, corpus.path(VALIDATION, corpus.source_language))
+
+    def is_finished(self) -> bool:
+        with suppress(DamagedTensors):
+            return self.run.is_finished
+        return False
+
+    def check_features(self) -> None:
+        """Reads each picture once, which also verifies its checksum."""
+        names = dict.fromkeys([*(e.picture for e in self.examples), *self.validation.pictures])
+        for kind, store in self.stores.items():
+            for name in progress_bar(names, desc=f"check {kind}", leave=False, delay=1):
+                _, values, mask, _ = store.lookup([name])
+                if not (values if mask is None else values[mask]).isfinite().all():
+                    raise UserError(f"The features of {name} in {store.folder} are not finite.")
 
     def trainer(self, team: Team) -> Trainer:
         torch.manual_seed(self.run.record.settings["seed"])
-        model = self.run.new_model(team.device)
+        with self.run.autocast(team.device):  # A back end may take only 16 bits.
+            model = self.run.new_model(team.device)
         count = sum(parameter.numel() for parameter in model.parameters())
         log.info(f"{self.run.record.model}: {count:,} parameters")
         model.calibrate(self.sample_of_features())
@@ -142,8 +183,35 @@ class Plan:
     def sample_of_features(self) -> dict[str, Features]:
         """Of pictures spread evenly over the training set."""
         names = [e.picture for e in self.examples if has_picture(e.picture, self.stores)]
-        sample = names[:: len(names) // SAMPLED_PICTURES + 1]
-        return {kind: store.lookup(sample) for kind, store in self.stores.items()}
+        return {kind: store.lookup(_sample(names)) for kind, store in self.stores.items()}
+
+
+def _sample(names: list[str]) -> list[str]:
+    return names[:: len(names) // SAMPLED_PICTURES + 1]
+
+
+def _pictures_digest(names: Sequence[str], stores: Stores) -> str:
+    """Which sentences have a picture, and the features of some."""
+    digests = {}
+    for kind, store in stores.items():
+        held = [name for name in names if name in store]
+        digests[kind] = held, store.fingerprint(_sample(held))
+    return digest(digests)
+
+
+def _check_characters(parent: Run, text: Split, corpus: Corpus) -> None:
+    """Of the source, only letters and digits count, and none where its words stay whole."""
+    lacking = {corpus.target_language: parent.target_subwords.unknown(text.target)}
+    if parent.record.settings["split_source"]:
+        unknown = parent.source_subwords.unknown(text.source)
+        lacking[corpus.source_language] = [c for c in unknown if category(c)[0] in "LMN"]
+    for language, characters in lacking.items():
+        if characters:
+            raise UserError(
+                f"{corpus.path(TRAIN, language)} holds characters that the subwords of "
+                f"{parent.folder} lack, so the model could not learn them: "
+                f"{first_few(characters, 40)}. Replace them, or train without --from."
+            )
 
 
 def _check_parent(parent: Run | None, system: System, corpus: Corpus) -> None:
@@ -173,6 +241,8 @@ def _learn_subwords(text: Split, values: Settings) -> tuple[Subwords, Subwords]:
 def _reopen(folder: Path, record: RunRecord) -> Run:
     run = Run.open(folder)
     before, now = _identity(run.record), _identity(record)
+    for key in ("validation text", "pictures"):  # Format 1 did not record them.
+        before[key] = before[key] or now[key]
     changes = [
         key if key in UNPRINTED else f"{key} ({old}, not {now.get(key)})"
         for key, old in before.items()
@@ -183,15 +253,13 @@ def _reopen(folder: Path, record: RunRecord) -> Run:
             f"{folder} was started with other {', '.join(changes)}. Repeat its command to resume "
             "it, or choose another folder."
         )
-    return replace(run, record=record)
+    return replace(run, record=replace(record, id=run.record.id, tokenizer=run.record.tokenizer))
 
 
 def _identity(record: RunRecord) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
-    data = dict(
-        zip(UNPRINTED, (record.data_digest, record.features, record.started_from), strict=True)
-    )
-    return {"model": record.model, **data, **record.settings}
+    data = {title: getattr(record, name) for title, name in UNPRINTED.items()}
+    return {"model": record.model, **data, **used_settings(record)}
 
 
 def _usable(examples: list[Example], max_length: int) -> list[Example]:

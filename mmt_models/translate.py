@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 
 from mmt_models.data.batches import has_picture, report_coverage
-from mmt_models.data.text import detokenize, tokenize, warn_of_subword_marks
+from mmt_models.data.moses import detokenize
+from mmt_models.data.text import warn_of_subword_marks
 from mmt_models.decoding import Candidate, Engine, Likelihood
 from mmt_models.errors import UserError
 from mmt_models.files import MAX_CHARACTERS, clean_line
@@ -54,14 +56,17 @@ class Pipeline:
     ) -> Iterator[Likelihood]:
         for engine, some, source, pictures in self.portions(lines, allow_missing):
             target = [line.target for line in some]
-            target = target if tokenized else tokenize(target, self.run.record.target_language)
+            target = (
+                target if tokenized else self.run.tokenize(target, self.run.record.target_language)
+            )
             yield from engine.score(source, target, pictures)
 
     def portions(
         self, lines: Iterable[Line], allow_missing: bool, size: int = PORTION
     ) -> Iterator[tuple[Engine, list[Line], list[str], list[str]]]:
         """Each portion's engine, its lines, their tokenised source and their pictures' names."""
-        run, waiting, done, covered = self.run, iter(lines), 0, 0
+        run, waiting, done, covered, listed = self.run, iter(lines), 0, 0, 0
+        allow_missing |= run.record.allow_missing_pictures
         while some := list(islice(waiting, size)):
             if not done and some[0].picture is None and run.translates_with_pictures:
                 log.warning(f"No pictures are named, so {run.record.model} has the text alone.")
@@ -72,11 +77,11 @@ class Pipeline:
             pictures = [line.picture or "" for line in some]
             with self.supply.provide(pictures, allow_missing) as (stores, names):
                 engine = Engine(run, self.model, stores, first_line=done + 1)
-                yield engine, some, tokenize(source, run.record.source_language), names
+                yield engine, some, run.tokenize(source, run.record.source_language), names
                 covered += sum(has_picture(name, stores) for name in names)
-            done += len(some)
+            done, listed = done + len(some), listed + sum(map(bool, pictures))
         if run.translates_with_pictures:
-            report_coverage("the input", covered, done)
+            report_coverage("the input", covered, listed, done)
 
 
 class Translator:
@@ -88,7 +93,7 @@ class Translator:
     def translate(
         self,
         sentences: Sequence[str],
-        pictures: Sequence[str | PathLike[str] | None] | None = None,
+        pictures: Sequence[str | PathLike[str] | Image.Image | None] | None = None,
         *,
         tokenized: bool = False,
         allow_missing_pictures: bool = False,
@@ -96,9 +101,9 @@ class Translator:
         """One lower-cased translation for each raw sentence; a blank one stays blank.
 
         Each of `pictures` is a string that names one in the features, a `pathlib.Path` of a
-        picture file, or "" or None for none.
+        picture file, a PIL image, or "" or None for none.
         """
-        if isinstance(sentences, str) or isinstance(pictures, str | PathLike):
+        if isinstance(sentences, str) or isinstance(pictures, str | PathLike | Image.Image):
             raise TypeError("sentences and pictures must be lists, got a single one")
         if pictures is not None and len(pictures) != len(sentences):
             raise UserError(
@@ -111,10 +116,18 @@ class Translator:
                 )
         lines = [Line(clean_line(sentence)) for sentence in sentences]
         if pictures is not None:
-            given = (Path(p) if isinstance(p, PathLike) else p or "" for p in pictures)
+            given = map(_as_picture, pictures)
             lines = [Line(line.source, p) for line, p in zip(lines, given, strict=True)]
         found = self._pipeline.translate(lines, 1, tokenized, allow_missing_pictures)
         return [candidates[0].text if candidates else "" for candidates in found]
+
+
+def _as_picture(given: object) -> Picture:
+    if not isinstance(given, str | PathLike | Image.Image | None):
+        raise UserError(
+            f"A picture must be a name, a Path, a PIL image or None, not {type(given).__name__}."
+        )
+    return Path(given) if isinstance(given, PathLike) else given or ""
 
 
 def load(

@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from sacrebleu.metrics import CHRF
 
 from mmt_models.analysis.meteor import Meteor
 from mmt_models.analysis.metrics import Metric
@@ -28,13 +27,21 @@ Row = dict[str, Any]  # a system's figures, as --json prints them
 
 class Evaluation:
     def __init__(
-        self, systems: Sequence[tuple[str, Runs]], references: Sequence[str], tokenize: str = "none"
+        self,
+        systems: Sequence[tuple[str, Runs]],
+        *references: Sequence[str],
+        tokenize: str | None = None,
     ) -> None:
-        self.systems, self.references, self.tokenize = systems, references, tokenize
+        self.systems, self.references = systems, references
         self.names = [name for name, _ in systems]
-        metric = Metric("BLEU", references, tokenize)
+        texts = *references, *(run for _, runs in systems for run in runs)
+        self.lowercase = all(line == line.lower() for lines in texts for line in lines)
+        metric = Metric("BLEU", *references, tokenize=tokenize, lowercase=self.lowercase)
         self.bleu = [metric.measure(runs) for _, runs in systems]
         self.notes = [metric.signature]
+        for name, measured in zip(self.names, self.bleu, strict=True):
+            if not measured.statistics[..., -1].any(1).all():  # each line's number of 4-grams
+                self.notes.append(f"BLEU is 0 for an output of {name}: no line has four words.")
         self.rows: list[Row] = [
             {"hyp": name, "runs": len(runs), "p_value": None, "p_values": {}}
             for name, runs in systems
@@ -45,7 +52,7 @@ class Evaluation:
 
     def add_chrf_and_ter(self) -> None:
         for key in ("chrf", "ter"):
-            metric = Metric(METRICS[key], self.references)
+            metric = Metric(METRICS[key], *self.references, lowercase=self.lowercase)
             self.notes.append(metric.signature)
             for row, (_, runs) in zip(self.rows, self.systems, strict=True):
                 measured = metric.measure(runs)
@@ -55,7 +62,11 @@ class Evaluation:
         self.notes.append(meteor.signature)
         for row, (_, runs) in zip(self.rows, self.systems, strict=True):
             for key, normalised in zip(METEORS, (False, True), strict=True):
-                row[key] = fmean(meteor.score(run, self.references, normalised) for run in runs)
+                if meteor.can_normalise or not normalised:
+                    scores = (
+                        meteor.score(r, *self.references, normalised=normalised) for r in runs
+                    )
+                    row[key] = fmean(scores)
 
     def add_tests(self, baselines: Sequence[str] = (), test: str | None = None) -> None:
         """Of each system's BLEU against each baseline's; by default against the first system."""
@@ -116,19 +127,17 @@ class Evaluation:
         if len(self.systems) < 2:
             raise UserError("--differences compares the first two systems. Give a second one.")
         (first, (theirs, *_)), (second, (ours, *_)) = self.systems[:2]
-        chrf = CHRF()
-        gains = {
-            line: chrf.sentence_score(b, [reference]).score
-            - chrf.sentence_score(a, [reference]).score
-            for line, (a, b, reference) in enumerate(
-                zip(theirs, ours, self.references, strict=True)
-            )
-            if a != b
-        }
+        chrf = Metric("chrF", *self.references).measure([theirs, ours])
+        before, after = chrf.scores(chrf.statistics).tolist()
+        gains = {n: after[n] - before[n] for n in range(len(ours)) if theirs[n] != ours[n]}
         rows, self.rows[1]["differences"] = [], []
         for line in sorted(gains, key=lambda line: -abs(gains[line]))[:count]:
             self.rows[1]["differences"].append({"line": line + 1, "chrf": gains[line]})
-            texts = [("reference", self.references), (first, theirs), (second, ours)]
+            texts = [
+                *(("reference", lines) for lines in self.references),
+                (first, theirs),
+                (second, ours),
+            ]
             for i, (name, lines) in enumerate([("source", source), *texts] if source else texts):
                 head = ["", ""] if i else [str(line + 1), f"{gains[line]:+.1f}"]
                 rows.append([*head, name, lines[line]])
@@ -151,14 +160,17 @@ def _p_cell(baseline: str) -> Callable[[Row], str]:
     return cell
 
 
-def read_files(reference: Path, others: Sequence[Path]) -> dict[Path, list[str]]:
-    files = {path: read_lines(path) for path in (reference, *others)}
-    if not any(files[reference]):
-        raise UserError(f"{reference} holds no sentences.")
+def read_files(references: Sequence[Path], others: Sequence[Path]) -> dict[Path, list[str]]:
+    files = {path: read_lines(path) for path in (*references, *others)}
+    for reference in references:
+        if not any(files[reference]):
+            raise UserError(f"{reference} holds no sentences.")
     return dict(zip(files, align({str(p): lines for p, lines in files.items()}), strict=True))
 
 
-def warn_of_misfits(reference: Path, files: Mapping[Path, Sequence[str]], tokenize: str) -> None:
+def warn_of_misfits(
+    reference: Path, files: Mapping[Path, Sequence[str]], tokenize: str | None
+) -> None:
     """Says where a file's tokenisation or case does not fit the way that it is scored."""
 
     def count(path: Path, pattern: str) -> int:
@@ -169,21 +181,14 @@ def warn_of_misfits(reference: Path, files: Mapping[Path, Sequence[str]], tokeni
 
     for path in files:
         split, joined = count(path, r" [.!?]$"), count(path, r"\w[.!?]$")
-        if tokenize == "none" and joined > split:
+        if tokenize in (None, "none") and joined > split:
             log.warning(
                 f"{path} does not look tokenised, but is scored as if it were. See --tokenize."
             )
-        if tokenize != "none" and split > joined:
+        if tokenize not in (None, "none") and split > joined:
             log.warning(f"{path} looks tokenised, but is scored as raw text. See --tokenize.")
         if is_cased(path) != is_cased(reference):
             cased, other = (path, reference) if is_cased(path) else (reference, path)
             log.warning(f"{cased} has capitals and {other} has hardly any, but case counts.")
         if count(path, "@@ ") > len(files[path]) / 100:
             log.warning(f"{path} seems to hold subwords, marked with @@. Join them first.")
-        escapes, plain = r"&(apos|quot);", "['\"]"
-        if count(reference, escapes) > count(reference, plain) and count(path, plain) > count(
-            path, escapes
-        ):
-            log.warning(f"{reference} has Moses' escapes, such as &apos;, and {path} does not.")
-        elif count(path, escapes) and not count(reference, escapes):
-            log.warning(f"{path} has Moses' escapes, such as &apos;, and {reference} does not.")

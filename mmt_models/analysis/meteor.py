@@ -8,10 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mmt_models.data.moses import unescape
 from mmt_models.errors import UserError
-from mmt_models.files import check_exists, write_lines
+from mmt_models.files import check_exists
+from mmt_models.writing import write_lines
 
 VERSION = "1.5"
+NORMALISED = (  # the languages for which the jar has -norm
+    *("en", "cs", "cz", "fr", "es", "de", "ru"),
+    *("english", "czech", "french", "spanish", "german", "russian"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,15 +34,21 @@ class Meteor:
     def signature(self) -> str:
         return f"METEOR|version:{VERSION}|language:{self.language}"
 
-    def score(self, output: Sequence[str], references: Sequence[str], normalised: bool) -> float:
+    @property
+    def can_normalise(self) -> bool:
+        return self.language.lower() in NORMALISED
+
+    def score(self, output: Sequence[str], *references: Sequence[str], normalised: bool) -> float:
         """From 0 to 100."""
         with tempfile.TemporaryDirectory() as folder:
             files = Path(folder, "output"), Path(folder, "references")
-            for path, lines in zip(files, (output, references), strict=True):
-                write_lines(path, lines)
+            in_turn = [line for lines in zip(*references, strict=True) for line in lines]
+            for path, lines in zip(files, (output, in_turn), strict=True):
+                write_lines(path, map(unescape, lines))
             # The jar prints its numbers in Java's locale.
             java = "java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-jar", self.jar
-            options = "-l", self.language, *(["-norm"] if normalised else [])
+            several = ["-r", str(len(references))] if len(references) > 1 else []
+            options = *several, "-l", self.language, *(["-norm"] if normalised else [])
             result = subprocess.run(
                 [*java, *files, *options], capture_output=True, encoding="utf-8", errors="replace"
             )

@@ -4,8 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 from numpy.typing import ArrayLike
 from sacrebleu.metrics import BLEU, CHRF, TER
+
+from mmt_models.data.moses import unescape
+from mmt_models.errors import UserError
+
+# For scripts without spaces: a run of one, the mean length above which its runs are not words,
+# and sacrebleu's tokeniser.
+UNSPACED = (
+    (regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+"), 3, "zh"),
+    (regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]+"), 8, "char"),
+)
+KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 
 
 class Measured(NamedTuple):
@@ -31,16 +43,53 @@ class Measured(NamedTuple):
         return self._replace(statistics=self.statistics[:, sentences])
 
 
+def bleu_tokenizer(references: Sequence[str]) -> str:
+    """Tokenised text needs none, unless it has no spaces between its words."""
+    text = " ".join(references)
+    for script, longest_word, name in UNSPACED:
+        runs = script.findall(text)
+        size = sum(map(len, runs))
+        if size > max(len(text) / 2, longest_word * len(runs)):
+            # sacrebleu's `zh` leaves kana unsplit, and its `ja-mecab` needs more packages.
+            return "char" if len(KANA.findall(text)) > size / 10 else name
+    return "none"
+
+
 class Metric:
-    def __init__(self, name: str, references: Sequence[str], tokenize: str = "none") -> None:
-        options = {"tokenize": tokenize, "force": True} if name == "BLEU" else {}
+    def __init__(
+        self,
+        name: str,
+        *references: Sequence[str],
+        tokenize: str | None = None,
+        lowercase: bool = False,
+    ) -> None:
+        """Moses' escapes are undone first, or chrF would count the letters of `&apos;`."""
+        needed = bleu_tokenizer(references[0])
+        self._split: Callable[[str], str] = str
+        if name == "TER" and needed != "none":  # TER's own tokeniser would see one word a line.
+            self._split = BLEU(tokenize=needed).tokenizer
+        options: Any = {"references": list(map(self._prepare, references))}
+        if name != "TER":  # TER always ignores case.
+            options["lowercase"] = lowercase
+        if name == "BLEU":
+            options |= {"tokenize": tokenize or needed, "force": True}
         kind: Any = {"BLEU": BLEU, "chrF": CHRF, "TER": TER}[name]
-        self._metric = kind(references=[references], **options)
+        try:
+            self._metric = kind(**options)
+        except RuntimeError as error:  # A tokeniser lacks its packages.
+            raise UserError(" ".join(str(error).split())) from None
         self.signature = f"{name}|{self._metric.get_signature()}"
+        if self._split is not str:
+            self.signature = self.signature.replace("tok:", f"tok:{needed}+")
+
+    def _prepare(self, lines: Sequence[str]) -> list[str]:
+        return [self._split(unescape(line)) for line in lines]
 
     def measure(self, runs: Sequence[Sequence[str]]) -> Measured:
         # sacrebleu's own significance tests are built on these two methods.
-        statistics = [self._metric._extract_corpus_statistics(run, None) for run in runs]
+        statistics = [
+            self._metric._extract_corpus_statistics(self._prepare(run), None) for run in runs
+        ]
         return Measured(
             np.array(statistics, dtype=float),
             lambda sums: self._metric._compute_score_from_stats(sums).score,

@@ -14,13 +14,19 @@ from PIL import Image
 
 from mmt_models.analysis.traces import Traced
 from mmt_models.data.store import FeatureSpec
-from mmt_models.files import write_lines
+from mmt_models.errors import UserError
 from mmt_models.run import Run
+from mmt_models.writing import write_output
 
 log = logging.getLogger(__name__)
 
-PHOTO_PIXELS = 512
 MULTI30K_CROP = 224 / 256
+VIT_384_TOKENS = 577  # fairseq_mmt's ViT sees the whole central square.
+
+
+def check_page_path(path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm", ""):
+        raise UserError(f"The page is HTML, so {path} must end in .html. A browser can print it.")
 
 
 def write_page(path: Path, run: Run, traces: Sequence[Traced]) -> None:
@@ -34,20 +40,20 @@ def write_page(path: Path, run: Run, traces: Sequence[Traced]) -> None:
     # Without a "<", no text can end the script element that holds it.
     data = json.dumps({"model": run.record.model, "sentences": sentences}).replace("<", r"\u003c")
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    write_lines(path, [template.replace("/*DATA*/", data)])
+    write_output(path, template.replace("/*DATA*/", data).encode())
     log.info(f"Wrote {path}")
 
 
 def cell_boxes(spec: FeatureSpec, photo_size: tuple[int, int]) -> list[Any] | None:
-    """Where a square grid's cells lie in the photograph, of which the backbone saw the centre."""
+    """Where a square grid's cells lie in the photograph, if it is known what the backbone saw."""
     side = math.isqrt(spec.items)
     extra = spec.items - side**2  # A vision transformer's class token comes first, and is nowhere.
-    if spec.kind != "grid" or extra > 1:
+    origin = _known_view(spec)
+    if spec.kind != "grid" or extra > 1 or origin is None:
         return None
-    origin = spec.origin
-    crop = origin.get("crop_pct", MULTI30K_CROP if origin.get("format") == "multi30k" else None)
-    if crop is None or origin.get("crop_mode") == "squash":
-        width = height = crop or 1
+    crop = origin["crop_pct"]
+    if origin.get("crop_mode") == "squash":
+        width = height = crop
     else:
         seen = (max if origin.get("crop_mode") == "border" else min)(photo_size) * crop
         width, height = (seen / length for length in photo_size)
@@ -56,8 +62,19 @@ def cell_boxes(spec: FeatureSpec, photo_size: tuple[int, int]) -> list[Any] | No
     return [None] * extra + [[round(edge, 4) for edge in cell] for cell in cells]
 
 
+def _known_view(spec: FeatureSpec) -> dict[str, Any] | None:
+    """In the terms of timm's preprocessing."""
+    origin = spec.origin
+    if "crop_pct" in origin:
+        return origin if len(set(origin.get("input_size", ())[1:])) < 2 else None
+    if origin.get("format") == "multi30k":
+        return {"crop_pct": MULTI30K_CROP}
+    if origin.get("format") == "fairseq-mmt" and spec.items == VIT_384_TOKENS:
+        return {"crop_pct": 1}
+    return {"crop_pct": 1, "crop_mode": "squash"} if "generator" in origin else None
+
+
 def _data_url(photo: Image.Image) -> str:
-    small, encoded = photo.copy(), io.BytesIO()
-    small.thumbnail((PHOTO_PIXELS, PHOTO_PIXELS))
-    small.save(encoded, "JPEG", quality=88, subsampling=0)
+    encoded = io.BytesIO()
+    photo.save(encoded, "JPEG", quality=88, subsampling=0)
     return f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"

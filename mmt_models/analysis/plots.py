@@ -1,11 +1,12 @@
 """The training curve, and scores by length."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmt_models.errors import UserError
-from mmt_models.files import atomic
+from mmt_models.writing import write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,7 +20,7 @@ PANELS = {
 }
 
 
-def plot_curve(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
+def plot_curve(metrics: Sequence[Mapping[str, Any]]) -> bytes:
     panels = {title: keys for title, keys in PANELS.items() if keys[0] in metrics[0]}
     figure, steps = _figure(4 * len(panels)), [entry["step"] for entry in metrics]
     figure.subplots_adjust(0.15 / len(panels), 0.15, 0.98, 0.9)
@@ -30,7 +31,7 @@ def plot_curve(metrics: Sequence[Mapping[str, Any]], path: Path) -> None:
             axes.plot(steps, [entry[key] for entry in metrics], marker=".", label=key)
         axes.set(title=title, xlabel="update")
         axes.legend(loc="upper right" if keys[0] == "train_nll" else "lower right")
-    _save(figure, path)
+    return _encode(figure, "png")
 
 
 def plot_by_length(scores: Mapping[str, Mapping[str, float]], path: Path) -> None:
@@ -41,7 +42,7 @@ def plot_by_length(scores: Mapping[str, Mapping[str, float]], path: Path) -> Non
     for text in axes.legend(lines, list(scores)).get_texts():
         text.set_parse_math(False)  # A $ in a name is not mathematics.
     axes.set(xlabel="words in the source", ylabel="BLEU")
-    _save(figure, path)
+    write_output(path, _encode(figure, path.suffix[1:].lower()))
 
 
 def check_plot_path(path: Path) -> None:
@@ -55,6 +56,7 @@ def _figure(width: float) -> "Figure":
     return Figure((width, 3.4))
 
 
-def _save(figure: "Figure", path: Path) -> None:
-    with atomic(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower())
+def _encode(figure: "Figure", kind: str) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=kind)
+    return content.getvalue()

@@ -12,7 +12,8 @@ from mmt_models.analysis.tables import Table
 from mmt_models.data.batches import has_picture
 from mmt_models.data.corpus import HIDDEN, Corpus, Split
 from mmt_models.data.hiding import mark
-from mmt_models.data.store import Features, FeatureStore, picture_key
+from mmt_models.data.names import picture_key
+from mmt_models.data.store import Features, FeatureStore
 from mmt_models.decoding import Engine
 from mmt_models.errors import UserError
 from mmt_models.splits import Exam

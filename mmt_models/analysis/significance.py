@@ -31,12 +31,11 @@ def paired_bootstrap(baseline: Measured, system: Measured) -> float:
 
 
 def approximate_randomisation(baseline: Measured, system: Measured) -> float:
-    """Clark et al. (2011): a sentence's outputs may change sides, within each pair of runs."""
+    """A sentence's outputs change sides for all runs at once, since runs of a system err alike."""
     random, gap = np.random.default_rng(SEED), system.statistics - baseline.statistics
-    runs, sentences, _ = gap.shape
-    differences = []
-    for trials in _portions(SHUFFLES, runs * sentences):
-        moved = random.integers(2, size=(runs, trials, sentences)).astype(float) @ gap
+    sentences, differences = gap.shape[1], []
+    for trials in _portions(SHUFFLES, sentences):
+        moved = random.integers(2, size=(trials, sentences)).astype(float) @ gap
         ours = system.scores(system.statistics.sum(1, keepdims=True) - moved)
         theirs = baseline.scores(baseline.statistics.sum(1, keepdims=True) + moved)
         differences.append(abs((ours - theirs).mean(0)))

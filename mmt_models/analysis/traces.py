@@ -1,6 +1,5 @@
 """What routing did at each word of a translation."""
 
-import html
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -13,7 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mmt_models.data.batches import collate, has_picture
-from mmt_models.data.store import picture_key
+from mmt_models.data.moses import unescape
+from mmt_models.data.names import picture_key
 from mmt_models.data.text import WORD_START
 from mmt_models.decoding import Engine
 from mmt_models.errors import UserError
@@ -22,11 +22,12 @@ from mmt_models.models.readers import RoutingReader
 from mmt_models.splits import Exam
 from mmt_models.supply import Picture
 from mmt_models.translate import Line, Pipeline
-from mmt_models.vision.pictures import UNREADABLE, find_pictures, load_picture
+from mmt_models.vision.pictures import Loadable, find_pictures, load_or_leave_out
 
 log = logging.getLogger(__name__)
 
 BETA_POWERS = {"mean": 1, "sqrt": 0.5, "none": 0}
+PHOTO_PIXELS = 512
 
 
 class Traced(NamedTuple):
@@ -65,16 +66,17 @@ def _trace_some(
     with ExitStack() as stack:
         files = stack.enter_context(find_pictures(images)) if images else {}
         for engine, source, name, picture in islice(sentences, count):
-            file = files.get(picture_key(picture)) if isinstance(picture, str) else picture
-            try:
-                photo = load_picture(file) if file else None
-            except UNREADABLE as error:
-                log.warning(f"{file} cannot be read: {error}")
-                photo = None
-            label = picture if isinstance(picture, str) else picture.name
+            if isinstance(picture, str):
+                copies = files.get(picture_key(picture), [])
+                file: Loadable | None = next(iter(copies), None)
+                label = picture
+            else:
+                file, label = picture, Path(str(picture)).name
+            if photo := load_or_leave_out(file) if file else None:
+                photo.thumbnail((PHOTO_PIXELS, PHOTO_PIXELS))
             traces.append(Traced(trace(engine, source, name) | {"picture": label}, photo))
     if not traces:
-        raise UserError("None of the sentences has a picture. Give --image-list or --split.")
+        raise UserError("No line has both a sentence and a picture. Give --image-list or --split.")
     if lacking := sum(traced.photo is None for traced in traces):
         log.warning(f"{lacking} of the sentences are shown without their photograph: see --images.")
     return traces
@@ -94,18 +96,22 @@ def trace(engine: Engine, source: str, picture: str) -> dict[str, Any]:
             hooks.enter_context(
                 module.register_forward_hook(lambda m, given, out: seen.update({m: (given, out)}))
             )
-        engine.model(batch)
+        with run.decoding_precision(engine.device):
+            engine.model(batch)
 
     # A reader in the encoder gates the source's words, not the translation's.
     is_in_encoder = run.record.settings["placement"] == "encoder"
-    subwords, tokens, words, other = (
-        (run.source_subwords, example.source, source, output)
-        if is_in_encoder
-        else (run.target_subwords, example.target, output, source)
+    pieces = (
+        run.source_subwords.pieces(source) if is_in_encoder else run.target_subwords.pieces(output)
     )
-    pieces = [subwords.piece(token) for token in tokens]
-    word_of = torch.tensor([piece.startswith(WORD_START) for piece in pieces]).cumsum(0) - 1
-    shares = nn.functional.one_hot(word_of).T.double()
+    words: list[str] = []  # Unknown words in a row are one token, and so stay together.
+    places = []
+    for piece in pieces:
+        if piece.startswith(WORD_START) or not words:
+            words.append("")
+        words[-1] += piece.replace(WORD_START, " ")
+        places.append(len(words) - 1)
+    shares = nn.functional.one_hot(torch.tensor(places)).T.double()
     shares /= shares.sum(1, keepdim=True)
 
     def by_word(x: Tensor) -> list[Any]:
@@ -117,7 +123,9 @@ def trace(engine: Engine, source: str, picture: str) -> dict[str, Any]:
         if isinstance(reader, RoutingReader):
             (states, capsules, mask), _ = seen[reader]
             present, routing, context = mask[0], reader.routing, reader.context_of(states)
-            c, rho = (x[:, 0].mean(2)[..., present] for x in routing.trace(context, capsules, mask))
+            with run.decoding_precision(engine.device):
+                traced = routing.trace(context, capsules, mask)
+            c, rho = (x[:, 0].float().mean(2)[..., present] for x in traced)
             n = max(int(present.sum()), 1)
             alpha = 1 / n if routing.softmax_over == "outputs" and routing.scale != "none" else 1
             weights = alpha * c + n ** -BETA_POWERS[routing.scale] * rho
@@ -134,8 +142,8 @@ def trace(engine: Engine, source: str, picture: str) -> dict[str, Any]:
             )
     gate = picture_reader.gate
     return {
-        "source": html.unescape(other),  # Moses' escapes are HTML's.
-        "words": [html.unescape(word) for word in words.split()],
+        "source": unescape(output if is_in_encoder else source),
+        "words": [unescape(word.strip()) for word in words],
         "readings": readings,
         "gate": gate and [a for (a,) in by_word(seen[gate][1][0].sigmoid().mean(-1, keepdim=True))],
     }

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mmt_models.cli.parser import make_parser
-from mmt_models.errors import UserError, explain_missing_extra
+from mmt_models.errors import UserError, explain_missing_extra, explain_no_memory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,14 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO if is_first_process else logging.ERROR)
     log.addHandler(handler)
     try:
-        with explain_missing_extra():
+        with explain_missing_extra(), explain_no_memory():
             for path in getattr(args, "plugin", ()):
                 from mmt_models.plugins import load_plugin
 
                 load_plugin(path)
             args.function(args)
+        sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UserError, OSError) as error:
         print(f"mmt: error: {error}", file=sys.stderr)
@@ -37,4 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(handler)
+        _drop_unwritable_output()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would try again as it exits, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

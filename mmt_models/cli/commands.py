@@ -1,6 +1,7 @@
 """What each command calls and prints. It imports its code only when it runs."""
 
 import json
+import logging
 import math
 import sys
 from argparse import Namespace
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from mmt_models.analysis.tables import Table
     from mmt_models.splits import Exam
     from mmt_models.translate import Pipeline
+
+log = logging.getLogger(__name__)
 
 OPTIONS_OF_KIND = {
     "grid": ("backbone", "size"),
@@ -72,7 +75,7 @@ def train(args: Namespace) -> None:
         args.recipe,
         args.out,
         args.features,
-        dict(args.set),
+        _settings(args),
         allow_missing_pictures=args.allow_missing_pictures,
         device=args.device,
         start_from=args.start_from,
@@ -85,12 +88,20 @@ def test(args: Namespace) -> None:
 
     exam, rows, tables = _exam(args), [], []
     for split in exam.texts:
-        output, references = as_scored(exam.run, exam.corpus, split, exam.translate(split))
+        output = exam.translate(split)
+        try:
+            exam.keep(split, output)
+        except UserError as error:
+            log.warning(f"The translation of {split} is scored, but not kept. {error}")
+        output, references = as_scored(exam.run, exam.corpus, split, output)
         evaluation = Evaluation([(split, [output])], references)
         evaluation.add_chrf_and_ter()
         rows += evaluation.rows
         tables.append(evaluation.scores_table("split"))
-    notes = [f"Lower-cased and {exam.run.record.settings['scoring']}", *tables[0].notes]
+    notes = [
+        f"Lower-cased and {exam.run.record.settings['scoring']}",
+        *dict.fromkeys(n for table in tables for n in table.notes),
+    ]
     _print(args, rows, [tables[0]._replace(rows=[t.rows[0] for t in tables], notes=notes)])
 
 
@@ -101,8 +112,9 @@ def translate(args: Namespace) -> None:
 
     portion = 1 if not args.input and sys.stdin.isatty() else PORTION
     options = args.n_best or 1, args.tokenized, args.allow_missing_pictures, portion
-    with input_lines(args) as lines:
-        for number, found in enumerate(_pipeline(args).translate(lines, *options), 1):
+    pipeline = _pipeline(args)
+    with input_lines(args, pipeline.run) as lines:
+        for number, found in enumerate(pipeline.translate(lines, *options), 1):
             for text, score in found or [Candidate("", 0)]:
                 print(f"{number}\t{score:.4f}\t{text}" if args.n_best else text, flush=True)
 
@@ -111,33 +123,42 @@ def score(args: Namespace) -> None:
     from mmt_models.cli.lines import input_lines
 
     total, count, options = 0.0, 0, (args.tokenized, args.allow_missing_pictures)
-    with input_lines(args, args.hyp) as lines:
-        for log_p, tokens in _pipeline(args).score(lines, *options):
-            print(f"{log_p:.4f}\t{tokens}\t{math.exp(-log_p / tokens):.4f}")
+    pipeline = _pipeline(args)
+    with input_lines(args, pipeline.run, args.hyp) as lines:
+        for log_p, tokens in pipeline.score(lines, *options):
+            print(f"{log_p:.4f}\t{tokens}\t{_perplexity(log_p, tokens):.4f}")
             total, count = total + log_p, count + tokens
     summary = f"log-probability {total:.4f}, {count:,} tokens"
-    print(f"In all: {summary}, perplexity {math.exp(-total / max(count, 1)):.4f}", file=sys.stderr)
+    print(f"In all: {summary}, perplexity {_perplexity(total, count):.4f}", file=sys.stderr)
 
 
 def evaluate(args: Namespace) -> None:
     from mmt_models.analysis.evaluation import Evaluation, read_files, warn_of_misfits
     from mmt_models.analysis.meteor import Meteor
     from mmt_models.analysis.plots import check_plot_path, plot_by_length
+    from mmt_models.writing import check_output
 
     given = [[system, system] if isinstance(system, str) else system for system in args.systems]
     if not given or any(len(system) < 2 for system in given):
         raise UserError("Name each system's output: --hyp FILE, or --system NAME FILE...")
+    files_of: dict[str, list[str]] = {}
+    for name, *files in given:
+        if files_of.setdefault(name, files) != files:
+            raise UserError(f"Two systems are called {name}. List its runs after one --system.")
+    outputs = [Path(file) for _, *files in given for file in files]
     if args.meteor and not args.language:
         raise UserError("METEOR needs the target language. Name it with --language.")
     if args.plot:
         check_plot_path(args.plot)
+        check_output(args.plot, [*args.ref, *outputs, args.source])
         if not args.source:
             raise UserError("--plot draws scores by the source's length. Give --source.")
-    outputs = [Path(file) for _, *files in given for file in files]
     lines = read_files(args.ref, [*outputs, *filter(None, [args.source])])
-    warn_of_misfits(args.ref, {path: lines[path] for path in (args.ref, *outputs)}, args.tokenize)
+    warn_of_misfits(
+        args.ref[0], {path: lines[path] for path in (*args.ref, *outputs)}, args.tokenize
+    )
     systems = [(name, [lines[Path(file)] for file in files]) for name, *files in given]
-    evaluation = Evaluation(systems, lines[args.ref], args.tokenize)
+    evaluation = Evaluation(systems, *(lines[path] for path in args.ref), tokenize=args.tokenize)
     evaluation.add_tests(args.baseline, args.test)
     evaluation.add_chrf_and_ter()
     if args.meteor:
@@ -161,10 +182,15 @@ def probe(args: Namespace) -> None:
 
 
 def show(args: Namespace) -> None:
-    from mmt_models.analysis.page import write_page
+    from mmt_models.analysis.page import check_page_path, write_page
     from mmt_models.analysis.traces import trace_lines, trace_split
     from mmt_models.cli.lines import input_lines
+    from mmt_models.writing import check_output
 
+    check_page_path(args.out)
+    check_output(args.out, [args.input, args.image_list, args.image, args.images, *args.plugin])
+    if args.corpus and not args.split:
+        raise UserError("--corpus plays no part without --split. Name one.")
     if args.split and (args.input or args.image_list or args.image):
         raise UserError("--split brings its own sentences and pictures. Give it, or give --input.")
     if args.split:
@@ -172,7 +198,7 @@ def show(args: Namespace) -> None:
         run, traces = exam.run, trace_split(exam, args.split, args.images, args.count)
     else:
         pipeline, allow_missing = _pipeline(args), args.allow_missing_pictures
-        with input_lines(args) as lines:
+        with input_lines(args, pipeline.run) as lines:
             traces = trace_lines(pipeline, lines, args.images, args.count, allow_missing)
         run = pipeline.run
     write_page(args.out, run, traces)
@@ -187,7 +213,7 @@ def reproduce(args: Namespace) -> None:
     if args.meteor and args.table in colours.TABLES:
         raise UserError(f"--meteor plays no part in the table {args.table}. Leave it out.")
     given = args.table, args.corpus, args.out, args.features, args.recipe, args.seeds
-    options = dict(args.set), args.allow_missing_pictures, args.device
+    options = _settings(args), args.allow_missing_pictures, args.device
     study = (
         colours.ColourStudy(*given, *options)
         if args.table in colours.TABLES
@@ -197,6 +223,18 @@ def reproduce(args: Namespace) -> None:
     if not args.dry_run:
         study.run()
         _print(args, *study.results())
+
+
+def _settings(args: Namespace) -> dict[str, str]:
+    keys = [key for key, _ in args.set]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise UserError(f"--set gives {repeated[0]} twice. Give it once.")
+    return dict(args.set)
+
+
+def _perplexity(log_p: float, tokens: int) -> float:
+    loss = -log_p / max(tokens, 1)
+    return math.exp(loss) if loss < math.log(sys.float_info.max) else math.inf
 
 
 def _exam(args: Namespace, splits: Sequence[str] = ()) -> "Exam":

@@ -1,5 +1,6 @@
 """The sentences, pictures and translations that a command line names, a line at a time."""
 
+import os
 import sys
 from argparse import Namespace
 from collections import deque
@@ -7,27 +8,35 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from mmt_models.data.store import picture_key
+from mmt_models.data.names import check_folder, picture_folder, picture_key
 from mmt_models.errors import UserError
 from mmt_models.files import align_streams, check_exists, decode_lines, stream_lines
+from mmt_models.run import Run
 from mmt_models.supply import Picture
 from mmt_models.translate import Line
 from mmt_models.vision.pictures import PictureFile, find_pictures
 
 
 @contextmanager
-def input_lines(args: Namespace, translations: Path | None = None) -> Iterator[Iterator[Line]]:
+def input_lines(
+    args: Namespace, run: Run, translations: Path | None = None
+) -> Iterator[Iterator[Line]]:
     """A zip file of pictures stays open for as long as this context."""
     if args.images and not args.image_list:
         raise UserError("--images needs --image-list, which names each line's picture in it.")
     if args.image:
         check_exists(args.image)
+    allow_missing = args.allow_missing_pictures or run.record.allow_missing_pictures
     paths = args.input, args.image_list, translations
     if args.input and all(path.is_file() for path in paths if path):
         deque(_rows(*paths), maxlen=0)  # A fault in the last line shows before any work is done.
     with find_pictures(args.images) if args.images else nullcontext(None) as files:
         yield (
-            Line(source, args.image if name is None else _find(name, args, files), target or "")
+            Line(
+                source,
+                args.image if name is None else _find(name, args, files, allow_missing),
+                target or "",
+            )
             for source, name, target in _rows(*paths)
         )
 
@@ -46,15 +55,19 @@ def _rows(
         yield row[0], row[1] if pictures else None, row[-1] if translations else None
 
 
-def _find(name: str, args: Namespace, files: dict[str, PictureFile] | None) -> Picture:
+def _find(
+    name: str, args: Namespace, files: dict[str, list[PictureFile]] | None, allow_missing: bool
+) -> Picture:
     """A file if there is one and no --features are given, and otherwise a name in the stores."""
     if not name or args.features:
         return name
     if files is not None:
-        if picture_key(name) not in files and not args.allow_missing_pictures:
+        copies = files.get(picture_key(name), [])
+        if not copies and not allow_missing:
             raise UserError(
                 f"{args.images} lacks {name}, which {args.image_list} lists. Add it, or pass "
                 "--allow-missing-pictures."
             )
-        return files.get(picture_key(name), "")
-    return next((p for p in (args.image_list.parent / name, Path(name)) if p.is_file()), name)
+        check_folder(name, [picture_folder(copy.listed_as) for copy in copies], args.images)
+        return copies[0] if copies else ""
+    return next((p for p in (args.image_list.parent / name, Path(name)) if os.path.isfile(p)), name)  # noqa: PTH113

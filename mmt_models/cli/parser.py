@@ -1,7 +1,9 @@
 """Every command's arguments."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,26 @@ KINDS = ["grid", "pooled", "regions", "crops"]
 STORES_OF_TRAINING = "by default the stores of training"
 
 
+class Once(Action):
+    """Stores a value, as argparse does by default, but does not let a later one replace it."""
+
+    def __call__(self, _: ArgumentParser, args: Namespace, value: Any, flag: Any = None) -> None:
+        given = vars(args).setdefault("given", set())
+        if self.dest in given:
+            raise ArgumentError(self, "is given twice. Give it once.")
+        given.add(self.dest)
+        setattr(args, self.dest, self.const if self.nargs == 0 else value)
+
+
+class Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any) -> None:
+        print(f"mmt {version('capsroute')}")
+        parser.exit()
+
+
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser("mmt", description="Translate a sentence with the help of its picture.")
+    parser.add_argument("--version", action=Version, nargs=0, help="print the version and exit")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[[Namespace], None], summary: str) -> ArgumentParser:
@@ -20,6 +40,8 @@ def make_parser() -> ArgumentParser:
         sub = subparsers.add_parser(
             function.__name__.rstrip("_"), help=summary, description=summary, allow_abbrev=False
         )
+        sub.register("action", None, Once)
+        sub.register("action", "store_true", partial(Once, nargs=0, const=True, default=False))
         sub.set_defaults(function=function)
         return sub
 
@@ -68,14 +90,19 @@ def features(sub: ArgumentParser) -> None:
 
 
 def import_(sub: ArgumentParser) -> None:
-    sub.add_argument("file", type=Path, help="a .npy or .pth file, which is read in place")
+    sub.add_argument("file", type=Path, help="a .npy, .pth, .hdf5 or .tsv file")
     sub.add_argument(
         "--format",
-        choices=["multi30k", "mm-dccn", "fairseq-mmt", "npy"],
+        choices=["multi30k", "mm-dccn", "fairseq-mmt", "multimodal-nmt", "bottom-up", "npy"],
         required=True,
         type=lambda name: name.lower().replace("_", "-"),
     )
-    sub.add_argument("--image-list", type=Path, required=True, help="the picture of each row")
+    sub.add_argument(
+        "--image-list",
+        type=Path,
+        required=True,
+        help="the picture of each row; for bottom-up, those to import",
+    )
     sub.add_argument("--out", type=Path, required=True, help="the store to make or add to")
     sub.add_argument(
         "--axes", help="for npy: n pictures, c channels, h w rows and columns, t items"
@@ -120,7 +147,9 @@ def score(sub: ArgumentParser) -> None:
 
 
 def evaluate(sub: ArgumentParser) -> None:
-    sub.add_argument("--ref", type=Path, required=True, help="the references")
+    sub.add_argument(
+        "--ref", type=Path, action="append", required=True, help="references; repeat it for several"
+    )
     systems: dict[str, Any] = {"dest": "systems", "action": "append", "default": []}
     sub.add_argument("--hyp", **systems, metavar="FILE", help="a system's output")
     runs = "a system's name, then the output of each of its runs"
@@ -134,9 +163,8 @@ def evaluate(sub: ArgumentParser) -> None:
     )
     sub.add_argument(
         "--tokenize",
-        choices=["none", "13a", "intl", "char", "zh"],
-        default="none",
-        help="BLEU's tokeniser; the default, none, is for tokenised files",
+        choices=["none", "13a", "intl", "char", "zh", "ja-mecab", "ko-mecab"],
+        help="BLEU's tokeniser; by default none, or zh or char for text without spaces",
     )
     sub.add_argument("--source", type=Path, help="the source text, for scores by its length")
     sub.add_argument("--plot", type=Path, help="draw those scores into a .png, .svg or .pdf")
@@ -213,7 +241,7 @@ def _model_options(sub: ArgumentParser, stores: str) -> None:
     sub.add_argument(
         "--allow-missing-pictures",
         action="store_true",
-        help="treat a listed picture that the features lack as no picture",
+        help="treat a listed picture that the features lack as no picture; a run remembers it",
     )
     plugin = "a Python file of yours that adds a model"
     sub.add_argument(
@@ -249,6 +277,4 @@ def _meteor(sub: ArgumentParser) -> None:
 def _format(sub: ArgumentParser) -> None:
     styles = ["text", "markdown", "latex", "json"]
     sub.add_argument("--format", choices=styles, default="text")
-    sub.add_argument(
-        "--json", dest="format", action="store_const", const="json", help="--format json"
-    )
+    sub.add_argument("--json", dest="format", nargs=0, const="json", help="--format json")

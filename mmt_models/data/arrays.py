@@ -1,5 +1,6 @@
 """A feature store from the user's own arrays."""
 
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from os import PathLike
@@ -9,9 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmt_models.data.store import KINDS, FeatureSpec, FeatureStore, picture_key
+from mmt_models.data.names import picture_key
+from mmt_models.data.store import KINDS, FeatureSpec, FeatureStore
 from mmt_models.errors import UserError
 from mmt_models.files import first_few
+
+RECENT_STORES = 8
+_RECENT: dict[Path, FeatureStore] = {}
+_TURN = threading.Lock()
 
 
 def write_features(
@@ -28,7 +34,7 @@ def write_features(
 
     Args:
         kind: "grid", "pooled", "regions" or "crops".
-        names: each picture's name. Its folder and extension do not count.
+        names: each picture's name. Its folder and extension are no part of its key.
         values: an array or tensor [pictures, items, width]; if pooled, [pictures, width].
         mask: [pictures, items] bool, True where the item is present.
         boxes: [pictures, items, 4]: left, top, right and bottom, as fractions of the picture.
@@ -37,7 +43,7 @@ def write_features(
     if kind not in KINDS:
         raise UserError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
     given = {"values": values, "mask": mask, "boxes": boxes}
-    arrays = {part: _as_array(x) for part, x in given.items() if x is not None}
+    arrays: dict[str, Any] = {part: _as_array(x) for part, x in given.items() if x is not None}
     if kind == "pooled" and arrays["values"].ndim == 2:
         arrays["values"] = arrays["values"][:, None]
     shape = arrays["values"].shape
@@ -64,10 +70,26 @@ def write_features(
         raise UserError(f"class_names is for regions, and must name each of {shape[2]} classes.")
 
     spec = FeatureSpec(kind, shape[1], shape[2], list(map(str, class_names)), {"format": "arrays"})
-    store, keys = FeatureStore(Path(out), spec), Counter(map(picture_key, names))
-    if taken := [repr(key) for key, count in keys.items() if count > 1 or not key or key in store]:
-        raise UserError(f"These names are blank, repeated or already in {out}: {first_few(taken)}.")
-    store.add(names, **arrays)
+    keys = Counter(map(picture_key, names))
+    with _TURN:
+        store = _open(Path(out).absolute(), spec)
+        if taken := [repr(k) for k, count in keys.items() if count > 1 or not k or k in store]:
+            raise UserError(
+                f"These names are blank, repeated or already in {out}: {first_few(taken)}."
+            )
+        store.add(names, **arrays)
+
+
+def _open(folder: Path, spec: FeatureSpec) -> FeatureStore:
+    """A recent store is only refreshed. Reading all its names at each call would be quadratic."""
+    store = _RECENT.pop(folder, None)
+    if store is None:
+        store = FeatureStore(folder, spec)
+    store.refresh(spec)
+    _RECENT[folder] = store
+    if len(_RECENT) > RECENT_STORES:
+        del _RECENT[next(iter(_RECENT))]
+    return store
 
 
 def _as_array(x: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmt_models.data.names import check_folder
 from mmt_models.data.store import Features, FeatureStore
 from mmt_models.data.text import END, PAD
 from mmt_models.errors import UserError
@@ -91,10 +92,12 @@ def has_picture(picture: str, stores: Stores) -> bool:
     return bool(picture and stores) and all(picture in store for store in stores.values())
 
 
-def check_listed(name: str, pictures: Iterable[str], stores: Stores) -> None:
+def check_listed(name: str, pictures: Iterable[str], stores: Stores, allow_missing: bool) -> None:
     listed = dict.fromkeys(filter(None, pictures))
     for store in stores.values():
-        if missing := [picture for picture in listed if picture not in store]:
+        for picture in listed:
+            check_folder(picture, store.folders(picture), store.folder)
+        if not allow_missing and (missing := [p for p in listed if p not in store]):
             raise UserError(
                 f"{store.folder} lacks {len(missing):,} of the pictures that {name} lists: "
                 f"{first_few(missing)}. Add them with `mmt features`, or pass "
@@ -102,16 +105,20 @@ def check_listed(name: str, pictures: Iterable[str], stores: Stores) -> None:
             )
 
 
-def report_coverage(name: str, covered: int, sentences: int) -> None:
+def report_coverage(name: str, covered: int, listed: int, sentences: int) -> None:
+    """A warning if some name a picture and have none, so that a Python caller sees it too."""
     share = covered / max(sentences, 1)
-    log.info(f"{name}: {covered:,} of {sentences:,} sentences have a picture ({share:.0%})")
+    log.log(
+        logging.WARNING if covered < listed else logging.INFO,
+        f"{name}: {covered:,} of {sentences:,} sentences have a picture ({share:.0%})"
+        + (f", and {sentences - covered:,} have none" if covered < sentences else ""),
+    )
 
 
 def check_coverage(name: str, pictures: Sequence[str], stores: Stores, allow_missing: bool) -> int:
     """Reports how many sentences have a picture in every store, and returns that number."""
-    if not allow_missing:
-        check_listed(name, pictures, stores)
+    check_listed(name, pictures, stores, allow_missing)
     covered = sum(has_picture(picture, stores) for picture in pictures)
     if stores:
-        report_coverage(name, covered, len(pictures))
+        report_coverage(name, covered, sum(map(bool, pictures)), len(pictures))
     return covered

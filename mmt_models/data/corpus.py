@@ -1,22 +1,22 @@
 """The corpus: tokenised parallel text and picture names, by split."""
 
-import hashlib
-import json
+import io
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
-from mmt_models.data.text import normalize, split_words, warn_of_subword_marks
+from mmt_models.data.moses import TOKENIZER, detokenize, looks_tokenized, normalize, split_words
+from mmt_models.data.text import warn_of_subword_marks
 from mmt_models.errors import UserError
-from mmt_models.files import MAX_CHARACTERS, align, describe_folder, read_lines, write_lines
-from mmt_models.folders import Format
+from mmt_models.files import MAX_CHARACTERS, align, decode_lines, describe_folder, read_lines
+from mmt_models.folders import Format, digest
+from mmt_models.progress import progress_bar
+from mmt_models.writing import encode_lines, write_file
 
 log = logging.getLogger(__name__)
 
-CORPUS = Format("corpus", "corpus.json", 1, "mmt prepare")
+CORPUS = Format("corpus", "corpus.json", 2, "mmt prepare")
 TRAIN, VALIDATION = "train", "val"
 IMAGES, REFERENCES, HIDDEN = "images", "references", "hidden"
 MAX_TOKENIZED = 8 * MAX_CHARACTERS  # Moses' escapes and spaces lengthen a line.
@@ -30,19 +30,26 @@ class Split:
     pictures: list[str]  # empty where a sentence has none
 
     def digest(self) -> str:
-        columns = self.source, self.target, self.pictures
-        return hashlib.sha256(json.dumps(columns).encode()).hexdigest()
+        return digest([self.source, self.target, self.pictures])
 
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
-        self.manifest = CORPUS.read(folder, source=str, target=str, splits=dict, hidden=dict)
+        content = CORPUS.read(folder)
+        self.manifest = CORPUS.entries(
+            folder, content, source=str, target=str, splits=dict[str, int], hidden=dict[str, list]
+        )
+        self.tokenizer, self._digests = 1, None
+        if content["format"] > 1:
+            later = CORPUS.entries(folder, content, tokenizer=int, digests=dict[str, str])
+            self.tokenizer, self._digests = later.values()
         self.folder = folder
         self.source_language: str = self.manifest["source"]
         self.target_language: str = self.manifest["target"]
         self.sizes: dict[str, int] = self.manifest["splits"]
         # Each source word that is hidden, and the target words that translate it.
         self.hidden: dict[str, list[str]] = self.manifest["hidden"]
+        CORPUS.check_names(folder, self.source_language, self.target_language, *self.sizes)
 
     @property
     def languages(self) -> str:
@@ -56,12 +63,16 @@ class Corpus:
         suffixes = self.source_language, self.target_language, IMAGES
         return Split(*(self.column(name, suffix) for suffix in suffixes))
 
+    def path(self, name: str, suffix: str) -> Path:
+        return self.folder / f"{VALIDATION if name == 'valid' else name}.{suffix}"
+
     def column(self, name: str, suffix: str) -> list[str]:
-        name = VALIDATION if name == "valid" else name
+        name, path = VALIDATION if name == "valid" else name, self.path(name, suffix)
         if name not in self.sizes:
             raise UserError(f"{self.folder} has no split {name}. It has {', '.join(self.sizes)}.")
-        path = self.folder / f"{name}.{suffix}"
-        lines = read_lines(path, MAX_TOKENIZED) if path.exists() else []
+        wanted = None if self._digests is None else self._digests.get(path.name, "")
+        content = io.BytesIO(CORPUS.read_file(self.folder, path.name, wanted))
+        lines = list(decode_lines(content, str(path), MAX_TOKENIZED))
         if len(lines) != self.sizes[name]:
             cause = f"{path.name} has {len(lines):,} lines where {self.sizes[name]} were prepared"
             raise CORPUS.damaged(self.folder, cause)
@@ -81,11 +92,15 @@ def tokenize_splits(data: Path, source: str, target: str) -> dict[str, Columns]:
     raw = {name: _read_split(paths) for name, paths in _find_splits(data, source, target).items()}
     splits = {}
     for name, split in raw.items():
-        sources, references = normalize(split.source, source), normalize(split.target, target)
-        splits[name] = {IMAGES: split.pictures, REFERENCES: references}
-        for language, lines in ((source, sources), (target, references)):
-            progress = tqdm(lines, desc=f"{name}.{language}", leave=False, delay=1)
-            splits[name][language] = split_words(progress, language)
+        splits[name] = {IMAGES: split.pictures}
+        for language, lines in ((source, split.source), (target, split.target)):
+            if is_tokenized := looks_tokenized(lines):
+                log.info(f"{name}.{language} is tokenised already.")
+            lines = normalize(lines, language, is_tokenized=is_tokenized)
+            progress = progress_bar(lines, desc=f"{name}.{language}", leave=False, delay=1)
+            tokens = splits[name][language] = split_words(progress, language)
+            if language == target:
+                splits[name][REFERENCES] = detokenize(tokens, target) if is_tokenized else lines
     return splits
 
 
@@ -95,6 +110,7 @@ def write_corpus(
     target: str,
     splits: dict[str, Columns],
     hidden: dict[str, list[str]] | None = None,
+    tokenizer: int = TOKENIZER,
 ) -> Corpus:
     """Writing the same corpus again changes nothing. Another one is never overwritten."""
     sizes = {name: len(columns[source]) for name, columns in splits.items()}
@@ -103,9 +119,11 @@ def write_corpus(
     files = [(name, *column) for name, columns in splits.items() for column in columns.items()]
     with CORPUS.writing(out):
         if not CORPUS.is_at(out):
+            digests = {}
             for name, suffix, lines in files:
-                write_lines(out / f"{name}.{suffix}", lines)
-            CORPUS.write(out, manifest)
+                write_file(out, f"{name}.{suffix}", content := encode_lines(lines))
+                digests[f"{name}.{suffix}"] = digest(content)
+            CORPUS.write(out, manifest | {"tokenizer": tokenizer, "digests": digests})
     corpus = Corpus(out)
     if corpus.manifest != manifest or any(corpus.column(n, s) != lines for n, s, lines in files):
         raise UserError(f"{out} already holds another corpus. Remove it, or choose another folder.")

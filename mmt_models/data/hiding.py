@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmt_models.data.corpus import HIDDEN, TRAIN, Columns
-from mmt_models.data.text import tokenize
+from mmt_models.data.moses import tokenize
 from mmt_models.errors import UserError
 from mmt_models.files import first_few, read_lines
 

@@ -1,41 +1,27 @@
 """Arrays that stay in their owner's file, seen as a store's [pictures, items, width]."""
 
 import os
-import pickle
-import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from mmt_models.data.mapped import ArrayFile
 from mmt_models.errors import UserError
-from mmt_models.files import check_exists
+from mmt_models.folders import digest
 
+SAMPLED_ROWS = 16  # A file may be far too large to read whole.
 AXES = "nhwtcp"  # picture; row, column or token; channel; MM-DCCN's pair of word id and weight
 
 
-def map_array(path: Path) -> Any:
-    """A .npy or .pth file's array, which is read from disk only where it is used."""
-    check_exists(path)
-    if path.suffix.lower() not in (".pth", ".pt"):
-        try:
-            return np.lib.format.open_memmap(path, mode="r")
-        except (ValueError, EOFError) as error:
-            raise UserError(f"{path} is not a whole .npy file of numbers ({error}).") from None
-    if not zipfile.is_zipfile(path):
-        raise UserError(
-            f"{path} is damaged, or older than PyTorch 1.6 and so cannot be read in parts. Load "
-            "it and save it again with torch.save."
-        )
-    try:
-        tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError):
-        tensor = None
-    if not isinstance(tensor, torch.Tensor):
-        raise UserError(f"{path} must hold one bare tensor. Other objects are never loaded.")
-    return tensor.detach()
+def sampled_rows(count: int) -> list[int]:
+    return sorted(set(np.linspace(0, count - 1, SAMPLED_ROWS).astype(int).tolist()))
+
+
+def _sample_digest(array: ArrayFile, axes: str) -> str:
+    axis = axes.index("n")
+    return digest([digest(array.read(n, axis).tobytes()) for n in sampled_rows(array.shape[axis])])
 
 
 @dataclass(frozen=True)
@@ -48,12 +34,18 @@ class Link:
     items: int | None = None  # how many to keep
     present: bool | None = None  # for a mask: what it holds where an item is present
     vocabulary: int | None = None  # for pairs: the size of the one that ids refer to
+    digest: str | None = None  # of some of its rows; format 1 has none
 
     @classmethod
     def to(cls, file: Path, store: Path, axes: str, **reading: Any) -> "Link":
         file = file.resolve()
         paths = [os.path.relpath(file, store.resolve()), str(file)]
-        return cls(paths, list(map_array(file).shape), axes, **reading)
+        array = ArrayFile.open(file)
+        return cls(paths, list(array.shape), axes, digest=_sample_digest(array, axes), **reading)
+
+    def is_same(self, old: "Link") -> bool:
+        """As far as the old link can tell."""
+        return old == (replace(self, paths=old.paths) if old.digest else replace(self, digest=None))
 
 
 class LinkedArray:
@@ -64,11 +56,16 @@ class LinkedArray:
                 f"{store} reads {link.paths[-1]}, which is gone. Put it back, or run `mmt import` "
                 "again with another --out."
             )
-        self.link, self.path, self.array = link, found[0].resolve(), map_array(found[0])
+        self.link, self.path, self.array = link, found[0].resolve(), ArrayFile.open(found[0])
         if list(self.array.shape) != link.shape:
             raise UserError(
                 f"{self.path} had the shape {link.shape} when {store} imported it, and now has "
                 f"{list(self.array.shape)}. Run `mmt import` again with another --out."
+            )
+        if link.digest not in (None, _sample_digest(self.array, link.axes)):
+            raise UserError(
+                f"{self.path} is not the file that {store} imported. Put that one back, or run "
+                "`mmt import` again with another --out."
             )
 
     def __len__(self) -> int:
@@ -77,14 +74,12 @@ class LinkedArray:
     def raw(self, row: int) -> np.ndarray:
         """One picture's [items, ...], as the file has them."""
         axes = self.link.axes
-        x = self.array[(slice(None),) * axes.index("n") + (row,)]
-        if isinstance(x, torch.Tensor):
-            x = (x.float() if x.dtype == torch.bfloat16 else x).numpy()
+        x = self.array.read(row, axes.index("n"))
         axes = axes.replace("n", "")
         x = x.transpose([axes.index(axis) for axis in AXES if axis in axes])
         return x.reshape(-1, *x.shape[sum(axis in "hwt" for axis in axes) :])[: self.link.items]
 
-    def __getitem__(self, row: int) -> np.ndarray:
+    def read(self, row: int) -> np.ndarray:
         x = self.raw(row)
         if self.link.present is not None:
             return (x != 0) == self.link.present

@@ -1,10 +1,9 @@
-"""The feature store: memory-mapped visual features, keyed by picture name."""
+"""The feature store: visual features on disk, keyed by picture name."""
 
-import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,20 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmt_models.data.linked import Link, LinkedArray
+from mmt_models.data.linked import Link
+from mmt_models.data.names import picture_folder, picture_key
+from mmt_models.data.shards import STORE, Shard, ShardRecord, write_parts
 from mmt_models.errors import UserError
-from mmt_models.files import atomic
-from mmt_models.folders import Format
+from mmt_models.files import first_few
+from mmt_models.folders import digest, encode_json
+from mmt_models.writing import write_file
 
-STORE = Format("feature store", "store.json", 1, "mmt features")
 KINDS = ("grid", "pooled", "regions", "crops")
-PICTURE_SUFFIX = re.compile(r"\.(jpe?g|png|webp|bmp|gif|tiff?)$", re.IGNORECASE)
-
-
-def picture_key(name: str) -> str:
-    """A picture's name without its folder, its extension and MSCOCO's `#number`."""
-    file_name = re.split(r"[/\\]", unicodedata.normalize("NFC", name))[-1]
-    return " ".join(PICTURE_SUFFIX.sub("", re.sub(r"#\d+$", "", file_name)).split())
+SHARD_PICTURES = 256
 
 
 @dataclass(frozen=True)
@@ -52,23 +47,24 @@ class Features(NamedTuple):
 
 
 class FeatureStore:
-    """A manifest and numbered shards. A shard counts only once the manifest lists it."""
+    """Numbered shards, and a manifest with their number and one digest of all their records.
+
+    Adding a shard therefore costs the same however many there are.
+    """
 
     def __init__(self, folder: Path, spec: FeatureSpec | None = None) -> None:
         """With a `spec`, the store must match it, or else comes into being with the first `add`."""
         self.folder = folder
-        self._shards: list[dict[str, Any]] = []
-        self._arrays: list[dict[str, Any]] = []
-        self._places: dict[str, tuple[int, int]] = {}
-        if spec and not STORE.is_at(folder):
-            STORE.check_usable(folder)
-            self.spec = spec
-        else:
-            self._catch_up(spec)
+        self._forget()
+        self.refresh(spec)
 
-    @property
-    def parts(self) -> list[str]:
-        return list(self._arrays[0]) if self._arrays else []
+    def _forget(self) -> None:
+        self.parts: list[str] = []
+        self._shards: list[Shard] = []
+        self._places: dict[str, tuple[Shard, int]] = {}
+        self._folders: dict[str, list[str]] = {}
+        self._filed = 0  # the shards whose record has a file; format 1 has them in the manifest
+        self._digest = ""  # of those files
 
     def __len__(self) -> int:
         return len(self._places)
@@ -76,89 +72,162 @@ class FeatureStore:
     def __contains__(self, name: str) -> bool:
         return picture_key(name) in self._places
 
-    def add(self, names: Sequence[str], values: np.ndarray, **extras: np.ndarray) -> None:
-        """Appends one shard. `extras` are the pictures' `mask` and `boxes`, if they have any."""
-        arrays = {"values": values, **extras}
-        with self._new_shard(names, dict.fromkeys(arrays)):
-            for part, array in arrays.items():
-                with atomic(self._path(len(self._shards), part)) as path, path.open("wb") as file:
-                    np.save(file, array)
+    def source(self, name: str) -> str | None:
+        """The digest of the file that the picture's features were made from, if it is known."""
+        shard, _ = self._places[picture_key(name)]
+        return shard.record.sources.get(picture_key(name))
 
-    def link(self, names: Sequence[str], **links: Link) -> None:
-        """Appends a shard whose arrays stay where they are."""
-        parts = {part: asdict(link) for part, link in links.items()}
-        if {"parts": parts, "pictures": list(map(picture_key, names))} in self._shards:
-            return
-        if taken := [name for name in names if name in self]:
-            raise UserError(
-                f"{self.folder} already has {len(taken):,} of these pictures from another file, "
-                f"such as {taken[0]}. Check that the list is this file's, or choose another folder."
-            )
-        with self._new_shard(names, parts):
-            pass
+    def folders(self, name: str) -> list[str]:
+        """Those in which the picture is known to have been."""
+        return self._folders.get(picture_key(name), [])
+
+    def fingerprint(self, names: Sequence[str]) -> str:
+        """A digest of what `lookup` gives for these names."""
+        places = (self._places.get(picture_key(name)) for name in names)
+        return digest([asdict(self.spec), [p and p[0].fingerprint(p[1]) for p in places]])
 
     def lookup(self, names: Sequence[str]) -> Features:
         """The features of the named pictures. An empty or unknown name has no row."""
         found = {row: self._places.get(picture_key(name)) for row, name in enumerate(names) if name}
-        places = {row: place for row, place in found.items() if place is not None}
-        rows = torch.tensor(list(places), dtype=torch.long)
-        if not places:
+        read = {row: self._read(*place) for row, place in found.items() if place}
+        rows = torch.tensor(list(read), dtype=torch.long)
+        if not read:
             return Features(rows, torch.zeros(0, self.spec.items, self.spec.width), None, None)
         parts = {
-            part: torch.from_numpy(np.stack([self._arrays[s][part][i] for s, i in places.values()]))
+            part: torch.from_numpy(np.stack([picture[part] for picture in read.values()]))
             for part in self.parts
         }
         return Features(rows, parts["values"], parts.get("mask"), parts.get("boxes"))
 
-    @contextmanager
-    def _new_shard(self, names: Sequence[str], parts: dict[str, Any]) -> Iterator[None]:
-        """A part is a link, or None for a file of the store's own."""
-        with STORE.writing(self.folder):
-            if STORE.is_at(self.folder):
-                self._catch_up(self.spec)  # Another process may have added to it.
-            if self._arrays and set(parts) != set(self.parts):
-                raise UserError(
-                    f"The pictures in {self.folder} have {', '.join(self.parts)}, and these have "
-                    f"{', '.join(parts)}. Give the same for all, or choose another folder."
-                )
-            yield
-            shard = {"parts": parts, "pictures": list(map(picture_key, names))}
-            STORE.write(self.folder, {"spec": asdict(self.spec), "shards": [*self._shards, shard]})
-            self._open_shard(shard)
+    def _read(self, shard: Shard, row: int) -> dict[str, np.ndarray]:
+        picture = shard.read(row)
+        if picture["values"].shape != (self.spec.items, self.spec.width):
+            raise shard.damaged("it does not have the listed shape")
+        return picture
 
-    def _catch_up(self, wanted: FeatureSpec | None) -> None:
-        manifest = STORE.read(self.folder, spec=dict, shards=list)
+    def add(
+        self,
+        names: Sequence[str],
+        values: np.ndarray,
+        sources: Mapping[str, str] | None = None,
+        **extras: np.ndarray,
+    ) -> None:
+        """Appends one shard. `extras` are the pictures' `mask` and `boxes`, if they have any."""
+        arrays = {"values": values, **extras}
+        record = _record(names, dict.fromkeys(arrays))
+        known = {picture_key(name): sources[name] for name in names} if sources else {}
+        with self._writing():
+            self._check_new(names, record)
+            checksums = write_parts(self.folder, len(self._shards), arrays)
+            self._append(replace(record, checksums=checksums, sources=known))
+
+    def link(self, names: Sequence[str], **links: Link) -> None:
+        """Appends a shard whose arrays stay where they are. Doing so again changes nothing."""
+        record = _record(names, {part: asdict(link) for part, link in links.items()})
+        for old in (shard.record for shard in self._shards):
+            is_alike = old.pictures == record.pictures and set(old.parts) == set(links)
+            if is_alike and all(x and links[p].is_same(Link(**x)) for p, x in old.parts.items()):
+                return
+        with self._writing():
+            self._check_new(names, record)
+            self._append(record)
+
+    def add_folders(self, names: Sequence[str]) -> None:
+        """Notes the folders of further copies of pictures that the store has."""
+        if new := [
+            n for n in names if n in self and picture_folder(n) not in ("", *self.folders(n))
+        ]:
+            with self._writing():
+                self._append(replace(_record(new, {}), pictures=[]))
+
+    def refresh(self, wanted: FeatureSpec | None) -> None:
+        """Reads what has been added since."""
+        if wanted and not STORE.is_at(self.folder):
+            STORE.check_usable(self.folder)
+            self._forget()
+            self.spec = wanted
+            return
+        manifest = STORE.read(self.folder)
         try:
-            self.spec = FeatureSpec(**manifest["spec"])
+            self.spec = FeatureSpec(**STORE.entries(self.folder, manifest, spec=dict)["spec"])
             if wanted and wanted != self.spec:
-                key = next(k for k, v in asdict(wanted).items() if v != manifest["spec"][k])
+                key = next(k for k, v in asdict(wanted).items() if v != getattr(self.spec, k))
                 raise UserError(
                     f"{self.folder} holds other features: their {key} is "
-                    f"{manifest['spec'][key]!s:.300}, not {getattr(wanted, key)!s:.300}. "
+                    f"{getattr(self.spec, key)!s:.300}, not {getattr(wanted, key)!s:.300}. "
                     "Choose another folder."
                 )
-            for shard in manifest["shards"][len(self._shards) :]:
-                self._open_shard(shard)
-        except (KeyError, TypeError, AttributeError) as error:
+            if manifest["format"] == 1:
+                self._forget()
+                for shard in STORE.entries(self.folder, manifest, shards=list)["shards"]:
+                    self._open_shard(ShardRecord.of_format_1(**shard))
+            else:
+                self._catch_up(**STORE.entries(self.folder, manifest, shards=int, digest=str))
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise STORE.damaged(self.folder, f"{STORE.manifest}: {error!r}") from None
 
-    def _path(self, shard: int, part: str) -> Path:
-        return self.folder / f"{shard:05}.{part}.npy"
+    def _catch_up(self, shards: int, digest: str) -> None:
+        for known in (self._filed, 0):  # The folder may have been replaced since.
+            if not known or known != len(self._shards):
+                self._forget()
+            numbers = range(len(self._shards), shards)
+            contents = [STORE.read_file(self.folder, f"{n:05}.json", None) for n in numbers]
+            if _chained(self._digest, contents) == digest:
+                for content in contents:
+                    self._open_shard(ShardRecord(**json.loads(content)))
+                self._filed, self._digest = shards, digest
+                return
+        raise STORE.damaged(self.folder, f"its shards do not have the digest in {STORE.manifest}")
 
-    def _open_shard(self, shard: dict[str, Any]) -> None:
-        number = len(self._shards)
-        try:
-            arrays: dict[str, Any] = {
-                part: LinkedArray(Link(**link), self.folder)
-                if link
-                else np.lib.format.open_memmap(self._path(number, part), mode="r")
-                for part, link in shard["parts"].items()
-            }
-        except (FileNotFoundError, ValueError, EOFError) as error:
-            raise STORE.damaged(self.folder, f"shard {number}: {error}") from None
-        fits = all(len(array) == len(shard["pictures"]) for array in arrays.values())
-        if not fits or arrays["values"][0].shape != (self.spec.items, self.spec.width):
-            raise STORE.damaged(self.folder, f"shard {number} does not have the listed shape")
+    def _open_shard(self, record: ShardRecord) -> None:
+        shard = Shard(self.folder, len(self._shards), record)
         self._shards.append(shard)
-        self._arrays.append(arrays)
-        self._places.update({k: (number, row) for row, k in enumerate(shard["pictures"]) if k})
+        self.parts = self.parts or list(record.parts)
+        self._places.update({key: (shard, row) for row, key in enumerate(record.pictures) if key})
+        for key, folders in record.folders.items():
+            self._folders.setdefault(key, []).extend(folders)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with STORE.writing(self.folder):
+            self.refresh(self.spec)  # Another process may have added to it.
+            yield
+
+    def _check_new(self, names: Sequence[str], record: ShardRecord) -> None:
+        if self.parts and set(record.parts) != set(self.parts):
+            raise UserError(
+                f"The pictures in {self.folder} have {', '.join(self.parts)}, and these have "
+                f"{', '.join(record.parts)}. Give the same for all, or choose another folder."
+            )
+        if taken := [name for name in names if name in self]:
+            raise name_conflict(self.folder, taken)
+
+    def _append(self, record: ShardRecord) -> None:
+        records = [*(shard.record for shard in self._shards[self._filed :]), record]
+        contents = [encode_json(vars(one)) for one in records]
+        for number, content in enumerate(contents, self._filed):
+            write_file(self.folder, f"{number:05}.json", content)
+        count, chained = len(self._shards) + 1, _chained(self._digest, contents)
+        STORE.write(self.folder, {"spec": asdict(self.spec), "shards": count, "digest": chained})
+        self._open_shard(record)
+        self._filed, self._digest = count, chained
+
+
+def name_conflict(store: Path, names: Sequence[str]) -> UserError:
+    return UserError(
+        f"{store} already has {len(names):,} other pictures under these names: {first_few(names)}. "
+        "Folders and extensions do not count in a name. Rename them, or choose another store."
+    )
+
+
+def _record(names: Sequence[str], parts: dict[str, Any]) -> ShardRecord:
+    folders: dict[str, list[str]] = {}
+    for name in dict.fromkeys(filter(picture_folder, names)):
+        folders.setdefault(picture_key(name), []).append(picture_folder(name))
+    return ShardRecord(parts, list(map(picture_key, names)), folders=folders)
+
+
+def _chained(start: str, contents: Sequence[bytes]) -> str:
+    for content in contents:
+        start = digest(start.encode() + content)
+    return start

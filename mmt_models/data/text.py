@@ -1,4 +1,4 @@
-"""Moses' lower-cased, normalised tokens, and the subwords below them."""
+"""The subwords of tokenised text."""
 
 import io
 import logging
@@ -6,33 +6,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 import sentencepiece
-from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
 
-from mmt_models.files import clean_line, first_few
+from mmt_models.files import first_few
 
 log = logging.getLogger(__name__)
 
 PAD, UNKNOWN, START, END = SPECIAL_TOKENS = range(4)
 WORD_START = "\u2581"  # SentencePiece's mark for a space
-
-
-def normalize(lines: Iterable[str], language: str) -> list[str]:
-    normalizer = MosesPunctNormalizer(language)
-    return [clean_line(normalizer.normalize(line.lower())) for line in lines]
-
-
-def split_words(lines: Iterable[str], language: str) -> list[str]:
-    tokenizer = MosesTokenizer(language)
-    return [" ".join(tokenizer.tokenize(line)) for line in lines]
-
-
-def tokenize(lines: Iterable[str], language: str) -> list[str]:
-    return split_words(normalize(lines, language), language)
-
-
-def detokenize(lines: Iterable[str], language: str) -> list[str]:
-    detokenizer = MosesDetokenizer(language)
-    return [detokenizer.detokenize(line.split()) for line in lines]
 
 
 def warn_of_subword_marks(lines: Sequence[str], name: str, first_line: int = 1) -> None:
@@ -86,8 +66,16 @@ class Subwords:
         """The token that starts a word and holds none of it."""
         return self._processor.piece_to_id(WORD_START)
 
-    def piece(self, token: int) -> str:
-        return self._processor.id_to_piece(token)
+    def pieces(self, line: str) -> list[str]:
+        """The text of each of the line's subwords, also where it is unknown."""
+        return self._processor.encode(line, out_type=str)
+
+    def unknown(self, lines: Iterable[str]) -> list[str]:
+        """The characters of the lines that no subword holds."""
+        known = set().union(
+            *map(self._processor.id_to_piece, range(len(SPECIAL_TOKENS), len(self)))
+        )
+        return sorted(set().union(*lines) - known - {" "})
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         return self._processor.encode(list(lines), num_threads=1)

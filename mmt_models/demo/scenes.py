@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image
 
 from mmt_models.data.store import FeatureSpec, FeatureStore
-from mmt_models.files import write_lines
+from mmt_models.errors import UserError
+from mmt_models.writing import atomic, encode_lines, write_file
 
 CELLS_ACROSS, CELL_PIXELS, MOST_OBJECTS = 4, 8, 5
 _y, _x = np.mgrid[:CELL_PIXELS, :CELL_PIXELS] - (CELL_PIXELS - 1) / 2
@@ -96,12 +97,18 @@ def draw_grid(scene: Scene, random: np.random.Generator) -> np.ndarray:
     return cells.reshape(len(cells), -1)
 
 
-def save_picture(grid: np.ndarray, path: Path) -> None:
+def write_new(folder: Path, name: str, content: bytes) -> None:
+    if (path := folder / name).exists() and path.read_bytes() != content:
+        raise UserError(f"{path} is not the demo's own. Choose another --out.")
+    write_file(folder, name, content)
+
+
+def save_picture(grid: np.ndarray, folder: Path, name: str) -> None:
     cells = grid.reshape(CELLS_ACROSS, CELLS_ACROSS, CELL_PIXELS, CELL_PIXELS, 3)
     pixels = cells.transpose(0, 2, 1, 3, 4).reshape(CELLS_ACROSS * CELL_PIXELS, -1, 3)
-    path.parent.mkdir(exist_ok=True)
     picture = Image.fromarray((pixels.clip(0, 1) * 255).astype(np.uint8))
-    picture.resize((256, 256), Image.Resampling.NEAREST).save(path)
+    with atomic(folder, name) as file:
+        picture.resize((256, 256), Image.Resampling.NEAREST).save(file, "PNG")
 
 
 def detect_regions(scene: Scene, random: np.random.Generator) -> tuple[np.ndarray, ...]:
@@ -138,9 +145,9 @@ def generate(folder: Path, sizes: dict[str, int] = SPLIT_SIZES) -> dict[str, lis
     for split, size in sizes.items():
         splits[split], scenes = scenes[:size], scenes[size:]
         names = [f"{split}-{number}" for number in range(size)]
-        write_lines(folder / "text" / f"{split}.en", (scene.english for scene in splits[split]))
-        write_lines(folder / "text" / f"{split}.de", (scene.german for scene in splits[split]))
-        write_lines(folder / "text" / f"{split}.images", names)
+        english, german, _ = zip(*splits[split], strict=True)
+        for suffix, lines in (("en", english), ("de", german), ("images", names)):
+            write_new(folder, f"text/{split}.{suffix}", encode_lines(lines))
         pixels = np.stack([draw_grid(scene, random) for scene in splits[split]])
         detections = [detect_regions(scene, random) for scene in splits[split]]
         classes, mask, boxes = map(np.stack, zip(*detections, strict=True))
@@ -153,9 +160,9 @@ def generate(folder: Path, sizes: dict[str, int] = SPLIT_SIZES) -> dict[str, lis
             ("crops", np.concatenate([whole, classes], axis=1), {"mask": crop_mask}),
         ):
             if names[0] not in stores[kind]:
-                stores[kind].add(names, values.astype(np.float16), **extras)
+                stores[kind].add(names, values.astype(np.float16), None, **extras)
         for name, grid in zip(names[: SAVED_PICTURES * (split == "test")], pixels, strict=False):
-            save_picture(grid, folder / "pictures" / f"{name}.png")
+            save_picture(grid, folder, f"pictures/{name}.png")
     return splits
 
 

@@ -1,16 +1,18 @@
 """What the trainer and the search ask of a model, and the table of systems."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor, nn
 
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.errors import UserError
-from mmt_models.settings import Settings
+from mmt_models.settings import SHARED_SECTIONS, Settings, keys_of
+
+Parts = Mapping[str, Collection[str]]  # each part of a model, and the settings that it uses
 
 
 class Losses(NamedTuple):
@@ -81,12 +83,20 @@ class System:
     build: Callable[[Settings, DataShape], Model]
     family: str  # whose recipes it takes, and whose runs it can start from
     sections: tuple[type, ...]  # of settings
+    parts: Callable[[Settings], Parts]
     reads: tuple[str, ...] = ()  # kinds of feature
     settings: Settings = field(default_factory=dict)  # that make it this system
     reads_instead: tuple[str, ...] | None = None  # other kinds that serve as well
     translates_with_pictures: bool = True
     parent: str | None = None  # the system whose run it is meant to start from
     plugin: str | None = None  # the name of the user's file that added it
+
+    def used(self, settings: Settings) -> dict[str, Any]:
+        """Those of all the settings that have an effect."""
+        keys = set(keys_of(*SHARED_SECTIONS)).union(*self.parts(settings).values())
+        if settings["optimizer"] != "adamw":
+            keys.remove("beta2")
+        return {key: value for key, value in settings.items() if key in keys}
 
     def accepts(self, kinds: Iterable[str]) -> bool:
         given = sorted(kinds)

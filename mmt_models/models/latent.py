@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from mmt_models.data.batches import Batch
 from mmt_models.data.text import PAD, START
 from mmt_models.errors import UserError
-from mmt_models.models.base import DataShape, Losses, Memory, Model, State, System, register
+from mmt_models.models.base import DataShape, Losses, Memory, Model, Parts, State, System, register
 from mmt_models.models.layers import Dropout, sentence_losses
 from mmt_models.models.recurrent import Annotations, BidirectionalGRU, Decoder, masked_mean
 from mmt_models.settings import Settings, choice, number, section
@@ -235,6 +235,18 @@ def _square_blocks(model: nn.Module) -> list[Tensor]:
     return [block for block in blocks if block.shape[0] == block.shape[1]]
 
 
+def _parts(_: Settings, variant: str) -> Parts:
+    parts = {"recurrent": ["embedding_size", "hidden_size", "init", "dropout", "label_smoothing"]}
+    if variant != "nmt":
+        kl = ["kl_weight", "kl_epsilon", "kl_annealing_steps", "free_bits"]
+        parts["latent"] = ["latent_size", "project_latent", *kl]
+    if variant.startswith("g"):
+        parts["picture"] = ["picture_size"]
+    if variant.startswith("g+o"):
+        parts["objects"] = ["blank_object"]
+    return parts
+
+
 for name, reads, parent in (
     ("nmt", (), None),
     ("vnmt", (), "nmt"),
@@ -249,6 +261,7 @@ for name, reads, parent in (
             partial(RecurrentTranslator, variant=name),
             "recurrent",
             (RecurrentSettings,),
+            partial(_parts, variant=name),
             reads,
             reads_instead=("crops",) if name == "g" else None,
             translates_with_pictures=False,

@@ -36,6 +36,19 @@ class ReaderSettings:
     backend: str = choice("auto", "reference", "cpu", "triton", "cuda")
 
 
+_INPUT_KEYS = ("feature_dropout", "standardize")
+_AGREEMENT_KEYS = (*_INPUT_KEYS, "num_outputs", "iterations", "backend")
+READER_KEYS = {  # the settings that each reader uses
+    "routing": (
+        *_AGREEMENT_KEYS,
+        *("init_gain", "gated_ones", "routing_dropout", "softmax_over", "scale", "bias"),
+    ),
+    "attention": (*_INPUT_KEYS, "init_gain", "reader_heads"),
+    "agreement": _AGREEMENT_KEYS,
+    "mean": _INPUT_KEYS,
+}
+
+
 class Reader(nn.Module):
     """Lets token states read one kind of feature. `add_reader` makes a system of a subclass.
 
@@ -140,10 +153,16 @@ class RoutingReader(CapsuleReader):
         return self.capsules(features)
 
     def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
-        return self.route(states, seen, mask if isinstance(seen, Tensor) else None)
+        read = self.route(states, seen, mask if isinstance(seen, Tensor) else None)
+        return read.where(mask.any(1)[:, None, None], states) if self.needs_items else read
 
     def without_picture(self, states: Tensor) -> Tensor:
-        return self.route(states, states[:, :0])
+        return states if self.needs_items else self.route(states, states[:, :0])
+
+    @property
+    def needs_items(self) -> bool:
+        """Without a bias, the gates of no items are 0, which would erase the text."""
+        return not (self.settings.bias or self.settings.gated_ones)
 
     def route(self, states: Tensor, capsules: Any, mask: Tensor | None = None) -> Tensor:
         m = self.routing(self.context_of(states), capsules, mask)

@@ -13,11 +13,17 @@ from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features
 from mmt_models.data.text import PAD, START
 from mmt_models.errors import UserError
-from mmt_models.models.base import DataShape, Losses, Memory, Model, State, System, register
+from mmt_models.models.base import DataShape, Losses, Memory, Model, Parts, State, System, register
 from mmt_models.models.layers import Attention, Dropout, Residual, positions, sentence_losses
 from mmt_models.models.picture import PictureReader, PictureSublayer, Views, keep_views
-from mmt_models.models.readers import READERS, AttentionSublayerReader, Reader, ReaderSettings
-from mmt_models.settings import Settings, SubwordSettings, number, section
+from mmt_models.models.readers import (
+    READER_KEYS,
+    READERS,
+    AttentionSublayerReader,
+    Reader,
+    ReaderSettings,
+)
+from mmt_models.settings import Settings, SubwordSettings, keys_of, number, section
 
 Step = Callable[[Tensor], Tensor]
 
@@ -256,7 +262,20 @@ def transformer_system(
 ) -> System:
     build = partial(Transformer, place=place, reader=reader)
     sections = TransformerSettings, ReaderSettings
-    return System(name, build, "transformer", sections, reads, settings)
+
+    def parts(values: Settings) -> Parts:
+        found = {"transformer": keys_of(TransformerSettings)}
+        where = ["placement", "reading_layers"] if place == "decoder" else []
+        if reader is AttentionSublayerReader:
+            found[place] = [*READER_KEYS["attention"]]
+        elif reader:  # A plug-in gets every setting.
+            found[name] = [*where, *(key for keys in READER_KEYS.values() for key in keys)]
+        else:
+            for key in (f"{kind}_reader" for kind in reads):
+                found[key], found[values[key]] = [key], [*where, *READER_KEYS[values[key]]]
+        return found
+
+    return System(name, build, "transformer", sections, parts, reads, settings)
 
 
 BOTH = ("grid", "regions")

@@ -17,14 +17,14 @@ from mmt_models.analysis.tables import Table
 from mmt_models.data.batches import check_coverage
 from mmt_models.data.corpus import IMAGES, TRAIN, VALIDATION, Corpus
 from mmt_models.errors import UserError
-from mmt_models.files import read_lines, write_lines
 from mmt_models.models.base import find_system
-from mmt_models.recipes import choose_settings, stage_settings
+from mmt_models.recipes import applicable, choose_settings, stage_settings
 from mmt_models.reproduce.arms import ARMS, TRIALS
 from mmt_models.reproduce.holdout import FINAL, divide, write_part
+from mmt_models.reproduce.study import allowed_missing
 from mmt_models.run import open_stores
 from mmt_models.settings import Settings
-from mmt_models.splits import Exam, translation_path
+from mmt_models.splits import Exam
 from mmt_models.training import train
 
 log = logging.getLogger(__name__)
@@ -56,18 +56,28 @@ class ColourStudy:
             raise UserError(f"{corpus} hides no words. Make it with `mmt prepare --hide colours`.")
         if fixed := {"seed", *(key for arm in self.arms.values() for key in arm)} & set(overrides):
             raise UserError(f"The table itself varies {min(fixed)}. Leave it out of --set.")
+        used = (self.settings_of(arm) for arm in self.arms)
+        if idle := set(overrides).difference(*used):
+            raise UserError(f"The setting {min(idle)} has no effect on {table}. Leave it out.")
+        self.outputs: dict[str, dict[str, list[list[str]]]] = {}  # by arm, condition and seed
+        self.allow_missing = allow_missing_pictures or allowed_missing(out)
         stores = open_stores(find_system(PICTURE_MODEL), features)
-        check_coverage(TRAIN, self.corpus.column(TRAIN, IMAGES), stores, allow_missing_pictures)
+        check_coverage(TRAIN, self.corpus.column(TRAIN, IMAGES), stores, self.allow_missing)
         self.division = divide(self.corpus, stores)
         self.start = out / "start"
         self.whole, self.photographed = out / "corpus", out / "corpus-photographed"
 
+    def model_of(self, arm: str) -> str:
+        return PICTURE_MODEL if "grid_reader" in self.arms[arm] else TEXT_MODEL
+
+    def settings_of(self, arm: str, has_parent: bool = True) -> dict[str, Any]:
+        settings = {**self.overrides, **self.arms[arm]}
+        return applicable(find_system(self.model_of(arm)), self.recipe, settings, has_parent)
+
     def announcement(self) -> str:
-        system = find_system(PICTURE_MODEL)
-        first, later = (
-            choose_settings(system, self.recipe, {**stage, **self.overrides})["max_steps"]
-            for stage in ({}, stage_settings(system, self.recipe))
-        )
+        system, settings = find_system(TEXT_MODEL), self.settings_of("text", has_parent=False)
+        first = choose_settings(system, self.recipe, settings)["max_steps"]
+        later = int((stage_settings(system, self.recipe) | settings).get("max_steps", first))
         training, photographed, tuning, final = map(len, self.division)
         return (
             f"Kept out of all training: {tuning:,} photographed sentences for tuning, and "
@@ -80,9 +90,8 @@ class ColourStudy:
 
     def run(self) -> None:
         self.write_corpora()
-        train(
-            self.whole, TEXT_MODEL, self.recipe, self.start, (), self.overrides, device=self.device
-        )
+        settings = self.settings_of("text", has_parent=False)
+        train(self.whole, TEXT_MODEL, self.recipe, self.start, (), settings, device=self.device)
         for seed in self.seeds:
             for arm in self.arms:
                 log.info(f"\n{arm}, seed {seed}")
@@ -93,9 +102,8 @@ class ColourStudy:
         write_part(self.corpus, self.division, self.division.photographed, self.photographed)
 
     def run_arm(self, arm: str, seed: int) -> None:
-        folder, paths = self.folder_of(arm, seed), self.translations_of(arm, seed)
-        model, features = (PICTURE_MODEL, self.features) if "wrong" in paths else (TEXT_MODEL, [])
-        settings = {**self.overrides, **self.arms[arm], "seed": seed}
+        folder, model = self.out / arm / f"seed-{seed}", self.model_of(arm)
+        features = self.features if model == PICTURE_MODEL else []
         # Even for a finished run, this checks that it was made with these settings.
         train(
             self.photographed,
@@ -103,26 +111,22 @@ class ColourStudy:
             self.recipe,
             folder,
             features,
-            settings,
+            self.settings_of(arm) | {"seed": seed},
+            allow_missing_pictures=self.allow_missing,
             device=self.device,
             start_from=self.start,
         )
-        if not all(path.exists() for path in paths.values()):
-            exam = Exam(folder, [self.split], device=self.device)
-            text = exam.texts[self.split]
-            pictures = {"right": text.pictures, "wrong": wrong_pictures(text.pictures)}
-            for condition, path in paths.items():
-                write_lines(path, exam.engine.translate(text.source, pictures[condition]))
-
-    def folder_of(self, arm: str, seed: int) -> Path:
-        return self.out / arm / f"seed-{seed}"
-
-    def translations_of(self, arm: str, seed: int) -> dict[str, Path]:
-        names = {"right": self.split}
-        if "grid_reader" in self.arms[arm]:
-            names["wrong"] = f"{self.split}.wrong-pictures"
-        folder, language = self.folder_of(arm, seed), self.corpus.target_language
-        return {key: translation_path(folder, name, language) for key, name in names.items()}
+        exam, outputs = (
+            Exam(folder, [self.split], device=self.device),
+            self.outputs.setdefault(arm, {}),
+        )
+        outputs.setdefault("right", []).append(exam.translate_once(self.split))
+        if features:
+            pictures, name = (
+                wrong_pictures(exam.texts[self.split].pictures),
+                f"{self.split}.wrong-pictures",
+            )
+            outputs.setdefault("wrong", []).append(exam.translate_once(self.split, pictures, name))
 
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
         corpus = Corpus(self.photographed)
@@ -137,12 +141,7 @@ class ColourStudy:
 
     def measure(self, corpus: Corpus, arm: str) -> dict[str, Measured]:
         references = corpus.column(self.split, corpus.target_language)
-        outputs: dict[str, list[list[str]]] = {}
-        for seed in self.seeds:
-            for condition, path in self.translations_of(arm, seed).items():
-                outputs.setdefault(condition, []).append(lines := read_lines(path))
-                if len(lines) != len(references):
-                    raise UserError(f"{path} does not fit {corpus.folder}. Remove it.")
+        outputs = self.outputs[arm]
         hidden = {key: measure_hidden(corpus, self.split, runs) for key, runs in outputs.items()}
         return {condition: found["hidden_relaxed"] for condition, found in hidden.items()} | {
             "exact_form": hidden["right"]["hidden_strict"],
@@ -201,6 +200,6 @@ def _tables(rows: list[dict[str, Any]], title: str) -> list[Table]:
         for name, entry in row.get("differences", {}).items()
     ]
     if differences:
-        legend = "p: paired randomisation test, with the runs paired by seed."
+        legend = "p: paired randomisation test, in which a sentence changes sides for all seeds."
         tables.append(Table(["difference", "points", "p"], differences, [legend]))
     return tables

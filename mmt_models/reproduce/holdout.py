@@ -17,7 +17,7 @@ from mmt_models.data.corpus import (
     Corpus,
     write_corpus,
 )
-from mmt_models.data.store import picture_key
+from mmt_models.data.names import picture_key
 from mmt_models.errors import UserError
 
 FINAL = "final"
@@ -64,4 +64,4 @@ def write_part(corpus: Corpus, division: Division, training: list[int], out: Pat
 
     parts = {TRAIN: training, VALIDATION: division.tuning, FINAL: division.final}
     splits = {name: columns(lines) for name, lines in parts.items()}
-    return write_corpus(out, *languages, splits, corpus.hidden)
+    return write_corpus(out, *languages, splits, corpus.hidden, corpus.tokenizer)

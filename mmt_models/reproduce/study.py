@@ -13,18 +13,18 @@ from mmt_models.analysis.evaluation import Evaluation
 from mmt_models.analysis.meteor import Meteor
 from mmt_models.analysis.significance import marks
 from mmt_models.analysis.tables import Table
-from mmt_models.data.batches import has_picture, training_batches
+from mmt_models.data.batches import check_listed, has_picture, training_batches
 from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus
 from mmt_models.data.store import FeatureStore
+from mmt_models.decoding import check_lengths
 from mmt_models.errors import UserError
-from mmt_models.files import read_lines
 from mmt_models.models.base import find_system
 from mmt_models.processes import Team
-from mmt_models.recipes import choose_settings, stage_settings
+from mmt_models.recipes import applicable, choose_settings, stage_settings
 from mmt_models.reproduce.published import TABLES, TRAINING_PAIRS, Entry
-from mmt_models.run import Run, find_device
+from mmt_models.run import RUN, Run, find_device
 from mmt_models.settings import Settings
-from mmt_models.splits import Exam, as_scored, translation_path
+from mmt_models.splits import Exam, as_scored
 from mmt_models.training import Plan, train
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,8 @@ class Study:
         self.table, self.corpus, self.out = TABLES[table], Corpus(corpus), out
         self.recipe = recipe or self.table.paper.recipe
         self.seeds = range(1, (seeds or self.table.paper.seeds) + 1)
-        self.overrides, self.allow_missing, self.device = overrides, allow_missing_pictures, device
+        self.overrides, self.device = overrides, device
+        self.allow_missing = allow_missing_pictures or allowed_missing(out)
         self.meteor = Meteor(meteor_jar, self.corpus.target_language) if meteor_jar else None
         self.stores = {store.spec.kind: store for store in map(FeatureStore, features)}
         if len(self.stores) < len(features):
@@ -61,6 +62,20 @@ class Study:
         if unused := [path for path in features if path not in used]:
             raise UserError(f"No system of {table} reads {unused[0]}. Leave it out.")
         self.splits = self.choose_splits()
+        self.outputs: dict[tuple[str, int, str], list[str]] = {}  # by row, seed and split
+        if idle := set(overrides).difference(*map(self.overrides_of, self.table.entries)):
+            raise UserError(f"The setting {min(idle)} has no effect on {table}. Leave it out.")
+        # A table takes days, so what would stop it at its end is tried first.
+        if self.meteor:
+            self.meteor.score(["a"], ["a"], normalised=False)
+        sees = find_system(self.table.entries[0].model).translates_with_pictures
+        read = {kind: store for kind, store in self.stores.items() if sees}
+        for split in self.splits:
+            check_listed(split, self.corpus.read(split).pictures, read, self.allow_missing)
+
+    def overrides_of(self, entry: Entry) -> dict[str, Any]:
+        settings = {**self.overrides, **entry.settings}
+        return applicable(find_system(entry.model), self.recipe, settings, bool(entry.parent))
 
     def choose_splits(self) -> list[str]:
         """The table's own. A corpus with none of its test sets is scored on those that it has."""
@@ -101,15 +116,18 @@ class Study:
         """The updates and seconds that the row's unfinished runs may take. It also checks them."""
         system = find_system(entry.model)
         stage = stage_settings(system, self.recipe) if entry.parent else {}
-        overrides = {**stage, **self.overrides, **entry.settings}
+        overrides = applicable(system, self.recipe, stage | self.overrides_of(entry), False)
         steps = choose_settings(system, self.recipe, overrides)["max_steps"]
-        updates = steps * sum(not self.is_translated(entry, seed) for seed in self.seeds)
+        updates = steps * sum(not self.is_trained(entry, seed) for seed in self.seeds)
         if not updates:
             return 0, 0
         stores, unwritten = self.features_of(entry), self.out / ".timing"
         plan = Plan(
             self.corpus, system, self.recipe, unwritten, stores, overrides, self.allow_missing
         )
+        for split in self.splits:
+            source = plan.run.source_subwords.encode(self.corpus.read(split).source)
+            check_lengths(source, self.corpus.path(split, self.corpus.source_language))
         trainer, times = plan.trainer(Team(find_device(self.device))), []
         batches = training_batches(plan.examples, trainer.settings, 0)
         for step in range(1, TIMED_UPDATES + 2):
@@ -121,10 +139,15 @@ class Study:
 
     def departures(self) -> Iterator[str]:
         table, corpus, paper = self.table, self.corpus, self.table.paper
-        system = find_system(table.entries[0].model)
-        theirs = choose_settings(system, paper.recipe, {})
-        ours = choose_settings(system, self.recipe, self.overrides)
-        if changed := [f"{k} {v} (not {theirs[k]})" for k, v in ours.items() if v != theirs[k]]:
+        changed: dict[str, None] = {}
+        for entry in table.entries:
+            system = find_system(entry.model)
+            theirs = choose_settings(system, paper.recipe, entry.settings)
+            overrides = applicable(system, self.recipe, self.overrides_of(entry), False)
+            for key, value in choose_settings(system, self.recipe, overrides).items():
+                if value != theirs[key]:
+                    changed[f"{key} {value} (not {theirs[key]})"] = None
+        if changed:
             yield f"Settings other than the recipe {paper.recipe}'s: {', '.join(changed)}."
         if len(self.seeds) != paper.seeds:
             yield f"Runs of each system: {len(self.seeds)}, not {paper.seeds}."
@@ -155,17 +178,15 @@ class Study:
             yield "There is no METEOR without --meteor."
         yield from paper.departures
 
-    def is_translated(self, entry: Entry, seed: int) -> bool:
-        folder, language = self.folder_of(entry.label, seed), self.corpus.target_language
-        paths = (translation_path(folder, split, language) for split in self.splits)
-        return all(path.exists() for path in paths) and Run.open(folder).is_finished
+    def is_trained(self, entry: Entry, seed: int) -> bool:
+        folder = self.folder_of(entry.label, seed)
+        return RUN.is_at(folder) and Run.open(folder).is_finished
 
     def run(self) -> None:
         for seed in self.seeds:
             for entry in self.table.entries:
                 log.info(f"\n{entry.label}, seed {seed}")
                 folder, stores = self.folder_of(entry.label, seed), self.features_of(entry)
-                was_translated = self.is_translated(entry, seed)
                 # Even for a finished run, this checks that it was made with these settings.
                 train(
                     self.corpus.folder,
@@ -173,15 +194,14 @@ class Study:
                     self.recipe,
                     folder,
                     stores,
-                    {**self.overrides, **entry.settings, "seed": seed},
+                    self.overrides_of(entry) | {"seed": seed},
                     allow_missing_pictures=self.allow_missing,
                     device=self.device,
                     start_from=self.folder_of(entry.parent, seed) if entry.parent else None,
                 )
-                if not was_translated:
-                    exam = Exam(folder, self.splits, None, (), self.allow_missing, self.device)
-                    for split in self.splits:
-                        exam.translate(split)
+                exam = Exam(folder, self.splits, None, (), self.allow_missing, self.device)
+                for split in self.splits:
+                    self.outputs[entry.label, seed, split] = exam.translate_once(split)
 
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
         figures, tables = [], []
@@ -202,10 +222,8 @@ class Study:
             outputs = []
             for seed in self.seeds:
                 run = Run.open(self.folder_of(entry.label, seed))
-                path = translation_path(run.folder, split, self.corpus.target_language)
-                output, references = as_scored(run, self.corpus, split, read_lines(path))
-                if len(output) != len(references):
-                    raise UserError(f"{path} does not fit {self.corpus.folder}. Remove it.")
+                tokens = self.outputs[entry.label, seed, split]
+                output, references = as_scored(run, self.corpus, split, tokens)
                 outputs.append(output)
             systems.append((entry.label, outputs))
         evaluation = Evaluation(systems, references)
@@ -229,6 +247,12 @@ class Study:
         headers = [split, *columns.values(), *(f"p against {b}" for b in self.table.baselines)]
         title = f"{self.table.title}; ours with {self.recipe}, the mean of {len(self.seeds)} run(s)"
         return Table(headers, rows, [title, *evaluation.notes])
+
+
+def allowed_missing(out: Path) -> bool:
+    """Whether the runs that a table has begun were allowed to lack pictures."""
+    begun = sorted(out.glob(f"*/seed-*/{RUN.manifest}"))
+    return any(RUN.read(path.parent).get("allow_missing_pictures") for path in begun)
 
 
 @contextmanager

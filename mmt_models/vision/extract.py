@@ -2,20 +2,23 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
-from mmt_models.data.store import FeatureStore
+from mmt_models.data.shards import STORE
+from mmt_models.data.store import SHARD_PICTURES, FeatureStore, name_conflict
 from mmt_models.errors import UserError
+from mmt_models.progress import progress_bar
 from mmt_models.vision.extractors import Extractor, Method, make_extractor
-from mmt_models.vision.pictures import UNREADABLE, PictureFile, find_pictures, load_picture
+from mmt_models.vision.pictures import Loadable, file_digest, find_pictures, load_or_leave_out
 
 log = logging.getLogger(__name__)
 
-SHARD_PICTURES = 256
+COMPARED_PICTURES = 16
+SAME_FEATURES = 0.1  # a relative difference far above any device's rounding
 
 
 def extract_features(
@@ -24,37 +27,72 @@ def extract_features(
     """Adds to the store at `out` each picture under `images` that it lacks."""
     with find_pictures(images) as pictures:
         log.info(f"Device: {device}.")
-        extractor = make_extractor(method, device, FeatureStore(regions) if regions else None)
+        if STORE.is_at(out):
+            method = replace(method, norm=FeatureStore(out).spec.origin.get("norm", False))
+        boxes = FeatureStore(regions) if regions else None
+        extractor = make_extractor(method, device, boxes)
         store = FeatureStore(out, extractor.spec)
-        wanted = {file.name: file for file in pictures.values() if file.name not in store}
-        fill(store, extractor, wanted, device)
+        files = {first.listed_as: first for first, *_ in pictures.values()}
+        reading = progress_bar(files.items(), desc="read", unit="picture", leave=False, delay=1)
+        sources = {name: found for name, file in reading if (found := file_digest(file))}
+        for holder in (store, boxes) if boxes else (store,):
+            held = (name for name in sources if name in holder)
+            if others := [
+                name for name in held if holder.source(name) not in (None, sources[name])
+            ]:
+                raise name_conflict(holder.folder, others)
+        unknown = {
+            name: files[name] for name in sources if name in store and not store.source(name)
+        }
+        _compare_features(store, extractor, unknown)
+        fill(store, extractor, {n: files[n] for n in sources if n not in store}, device, sources)
+        store.add_folders([file.listed_as for copies in pictures.values() for file in copies])
     if not len(store):
         raise UserError(f"None of the pictures in {images} could be read.")
     log.info(f"{out} holds {len(store):,} pictures.")
 
 
+def _compare_features(
+    store: FeatureStore, extractor: Extractor, files: Mapping[str, Loadable]
+) -> None:
+    """Shards of format 1 do not know their pictures' bytes, so some are extracted again."""
+    others = []
+    for name in list(files)[:: len(files) // COMPARED_PICTURES + 1]:
+        if picture := load_or_leave_out(files[name], extractor.short_side):
+            ours, theirs = extractor({name: picture})["values"], store.lookup([name]).values
+            if store.spec.kind != "grid":  # The order of detections may differ.
+                ours, theirs = (
+                    x[:, :1] if store.spec.kind == "crops" else x.amax(1) for x in (ours, theirs)
+                )
+            if (ours.float() - theirs).norm() > SAME_FEATURES * theirs.float().norm():
+                others.append(name)
+    if others:
+        raise name_conflict(store.folder, others)
+
+
 def fill(
     store: FeatureStore,
     extractor: Extractor,
-    files: Mapping[str, PictureFile],
+    files: Mapping[str, Loadable],
     device: torch.device,
+    sources: Mapping[str, str] | None = None,
 ) -> None:
-    """Stores each file that can be read under its name, and reports the others."""
+    """Stores each picture that can be read under its name, and reports the others."""
     # On a CPU, small batches keep the activations in the cache.
     batch_size = 4 if device.type == "cpu" else 32
-    waiting = iter(tqdm(files.items(), desc=store.spec.kind, unit="picture", delay=1))
+    waiting = iter(progress_bar(files.items(), desc=store.spec.kind, unit="picture", delay=1))
     for _ in range(0, len(files), SHARD_PICTURES):
         names: list[str] = []
         found = []
         for _ in range(0, SHARD_PICTURES, batch_size):
-            pictures = {}
-            for name, file in islice(waiting, min(batch_size, SHARD_PICTURES)):
-                try:
-                    pictures[name] = load_picture(file)
-                except UNREADABLE as error:
-                    log.warning(f"Left out {file}, which cannot be read: {error}")
+            pictures = {
+                name: picture
+                for name, file in islice(waiting, min(batch_size, SHARD_PICTURES))
+                if (picture := load_or_leave_out(file, extractor.short_side))
+            }
             if pictures:
                 names += pictures
                 found.append(extractor(pictures))
         if names:
-            store.add(names, **{k: torch.cat([f[k] for f in found]).numpy() for k in found[0]})
+            arrays = {part: torch.cat([f[part] for f in found]).numpy() for part in found[0]}
+            store.add(names, sources=sources, **arrays)

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from mmt_models.data.store import FeatureSpec, FeatureStore
 from mmt_models.errors import UserError
 from mmt_models.vision.networks import MOST_REGIONS, Backbone, Detector, Regions
+from mmt_models.vision.pictures import SHORT_SIDE
 
 MOST_OBJECTS = 4
 Pictures = Mapping[str, Image.Image]  # by name
@@ -27,6 +28,7 @@ class Method:
     size: int | None = None
     detector: str = "facebook/detr-resnet-50"
     detector_size: int = 224
+    norm: bool = True  # see Backbone
 
     @classmethod
     def of(cls, spec: FeatureSpec) -> "Method":
@@ -36,13 +38,15 @@ class Method:
                 f"The run's {spec.kind} features did not come from `mmt features`, so they cannot "
                 "be made from picture files. Give --features with a store of these pictures."
             )
-        size = spec.origin["input_size"][-1] if "backbone" in networks else None
+        size = spec.origin.get("input_size", [None])[-1]
         detector_size = spec.origin.get("detector_size", cls.detector_size)
-        return cls(spec.kind, size=size, detector_size=detector_size, **networks)
+        norm = spec.origin.get("norm", False)
+        return cls(spec.kind, size=size, detector_size=detector_size, norm=norm, **networks)
 
 
 class Extractor(Protocol):
     spec: FeatureSpec
+    short_side: int  # of the pictures that it needs
 
     def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
         """The `values`, and any `mask` and `boxes`, with a row for each picture."""
@@ -50,8 +54,11 @@ class Extractor(Protocol):
 
 class BackboneExtractor:
     def __init__(self, method: Method, device: torch.device) -> None:
-        network = Backbone(method.backbone, method.size, method.kind == "pooled", device)
+        network = Backbone(
+            method.backbone, method.size, method.kind == "pooled", device, method.norm
+        )
         self.network = network
+        self.short_side = max(SHORT_SIDE, 2 * network.origin["input_size"][-1])
         self.spec = FeatureSpec(method.kind, network.items, network.width, origin=network.origin)
 
     def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
@@ -61,6 +68,7 @@ class BackboneExtractor:
 class RegionExtractor:
     def __init__(self, method: Method, device: torch.device) -> None:
         self.detector = Detector(method.detector, method.detector_size, device)
+        self.short_side = max(SHORT_SIDE, 2 * method.detector_size)
         names = self.detector.class_names
         self.spec = FeatureSpec("regions", MOST_REGIONS, len(names), names, self.detector.origin)
 
@@ -74,7 +82,7 @@ class StoredRegions:
     def __init__(self, store: FeatureStore) -> None:
         if store.spec.kind != "regions" or "boxes" not in store.parts:
             raise UserError(f"{store.folder} holds no regions with boxes.")
-        self.store, self.spec = store, store.spec
+        self.store, self.spec, self.short_side = store, store.spec, SHORT_SIDE
 
     def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
         for name in pictures:
@@ -93,6 +101,9 @@ class CropExtractor:
         self.regions = regions
         self.network = Backbone(method.backbone, method.size, pooled=True, device=device)
         origin = self.network.origin | regions.spec.origin
+        self.short_side = max(
+            regions.short_side, 4 * origin["input_size"][-1]
+        )  # Objects are small.
         self.spec = FeatureSpec("crops", 1 + MOST_OBJECTS, self.network.width, origin=origin)
 
     def __call__(self, pictures: Pictures) -> dict[str, Tensor]:

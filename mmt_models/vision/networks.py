@@ -7,6 +7,7 @@ import timm
 import torch
 from PIL import Image
 from timm.data import create_transform, resolve_model_data_config
+from timm.models._features import FeatureGetterNet
 from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
@@ -21,7 +22,10 @@ MOST_OVERLAP = 0.5  # On a small input, DETR reports one object several times.
 class Backbone:
     """A timm model, which gives a picture's grid or its pooled vector."""
 
-    def __init__(self, name: str, size: int | None, pooled: bool, device: torch.device) -> None:
+    def __init__(
+        self, name: str, size: int | None, pooled: bool, device: torch.device, norm: bool = True
+    ) -> None:
+        """`norm` is whether the grid of a ViT's last block goes through its final norm."""
         self.device, self.origin = device, dict[str, Any](backbone=name)
         try:
             bare = timm.create_model(name, features_only=not pooled)
@@ -31,13 +35,22 @@ class Backbone:
                 stage = max((i for i, n in enumerate(cells) if n <= CELL_PIXELS), default=-1)
                 options = {"features_only": True, "out_indices": (stage,)}
                 self.origin["stage"] = stage
+                if norm and isinstance(bare, FeatureGetterNet) and stage == len(cells) - 1:
+                    options, self.origin["norm"] = {}, True
             if size and bare.pretrained_cfg.get("fixed_input_size"):
                 options["img_size"] = size
             network = timm.create_model(name, pretrained=True, **options)
-        except (RuntimeError, OSError, ValueError, TypeError) as error:
+        except KeyError as error:
+            raise UserError(
+                f"{name} is not a model of timm: its config.json has no {error}. Name one of "
+                "timm's, such as vit_small_patch14_dinov2.lvd142m for DINOv2."
+            ) from None
+        except (RuntimeError, OSError, ValueError, TypeError, AssertionError) as error:
             raise UserError(f"timm could not load the backbone {name}: {error}") from None
-        self.network = network.eval().to(device, memory_format=torch.channels_last)
         preprocessing = resolve_model_data_config(network, {"img_size": size})
+        if "norm" in self.origin:
+            network = FeatureGetterNet(network, (stage,), norm=True)
+        self.network = network.eval().to(device, memory_format=torch.channels_last)
         self.transform = create_transform(**preprocessing)
         for key, value in preprocessing.items():
             self.origin[key] = list(value) if isinstance(value, tuple) else value
@@ -74,12 +87,17 @@ class Detector:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
+            # The name may come from someone else's run. Its config could ask for code of its own,
+            # or for an attention kernel from the hub.
             network = transformers.AutoModelForObjectDetection.from_pretrained(
-                name, use_safetensors=True
+                name, use_safetensors=True, trust_remote_code=False, attn_implementation="eager"
             )
-            self.processor = transformers.AutoImageProcessor.from_pretrained(name)
-        except (OSError, ValueError) as error:
-            raise UserError(f"transformers could not load the detector {name}: {error}") from None
+            self.processor = transformers.AutoImageProcessor.from_pretrained(
+                name, trust_remote_code=False
+            )
+        except (OSError, ValueError, KeyError, RuntimeError) as error:
+            cause = "it needs code of its own" if "trust_remote_code" in str(error) else error
+            raise UserError(f"transformers could not load the detector {name}: {cause}") from None
         self.network = network.eval().to(device, memory_format=torch.channels_last)
         self.size, self.device = size, device
         self.origin = {"detector": name, "detector_size": size}

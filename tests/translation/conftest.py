@@ -2,20 +2,24 @@ import io
 import json
 import shutil
 import sys
+from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
 
-from mmt_models import train
+from mmt_models import train, write_features
 from mmt_models.cli import main
 from mmt_models.data.corpus import prepare_corpus
 from mmt_models.demo.scenes import generate
 from mmt_models.models.base import SYSTEMS
+from mmt_models.tensors import load_tensors, save_tensors
+from mmt_models.writing import write_lines
 from tests.programs import ROOT
 
 SMALL = {"layers": 1, "width": 32, "feedforward": 32, "batch_size": 256, "warmup_steps": 10}
-SMALL_RECURRENT = {"embedding_size": 16, "hidden_size": 16, "latent_size": 8, "batch_size": 256}
+SMALL_RECURRENT = {"embedding_size": 16, "hidden_size": 16, "batch_size": 256}
 # Adam would magnify the rounding of a gradient that is near 0.
 PLAIN_STEPS = {"optimizer": "adadelta", "learning_rate": 1, "warmup_steps": 0}
 TRANSFORMERS = [name for name, system in SYSTEMS.items() if system.family == "transformer"]
@@ -40,9 +44,29 @@ def mmt(capsys, monkeypatch):
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         capsys.readouterr()
-        return Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+def unless_given(options, **defaults):
+    """The options, and each of these flags that is not among them."""
+    given = {str(option).partition("=")[0] for option in options}
+    flags = {f"--{name.replace('_', '-')}": value for name, value in defaults.items()}
+    return [*(f"{flag}={value}" for flag, value in flags.items() if flag not in given), *options]
+
+
+def changed_corpus(data, out, **files):
+    """The generated corpus, with other lines in some files. `train_images` is train.images."""
+    text = shutil.copytree(data / "text", out.with_name(f"{out.name} text"))
+    for name, lines in files.items():
+        write_lines(text / ".".join(name.rsplit("_", 1)), lines)
+    assert main(["prepare", f"--data={text}", "--source=en", "--target=de", f"--out={out}"]) == 0
+    return out
 
 
 @pytest.fixture(scope="session")
@@ -67,17 +91,27 @@ def command(mmt, data, run):
         size = SMALL_RECURRENT if model in RECURRENT else SMALL
         sets = [f"--set={k}={v}" for k, v in (size | {"max_steps": 4} | settings).items()]
         stores = [f"--features={data / store}" for store in features]
-        fixed = "--corpus", data / "corpus", "--recipe", "demo", "--out", run, "--device", "cpu"
-        return mmt("train", *fixed, "--model", model, *stores, *sets, *options)
+        flags = unless_given(options, corpus=data / "corpus", recipe="demo", out=run, device="cpu")
+        return mmt("train", "--model", model, *stores, *sets, *flags)
 
     return train_with
 
 
+def copy_of(run, copy):
+    """A copy elsewhere, which names the same corpus and features by absolute paths."""
+    path = shutil.copytree(run, copy) / "run.json"
+    record = json.loads(path.read_text())
+    record["corpus_path"] = str((run / record["corpus_path"]).resolve())
+    record["feature_paths"] = [str((run / one).resolve()) for one in record["feature_paths"]]
+    path.write_text(json.dumps(record))
+    return copy
+
+
 def switch_off(run, copy):
     """A copy of a DCCN run with W_v = 0, so that nothing of the picture reaches the text."""
-    path = shutil.copytree(run, copy) / "model.safetensors"
-    weights = load_file(path)
-    save_file({k: v * (not k.endswith("routing.gate_weight")) for k, v in weights.items()}, path)
+    weights, metadata = load_tensors(copy_of(run, copy) / "model.safetensors")
+    weights = {k: v * (not k.endswith("routing.gate_weight")) for k, v in weights.items()}
+    save_tensors(copy, "model.safetensors", weights, metadata)
     return copy
 
 
@@ -100,6 +134,66 @@ def text_run(data):
         data / "corpus", "transformer", "demo", data / "text run", settings=SMALL | {"max_steps": 9}
     )
     return data / "text run"
+
+
+PAIRS = {
+    "A dog runs.": "Ein Hund rennt.",
+    "A cat sits on the mat.": "Eine Katze sitzt auf der Matte.",
+    "A girl sees the dog.": "Ein Mädchen sieht den Hund.",
+    "The dog sees a cat.": "Der Hund sieht eine Katze.",
+}
+NAMES = [f"{number}.jpg" for number in range(len(PAIRS))]
+TINY = {"layers": 1, "width": 8, "feedforward": 8, "heads": 1, "merges": 20, "max_steps": 2}
+TINY |= {"beam": 1, "max_output_length": 6, "warmup_steps": 0}
+
+
+def put(name, lines):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes("".join(f"{line}\n" for line in lines).encode())
+
+
+def contents(folder):
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def edit_json(name, **entries):
+    Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | entries))
+
+
+class Project:
+    """A user's folder, which is the current one, worked in through commands alone."""
+
+    def __init__(self, mmt):
+        self.mmt = mmt
+
+    def __call__(self, line, *more, **options):
+        return self.mmt(*line.split(), *more, **options)
+
+    def prepare(self, out="corpus", target="de", **files):
+        """`val_en` replaces the lines of val.en."""
+        usual = {"en": list(PAIRS), target: list(PAIRS.values()), "images": NAMES}
+        for split, (suffix, lines) in product(("train", "val", "test"), usual.items()):
+            put(f"text/{split}.{suffix}", files.get(f"{split}_{suffix}", files.get(suffix, lines)))
+        return self(f"prepare --data text --source en --target {target} --out", out)
+
+    def train(self, out="run", *options, **settings):
+        """Of dccn-global on `grid`, unless the options name a model."""
+        stores = [] if "--model" in options else ["--features=grid"]
+        flags = unless_given(options, model="dccn-global", recipe="demo", corpus="corpus")
+        sets = [f"--set={key}={value}" for key, value in (TINY | settings).items()]
+        return self("train --device cpu --out", out, *stores, *flags, *sets)
+
+
+@pytest.fixture
+def project(mmt, tmp_path, monkeypatch):
+    """It has a `corpus` of four pairs, and their `grid` in two shards."""
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    assert Project(mmt).prepare().status == 0
+    values = np.random.default_rng(0).random((4, 4, 3))
+    for half in (slice(2), slice(2, 4)):
+        write_features("grid", "grid", NAMES[half], values[half])
+    return Project(mmt)
 
 
 @pytest.fixture

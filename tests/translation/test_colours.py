@@ -1,7 +1,6 @@
 """`mmt reproduce --table colours`, on a task in which a picture is one colour."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,12 +9,13 @@ from mmt_models import write_features
 from mmt_models.cli import main
 from mmt_models.data.corpus import Corpus
 from mmt_models.data.store import FeatureStore
-from mmt_models.files import read_lines, write_lines
+from mmt_models.files import read_lines
 from mmt_models.models.base import find_system
 from mmt_models.recipes import choose_settings
 from mmt_models.reproduce.arms import ARMS, TRIALS
 from mmt_models.reproduce.holdout import divide
 from mmt_models.trainer import Trainer
+from mmt_models.writing import write_lines
 from tests.translation.conftest import SMALL, metrics
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
@@ -77,7 +77,7 @@ def test_readers_name_the_colours_and_lose_them_with_wrong_pictures(study, tmp_p
     runs = [tmp_path / arm / "seed-1" for arm in ARMS]
     assert len({(metrics(run)[-1]["step"], metrics(run)[-1]["tokens"]) for run in runs}) == 1
     for run in (tmp_path / "start", *runs):
-        corpus = Path(json.loads((run / "run.json").read_text())["corpus_path"])
+        corpus = run / json.loads((run / "run.json").read_text())["corpus_path"]
         seen, *unseen = (set(read_lines(corpus / f"{s}.images")) for s in ("train", "val", "final"))
         assert not seen & set.union(*unseen)
 
@@ -90,7 +90,7 @@ def test_it_resumes_and_refuses_other_settings(study, tmp_path, monkeypatch):
     assert study("colours", "--seeds=2").out == first.out
     assert study("colours", steps=3).is_refusal("max_steps (2, not 3)")
     write_lines(tmp_path / "mean/seed-1/translations/final.de", ["one line"])
-    assert study("colours", "--seeds=2").is_refusal("final.de does not fit")
+    assert study("colours", "--seeds=2").out == first.out
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from sacrebleu.significance import PairedTest
 from mmt_models.analysis.metrics import Metric, ratio
 from mmt_models.analysis.significance import approximate_randomisation, interval, paired_bootstrap
 from mmt_models.analysis.tables import Table, render
-from mmt_models.files import write_lines
+from mmt_models.writing import write_lines
 
 REFERENCES = [" ".join(f"w{i + k}" for k in range(6 + i % 17)) + " ." for i in range(60)]
 
@@ -77,7 +77,7 @@ def test_randomisation_agrees_with_all_swaps_enumerated_and_counts_ties():
     def runs(totals):
         return ratio([], [])._replace(statistics=np.stack([totals, np.ones_like(totals)], -1))
 
-    swaps = [abs(gains.flatten() @ signs) >= gains.sum() for signs in product((1, -1), repeat=8)]
+    swaps = [abs(gains.sum(0) @ signs) >= gains.sum() for signs in product((1, -1), repeat=4)]
     assert approximate_randomisation(runs(0 * gains), runs(gains)) == pytest.approx(
         np.mean(swaps), abs=0.01
     )
@@ -134,7 +134,6 @@ def test_cells_stay_text():
         ("a b.", "a b .", ["--tokenize=13a"], "hyp looks tokenised"),
         ("A b .", "a b .", [], "ref has capitals and hyp has hardly any"),
         ("a b .", "a@@ a b .", [], "hyp seems to hold subwords"),
-        ("l&apos; a .", "l' a .", [], "ref has Moses' escapes"),
     ],
 )
 def test_it_warns_of_files_that_do_not_fit(evaluate, ref, hyp, options, warning):

@@ -3,6 +3,7 @@
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,13 +12,14 @@ import torch
 from PIL import Image
 
 from mmt_models import UserError, load, train, write_features
-from mmt_models.data.store import FeatureSpec, FeatureStore, picture_key
-from mmt_models.files import write_lines
+from mmt_models.data.names import picture_key
+from mmt_models.data.store import FeatureSpec, FeatureStore
 from mmt_models.vision import extract as extraction
 from mmt_models.vision.extractors import object_boxes
 from mmt_models.vision.networks import Regions, surest_regions
-from mmt_models.vision.pictures import load_picture
-from tests.translation.conftest import SMALL
+from mmt_models.vision.pictures import load_or_leave_out, load_picture
+from mmt_models.writing import write_lines
+from tests.translation.conftest import SMALL, changed_corpus, unless_given
 
 SMALL_BACKBONE = "--backbone", "test_resnet", "--size", 64
 
@@ -33,7 +35,7 @@ def extract(mmt, monkeypatch, tmp_path):
 
     monkeypatch.setattr(timm, "create_model", without_download)
     return lambda images, *options: mmt(
-        "features", "--images", images, "--kind", "grid", "--out", tmp_path / "store", *options
+        "features", "--images", images, *unless_given(options, kind="grid", out=tmp_path / "store")
     )
 
 
@@ -76,7 +78,7 @@ def test_what_cannot_be_extracted_leaves_no_store(extract, photos, tmp_path):
     assert extract(tmp_path / "nowhere").is_refusal("nowhere", "my photos")
     assert extract(photos / "black.png").is_refusal("neither a folder nor a zip")
     assert extract(photos, "--backbone", "nonsense").is_refusal("nonsense")
-    shutil.copy(photos / "black.png", photos / "black.webp")
+    Image.new("RGB", (8, 8)).save(photos / "black.webp")
     assert extract(photos).is_refusal("black.png", "black.webp")
     for file in photos.glob("[bt][lo]*"):
         file.unlink()
@@ -140,14 +142,14 @@ def test_a_stopped_extraction_resumes(extract, photos, tmp_path, monkeypatch):
         shutil.copy(photos / "black.png", photos / f"{number}.png")
     loaded = []
 
-    def load_or_stop(file):
-        loaded.append(file.name)
+    def load_or_stop(file, short_side):
+        loaded.append(Path(file.name).name)
         if len(loaded) == 6:
             raise KeyboardInterrupt
-        return load_picture(file)
+        return load_or_leave_out(file)
 
     monkeypatch.setattr(extraction, "SHARD_PICTURES", 4)
-    monkeypatch.setattr(extraction, "load_picture", load_or_stop)
+    monkeypatch.setattr(extraction, "load_or_leave_out", load_or_stop)
     assert extract(photos, *SMALL_BACKBONE).status == 130
     assert extract(photos, *SMALL_BACKBONE).status == 0
     assert len(FeatureStore(tmp_path / "store")) == 8 and loaded.count("0.png") == 1
@@ -209,21 +211,13 @@ def test_regions_and_crops(extract, photos, tmp_path, detector):
 
 def test_translate_takes_picture_files(mmt, extract, data, tmp_path, detector):
     pictures = shutil.copytree(data / "pictures", tmp_path / "pictures")
-    corpus = shutil.copytree(data / "corpus", tmp_path / "corpus")
-    write_lines(corpus / "train.images", [f"test-{number % 6}" for number in range(400)])
+    names = [f"test-{number % 6}" for number in range(400)]
+    corpus = changed_corpus(data, tmp_path / "corpus", train_images=names, val_images=names[:20])
     stores = [tmp_path / "store", tmp_path / "regions"]
     assert extract(pictures, *SMALL_BACKBONE).status == 0
     assert extract(pictures, "--kind", "regions", "--out", stores[1], *detector).status == 0
     run = tmp_path / "run"
-    train(
-        corpus,
-        "dccn-attend-both",
-        "demo",
-        run,
-        stores,
-        SMALL | {"max_steps": 1},
-        allow_missing_pictures=True,
-    )
+    train(corpus, "dccn-attend-both", "demo", run, stores, SMALL | {"max_steps": 1})
     write_lines(tmp_path / "hyp", ["ein mann"] * 3)
 
     def scores(names, *options):
@@ -244,7 +238,12 @@ def test_translate_takes_picture_files(mmt, extract, data, tmp_path, detector):
         shutil.rmtree(store)
     archive = shutil.make_archive(pictures, "zip", pictures)
     assert scores(["new.jpg", "", "test-1"], "--images", archive) == pytest.approx(stored, abs=1e-3)
-    assert load(run).translate(["a man"], [pictures / "new.png"])[0]
+    with Image.open(pictures / "new.png") as image:
+        by_file, in_memory = load(run).translate(["a man"] * 2, [pictures / "new.png", image])
+    assert by_file and by_file == in_memory
+    with pytest.raises(UserError, match="not ndarray"):
+        load(run).translate(["a man"], [np.zeros((8, 8, 3))])
+    assert scores(["other/new.png", "", ""], "--images", pictures).is_refusal("is from pictures")
     assert scores(["lost", "", ""], "--images", pictures).is_refusal("lacks lost")
     assert scores(["hyp", "", ""]).is_refusal("cannot be read", "hyp")
 
@@ -288,7 +287,7 @@ def test_a_store_answers_for_just_the_rows_with_a_picture(tmp_path):
 
     (tmp_path / "store/00001.values.npy").write_bytes(b"\x93NUMPY")
     with pytest.raises(UserError, match=r"damaged \(shard 1"):
-        FeatureStore(tmp_path / "store")
-    (tmp_path / "store/store.json").write_text('{"format": 2}')
+        FeatureStore(tmp_path / "store").lookup(["c"])
+    (tmp_path / "store/store.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="Upgrade"):
         FeatureStore(tmp_path / "store")

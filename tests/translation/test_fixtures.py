@@ -3,17 +3,19 @@
 tests/fixtures/README.md says what they hold.
 """
 
+import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from mmt_models import load, train
+from mmt_models import UserError, load, train, write_features
 from mmt_models.data.corpus import Corpus, Split
 from mmt_models.data.store import FeatureStore
 from tests.programs import ROOT
-from tests.translation.conftest import metrics
+from tests.translation.conftest import edit_json, metrics, put
 
 SOURCE = ["a [mask] dog .", "a [mask] cat .", "a dog &apos;s ball ."]
 TARGET = ["ein roter hund .", "eine grüne katze .", "ein hundeball ."]
@@ -22,6 +24,67 @@ TARGET = ["ein roter hund .", "eine grüne katze .", "ein hundeball ."]
 @pytest.fixture
 def saved(tmp_path):
     return shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "saved")
+
+
+def scores(mmt, saved, name, *options):
+    lines = "--input", saved / "text/val.en", "--image-list", saved / "text/val.images"
+    out = mmt("score", saved / name, *lines, "--hyp", saved / "text/val.de", *options).out
+    return list(map(float, out.split()))
+
+
+def recorded(path):
+    return pytest.approx(list(map(float, path.read_text().split())), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "settings"),
+    [
+        ("encoder-attention", "encoder-attention", {}),
+        ("doubly-attention", "doubly-attention", {}),
+        ("reading-layers", "dccn", {"reading_layers": 2, "layers": 2}),
+        ("gated-ones", "dccn", {"gated_ones": 2, "num_outputs": 2, "standardize": True}),
+    ],
+)
+def test_an_unfinished_run_ends_as_its_own_version_would(mmt, saved, name, model, settings):
+    """Its absolute paths are gone, so it also finds its data beside itself."""
+    assert scores(mmt, saved, name) == recorded(saved / f"{name}.scores")
+    sizes = {"layers": 1, "width": 4, "feedforward": 4, "heads": 1, "merges": 5}
+    pace = {"max_steps": 4, "validate_every": 2, "warmup_steps": 0, "learning_rate": 0.1}
+    stores = [saved / "grid", saved / "regions"]
+    for _ in range(2):
+        train(saved / "corpus", model, "demo", saved / name, stores, sizes | pace | settings)
+        assert scores(mmt, saved, name) == recorded(saved / f"{name}.finished.scores")
+    assert mmt("test", saved / name).status == 0
+
+
+def test_a_store_of_format_1_can_be_added_to(mmt, saved):
+    extras = {"mask": [[True, True]], "boxes": np.zeros((1, 2, 4)), "class_names": ["dog", "cat"]}
+    write_features(saved / "regions", "regions", ["c"], np.ones((1, 2, 2)), **extras)
+    with pytest.raises(UserError, match="already in"):
+        write_features(saved / "regions", "regions", ["a"], np.ones((1, 2, 2)), **extras)
+    assert scores(mmt, saved, "dccn") == recorded(saved / "dccn.scores")
+
+
+def test_a_run_of_format_1_with_a_named_back_end_and_an_idle_setting(mmt, saved):
+    path = saved / "doubly-attention/run.json"
+    settings = json.loads(path.read_text())["settings"]
+    edit_json(path, settings=settings | {"grid_reader": "mean", "backend": "cuda"})
+    assert scores(mmt, saved, "doubly-attention") == recorded(saved / "doubly-attention.scores")
+    settings = json.loads((saved / "dccn/run.json").read_text())["settings"]
+    edit_json(saved / "dccn/run.json", settings=settings | {"backend": "cuda"})
+    assert scores(mmt, saved, "dccn") == recorded(saved / "dccn.scores")
+
+
+def test_a_run_of_format_1_goes_on_getting_its_own_tokens(mmt, saved):
+    """Its version cut a word at a combining mark."""
+    put(saved / "hyp", ["hu\u0353nd", "hu \u0353 nd"])
+    out = mmt("score", saved / "dccn", "--hyp", saved / "hyp", stdin=b"a dog\n" * 2).out
+    assert len(out.splitlines()) == 2 and len(set(out.splitlines())) == 1
+
+
+def test_a_broken_vocabulary_of_format_1_is_named(mmt, saved):
+    put(saved / "dccn/source.subwords", ["dog", "runs"])
+    assert mmt("translate", saved / "dccn").is_refusal("source.subwords")
 
 
 def test_the_corpus(saved):

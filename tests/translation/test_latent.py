@@ -18,7 +18,7 @@ from mmt_models.files import read_lines
 from mmt_models.models.base import SYSTEMS, DataShape
 from mmt_models.models.latent import Gaussian, kl_divergence
 from mmt_models.models.recurrent import BidirectionalGRU
-from mmt_models.recipes import choose_settings
+from mmt_models.recipes import applicable, choose_settings
 from mmt_models.run import Run
 from mmt_models.search import beam_search
 from mmt_models.settings import SearchSettings
@@ -31,6 +31,7 @@ NOISE = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 
 def build(name, recipe="toyama", vocabularies=(20, 21), **overrides):
     features = {"crops": FeatureSpec("crops", 4, 7)} if SYSTEMS[name].reads else {}
+    overrides = applicable(SYSTEMS[name], recipe, overrides, has_parent=False)
     settings = choose_settings(SYSTEMS[name], recipe, overrides)
     return SYSTEMS[name].build(settings, DataShape(*vocabularies, features))
 

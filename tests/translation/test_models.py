@@ -13,7 +13,7 @@ from mmt_models.errors import UserError
 from mmt_models.models.base import SYSTEMS, DataShape
 from mmt_models.models.layers import Attention, Dropout, SmoothedLoss
 from mmt_models.models.readers import READERS
-from mmt_models.recipes import choose_settings
+from mmt_models.recipes import applicable, choose_settings
 from tests.translation.conftest import SMALL, TRANSFORMERS
 
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
@@ -29,7 +29,7 @@ VARIANTS = [
 
 def build(name, recipe="quick", vocabulary=20, specs=SPECS, **overrides):
     system = SYSTEMS[name]
-    settings = choose_settings(system, recipe, overrides)
+    settings = choose_settings(system, recipe, applicable(system, recipe, overrides, False))
     features = {kind: specs[kind] for kind in system.reads}
     return system.build(settings, DataShape(vocabulary, vocabulary, features, [[5], [6, 7]]))
 

@@ -9,8 +9,10 @@ from itertools import count
 import pytest
 
 from mmt_models.data.corpus import Corpus, Split
-from mmt_models.data.text import Subwords, tokenize
+from mmt_models.data.moses import tokenize
+from mmt_models.data.text import Subwords
 from mmt_models.files import read_lines
+from tests.translation.conftest import unless_given
 
 FILES = {
     "en": "A man's dog runs.\nTwo \u201ccafés\u201d, closed!\nA child.\n",
@@ -50,10 +52,8 @@ def text(tmp_path):
 @pytest.fixture
 def prepare(mmt, text, tmp_path):
     def run(*options):
-        out = tmp_path / "corpus"
-        return mmt(
-            "prepare", "--data", text, "--source", "en", "--target", "de", "--out", out, *options
-        )
+        flags = unless_given(options, data=text, source="en", target="de", out=tmp_path / "corpus")
+        return mmt("prepare", *flags)
 
     return run
 

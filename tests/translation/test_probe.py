@@ -1,7 +1,6 @@
 """`mmt probe`, and the hidden words of `mmt prepare --hide`."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -11,8 +10,9 @@ from mmt_models.analysis.probe import wrong_pictures
 from mmt_models.data.corpus import Corpus, prepare_corpus
 from mmt_models.data.hiding import GAP, find_words, learn_forms, mark
 from mmt_models.demo.scenes import COLOURS, generate
-from mmt_models.files import read_lines, write_lines
-from tests.translation.conftest import SMALL, switch_off
+from mmt_models.files import read_lines
+from mmt_models.writing import write_lines
+from tests.translation.conftest import SMALL, changed_corpus, switch_off
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +51,11 @@ def test_one_whose_picture_path_is_switched_off_does_not(mmt, seeing_run, tmp_pa
 
 
 def test_sentences_with_a_picture_are_also_scored_apart(mmt, dccn_run, text_run, data, tmp_path):
-    corpus = shutil.copytree(data / "corpus", tmp_path / "corpus")
-    write_lines(corpus / "test.images", [f"test-{i}" if i < 5 else "" for i in range(12)])
+    names = [f"test-{i}" if i < 5 else "" for i in range(12)]
+    corpus = changed_corpus(data, tmp_path / "some", test_images=names)
     out = mmt("probe", dccn_run, "--corpus", corpus).out
     assert "all 12 sentences" in out and "the 5 sentences with a picture" in out
-    write_lines(corpus / "test.images", ["test-0"] * 12)
+    corpus = changed_corpus(data, tmp_path / "one", test_images=["test-0"] * 12)
     assert "Too few" in mmt("probe", dccn_run, "--corpus", corpus).out
     assert mmt("probe", text_run).is_refusal("reads text only", "--hide")
 

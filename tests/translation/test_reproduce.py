@@ -5,27 +5,28 @@ import shutil
 
 import pytest
 
+from mmt_models.data.corpus import prepare_corpus
 from mmt_models.reproduce.published import TABLES
 from mmt_models.trainer import Trainer
-from tests.translation.conftest import SMALL, SMALL_RECURRENT
+from tests.translation.conftest import SMALL, SMALL_RECURRENT, unless_given
 
 
 @pytest.fixture
 def reproduce(mmt, data, tmp_path):
-    def run(table, *options, steps=2):
+    def run(table, *options, steps=2, **settings):
         is_latent = table.startswith("toyama")
         kinds, sizes = (["crops"], SMALL_RECURRENT) if is_latent else (["grid", "regions"], SMALL)
-        sets = [f"--set={k}={v}" for k, v in (sizes | {"max_steps": steps, "beam": 2}).items()]
-        inputs = "--corpus", data / "corpus", *(f"--features={data / kind}" for kind in kinds)
-        return mmt(
-            "reproduce", "--table", table, *inputs, "--out", tmp_path / "out", *sets, *options
-        )
+        sizes = sizes | {"max_steps": steps, "beam": 2} | settings
+        sets = [f"--set={key}={value}" for key, value in sizes.items()]
+        stores = [f"--features={data / kind}" for kind in kinds]
+        flags = unless_given(options, corpus=data / "corpus", out=tmp_path / "out")
+        return mmt("reproduce", "--table", table, *stores, *sets, *flags)
 
     return run
 
 
 def test_it_first_says_the_cost_and_the_departures(reproduce, tmp_path):
-    out = reproduce("lin-1", "--dry-run", "--set=batch_size=64", steps=1_000).out
+    out = reproduce("lin-1", "--dry-run", steps=1_000, batch_size=64).out
     for part in (
         "12 runs of the recipe paper",
         "12,000 more updates",
@@ -43,12 +44,10 @@ def test_it_first_says_the_cost_and_the_departures(reproduce, tmp_path):
 def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
     reproduce, data, tmp_path, monkeypatch
 ):
-    corpus = shutil.copytree(data / "corpus", tmp_path / "corpus")
-    for path in corpus.glob("test.*"):
+    text = shutil.copytree(data / "text", tmp_path / "text")
+    for path in text.glob("test.*"):
         path.rename(path.with_stem("test_2016_flickr"))
-    (corpus / "corpus.json").write_text(
-        (corpus / "corpus.json").read_text().replace('"test"', '"test_2016_flickr"')
-    )
+    corpus = prepare_corpus(text, "en", "de", tmp_path / "corpus").folder
     options, train, trained = ("--recipe=demo", "--corpus", corpus), Trainer.train, []
 
     def stop_at_the_fifth(self):

@@ -15,9 +15,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmt_models.files import read_lines, write_lines
+from mmt_models.files import read_lines
 from tests.programs import ROOT, python
-from tests.translation.conftest import PLAIN_STEPS, SMALL, metrics
+from tests.translation.conftest import PLAIN_STEPS, SMALL, changed_corpus, metrics
 
 NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_every": 2, "average": 2}
 # It forks once for each line in, so that a new trainer need not import PyTorch again.
@@ -91,11 +91,11 @@ def test_a_run_killed_at_random_moments(data, run, tmp_path):
 
 def test_a_disk_that_is_full_at_each_write_in_turn(mmt, data, tmp_path, monkeypatch):
     def train(name):
-        settings = NOISY | {"max_steps": 4}
+        settings = {"dropout": 0.1, "max_steps": 4, "validate_every": 2, "average": 2}
         return mmt(*arguments(data, tmp_path / name, "transformer", **settings))
 
     assert train("straight").status == 0
-    for fatal in range(1, 10):  # two of subwords, the manifest, then three for each checkpoint
+    for fatal in range(1, 11):  # four files at the start, then three for each checkpoint
         calls = count(1)
 
         def fsync(descriptor, fatal=fatal, calls=calls):
@@ -144,7 +144,7 @@ def test_a_manifest_that_is_newer_or_has_a_wrong_entry(copies, tmp_path, name):
     path = tmp_path / name
     content = json.loads(path.read_text())
     for key in content.keys() - {"format"}:
-        path.write_text(json.dumps(content | {key: 7}))
+        path.write_text(json.dumps(content | {key: 7.5}))
         assert copies().is_refusal("damaged", key)
     path.write_text(json.dumps({"format": 99}))
     assert copies().is_refusal("format 99", "Upgrade")
@@ -153,7 +153,7 @@ def test_a_manifest_that_is_newer_or_has_a_wrong_entry(copies, tmp_path, name):
 def test_a_damaged_checkpoint(command, run):
     assert command("transformer").status == 0
     save_file({"model": torch.zeros(1)}, run / "checkpoint.safetensors")
-    assert command("transformer").is_refusal("damaged", "checkpoint.safetensors")
+    assert command("transformer").is_refusal("checkpoint.safetensors", "another run")
 
 
 def torchrun(*train, check=True):
@@ -176,11 +176,9 @@ def torchrun(*train, check=True):
 def test_two_processes_make_the_updates_of_one(mmt, data, tmp_path, model, settings):
     """In corpus order the second process gets every other sentence, and those have no picture.
     The last batch of an epoch has one sentence, so there it gets none at all."""
-    corpus = shutil.copytree(data / "corpus", tmp_path / "corpus")
-    names = read_lines(corpus / "train.images")
-    write_lines(
-        corpus / "train.images", [name * (i % 133 % 2 == 0) for i, name in enumerate(names)]
-    )
+    names = read_lines(data / "corpus/train.images")
+    names = [name * (i % 133 % 2 == 0) for i, name in enumerate(names)]
+    corpus = changed_corpus(data, tmp_path / "corpus", train_images=names)
     batches = {"shuffle": False, "batch_unit": "sentences", "batch_size": 133}
     common = PLAIN_STEPS | batches | {"corpus": corpus, "max_steps": 6, "validate_every": 3}
     assert mmt(*arguments(data, tmp_path / "one", model, "grid", "regions", **common)).status == 0

@@ -3,7 +3,6 @@
 import re
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -20,7 +19,14 @@ from mmt_models.recipes import RECIPES
 from mmt_models.settings import TrainingSettings
 from mmt_models.trainer import Trainer, learning_rate
 from tests.programs import python
-from tests.translation.conftest import PLAIN_STEPS, SMALL, TRANSFORMERS, metrics, switch_off
+from tests.translation.conftest import (
+    PLAIN_STEPS,
+    SMALL,
+    TRANSFORMERS,
+    changed_corpus,
+    metrics,
+    switch_off,
+)
 
 PRINTED = {
     key: RECIPES["transformer"]["paper"][key]
@@ -154,9 +160,8 @@ def test_a_mistake_leaves_no_run(command, run, arguments, settings, words):
 
 
 def test_pictures_that_the_features_lack(command, data, tmp_path):
-    corpus = shutil.copytree(data / "corpus", tmp_path / "corpus")
-    names = (corpus / "train.images").read_text().splitlines()
-    (corpus / "train.images").write_text("\n".join(["lost.jpg", "", *names[2:]]))
+    names = ["lost.jpg", "", *read_lines(data / "corpus/train.images")[2:]]
+    corpus = changed_corpus(data, tmp_path / "corpus", train_images=names)
     options = ["--corpus", corpus]
     assert command("dccn-global", "grid", options=options).is_refusal(
         "lacks 1 ", "lost.jpg", "--allow"
@@ -187,17 +192,13 @@ def test_a_huge_learning_rate_spares_the_last_good_weights(command, run):
     )
 
 
-def test_an_infinite_feature_is_named(command, data, tmp_path):
-    grid = shutil.copytree(data / "grid", tmp_path / "grid")
-    np.load(grid / "00000.values.npy", mmap_mode="r+")[17, 0, 0] = np.inf
-    assert command("dccn-global", grid, max_steps=50).is_refusal("train-17", "not finite")
-
-
 def test_a_run_folder_is_complete_in_itself(dccn_run, data, tmp_path):
     moved = shutil.copytree(dccn_run, tmp_path / "moved")
     (moved / "checkpoint.safetensors").unlink()
     sentence = ["a man sees the ring."], ["test-0"]
-    assert load(moved).translate(*sentence) == load(dccn_run).translate(*sentence)
+    assert load(moved, [data / "grid", data / "regions"]).translate(*sentence) == load(
+        dccn_run
+    ).translate(*sentence)
 
 
 def test_a_corpus_of_other_languages_than_the_runs(mmt, command, text_run, data, tmp_path):

@@ -11,9 +11,10 @@ import torch
 
 from mmt_models import UserError, load
 from mmt_models.data.corpus import Corpus
-from mmt_models.files import read_lines, write_lines
+from mmt_models.files import read_lines
 from mmt_models.run import Run
 from mmt_models.translate import PORTION, Line, Pipeline
+from mmt_models.writing import write_lines
 from tests.programs import python
 from tests.translation.test_prepare import SAVED_AS
 
@@ -37,7 +38,7 @@ def test_a_blank_line_keeps_its_place_and_its_picture(mmt, dccn_run, tmp_path):
     write_lines(tmp_path / "list", [first_picture, first_picture, third_picture])
     stdin = f"{SENTENCE}\n\n{SENTENCE}\n\n".encode()
     outcome = mmt("translate", dccn_run, "--image-list", tmp_path / "list", stdin=stdin)
-    assert outcome.out == f"{first}\n\n{third}\n\n"
+    assert outcome.out == f"{first}\n\n{third}\n"
 
 
 def test_pictures_are_never_ignored_without_a_word(mmt, dccn_run, text_run, data, tmp_path):
@@ -135,7 +136,7 @@ def test_output_comes_long_before_the_input_ends(text_run):
 
 def test_the_command_streams_and_counts_lines_across_portions(mmt, text_run):
     outcome = mmt("translate", text_run, stdin=b"\n" * (PORTION + 5) + b"ring " * 600)
-    assert outcome.out == "\n" * PORTION and f"Line {PORTION + 6} has" in outcome.err
+    assert outcome.out == "\n" * PORTION and f"Line {PORTION + 6} of the input has" in outcome.err
 
 
 def test_a_run_translates_text_where_its_features_are_gone(dccn_run, tmp_path):
@@ -143,7 +144,7 @@ def test_a_run_translates_text_where_its_features_are_gone(dccn_run, tmp_path):
     record = json.loads((run / "run.json").read_text())
     (run / "run.json").write_text(json.dumps(record | {"feature_paths": [str(tmp_path / "gone")]}))
     assert load(run).translate([SENTENCE]) == load(dccn_run).translate([SENTENCE])
-    with pytest.raises(UserError, match="gone is not a feature store"):
+    with pytest.raises(UserError, match=r"gone\. Name them with --features"):
         load(run).translate([SENTENCE], ["test-0"])
 
 
