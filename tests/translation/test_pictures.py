@@ -35,6 +35,7 @@ def save(name, picture, **options):
 def backbone(architecture, size):
     network = timm.create_model(architecture).eval()
     config = {"input_size": [3, size, size], "crop_pct": 1.0, "mean": [0] * 3, "std": [1] * 3}
+    config["fixed_input_size"] = "vit" in architecture
     put("net/config.json", [json.dumps({"architecture": architecture, "pretrained_cfg": config})])
     save_file(network.state_dict(), "net/model.safetensors")
     return network
