@@ -71,9 +71,8 @@ def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
 
 def write_output(path: Path, content: bytes) -> None:
     """Of a file that the user names, which may be a link, a pipe or a device."""
-    if path.exists() and not path.is_file():
+    if path.is_symlink() or (path.exists() and not path.is_file()):
         with explain_write_errors(path):
             path.write_bytes(content)
     else:
-        target = Path(os.path.realpath(path))
-        write_file(target.parent, target.name, content)
+        write_file(path.parent, path.name, content)

@@ -111,7 +111,7 @@ def report_coverage(name: str, covered: int, listed: int, sentences: int) -> Non
     log.log(
         logging.WARNING if covered < listed else logging.INFO,
         f"{name}: {covered:,} of {sentences:,} sentences have a picture ({share:.0%})"
-        + (f", and {sentences - covered:,} have none" if covered < sentences else ""),
+        + (f"; without one: {sentences - covered:,}" if covered < sentences else ""),
     )
 
 

@@ -1,7 +1,6 @@
 """An array in a .npy or .pth file, read a row at a time without keeping the file open."""
 
 import math
-import mmap
 import pickle
 import zipfile
 from dataclasses import dataclass
@@ -64,14 +63,18 @@ class ArrayFile:
         return cls(path, tuple(tensor.shape), np.dtype(f"i{size}"), offset, strides, tensor.dtype)
 
     def read(self, row: int, axis: int = 0) -> np.ndarray:
-        with self.path.open("rb", buffering=0) as file:
-            try:
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                whole = np.ndarray(self.shape, self.dtype, mapping, self.offset, self.strides)
-            except (ValueError, TypeError):
-                size = math.prod(self.shape) * self.dtype.itemsize
-                raise UserError(f"{self.path} is too short for its {size:,} bytes.") from None
-        x = whole[(slice(None),) * axis + (row,)].copy()
+        shape, strides = (x[:axis] + x[axis + 1 :] for x in (self.shape, self.strides))
+        start, size = self.offset + row * self.strides[axis], self.dtype.itemsize
+        span = size + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        try:
+            if span <= size * math.prod(shape):  # A new mapping would cost a fault for each page.
+                content = np.fromfile(self.path, np.uint8, span, offset=start)
+                x = np.ndarray(shape, self.dtype, content, 0, strides)
+            else:
+                mapping = np.memmap(self.path, np.uint8, "r", start, span)
+                x = np.ndarray(shape, self.dtype, mapping, 0, strides).copy()
+        except (ValueError, TypeError):
+            raise UserError(f"{self.path} is cut short. Copy it again.") from None
         if self.torch_dtype is None:
             return x
         tensor = torch.from_numpy(x).view(self.torch_dtype)

@@ -89,14 +89,18 @@ class FeatureStore:
     def lookup(self, names: Sequence[str]) -> Features:
         """The features of the named pictures. An empty or unknown name has no row."""
         found = {row: self._places.get(picture_key(name)) for row, name in enumerate(names) if name}
-        read = {row: self._read(*place) for row, place in found.items() if place}
-        rows = torch.tensor(list(read), dtype=torch.long)
-        if not read:
+        places = {row: place for row, place in found.items() if place}
+        rows = torch.tensor(list(places), dtype=torch.long)
+        if not places:
             return Features(rows, torch.zeros(0, self.spec.items, self.spec.width), None, None)
-        parts = {
-            part: torch.from_numpy(np.stack([picture[part] for picture in read.values()]))
-            for part in self.parts
-        }
+        # Each picture goes to its place while it is in the cache. Shards may differ in dtype.
+        arrays: dict[str, np.ndarray] = {}
+        for number, place in enumerate(places.values()):
+            for part, x in self._read(*place).items():
+                whole = arrays[part] if number else np.zeros((len(places), *x.shape), x.dtype)
+                arrays[part] = whole.astype(np.promote_types(whole.dtype, x.dtype), copy=False)
+                arrays[part][number] = x
+        parts = {part: torch.from_numpy(array) for part, array in arrays.items()}
         return Features(rows, parts["values"], parts.get("mask"), parts.get("boxes"))
 
     def _read(self, shard: Shard, row: int) -> dict[str, np.ndarray]:

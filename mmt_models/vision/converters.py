@@ -99,8 +99,9 @@ def read_tsv(file: Path) -> Iterator[Detections]:
         with file.open(encoding="utf-8-sig", newline="") as text:
             reader = csv.reader(text, delimiter="\t")
             for row in reader:
-                if any(map(str.strip, row)) and tuple(row) != TSV_FIELDS:
-                    yield _detections(row)
+                filled = tuple(filter(None, map(str.strip, row)))
+                if filled and filled != TSV_FIELDS:
+                    yield _detections(filled)
     except UnicodeDecodeError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, csv.Error) as error:
@@ -119,7 +120,7 @@ def _detections(row: Sequence[str]) -> Detections:
     if min(width, height, count) < 1:
         raise ValueError("its sizes must be positive")
     boxes, features = (
-        np.frombuffer(base64.b64decode(field.strip(), validate=True), "<f4") for field in row[4:]
+        np.frombuffer(base64.b64decode(field, validate=True), "<f4") for field in row[4:]
     )
     corners = boxes.reshape(count, 4) / np.array([width, height] * 2, np.float32)
     return Detections(image_id(row[0]), corners.clip(0, 1), features.reshape(count, -1))

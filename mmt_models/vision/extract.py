@@ -46,7 +46,8 @@ def extract_features(
         }
         _compare_features(store, extractor, unknown)
         fill(store, extractor, {n: files[n] for n in sources if n not in store}, device, sources)
-        store.add_folders([file.listed_as for copies in pictures.values() for file in copies])
+        read = (copies for copies in pictures.values() if copies[0].listed_as in sources)
+        store.add_folders([file.listed_as for copies in read for file in copies])
     if not len(store):
         raise UserError(f"None of the pictures in {images} could be read.")
     log.info(f"{out} holds {len(store):,} pictures.")

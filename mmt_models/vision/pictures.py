@@ -68,7 +68,7 @@ def find_pictures(source: Path) -> Iterator[dict[str, list[PictureFile]]]:
                 pictures.setdefault(picture_key(file.name), []).append(file)
         if others:
             log.warning(
-                f"Left out {len(others):,} files of other types than {', '.join(FORMATS)}: "
+                f"Left out the files that are not {', '.join(FORMATS)} ({len(others):,}): "
                 f"{first_few(others)}"
             )
         if not pictures:

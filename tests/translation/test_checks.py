@@ -94,6 +94,23 @@ def test_a_back_end_of_16_bits_trains_and_validates(project, require):
     assert load("run").translate(["A dog runs."], ["0.jpg"])[0]
 
 
+def test_a_device_without_foreach_kernels_trains(project, monkeypatch):
+    for name in ("_has_foreach_support", "_device_has_foreach_support"):
+        monkeypatch.setattr(torch.nn.utils.clip_grad, name, lambda *_: False)
+    assert project.train().status == 0
+
+
+@pytest.mark.parametrize("model", ["dccn-global", "vnmt"])
+def test_decoding_in_16_bits(project, model):
+    """Validation has the precision of training on any device, as all decoding has on a GPU."""
+    sizes = ["--features=grid", "--set=layers=1"] if model == "dccn-global" else []
+    sets = [f"--set={s}" for s in ("precision=bf16", "validate_bleu=true", "max_steps=1", "beam=2")]
+    outcome = project(
+        f"train --corpus corpus --recipe demo --out run --model {model}", *sizes, *sets
+    )
+    assert outcome.status == 0 and "val_bleu" in outcome.err
+
+
 def test_letters_that_the_parents_subwords_lack(project):
     assert project.train("parent", *TEXT).status == 0
     for side, line, letters in (("de", "Der Hund ißt Öl.", "ß, ö"), ("en", "A café.", "é")):
@@ -134,5 +151,8 @@ def test_a_run_remembers_that_pictures_may_be_missing(project):
         project(f"score run {lines} --hyp text/test.de"),
         project("show run --split test --out page.html"),
     ):
-        assert outcome.status == 0 and "2 of 4 sentences have a picture (50%), and 2" in outcome.err
+        assert (
+            outcome.status == 0
+            and "2 of 4 sentences have a picture (50%); without one: 2" in outcome.err
+        )
     assert load("run").translate(list(PAIRS)[:1], ["lost.jpg"])[0]

@@ -87,6 +87,17 @@ def test_a_broken_vocabulary_of_format_1_is_named(mmt, saved):
     assert mmt("translate", saved / "dccn").is_refusal("source.subwords")
 
 
+def test_the_folders_of_format_2(mmt, tmp_path):
+    saved = shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path / "saved")
+    assert scores(mmt, saved, "dccn") == recorded(saved / "dccn.scores")
+    assert mmt("test", saved / "dccn").status == 0
+    sizes = {"layers": 1, "width": 4, "feedforward": 4, "heads": 1, "merges": 5}
+    pace = {"max_steps": 4, "validate_every": 2, "warmup_steps": 0, "learning_rate": 0.1}
+    stores = [saved / "grid", saved / "regions"]
+    train(saved / "corpus", "dccn", "demo", saved / "dccn", stores, sizes | pace)
+    assert scores(mmt, saved, "dccn") == recorded(saved / "dccn.finished.scores")
+
+
 def test_the_corpus(saved):
     corpus = Corpus(saved / "corpus")
     assert (corpus.languages, corpus.sizes) == ("en-de", {"train": 6, "val": 3})

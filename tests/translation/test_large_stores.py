@@ -170,7 +170,9 @@ def test_bottom_up_attentions_tsv_file(project):
 
     put("x.tsv", [tsv_row(7, 36), tsv_row(8, 36)[:-7]])
     assert project(command, "cut").is_refusal("x.tsv, line 2") and not Path("cut").exists()
-    put("x.tsv", [tsv_row(7, 36)])
+    put("x.tsv", [tsv_row(7, 36, width=0)])
+    assert project(command, "empty").is_refusal("line 1", "5 fields")
+    put("x.tsv", [tsv_row(7, 36) + "\t"])
     assert "regions, 36 x 2 " in project(command, "fixed").err
     put("list", ["1.jpg"])
     assert project(command, "none").is_refusal("none of the pictures")
