@@ -18,7 +18,7 @@ from mmt_models.vision.pictures import Loadable, file_digest, find_pictures, loa
 log = logging.getLogger(__name__)
 
 COMPARED_PICTURES = 16
-SAME_FEATURES = 0.1  # a relative difference far above any device's rounding
+SAME_FEATURES = 0.2  # a relative difference above what rounding or shrinking a picture makes
 
 
 def extract_features(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -178,7 +179,8 @@ def load_picture(picture: Loadable, short_side: int = SHORT_SIDE) -> Image.Image
         return _as_shown(picture, short_side)
     Image.init()
     formats = [name for name in FORMATS if name in Image.OPEN]
-    with picture.open("rb") as stream, Image.open(stream, formats=formats) as stored:
+    own_limit = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+    with own_limit, picture.open("rb") as stream, Image.open(stream, formats=formats) as stored:
         _check_size(stored)
         stored.draft(None, (short_side, short_side))  # A JPEG is never decoded at full size.
         return _as_shown(stored, short_side)

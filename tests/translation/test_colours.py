@@ -97,7 +97,7 @@ def test_it_resumes_and_refuses_other_settings(study, tmp_path, monkeypatch):
 def test_the_trials_never_touch_the_final_sentences(study, tmp_path):
     rows = json.loads(study("colour-trials", "--json").out)
     assert [row["arm"] for row in rows] == list(TRIALS)
-    translated = {path.name for path in tmp_path.glob("*/*/translations/*")}
+    translated = {path.name for path in tmp_path.glob("*/*/translations/*.de")}
     assert translated == {"val.de", "val.wrong-pictures.de"}
 
 

@@ -110,7 +110,6 @@ def test_every_grey_is_the_same_grey(tmp_path, name, mode, colour):
     assert load_picture(tmp_path / name).getpixel((0, 0)) == pytest.approx((128,) * 3, abs=2)
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("size", [(12_000, 12_000), (100_000, 100_000), (1, 50_000)])
 def test_an_absurd_size_is_refused_from_the_header(extract, photos, size):
     png = (photos / "black.png").read_bytes()

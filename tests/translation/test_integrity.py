@@ -231,3 +231,13 @@ def test_a_project_may_be_renamed(project, tmp_path):
     assert project("test old/run --corpus corpus").is_refusal("--features")
     assert project.prepare("old/corpus", train_en=["A cat."] * 4).status == 0
     assert project("test old/run --features grid").is_refusal("--corpus")
+
+
+def test_the_demo_overwrites_none_of_the_users_text(project, monkeypatch):
+    monkeypatch.setattr("mmt_models.demo.show.show_speed", lambda device: None)
+    shutil.rmtree("grid")
+    before = contents("text")
+    outcome = project("demo --out . --device cpu")
+    assert (
+        outcome.status == 1 and "not the demo's own" in outcome.err and contents("text") == before
+    )
