@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute import ContextRouting, DynamicRouting
+from mmt_models.backends import check_backends
 from mmt_models.data.batches import Example, Stores
 from mmt_models.data.corpus import TRAIN, Corpus
 from mmt_models.data.moses import tokenize
@@ -170,7 +170,8 @@ class Run:
             self.source_subwords.encode(self.tokenize(classes, self.record.source_language)),
         )
         model = self.system.build(self.record.settings, data).to(device)
-        log.info(f"Device: {device}. Routing back end: {routing_backend(model)}.")
+        check_backends(model)
+        log.info(f"Device: {device}.")
         return model
 
     def load(self, name: str) -> Saved:
@@ -279,20 +280,6 @@ def open_stores(system: System, paths: Sequence[Path]) -> Stores:
 
 def _kinds(kinds: Stores | Sequence[str]) -> str:
     return f"{' and '.join(kinds) or 'no'} features"
-
-
-def routing_backend(model: Model) -> str:
-    names = set()
-    for module in model.modules():
-        try:
-            if isinstance(module, ContextRouting):
-                no_capsules = module.query_weight.new_empty(0, 0, module.capsule_dim)
-                names.add(module.prepare(no_capsules).backend)
-            elif isinstance(module, DynamicRouting):
-                names.add(module.chosen_backend())
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise UserError(str(error)) from None
-    return ", ".join(sorted(names)) or "none (this model does not route)"
 
 
 def find_device(name: str | torch.device | None) -> torch.device:

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from mmt_models.analysis.metrics import bleu
+from mmt_models.backends import logging_backends
 from mmt_models.checkpoint import Checkpoints, Progress
 from mmt_models.data.batches import Example, Stores, collate, group_by_length, training_batches
 from mmt_models.data.corpus import Split
@@ -123,7 +124,8 @@ class Trainer:
         )
         with bar:
             while not progress.is_finished(settings):
-                self.train_to_next_validation(batches, progress, bar)
+                with logging_backends():
+                    self.train_to_next_validation(batches, progress, bar)
                 progress.loss_scaler = self.scaler.state_dict()
                 self.team.first_does(partial(self.checkpoints.save, progress))
         if progress.is_out_of_patience(settings):

@@ -5,8 +5,9 @@ import logging
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,17 @@ OPTIONS_OF_KIND = {
     "regions": ("detector", "detector_size"),
     "crops": ("backbone", "size", "detector", "detector_size", "regions"),
 }
+
+
+def _names_backends(command: Callable[[Namespace], None]) -> Callable[[Namespace], None]:
+    @wraps(command)
+    def run(args: Namespace) -> None:
+        from mmt_models.backends import logging_backends
+
+        with logging_backends():
+            command(args)
+
+    return run
 
 
 def demo(args: Namespace) -> None:
@@ -82,6 +94,7 @@ def train(args: Namespace) -> None:
     )
 
 
+@_names_backends
 def test(args: Namespace) -> None:
     from mmt_models.analysis.evaluation import Evaluation
     from mmt_models.splits import as_scored
@@ -105,6 +118,7 @@ def test(args: Namespace) -> None:
     _print(args, rows, [tables[0]._replace(rows=[t.rows[0] for t in tables], notes=notes)])
 
 
+@_names_backends
 def translate(args: Namespace) -> None:
     from mmt_models.cli.lines import input_lines
     from mmt_models.decoding import Candidate
@@ -119,6 +133,7 @@ def translate(args: Namespace) -> None:
                 print(f"{number}\t{score:.4f}\t{text}" if args.n_best else text, flush=True)
 
 
+@_names_backends
 def score(args: Namespace) -> None:
     from mmt_models.cli.lines import input_lines
 
@@ -173,6 +188,7 @@ def evaluate(args: Namespace) -> None:
     _print(args, evaluation.rows, tables)
 
 
+@_names_backends
 def probe(args: Namespace) -> None:
     from mmt_models.analysis.probe import probe, probe_tables
 
@@ -181,6 +197,7 @@ def probe(args: Namespace) -> None:
     _print(args, reports, [table for report in reports for table in probe_tables(report)])
 
 
+@_names_backends
 def show(args: Namespace) -> None:
     from mmt_models.analysis.page import check_page_path, write_page
     from mmt_models.analysis.traces import trace_lines, trace_split

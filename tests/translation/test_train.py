@@ -45,7 +45,7 @@ PRINTED = {
 def test_the_loss_halves_within_100_steps(mmt, command, data, run, model, settings):
     pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02, "batch_size": 128}
     outcome = command(model, *SYSTEMS[model].reads, **pace, **settings)
-    assert outcome.status == 0 and "Device: " in outcome.err and "back end" in outcome.err
+    assert outcome.status == 0 and "Device: " in outcome.err
     assert metrics(run)[-1]["train_nll"] < metrics(run)[0]["train_nll"] / 2
     score = "score", run, "--input", data / "text/val.en", "--hyp", data / "text/val.de"
     without, seeing = mmt(*score), mmt(*score, "--image-list", data / "text/val.images")
