@@ -128,7 +128,7 @@ def check_flag(name: str, value: Any) -> None:
 def check_squash_constant(name: str, value: Any) -> None:
     if not isinstance(value, float | Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 1e-30 <= value <= 1e30:  # At 0, squash(0) would be 0 / 0.
+    if not 1e-30 <= float(value) <= 1e30:  # At 0, squash(0) would be 0 / 0.
         raise ValueError(f"{name} must be positive, between 1e-30 and 1e30, got {value}")
 
 

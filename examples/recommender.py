@@ -139,10 +139,14 @@ def main(arguments: list[str] | None = None) -> None:
             continue
         torch.manual_seed(options.seed)
         model = Recommender(kind, items, options.layer)
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        for count in range(options.steps):
-            optimizer.param_groups[0]["lr"] = 0.01 * (1 - count / options.steps)
+        # At the embeddings' rate, the matrices of the places would soon have nothing in common.
+        others = [*model.items.parameters(), *model.output.parameters()]
+        groups = [{"params": others}, {"params": model.routing.parameters(), "lr": 0.0005}]
+        optimizer = torch.optim.Adam(groups, lr=0.01, fused=True)  # type: ignore[arg-type]
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, options.steps)
+        for _ in range(options.steps):
             step(model, optimizer, rows[torch.randint(len(rows), (BATCH,))])
+            schedule.step()
         print(f"{kind}: {evaluate(model.scores, held_out)}", flush=True)
 
         times: dict[str, list[float]] = {"capsroute": [], "plain": []}

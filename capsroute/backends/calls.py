@@ -132,7 +132,7 @@ class AgreementCall(NamedTuple):
             d_logits = d_logits.sum(0)
         return [
             (self.inputs if x is None else x).new_empty(0) if d is None else _dense(d)
-            for x, d in zip(self, (d_inputs, d_logits, *rest), strict=False)
+            for x, d in zip(self[:4], (d_inputs, d_logits, *rest), strict=True)
         ]
 
 

@@ -23,7 +23,7 @@ class AgreementSteps:
             logits = x.new_zeros(count, J, dtype=torch.float32) if logits is None else logits
             logits = logits.where(call.output_mask[:, None], -torch.inf)
         dense = [None if y is None else y.contiguous() for y in (logits, weights)]
-        self.inputs = x, *dense, as_bytes(call.mask)
+        self.inputs: tuple[Any, ...] = x, *dense, as_bytes(call.mask)
         # Capsules are read as votes that all outputs share.
         self.strides = *x.stride()[:2], x.stride(2) if x.dim() == 4 else 0
         logit_stride = count * J if logits is not None and logits.dim() == 3 else 0

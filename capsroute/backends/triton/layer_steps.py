@@ -23,6 +23,7 @@ class Shared(Split):
             return
         B, _, J, D, K = call.sizes
         self.passed = [*self.tape[3:], self.tape[2]]
+        self.d_probes: list[Tensor] = []
         self.grid, width = (ceil_div(B, SAMPLES), J), max(16, power_of_two(D))
         self.arguments = D * K * (len(self.W) > 1), B, J, D, K, call.iterations
         self.multiplying = dict(
@@ -49,7 +50,7 @@ class Shared(Split):
             d_q, d_v = self.shares.sum(2), d_pooled.new_empty(self.call.out_shape)
             self.d_probes.insert(0, d_q[:, None])
         else:
-            self.d_sums, self.d_probes = torch.empty_like(self.tape[0]), []
+            self.d_sums = torch.empty_like(self.tape[0])
         layers.through_weights_backward[self.grid](
             self.W, self.tape[0], d_out, d_q, later_d_v, d_v, self.d_sums, d_pooled,
             *self.arguments, r, self.k, d_out is None or self.call.squash_output,

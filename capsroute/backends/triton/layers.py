@@ -13,7 +13,10 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from capsroute.backends.triton.agreement import squash, undo_squash
+from capsroute.backends.triton.split_agreement import ANY_SLOT
 from capsroute.backends.triton.tiles import LOWEST, add_product, load_tile, my_span, store_tile
+
+ANY_SIZE = ["sample_stride", "B", "count", "J", "iterations"]
 
 # fmt: off
 
@@ -117,7 +120,7 @@ def has_input(mask: tensor, sample: tensor, i: tensor, B: tensor, count: tensor)
     return present
 
 
-@triton.jit(do_not_specialize=["logit_stride", "B", "count", "J", "iterations", "r"])
+@triton.jit(do_not_specialize=[*ANY_SIZE, "logit_stride", "r"], **ANY_SLOT)
 def pass_over_pairs(
     U: tensor, initial: tensor, input_weights: tensor, mask: tensor, W: tensor,
     pooled: tensor, probes: tensor, normalisers: tensor,
@@ -192,7 +195,7 @@ def pass_over_pairs(
         tl.store(span_scalars + 2 * mine + 1, total, mask=live)
 
 
-@triton.jit(do_not_specialize=["B", "count", "J", "iterations", "first"])
+@triton.jit(do_not_specialize=[*ANY_SIZE, "first"])
 def pair_gradients(
     U: tensor, mask: tensor, W: tensor, probes: tensor, d_pooled: tensor, couplings: tensor,
     d_logits: tensor, d_U: tensor, d_W: tensor, sample_stride: tensor, input_stride: tensor,

@@ -223,7 +223,7 @@ def combine(
         tl.store(row_scalars + row * 4 + 3, n)
 
 
-@triton.jit(do_not_specialize=["T", "N"])
+@triton.jit(do_not_specialize=["T", "N"], do_not_specialize_on_alignment=["pulls"])
 def attend_backward(
     U: tensor, mask: tensor, statistics: tensor, query: tensor, z: tensor, old_logits: tensor,
     row_scalars: tensor, attended: tensor, d_pooled: tensor, d_next_logits: tensor,

@@ -20,11 +20,13 @@ from capsroute.backends.triton.agreement import (
 from capsroute.backends.triton.tiles import LOWEST, is_present, load_tile, my_span, store_tile
 
 MOST_SPANS = constexpr(32)
+# Where these start depends on B and I, which must not cost a compilation.
+ANY_SLOT = {"do_not_specialize_on_alignment": ["couplings", "d_logits", "d_input_weights"]}
 
 # fmt: off
 
 
-@triton.jit(do_not_specialize=["logit_stride", "count", "J", "iterations", "r"])
+@triton.jit(do_not_specialize=["logit_stride", "count", "J", "iterations", "r"], **ANY_SLOT)
 def pass_over_votes(
     votes: tensor, initial: tensor, input_weights: tensor, mask: tensor,
     pooled: tensor, probes: tensor, normalisers: tensor,
