@@ -62,7 +62,6 @@ class Sample : Couplings {
 
  private:
   static constexpr Index kAhead = 8;  // inputs whose votes are being fetched
-  template <Index value> struct Width { constexpr operator Index() const { return value; } };
 
   Rows s(Index r) const { return {x.sums + (b * x.iterations + r) * J * D, D}; }
 

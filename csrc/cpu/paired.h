@@ -20,8 +20,9 @@ class Layer {
     vectors = arena.rows(count * J * D, width), weights = {arena.take<float>(x.I * count * J * width), width};
     scratch = arena.take<Scratch>(spans);
     for (int span = 0; span < spans; span++) {
-      const Scratch mine{arena.rows(J * D, width), arena.rows(2 * J, width), arena.take<Vec>(J * D), arena.take<Vec>(J),
-                         arena.take<Vec>(J),       arena.rows(K, width),     arena.rows(K, width),   arena.rows(D, width),
+      const Scratch mine{arena.rows(J * D, width), arena.rows(2 * J, width), arena.take<Vec>(kChunk * K),
+                         arena.take<Vec>(J * D),   arena.take<Vec>(J),       arena.take<Vec>(J),
+                         arena.rows(K, width),     arena.rows(K, width),     arena.rows(D, width),
                          arena.rows(D, round_up(K, 4))};
       if (scratch) scratch[span] = mine;
     }
@@ -65,7 +66,7 @@ class Layer {
  private:
   struct Scratch {
     Rows sums, normalisers;  // of a span: s or d_a, and the top and sum of a softmax over inputs
-    Vec *votes, *c, *d_c;
+    Vec *chunk, *votes, *c, *d_c;
     Rows u, d_u, d_votes, d_weight;
   };
 
@@ -74,9 +75,13 @@ class Layer {
       const Scratch& mine = scratch[span];
       fill(mine.sums.first, J * D * mine.sums.stride, 0);
       for (Index j = 0; j < J; j++) fill(mine.normalisers(2 * j), width, kLowest), fill(mine.normalisers(2 * j + 1), width, 0);
-      for (Index begin = span * x.I / spans, end = (span + 1) * x.I / spans; begin < end; begin += kChunk)
-        for (Index column = 0; column < width; column += kLanes)
-          for (Index i = begin; i < min(begin + kChunk, end); i++) body(mine, i, column);
+      for (Index begin = span * x.I / spans, last = (span + 1) * x.I / spans, end; begin < last; begin = end) {
+        end = min(last, (begin / kChunk + 1) * kChunk);
+        for (Index column = 0; column < width; column += kLanes) {
+          load_chunk(mine.chunk + begin % kChunk * K, begin, end, column);
+          for (Index i = begin; i < end; i++) body(mine, i, column);
+        }
+      }
     });
   }
 
@@ -90,30 +95,50 @@ class Layer {
     return lanes;
   }
 
-  void load_capsules(Rows u, Index i, Index begin, Index end) const {
-    for (Index b = begin; b < end; b++) {
+  void load_capsules(Rows u, Index i) const {
+    for (Index b = 0; b < width; b++) {
       const float* capsule = is_present(i, b) ? x.inputs + (first + b) * x.sample_stride + i * x.input_stride : nullptr;
       for (Index k = 0; k < K; k++) u(k)[b] = capsule ? capsule[k] : 0;
     }
   }
 
-  // vote_ij = W_ij u_i
-  void make_votes(const Scratch& mine, Index i, Index column) const {
-    load_capsules(mine.u, i, column, column + kLanes);
-    for_row_blocks<8>(J * D, [K = K, u = mine.u, column, votes = mine.votes, W = x.weight + i * J * D * K](Index row, auto rows) {
-      Vec sums[rows.kValue] = {};
-      for (Index k = 0; k < K; k++) {
-        const Vec feature = load_once(u(k) + column);
-        CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) sums[n] += W[(row + n) * K + k] * feature;
+  // The capsules of some inputs, K vectors each. Each sample's are read in one run.
+  void load_chunk(Vec* chunk, Index begin, Index end, Index column) const {
+    float* lanes = reinterpret_cast<float*>(chunk);
+    for (Index b = column; b < column + kLanes; b++) {
+      for (Index i = begin; i < end; i++) {
+        float* to = lanes + (i - begin) * K * kLanes + (b - column);
+        const float* capsule = x.inputs + (first + b) * x.sample_stride + i * x.input_stride;
+        if (is_present(i, b)) for (Index k = 0; k < K; k++) to[k * kLanes] = capsule[k];
+        else for (Index k = 0; k < K; k++) to[k * kLanes] = 0;
       }
-      CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) votes[row + n] = sums[n];
-    });
+    }
+  }
+
+  // vote_ij = W_ij u_i. CapsNet's K is a constant, so that u stays in registers.
+  void make_votes(const Scratch& mine, Index i) const {
+    const auto run = [rows = J * D, votes = mine.votes, W = x.weight + i * J * D * K](const Vec* u, auto K) {
+      for_row_blocks<8>(rows, [&](Index row, auto count) {
+        Vec sums[count.kValue] = {};
+        const float* matrix = W + row * K;
+        CAPSROUTE_UNROLL for (Index k = 0; k < K; k++)
+          CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) sums[n] += matrix[n * K + k] * u[k];
+        CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) votes[row + n] = sums[n];
+      });
+    };
+    const Vec* u = mine.chunk + i % kChunk * K;
+    if (K != 8) return run(u, K);
+    const Vec held[8] = {u[0], u[1], u[2], u[3], u[4], u[5], u[6], u[7]};
+    run(held, Width<8>{});
   }
 
   Vec vote_dot(const Scratch& mine, Rows y, Index j, Index column) const {
-    Vec total{};
-    for (Index row = j * D; row < (j + 1) * D; row++) total += mine.votes[row] * load(y(row) + column);
-    return total;
+    Vec totals[4] = {};  // One sum would wait for each multiply-add in turn.
+    Index row = j * D;
+    for (; row + 4 <= (j + 1) * D; row += 4)
+      CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) totals[n] += mine.votes[row + n] * load(y(row + n) + column);
+    for (; row < (j + 1) * D; row++) totals[0] += mine.votes[row] * load(y(row) + column);
+    return totals[0] + totals[1] + (totals[2] + totals[3]);
   }
 
   // b_ij = initial_ij + vote_ij . a_j, or -infinity for what is absent; over outputs, then its softmax.
@@ -148,7 +173,7 @@ class Layer {
 
   // s_j += c_ij vote_ij, with a running softmax if that is over inputs.
   void add_input(const Scratch& mine, Index r, Index i, Index column) const {
-    make_votes(mine, i, column), couple(mine, r, i, column);
+    make_votes(mine, i), couple(mine, r, i, column);
     const Vec weight = input_weight(i, column);
     for (Index j = 0; j < J; j++) {
       Vec c = mine.c[j], shrink = splat(1);
@@ -215,7 +240,7 @@ class Layer {
   // Keeps c and d_b = c (d_c - sum(c d_c)), and adds d_b_ij vote_ij to d_a_j.
   void input_backward(const Scratch& mine, Index r, Index i, Index column) const {
     const bool needs_d_b = terms.has_logit(r) || x.d_logits || x.d_input_weights;
-    if (r > 0 || needs_d_b) make_votes(mine, i, column);
+    if (r > 0 || needs_d_b) make_votes(mine, i);
     couple(mine, r, i, column);
     const Vec weight = input_weight(i, column);
     Vec d_weight{};
@@ -240,7 +265,7 @@ class Layer {
 
   // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j; d_W_ij = d_vote_ij u_i^T; d_u_i = sum_j W_ij^T d_vote_ij
   void write_gradients(const Scratch& mine, Index i) const {
-    load_capsules(mine.u, i, 0, width);
+    load_capsules(mine.u, i);
     for (Index j = 0; j < J; j++) {
       for (Index column = 0; column < width; column += kLanes) {
         for_row_blocks<8>(D, [&](Index d, auto rows) {

@@ -52,10 +52,13 @@ class Sample : public Couplings {
   Rows transposed;
 };
 
-// Tiles are as many for each thread, and larger where the weights are.
+// Each thread gets as many tiles. A tile's samples stay in the cache, unless the weights would not.
 inline Index tiles_of(const Agreement& x) {
+  constexpr Index kCachedFloats = 96 << 10;
   const Index weights = !x.weight ? 0 : (x.weight_stride ? x.J : 1) * x.D * x.K;
-  return min(x.B, round_up(ceil_div(x.B, min<Index>(max<Index>(weights / 2048, 1), x.K > 128 ? 32 : 6)), x.threads));
+  const Index sample = (x.I + 1) * (2 * x.K + (x.d_out ? Terms(x).count() + 1 : 1) * x.J);
+  const Index samples = weights > kCachedFloats ? 32 : weights ? min<Index>(max<Index>(kCachedFloats / sample, 1), 6) : 1;
+  return min(x.B, round_up(ceil_div(x.B, samples), x.threads));
 }
 
 class Tile {
