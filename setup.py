@@ -2,12 +2,14 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -23,6 +25,20 @@ INSTRUCTION_SETS = {"portable": (4, "")}
 if IS_X86:
     INSTRUCTION_SETS["avx2"] = (8, "-mavx2 -mfma")
     INSTRUCTION_SETS["avx512"] = (16, "-mavx512f -mavx512dq -mavx2 -mfma")
+AVX512_BF16 = 16, "-mavx512f -mavx512dq -mavx512bw -mavx512bf16 -mavx2 -mfma"
+
+# The names that TORCH_CUDA_ARCH_LIST may hold. Cards before sm_80 get no kernels.
+NAMED_ARCHITECTURES = {
+    **dict.fromkeys(["Kepler+Tesla", "Maxwell+Tegra", "Volta+Tegra"], ""),
+    **dict.fromkeys(["Kepler", "Maxwell", "Pascal", "Volta", "Turing"], "7.5+PTX"),
+    "Ampere+Tegra": "8.7",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Rubin": "10.7+PTX",
+}
 
 Objects = dict[str, tuple[str, str]]  # each object file's source and compiler command
 Recipe = tuple[Objects, str]  # and the command that links them
@@ -40,45 +56,77 @@ def compile_binding() -> str:
     return f"{COMPILE} -O1 {includes} {CXXFLAGS}"
 
 
-def cpu_recipes() -> Iterator[Recipe]:
-    """With OpenMP, and failing that with plain threads."""
-    objects = {"binding.o": ("cpu/binding.cpp", compile_binding() + " -DCAPSROUTE_X86" * IS_X86)}
+def compile_kernels(name: str, lanes: int, flags: str) -> tuple[str, str]:
     # The tests run every vector width on any processor, made of whatever instructions it has.
-    is_generic = "-DCAPSROUTE_GENERIC_VECTORS" in CXXFLAGS
-    for name, (lanes, flags) in INSTRUCTION_SETS.items():
-        defines = f"-DCAPSROUTE_ISA={name} -DCAPSROUTE_LANES={lanes} {'' if is_generic else flags}"
-        command = f"{COMPILE} -ffp-contract=fast -fno-math-errno -Wno-psabi {defines} {CXXFLAGS}"
-        objects[f"{name}.o"] = ("cpu/kernels.cpp", command)
+    flags = "" if "-DCAPSROUTE_GENERIC_VECTORS" in CXXFLAGS else flags
+    defines = f"-DCAPSROUTE_ISA={name} -DCAPSROUTE_LANES={lanes}"
+    defines += " -DCAPSROUTE_BFLOAT16" * name.endswith("bf16")
+    options = f"-ffp-contract=fast -fno-math-errno -Wno-psabi {defines} {flags}"
+    return "cpu/kernels.cpp", f"{COMPILE} {options} {CXXFLAGS}"
+
+
+def cpu_recipes() -> Iterator[Recipe]:
+    """Failing with OpenMP, with plain threads; and then without what old compilers do not know."""
     shared = "-bundle -undefined dynamic_lookup" if sys.platform == "darwin" else "-shared"
-    # Elsewhere than on Linux, a second OpenMP runtime beside PyTorch's ends the process.
-    for threads in ("-fopenmp", "") if sys.platform == "linux" else ("",):
-        system = {"system.o": ("cpu/system.cpp", f"{COMPILE} {threads} {CXXFLAGS}")}
-        yield objects | system, f"{CXX} {shared} -pthread {threads} {CXXFLAGS}"
+    for with_bfloat16 in (True, False) if IS_X86 else (False,):
+        sets = INSTRUCTION_SETS | ({"avx512_bf16": AVX512_BF16} if with_bfloat16 else {})
+        defines = " -DCAPSROUTE_X86" * IS_X86 + " -DCAPSROUTE_HAS_BFLOAT16" * with_bfloat16
+        objects = {"binding.o": ("cpu/binding.cpp", compile_binding() + defines)}
+        objects |= {f"{name}.o": compile_kernels(name, *needs) for name, needs in sets.items()}
+        # Elsewhere than on Linux, a second OpenMP runtime beside PyTorch's ends the process.
+        for threads in ("-fopenmp", "") if sys.platform == "linux" else ("",):
+            system = {"system.o": ("cpu/system.cpp", f"{COMPILE} {threads} {CXXFLAGS}")}
+            yield objects | system, f"{CXX} {shared} -pthread {threads} {CXXFLAGS}"
 
 
 def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    return shutil.which("nvcc", path=home and str(Path(home, "bin")))
+    """Where PyTorch looks for it, but a home without one is passed over if the PATH has one."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if home == os.devnull:
+        return None
+    places = [str(Path(home, "bin"))] if home else []
+    places += [os.environ.get("PATH", os.defpath), "/usr/local/cuda/bin"]
+    return shutil.which("nvcc", path=os.pathsep.join(places))
+
+
+def output_of(*command: str | None) -> str:
+    if not (program := command[0] and shutil.which(command[0])):
+        return ""
+    result = subprocess.run([program, *map(str, command[1:])], capture_output=True, text=True)
+    return "" if result.returncode else result.stdout
 
 
 def cuda_architectures() -> list[str]:
     """TORCH_CUDA_ARCH_LIST, or else the cards present, or else sm_80 with PTX."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-    if not listed.strip() and shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-        cards = subprocess.run(query, capture_output=True, text=True)
-        listed = "" if cards.returncode else cards.stdout
-    flags = []
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
+    if listed in ("", "native"):
+        cards = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()
+        known = re.findall(r"compute_(\d+)\b", output_of(find_nvcc(), "--list-gpu-arch"))
+        listed = " ".join(runnable_on(card, list(map(int, known))) for card in cards)
+    for name, numbers in NAMED_ARCHITECTURES.items():
+        listed = listed.replace(name, numbers)
+    flags, has_older_ptx = [], re.search(r"\b[3-7]\.\d\+PTX", listed)
     for entry in dict.fromkeys(listed.replace(";", " ").split()):
         number = entry.removesuffix("+PTX").replace(".", "")
         if not number.isdigit() or int(number) >= 80:  # nvcc reports an entry that makes no sense.
             flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
             flags += [f"-gencode=arch=compute_{number},code=compute_{number}"] * ("+PTX" in entry)
-    return flags or ["-arch=sm_80"]
+    # An older card's PTX would have served newer ones, and this takes its place.
+    flags += ["-gencode=arch=compute_80,code=compute_80"] * bool(flags and has_older_ptx)
+    return list(dict.fromkeys(flags)) or ["-arch=sm_80"]
+
+
+def runnable_on(card: str, known: list[int]) -> str:
+    """For a card that nvcc does not know, the PTX of the newest older one, for the driver to compile."""
+    number = int(card.replace(".", ""))
+    older = [each for each in known if each < number]
+    return f"{max(older)}+PTX" if older and number not in known else card
 
 
 def cuda_recipes() -> Iterator[Recipe]:
-    nvcc = quote(find_nvcc(), "-ccbin", shlex.split(CXX)[-1], *cuda_architectures())
+    # CXX may have a launcher such as ccache before the compiler, and flags after it.
+    words = list(takewhile(lambda word: not word.startswith("-"), shlex.split(CXX)))
+    nvcc = quote(find_nvcc(), "-ccbin", words[-1], *cuda_architectures())
     host_flags = "-Xcompiler -fPIC,-fvisibility=hidden"
     objects = {
         "binding.o": ("cuda/binding.cpp", compile_binding()),

@@ -6,29 +6,34 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from capsroute import definition, dispatch, ops
+from capsroute import definition, dispatch, ops, tracing
 from capsroute.backends import BACKENDS
 from capsroute.backends.calls import AGREEMENT, SHARED, agreement_operator
+from capsroute.checks import check_votes, read_extras
+from capsroute.dtypes import at_least_float32, cast, result_dtype, without_autocast
 from capsroute.options import (
     AgreementOptions,
+    BackendName,
     Extras,
-    cast,
+    SoftmaxOver,
     check_flag,
     check_squash_constant,
-    check_votes,
-    result_dtype,
-    without_autocast,
 )
 from capsroute.reference_agreement import Reference
 
 
 def squash(s: Tensor, dim: int = -1, constant: float = 1.0) -> Tensor:
-    """s |s| / (constant + |s|^2) along `dim`. At 0 it is 0, with a finite gradient."""
+    """s |s| / (constant + |s|^2) along `dim`. At 0 it is 0, with a finite gradient.
+
+    Example:
+        >>> capsroute.squash(torch.tensor([3.0, 4.0]))
+        tensor([0.5769, 0.7692])
+    """
     if not isinstance(s, Tensor):
         raise TypeError(f"s must be a tensor, got {type(s).__name__}")
     result_dtype("s", s)
     check_squash_constant("constant", constant)
-    wide = cast(s, torch.promote_types(s.dtype, torch.float32))  # |s|^2 may not fit float16.
+    wide = cast(s, at_least_float32(s.dtype))  # |s|^2 may not fit float16.
     return cast(definition.squash(wide, dim, constant), s.dtype)
 
 
@@ -36,15 +41,15 @@ def squash(s: Tensor, dim: int = -1, constant: float = 1.0) -> Tensor:
 def dynamic_routing(
     votes: Tensor, initial_logits: Tensor | None = ..., *, mask: Tensor | None = ...,
     output_mask: Tensor | None = ..., input_weights: Tensor | None = ..., iterations: int = ...,
-    softmax_over: str = ..., detach: bool = ..., squash_output: bool = ...,
-    squash_constant: float = ..., return_couplings: Literal[False] = ..., backend: str = ...,
+    softmax_over: SoftmaxOver = ..., detach: bool = ..., squash_output: bool = ...,
+    squash_constant: float = ..., return_couplings: Literal[False] = ..., backend: BackendName = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def dynamic_routing(
     votes: Tensor, initial_logits: Tensor | None = ..., *, mask: Tensor | None = ...,
     output_mask: Tensor | None = ..., input_weights: Tensor | None = ..., iterations: int = ...,
-    softmax_over: str = ..., detach: bool = ..., squash_output: bool = ...,
-    squash_constant: float = ..., return_couplings: Literal[True], backend: str = ...,
+    softmax_over: SoftmaxOver = ..., detach: bool = ..., squash_output: bool = ...,
+    squash_constant: float = ..., return_couplings: Literal[True], backend: BackendName = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def dynamic_routing(
     votes: Tensor,
@@ -54,12 +59,12 @@ def dynamic_routing(
     output_mask: Tensor | None = None,
     input_weights: Tensor | None = None,
     iterations: int = 3,
-    softmax_over: str = "outputs",
+    softmax_over: SoftmaxOver = "outputs",
     detach: bool = False,
     squash_output: bool = True,
     squash_constant: float = 1.0,
     return_couplings: bool = False,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Routing by agreement: Procedure 1 of Sabour et al. 2017.
 
@@ -69,8 +74,8 @@ def dynamic_routing(
         votes: [B, I, J, D], what each of I input capsules predicts for each of J outputs; or
             [B, I, 1, D], shared by the J outputs that `initial_logits` has.
         initial_logits: [I, J], or [B, I, J] for each sample; None is 0.
-        mask: [B, I] bool, True where the input capsule is present.
-        output_mask: [B, J] bool. An absent output takes no part in the softmax, and is 0.
+        mask: [B, I], True or 1 where the input capsule is present.
+        output_mask: [B, J], likewise. An absent output takes no part in the softmax, and is 0.
         input_weights: [B, I]. They multiply the couplings after each softmax.
         iterations: how often the outputs are computed.
         softmax_over: "outputs" or "inputs".
@@ -83,14 +88,21 @@ def dynamic_routing(
 
     Returns:
         [B, J, D], in the votes' dtype or autocast's.
+
+    Example:
+        >>> votes = torch.randn(32, 1152, 10, 16)
+        >>> capsroute.dynamic_routing(votes).shape
+        torch.Size([32, 10, 16])
     """
     options = AgreementOptions(
         iterations, softmax_over, detach, squash_output, squash_constant, backend
     )
     extras = Extras(initial_logits, mask, output_mask, input_weights)
-    dtype, J = check_votes(votes, extras)
-    inputs = votes if votes.shape[2] == J else votes[:, :, 0]
-    return route(inputs, None, J, extras, options, dtype, return_couplings)
+    with tracing.quiet_jit():
+        dtype, J = check_votes(votes, initial_logits)
+        extras = read_extras(extras, "votes", votes, J, dtype)
+        inputs = votes if votes.shape[2] == J else votes[:, :, 0]
+        return route(inputs, None, index(J), extras, options, dtype, return_couplings)
 
 
 def route(
@@ -106,8 +118,9 @@ def route(
     check_flag("return_couplings", return_couplings)
     operator, K = agreement_operator(inputs, weight), inputs.shape[-1]
     D = K if weight is None else weight.shape[-2]
-    chosen = choose_backend(operator, inputs.device, dtype, J, D, K, options)
-    wide = torch.promote_types(dtype, torch.float32)
+    tensors = inputs, weight, extras.initial_logits, extras.input_weights
+    chosen = choose_backend(operator, inputs.device, dtype, J, D, K, options, *tensors)
+    wide = at_least_float32(dtype)
     logits, mask, output_mask, input_weights = extras
     logits, input_weights = _cast(logits, wide), _cast(input_weights, wide)
     extras = Extras(logits, mask, output_mask, input_weights)
@@ -144,10 +157,11 @@ def choose_backend(
     D: int,
     K: int,
     options: AgreementOptions,
+    *tensors: Tensor | None,
 ) -> str:
     return dispatch.choose_backend(
         options.backend,
-        dispatch.under_transform(),
+        tracing.is_transformed(*tensors),
         operator=operator,
         device=device,
         dtype=dtype,

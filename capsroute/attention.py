@@ -1,13 +1,16 @@
 """`RoutingAttention`: routing behind the call of `nn.MultiheadAttention`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from capsroute.definition import alpha_and_beta
+from capsroute import tracing
+from capsroute.checks import check_device, check_shape
+from capsroute.dtypes import cast, result_dtype
 from capsroute.modules import ContextRouting
-from capsroute.options import check_device, check_shape
+from capsroute.options import BackendName, Scale, SoftmaxOver
+
+# Added to attention's scores, this already leaves a key no weight. Models use -1e4 and less.
+HIGHEST_PADDING = -1_000
 
 
 class RoutingAttention(nn.Module):
@@ -21,7 +24,14 @@ class RoutingAttention(nn.Module):
         capsule_dim: the width of the keys; by default that of the query.
         num_outputs: J, which stands where attention has its heads.
         batch_first: True for [B, T, D] tensors, False for [T, B, D].
-        options: the keyword arguments of `ContextRouting`.
+
+    The other arguments are those of `ContextRouting`.
+
+    Example:
+        >>> layer = torch.nn.TransformerDecoderLayer(256, nhead=8, batch_first=True)
+        >>> layer.multihead_attn = capsroute.RoutingAttention(256, batch_first=True)
+        >>> layer(torch.randn(2, 16, 256), memory=torch.randn(2, 196, 256)).shape
+        torch.Size([2, 16, 256])
     """
 
     def __init__(
@@ -31,12 +41,28 @@ class RoutingAttention(nn.Module):
         num_outputs: int = 1,
         *,
         batch_first: bool = False,
-        **options: Any,
+        route_dim: int | None = None,
+        bias: bool = True,
+        iterations: int = 3,
+        softmax_over: SoftmaxOver = "inputs",
+        scale: Scale = "mean",
+        dropout: float = 0.0,
+        eps: float = 1e-6,
+        backend: BackendName = "auto",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.batch_first = batch_first
         capsule_dim = context_dim if capsule_dim is None else capsule_dim
-        self.routing = ContextRouting(context_dim, capsule_dim, num_outputs, **options)
+        self.routing = ContextRouting(
+            context_dim, capsule_dim, num_outputs, route_dim=route_dim, bias=bias,
+            iterations=iterations, softmax_over=softmax_over, scale=scale, dropout=dropout, eps=eps,
+            backend=backend, device=device, dtype=dtype,
+        )  # fmt: skip
+
+    def reset_parameters(self) -> None:
+        self.routing.reset_parameters()
 
     def forward(
         self,
@@ -51,8 +77,8 @@ class RoutingAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the change to the query, and the last iteration's alpha c + beta rho.
 
-        `key_padding_mask` is True, or -inf, where a key is to be ignored. The weights are
-        [B, T, N], or [B, J, T, N] without averaging, and are those of a pass without dropout.
+        `key_padding_mask` is True, -inf or `finfo.min` where a key is to be ignored. The weights
+        are [B, T, N], or [B, J, T, N] without averaging, and are those of a pass without dropout.
         """
         if attn_mask is not None or is_causal:
             raise ValueError(
@@ -60,23 +86,41 @@ class RoutingAttention(nn.Module):
                 "Use key_padding_mask to hide capsules from a whole sample."
             )
         is_batched = not isinstance(query, Tensor) or query.dim() != 2
-        context = self._batch_first("query", query, is_batched, "T", self.routing.context_dim)
-        capsules = self._batch_first(
-            "key", key, is_batched, "N", self.routing.capsule_dim, B=context.shape[0]
-        )
-        if value is not key and not (isinstance(value, Tensor) and value.is_set_to(key)):
-            raise ValueError("value must be the same tensor as key: a capsule serves as both")
-        mask = _presence(key_padding_mask, capsules, is_batched)
+        with tracing.quiet_jit():
+            context = self._batch_first("query", query, is_batched, "T", self.routing.context_dim)
+            capsules = self._read_key(key, value, is_batched, B=context.shape[0])
+            mask = _presence(key_padding_mask, capsules, is_batched)
 
-        routed = self.routing(context, capsules, mask)
-        change = routed - context.to(routed.dtype)
+        dtype = result_dtype("query", context)
+        change = cast(self.routing(context, capsules, mask) - context, dtype)
         weights = None
         if need_weights:
-            weights = self._last_weights(context, capsules, mask).to(routed.dtype)
+            weights = self.routing._iterations(context, capsules, mask)[-1].w.to(dtype)
             weights = weights.mean(2) if average_attn_weights else weights.transpose(1, 2)
         if not is_batched:
             return change[0], None if weights is None else weights[0]
         return change if self.batch_first else change.transpose(0, 1), weights
+
+    def _read_key(self, key: Tensor, value: Tensor, is_batched: bool, B: int) -> Tensor:
+        width, wanted = self.routing.context_dim, self.routing.capsule_dim
+        if isinstance(key, Tensor) and key.dim() and wanted != width == key.shape[-1]:
+            raise ValueError(
+                f"key must be {wanted} wide, got {list(key.shape)}. In RoutingAttention({width}, "
+                f"{wanted}), the {wanted} was taken as capsule_dim, where nn.MultiheadAttention has "
+                f"its number of heads. For keys as wide as the query, write RoutingAttention({width})."
+            )
+        capsules = self._batch_first("key", key, is_batched, "N", wanted, B=B)
+        if value is key:
+            return capsules
+        # FSDP's casts and a tracer's views make two tensors of what the caller gave as one.
+        message = "value must equal key: a capsule serves as both"
+        if not isinstance(value, Tensor) or (value.shape, value.device) != (key.shape, key.device):
+            raise ValueError(message)
+        if tracing.is_transformed() or not (
+            tracing.is_eager((key, value)) and value.is_set_to(key)
+        ):
+            tracing.check_all((value == key) | (value.isnan() & key.isnan()), message)
+        return capsules
 
     def _batch_first(
         self, name: str, x: Tensor, is_batched: bool, length: str, width: int, **known: int
@@ -87,13 +131,6 @@ class RoutingAttention(nn.Module):
         axes = ("B", length, "D") if self.batch_first else (length, "B", "D")
         check_shape(name, x, axes, D=width, **known)
         return x if self.batch_first else x.transpose(0, 1)
-
-    def _last_weights(self, context: Tensor, capsules: Tensor, mask: Tensor | None) -> Tensor:
-        c, rho = self.routing.trace(context, capsules, mask)
-        if mask is None:
-            mask = capsules.new_ones(capsules.shape[:2], dtype=torch.bool)
-        alpha, beta = alpha_and_beta(mask[:, None, None], self.routing._options(), c.dtype)
-        return alpha * c[-1] + beta * rho[-1]
 
 
 def _presence(padding: Tensor | None, capsules: Tensor, is_batched: bool) -> Tensor | None:
@@ -107,12 +144,14 @@ def _presence(padding: Tensor | None, capsules: Tensor, is_batched: bool) -> Ten
     if padding.dtype == torch.bool:
         return ~padding
     if not padding.is_floating_point():
-        raise TypeError(f"key_padding_mask must be bool or floating point, got {padding.dtype}")
+        raise TypeError(
+            f"key_padding_mask must be bool or floating point, got {padding.dtype}. For a "
+            "tokenizer's mask, which is 1 where a key is present, pass `mask == 0`."
+        )
     present = padding == 0
-    is_plain = (present | padding.isneginf()).all()
-    message = "a float key_padding_mask must hold only 0 and -inf: routing cannot add it to scores"
-    if padding.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(is_plain, message)  # Reading it here would stall the GPU or the trace.
-    elif not is_plain:
-        raise ValueError(message)
+    tracing.check_all(
+        present | (padding <= HIGHEST_PADDING),
+        "a float key_padding_mask must hold only 0 and -inf, or a number such as finfo.min in "
+        "place of -inf: routing cannot add it to scores",
+    )
     return present

@@ -4,20 +4,11 @@ Axes: b sample, t token, i input capsule, j output capsule; u, v and m are the f
 capsule, a vote and a context vector.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from capsroute.options import AgreementOptions, Extras, Options, Weights
-
-
-class Trace(NamedTuple):
-    """What each iteration aggregated with, as [iterations, B, T, J, N]; 0 at masked capsules."""
-
-    c: Tensor
-    rho: Tensor
 
 
 def centre(x: Tensor) -> Tensor:
@@ -58,7 +49,7 @@ def algorithm_1(
     mask: Tensor | None,
     options: Options,
     keep: Tensor | None = None,
-) -> tuple[Tensor, Trace]:
+) -> Tensor:
     """Lin et al. 2020. Returns m as [B, T, J, Dm]. `keep` is each iteration's dropout mask."""
     W, W_m, W_v, query_bias, gate_bias = weights
     if mask is None:
@@ -76,18 +67,15 @@ def algorithm_1(
     vote = torch.einsum("ijvu,biu->bijv" if W.dim() == 4 else "jvu,biu->bijv", W, u)
     rho = correlation(m)
     b = torch.zeros_like(rho)
-    couplings, correlations = [], []
     for iteration in range(options.iterations):
         c = softmax_over_present(b, present, options.softmax_over)
-        couplings.append(c)
-        correlations.append(rho)
         v = torch.einsum("btji,bijv->btjv", alpha * c + beta * rho, vote)
         m = m * linear(v, W_v, gate_bias)
         if keep is not None:
             m = m * keep[iteration] * options.keep_scale
         rho = correlation(m)
         b = b + gamma * rho * torch.einsum("bijv,btjv->btji", vote, v)
-    return m, Trace(torch.stack(couplings), torch.stack(correlations))
+    return m
 
 
 def squash(s: Tensor, dim: int = -1, constant: float = 1.0) -> Tensor:

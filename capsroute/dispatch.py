@@ -8,8 +8,8 @@ from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import torch
-from torch.autograd import forward_ad
 
+from capsroute import tracing
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.base import Plan
 from capsroute.backends.calls import Request, make_request
@@ -29,6 +29,12 @@ def calls_by_plan() -> Counter[str]:
 
     A plan's name starts with its back end's: "cpu", "cuda.streamed", "reference". Replays of a
     CUDA graph are not counted, and neither is the reference inside a compiled graph.
+
+    Example:
+        >>> before = capsroute.calls_by_plan()
+        >>> _ = capsroute.dynamic_routing(torch.randn(2, 9, 3, 8), backend="reference")
+        >>> capsroute.calls_by_plan() - before
+        Counter({'reference': 1})
     """
     return counts.copy()
 
@@ -36,11 +42,6 @@ def calls_by_plan() -> Counter[str]:
 def count_reference() -> None:
     if not torch.compiler.is_compiling():
         counts["reference"] += 1
-
-
-def under_transform() -> bool:
-    """In torch.func or forward-mode AD, where a custom operator fails or drops the tangent."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def run_while_tracing(function: Function) -> Function:
@@ -52,7 +53,11 @@ def run_while_tracing(function: Function) -> Function:
 @run_while_tracing
 def choose_backend(name: str, is_transformed: bool, **request: Any) -> str:
     """The default plan's back end for a `Request`, or "reference". A named one may raise."""
-    return name if name == "reference" else _choose_backend(name, is_transformed, **request)
+    if name == "reference" or tracing.is_exporting_to_onnx():
+        return "reference"
+    if name == "auto" and (is_transformed or tracing.prefers_plain_pytorch()):
+        return "reference"
+    return _choose_backend(name, is_transformed, **request)
 
 
 @cache
@@ -61,12 +66,13 @@ def _choose_backend(name: str, is_transformed: bool, **fields: Any) -> str:
     if name != "auto":
         _insist_on(name, request, is_transformed)
         return name
-    if is_transformed:
-        return "reference"
-    if defaults := [plan for plan in covering("auto", request) if plan.can_be_default]:
+    plans = covering("auto", request)
+    if defaults := [plan for plan in plans if plan.can_be_default]:
         return defaults[0].backend.name
-    _explain_reference(request)
-    return "reference"
+    # The reference computes in float32, which on a GPU would forgo the tensor cores.
+    fallback = "torch" if plans and request.dtype.itemsize == 2 else "reference"
+    _explain_fallback(request, fallback)
+    return fallback
 
 
 def _insist_on(name: str, request: Request, is_transformed: bool) -> None:
@@ -86,7 +92,7 @@ def _insist_on(name: str, request: Request, is_transformed: bool) -> None:
         )
 
 
-def _explain_reference(request: Request) -> None:
+def _explain_fallback(request: Request, fallback: str) -> None:
     """Warns if a size or a missing back end is the cause. What no kernel is for needs no word."""
     reasons: dict[str, str] = {}
     for plan in plans_of(request.operator):
@@ -99,8 +105,8 @@ def _explain_reference(request: Request) -> None:
     if reasons and (subject := " ".join(reasons)) not in _warned:
         _warned.add(subject)
         warnings.warn(
-            f"capsroute is using its slower reference back end. {' '.join(reasons.values())} "
-            'Pass backend="reference" to choose it without this warning.',
+            f"capsroute is using its slower {fallback} back end. {' '.join(reasons.values())} "
+            f'Pass backend="{fallback}" to choose it without this warning.',
             stacklevel=2,
         )
 

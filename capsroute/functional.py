@@ -1,22 +1,18 @@
 """`context_routing`: check, cast, prepare, draw the dropout mask, and call a back end."""
 
-from operator import index
-
 import torch
 from torch import Tensor
 
-from capsroute import dispatch, ops, reference
-from capsroute.backends import BACKENDS
-from capsroute.backends.calls import CONTEXT, power_of_two
-from capsroute.definition import Trace, algorithm_1
-from capsroute.options import (
-    Options,
-    Weights,
-    cast,
-    check_call,
-    without_autocast,
-)
-from capsroute.prepare import PreparedCapsules, capsule_statistics, fold
+from capsroute import dispatch, ops, reference, tracing
+from capsroute.checks import check_call, read_capsule_mask
+from capsroute.definition import algorithm_1
+from capsroute.dtypes import at_least_float32, cast, without_autocast
+from capsroute.folding import UnfoldedWeights
+from capsroute.options import BackendName, Options, Scale, SoftmaxOver, Weights
+from capsroute.prepare import PreparedCapsules, prepare
+
+# What float16 is given of a context is no larger, which leaves its products room to grow 16 times.
+LARGEST_IN_FLOAT16 = 4_096
 
 
 def context_routing(
@@ -30,11 +26,11 @@ def context_routing(
     *,
     mask: Tensor | None = None,
     iterations: int = 3,
-    softmax_over: str = "inputs",
-    scale: str = "mean",
+    softmax_over: SoftmaxOver = "inputs",
+    scale: Scale = "mean",
     dropout_p: float = 0.0,
     eps: float = 1e-6,
-    backend: str = "auto",
+    backend: BackendName = "auto",
 ) -> Tensor:
     """Routes each sample's capsules under the guidance of each of its context vectors.
 
@@ -48,7 +44,7 @@ def context_routing(
         gate_weight: [Dm, Dv], W_v.
         query_bias: [Du]; None is 0.
         gate_bias: [Dm]; None is 0.
-        mask: [B, N] bool, True where the capsule is present.
+        mask: [B, N], True or 1 where the capsule is present.
         iterations: how often the context is gated.
         softmax_over: "inputs" or "outputs".
         scale: "mean", "sqrt" or "none"; how the sum over capsules is kept from growing.
@@ -59,98 +55,73 @@ def context_routing(
 
     Returns:
         [B, T, J, Dm], in the context's dtype or autocast's.
+
+    Example:
+        >>> context, capsules = torch.randn(8, 16, 64), torch.randn(8, 49, 32)
+        >>> W, W_m, W_v = torch.randn(2, 24, 32), torch.randn(32, 64), torch.randn(64, 24)
+        >>> capsroute.context_routing(context, capsules, W, W_m, W_v).shape
+        torch.Size([8, 16, 2, 64])
     """
     options = Options(iterations, softmax_over, scale, dropout_p, eps, backend)
     weights = Weights(vote_weight, query_weight, gate_weight, query_bias, gate_bias)
-    dtype = check_call(context, capsules, weights, mask)
-    if vote_weight.dim() == 3:
-        return route(context, prepare(capsules, weights, mask, options, dtype), options)
+    with tracing.quiet_jit():
+        dtype, mask = check_call(context, capsules, weights), read_capsule_mask(mask, capsules)
+        if vote_weight.dim() == 3:
+            prepared = prepare(capsules, weights, mask, options, dtype, context)
+            return cast(route(context, prepared, options), dtype)
     if backend not in ("auto", "reference"):
         raise ValueError(
             f'backend="{backend}" takes a vote_weight of shape [J, Dv, Du], got '
             f'{list(vote_weight.shape)}; one matrix a pair needs backend="reference"'
         )
-    keep = draw_dropout(context, vote_weight.shape[1], options)
+    keep, exact = draw_dropout(context, vote_weight.shape[1], options), at_least_float32(dtype)
     dispatch.count_reference()
-    return run_definition(context, capsules, weights, mask, options, keep)[0].to(dtype)
+    with without_autocast(context.device):
+        tensors = context.to(exact), capsules.to(exact), weights.to(exact)
+        return algorithm_1(*tensors, mask, options, keep).to(dtype)
 
 
-def prepare(
-    capsules: Tensor,
-    weights: Weights,
-    mask: Tensor | None,
+def route(
+    context: Tensor,
+    prepared: PreparedCapsules,
     options: Options,
-    dtype: torch.dtype,
-    for_reuse: bool = False,
-) -> PreparedCapsules:
-    """Chooses the back end and readies its inputs. For one use, a kernel takes the norms itself."""
-    (J, _, Du), Dm = weights.vote_weight.shape, weights.query_weight.shape[1]
-    N = capsules.shape[1]
-    backend = dispatch.choose_backend(
-        options.backend,
-        dispatch.under_transform(),
-        operator=CONTEXT,
-        device=capsules.device,
-        dtype=dtype,
-        # `index` has torch.compile specialise on these sizes, so that the choice is a constant.
-        J=index(J),
-        Dm=index(Dm),
-        Du=index(Du),
-        iterations=index(options.iterations),
-        softmax_over_outputs=options.softmax_over == "outputs",
-        N=0 if torch.compiler.is_compiling() or not isinstance(N, int) else power_of_two(N),
-    )
-    with without_autocast(capsules.device):
-        statistics = None
-        if backend == "reference":
-            capsules = capsules.to(torch.promote_types(dtype, torch.float32))
-            if mask is not None:
-                capsules = capsules.masked_fill(~mask[..., None], 0)
-            statistics = capsule_statistics(capsules, options.eps)
-        else:
-            capsules = cast(capsules, BACKENDS[backend].compute_dtype(dtype))
-            if for_reuse:
-                capsules = capsules.contiguous()
-                statistics = capsule_statistics(capsules.detach(), options.eps)
-        weights = weights.to(capsules.dtype)
-        is_eager = backend != "reference" and ops.is_eager((weights[0], weights[2]))
-        folded = fold(weights, options, in_few_launches=is_eager)
-    return PreparedCapsules(
-        backend, options.backend == "auto", dtype, folded, capsules, mask, statistics
-    )
-
-
-def route(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tensor:
-    capsules, weights, mask = prepared._capsules, prepared._weights, prepared._mask
-    statistics = prepared._statistics
-    context = cast(context, capsules.dtype)
-    keep = draw_dropout(context, weights.gate_weight.shape[0], options)
+    record: list[reference.Iteration] | None = None,
+) -> Tensor:
+    """m, in the dtype that the back end computes in. Only the reference fills a `record`."""
+    U, weights, mask = prepared._capsules, prepared._weights, prepared._mask
+    context, statistics = cast(context, weights.gate_bias.dtype), prepared._statistics
+    keep = draw_dropout(context, weights[-1].shape[0], options)
     if prepared.backend == "reference":
         assert statistics is not None
-        dispatch.count_reference()
+        if record is None:
+            dispatch.count_reference()
         with without_autocast(context.device):
-            m = reference.route(context, capsules, weights, mask, statistics, keep, options)
-        return cast(m, prepared._dtype)
+            return reference.route(context, U, weights, mask, statistics, keep, options, record)
 
-    backend = "auto" if prepared._is_auto and options.backend == "auto" else prepared.backend
-    call = context, capsules, *weights, mask, statistics, keep, *options.for_kernels()
-    return cast(ops.CONTEXT(call, backend), prepared._dtype)
+    call = context, U, *weights, mask, statistics, keep, *options.for_kernels()
+    if isinstance(weights, UnfoldedWeights):
+        return ops.UNFOLDED((*call, options.gamma(weights.vote_weight.shape[1])), prepared.backend)
+    return ops.CONTEXT(
+        call, options.backend
+    )  # With "auto", a GPU's tuner may overrule the default.
 
 
-def run_definition(
-    context: Tensor,
-    capsules: Tensor,
-    weights: Weights,
-    mask: Tensor | None,
-    options: Options,
-    keep: Tensor | None = None,
-) -> tuple[Tensor, Trace]:
-    """The line-by-line algorithm, in at least float32."""
-    dtype = torch.promote_types(context.dtype, torch.float32)
-    with without_autocast(context.device):
-        return algorithm_1(
-            context.to(dtype), capsules.to(dtype), weights.to(dtype), mask, options, keep
-        )
+def route_unrounded(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tensor:
+    """m in the context's dtype. From a back end with fewer bits, only the change is taken."""
+    dtype = prepared._weights.gate_bias.dtype
+    if dtype.itemsize >= context.dtype.itemsize:
+        return cast(route(context, prepared, options), context.dtype)
+    if dtype != torch.float16:
+        rounded = context.to(dtype)[:, :, None]
+        change = route(rounded[:, :, 0], prepared, options).to(context.dtype) - rounded
+        return context[:, :, None] + change
+    # m is proportional to the context, and the correlation ignores its size but for query_bias,
+    # which next to such a vector is about as small as a rounding.
+    largest = context.detach().abs().amax(-1, keepdim=True)
+    factor = (largest / LARGEST_IN_FLOAT16).clamp(min=1).log2().ceil().exp2()
+    rounded = (context / factor).to(dtype)[:, :, None]
+    change = route(rounded[:, :, 0], prepared, options).to(context.dtype) - rounded
+    return torch.addcmul(context[:, :, None], change, factor[:, :, None])
 
 
 def draw_dropout(context: Tensor, outputs: int, options: Options) -> Tensor | None:

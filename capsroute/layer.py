@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from capsroute import agreement
+from capsroute import agreement, tracing
 from capsroute.backends.calls import AGREEMENT, PAIRED, SHARED
+from capsroute.checks import check_like, check_shape, read_extras
+from capsroute.dtypes import result_dtype
 from capsroute.options import (
     AgreementOptions,
+    BackendName,
     Extras,
+    SoftmaxOver,
     check_count,
-    check_extras,
     check_flag,
-    check_like,
-    check_shape,
-    result_dtype,
 )
 
 # A kernel makes each pair's vote anew in every pass, at K operations for each number. From wider
@@ -37,6 +37,11 @@ class DynamicRouting(nn.Module):
         learn_logits: True makes `initial_logits` a parameter. It needs `num_inputs`.
 
     The other arguments are those of `dynamic_routing`.
+
+    Example:
+        >>> digits = capsroute.DynamicRouting(8, 16, num_outputs=10, num_inputs=1152)
+        >>> digits(torch.randn(32, 1152, 8)).shape
+        torch.Size([32, 10, 16])
     """
 
     def __init__(
@@ -49,11 +54,11 @@ class DynamicRouting(nn.Module):
         one_matrix: bool = False,
         learn_logits: bool = False,
         iterations: int = 3,
-        softmax_over: str = "outputs",
+        softmax_over: SoftmaxOver = "outputs",
         detach: bool = False,
         squash_output: bool = True,
         squash_constant: float = 1.0,
-        backend: str = "auto",
+        backend: BackendName = "auto",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -106,28 +111,9 @@ class DynamicRouting(nn.Module):
 
         `initial_logits` are added to the learnt ones.
         """
-        W, J = self.vote_weight, self.num_outputs
-        known = {} if self.num_inputs is None else {"I": self.num_inputs}
-        axes = ("B", "I", "input_dim")
-        check_shape("capsules", capsules, axes, input_dim=self.input_dim, **known)
-        dtype = result_dtype("vote_weight", W)
-        check_like("capsules", capsules, "the module's weights", dtype, W.device)
         extras = Extras(initial_logits, mask, output_mask, input_weights)
-        check_extras(extras, "capsules", capsules, J, dtype)
-        if self.one_matrix and J > 1 and initial_logits is None:
-            raise ValueError(
-                "initial_logits must be given with one_matrix=True, or all outputs would be equal. "
-                f"MIND draws them at random: torch.randn(B, I, {J})"
-            )
-        if (learnt := self.initial_logits) is not None:
-            logits = learnt if initial_logits is None else learnt + initial_logits
-            extras = Extras(logits, mask, output_mask, input_weights)
-        if self._operator() != AGREEMENT:
-            return agreement.route(capsules, W, J, extras, self._options(), dtype, return_couplings)
-        if mask is not None:  # A masked NaN would otherwise reach the weights' gradient.
-            capsules = capsules.masked_fill(~mask[..., None], 0)
-        votes = torch.einsum("ijdk,bik->bijd", W, capsules)
-        return agreement.route(votes, None, J, extras, self._options(), dtype, return_couplings)
+        with tracing.quiet_jit():
+            return self._route(capsules, extras, return_couplings)
 
     def chosen_backend(self) -> str:
         """The back end that a call would now take. On a GPU, the tuner may find a faster one."""
@@ -142,6 +128,30 @@ class DynamicRouting(nn.Module):
             f"{name}={getattr(self, name)!r}" for name in [*names.split(), "backend"]
         )
         return f"{self.input_dim}, {self.output_dim}, {self.num_outputs}, {settings}"
+
+    def _route(self, capsules: Tensor, extras: Extras, return_couplings: bool) -> Any:
+        W, J = self.vote_weight, self.num_outputs
+        known = {} if self.num_inputs is None else {"I": self.num_inputs}
+        axes = ("B", "I", "input_dim")
+        check_shape("capsules", capsules, axes, input_dim=self.input_dim, **known)
+        dtype = result_dtype("vote_weight", W)
+        check_like("capsules", capsules, "the module's weights", dtype, W.device)
+        extras = read_extras(extras, "capsules", capsules, J, dtype)
+        initial_logits, mask, output_mask, input_weights = extras
+        if self.one_matrix and J > 1 and initial_logits is None:
+            raise ValueError(
+                "initial_logits must be given with one_matrix=True, or all outputs would be equal. "
+                f"MIND draws them at random: torch.randn(B, I, {J})"
+            )
+        if (learnt := self.initial_logits) is not None:
+            logits = learnt if initial_logits is None else learnt + initial_logits
+            extras = Extras(logits, mask, output_mask, input_weights)
+        if self._operator() != AGREEMENT:
+            return agreement.route(capsules, W, J, extras, self._options(), dtype, return_couplings)
+        if mask is not None:  # A masked NaN would otherwise reach the weights' gradient.
+            capsules = capsules.masked_fill(~mask[..., None], 0)
+        votes = torch.einsum("ijdk,bik->bijd", W, capsules)
+        return agreement.route(votes, None, J, extras, self._options(), dtype, return_couplings)
 
     def _operator(self) -> str:
         if self.num_inputs is None:

@@ -1,23 +1,40 @@
 """Context-guided routing with its parameters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from capsroute import functional
-from capsroute.definition import Trace
+from capsroute import functional, origin, prepare, tracing
+from capsroute.checks import check_like, check_shape, read_capsule_mask
+from capsroute.dtypes import cast, result_dtype, without_autocast
+from capsroute.linear import MeanLinear, XavierLinear
 from capsroute.options import (
+    BackendName,
     Options,
+    Scale,
+    SoftmaxOver,
     Weights,
     check_count,
-    check_like,
-    check_mask,
+    check_flag,
     check_number,
-    check_shape,
-    result_dtype,
 )
 from capsroute.prepare import PreparedCapsules
+from capsroute.reference import Iteration
+
+
+class _Pair(NamedTuple):
+    c: Tensor
+    rho: Tensor
+
+
+class Trace(_Pair):
+    """What each iteration aggregated with, as [iterations, B, T, J, N]; 0 at masked capsules.
+
+    It unpacks as `c, rho`. `weights` is alpha c + beta rho, by which the votes were summed.
+    """
+
+    weights: Tensor
 
 
 class ContextRouting(nn.Module):
@@ -31,9 +48,16 @@ class ContextRouting(nn.Module):
         num_outputs: J. One linear layer fuses the J results.
         route_dim: if given, both inputs are projected to this width and routed there.
         bias: False leaves out every bias, as in the printed algorithm.
+        fuse: False leaves out the fusing layer, so the result is [B, T, J, context_dim].
         dropout: `dropout_p` of `context_routing`, applied in training mode only.
 
     The other arguments are those of `context_routing`.
+
+    Example:
+        >>> routing = capsroute.ContextRouting(context_dim=256, capsule_dim=128)
+        >>> words, picture = torch.randn(8, 16, 256), torch.randn(8, 196, 128)
+        >>> torch.allclose(routing(words, picture), words)
+        True
     """
 
     def __init__(
@@ -44,12 +68,13 @@ class ContextRouting(nn.Module):
         *,
         route_dim: int | None = None,
         bias: bool = True,
+        fuse: bool = True,
         iterations: int = 3,
-        softmax_over: str = "inputs",
-        scale: str = "mean",
+        softmax_over: SoftmaxOver = "inputs",
+        scale: Scale = "mean",
         dropout: float = 0.0,
         eps: float = 1e-6,
-        backend: str = "auto",
+        backend: BackendName = "auto",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -59,6 +84,7 @@ class ContextRouting(nn.Module):
         check_count("num_outputs", num_outputs)
         if route_dim is not None:
             check_count("route_dim", route_dim)
+        check_flag("fuse", fuse)
         check_number("dropout", dropout, most=1.0)
         Options(iterations, softmax_over, scale, dropout, eps, backend)
         self.context_dim, self.capsule_dim = context_dim, capsule_dim
@@ -73,61 +99,99 @@ class ContextRouting(nn.Module):
         self.gate_weight = nn.Parameter(torch.empty(Dm, Dm, **factory))
         self.query_bias = nn.Parameter(torch.empty(Du, **factory)) if bias else None
         self.gate_bias = nn.Parameter(torch.empty(Dm, **factory)) if bias else None
-        self.fuse = nn.Linear(num_outputs * Dm, Dm, bias=bias, **factory)
+        self.fuse = MeanLinear(num_outputs * Dm, Dm, bias=bias, **factory) if fuse else None
         if route_dim is not None:
-            self.context_in = nn.Linear(context_dim, route_dim, bias=False, **factory)
-            self.capsule_in = nn.Linear(capsule_dim, route_dim, bias=False, **factory)
-            self.context_out = nn.Linear(route_dim, context_dim, bias=False, **factory)
+            self.context_in = XavierLinear(context_dim, route_dim, bias=False, **factory)
+            self.capsule_in = XavierLinear(capsule_dim, route_dim, bias=False, **factory)
+            self.context_out = XavierLinear(route_dim, context_dim, bias=False, **factory)
+        self.register_load_state_dict_post_hook(origin.after_loading)
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
-        for matrix in (*self.vote_weight, self.query_weight):
-            nn.init.xavier_uniform_(matrix)
+        """Makes the module fresh, with the layers inside it."""
+        # Only `nn.init` is used, and on whole parameters: Hugging Face patches it to spare loaded
+        # weights, and FSDP shards their first axis.
+        bound = (6 / sum(self.query_weight.shape)) ** 0.5  # Xavier's, for each W_j
+        nn.init.uniform_(self.vote_weight, -bound, bound)
+        nn.init.xavier_uniform_(self.query_weight)
         if self.query_bias is None or self.gate_bias is None:
             nn.init.xavier_uniform_(self.gate_weight)
         else:
-            for zero in (self.gate_weight, self.query_bias, self.fuse.bias):
-                zero.zero_()
-            self.gate_bias.fill_(1)
-        for block in self.fuse.weight.chunk(self.num_outputs, dim=1):
-            block.zero_().diagonal().fill_(1 / self.num_outputs)
-        if self.route_dim is not None:
-            for projection in (self.context_in, self.capsule_in, self.context_out):
-                nn.init.xavier_uniform_(projection.weight)
+            nn.init.zeros_(self.gate_weight)
+            nn.init.zeros_(self.query_bias)
+            nn.init.ones_(self.gate_bias)
+        for layer in self.modules():
+            if isinstance(layer, MeanLinear | XavierLinear):
+                layer.reset_parameters()
 
     def forward(
-        self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None = None
-    ) -> Tensor:
-        """[B, T, context_dim], from a context of that shape and [B, N, capsule_dim] capsules."""
+        self,
+        context: Tensor,
+        capsules: Tensor | PreparedCapsules,
+        mask: Tensor | None = None,
+        *,
+        return_couplings: bool = False,
+    ) -> Any:
+        """[B, T, context_dim], from a context of that shape and [B, N, capsule_dim] capsules.
+
+        The result has the context's dtype, under autocast too. Over B prepared pictures the
+        context may have k B rows, with k neighbouring rows for each picture. `return_couplings`
+        adds the last c of `trace`, [B, T, J, N], which passes no gradient.
+        """
+        check_flag("return_couplings", return_couplings)
         options = self._options()
-        if isinstance(capsules, PreparedCapsules):
-            self._check_prepared(context, capsules, mask)
-            prepared = capsules
-        else:
-            self._check_context(context)
-            prepared = self._prepare(capsules, mask, options, for_reuse=False, B=context.shape[0])
-        if self.route_dim is None:
-            return self.fuse(functional.route(context, prepared, options).flatten(2))
-        narrow = self.context_in(context)
-        m = self.fuse(functional.route(narrow, prepared, options).flatten(2))
-        change = self.context_out(m - narrow)
-        return context.to(change.dtype) + change
+        with tracing.quiet_jit():
+            rows, prepared = self._read(context, capsules, mask, options)
+            if rows.dtype == prepared._dtype:
+                out = self._route(rows, prepared, options)
+            else:  # Autocast would round the residual stream.
+                with without_autocast(rows.device):
+                    out = cast(self._route(rows.float(), prepared, options), rows.dtype)
+            out = out if rows is context else out.reshape(*context.shape[:2], *out.shape[2:])
+        if not return_couplings:
+            return out
+        with torch.no_grad():
+            return out, cast(self.trace(context, capsules, mask).c[-1], out.dtype)
 
     def prepare(self, capsules: Tensor, mask: Tensor | None = None) -> PreparedCapsules:
-        """Does once all that depends only on the pictures and the weights as they now are."""
-        return self._prepare(capsules, mask, self._options(), for_reuse=True)
+        """Does once all that depends only on the pictures and the weights as they now are.
 
-    def trace(self, context: Tensor, capsules: Tensor, mask: Tensor | None = None) -> Trace:
-        """Each iteration's `c` and `rho`, both [iterations, B, T, J, N], without dropout."""
-        self._check_context(context)
-        capsules = self._read_capsules(capsules, mask, B=context.shape[0])
-        if self.route_dim is not None:
-            context = self.context_in(context)
-        _, trace = functional.run_definition(
-            context, capsules, self._weights(), mask, self._options()
+        Example:
+            >>> routing = capsroute.ContextRouting(64, 32).eval()
+            >>> prepared = routing.prepare(torch.randn(2, 49, 32))
+            >>> routing(torch.randn(2 * 5, 1, 64), prepared).shape  # five beams for each picture
+            torch.Size([10, 1, 64])
+        """
+        options = Options(
+            self.iterations, self.softmax_over, self.scale, 0.0, self.eps, self.backend
         )
+        with tracing.quiet_jit():
+            capsules, mask = self._read_capsules(capsules, mask)
+            dtype = result_dtype("capsules", capsules)
+            now = None if tracing.is_traced() else origin.Origin(self, self._settings())
+            return prepare.prepare(capsules, self._weights(), mask, options, dtype, origin=now)
+
+    def trace(
+        self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None = None
+    ) -> Trace:
+        """Each iteration's `c` and `rho`, both [iterations, B, T, J, N], without dropout.
+
+        Example:
+            >>> routing = capsroute.ContextRouting(64, 32)
+            >>> c, rho = routing.trace(torch.randn(2, 5, 64), torch.randn(2, 49, 32))
+            >>> c.shape
+            torch.Size([3, 2, 5, 1, 49])
+        """
+        c, rho, w = map(torch.stack, zip(*self._iterations(context, capsules, mask), strict=True))
+        trace = Trace(c, rho)
+        trace.weights = w
         return trace
+
+    def chosen_backend(self) -> str:
+        """The back end that a call would now take. On a GPU, the tuner may find a faster one."""
+        (J, Dm, Du), W = self.vote_weight.shape, self.vote_weight
+        dtype = result_dtype("vote_weight", W)
+        return prepare.choose_backend(self._options(), W.device, dtype, (J, Dm, Du, 0))
 
     def extra_repr(self) -> str:
         names = "num_outputs route_dim iterations softmax_over scale dropout backend"
@@ -145,27 +209,74 @@ class ContextRouting(nn.Module):
             self.vote_weight, self.query_weight, self.gate_weight, self.query_bias, self.gate_bias
         )
 
-    def _prepare(
-        self, capsules: Tensor, mask: Tensor | None, options: Options, for_reuse: bool, **known: int
-    ) -> PreparedCapsules:
-        capsules = self._read_capsules(capsules, mask, **known)
-        dtype = result_dtype("capsules", capsules)
-        return functional.prepare(capsules, self._weights(), mask, options, dtype, for_reuse)
+    def _settings(self) -> tuple:
+        return self.iterations, self.softmax_over, self.scale, self.dropout, self.eps, self.backend
 
-    def _read_capsules(self, capsules: Tensor, mask: Tensor | None, **known: int) -> Tensor:
+    def _route(self, context: Tensor, prepared: PreparedCapsules, options: Options) -> Tensor:
+        narrow = context if self.route_dim is None else self.context_in(context)
+        m = functional.route_unrounded(narrow, prepared, options)
+        if (fuse := self.fuse) is not None:
+            m = fuse(m.flatten(2))
+        elif self.route_dim is not None:
+            context, narrow = context[:, :, None], narrow[:, :, None]
+        return m if self.route_dim is None else context + self.context_out(m - narrow)
+
+    def _iterations(
+        self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None
+    ) -> list[Iteration]:
+        options = Options(
+            self.iterations, self.softmax_over, self.scale, 0.0, self.eps, "reference"
+        )
+        record: list[Iteration] = []
+        with tracing.quiet_jit():
+            rows, prepared = self._read(context, capsules, mask, options)
+            with without_autocast(rows.device):
+                wide = cast(rows, prepared._weights.gate_bias.dtype)
+                narrow = wide if self.route_dim is None else self.context_in(wide)
+                functional.route(narrow, prepared, options, record)
+        if rows is context:
+            return record
+        B, T = context.shape[:2]
+        return [Iteration(*[x.reshape(B, T, *x.shape[2:]) for x in parts]) for parts in record]
+
+    def _read(
+        self,
+        context: Tensor,
+        capsules: Tensor | PreparedCapsules,
+        mask: Tensor | None,
+        options: Options,
+    ) -> tuple[Tensor, PreparedCapsules]:
+        """The context with one row for each picture, and the pictures as their back end takes them."""
+        self._check_context(context)
+        if not isinstance(capsules, PreparedCapsules):
+            capsules, mask = self._read_capsules(capsules, mask, B=context.shape[0])
+            dtype = result_dtype("capsules", capsules)
+            return context, prepare.prepare(
+                capsules, self._weights(), mask, options, dtype, context
+            )
+
+        self._check_prepared(context, capsules, mask)
+        is_reference = options.backend == "reference"
+        backend = "reference" if is_reference else prepare.rechoose(capsules, context)
+        prepared = capsules if backend == capsules.backend else prepare.lay_out(capsules, backend)
+        (rows, T, width), B = context.shape, prepared._capsules.shape[0]
+        return context if rows == B else context.reshape(B, rows // B * T, width), prepared
+
+    def _read_capsules(
+        self, capsules: Tensor, mask: Tensor | None, **known: int
+    ) -> tuple[Tensor, Tensor | None]:
         axes = ("B", "N", "capsule_dim")
         check_shape("capsules", capsules, axes, capsule_dim=self.capsule_dim, **known)
         self._check_like_weights("capsules", capsules)
-        check_mask(mask, capsules)
+        mask = read_capsule_mask(mask, capsules)
         if self.route_dim is None:
-            return capsules
+            return capsules, mask
         if mask is not None:  # A masked NaN would otherwise reach the projection's gradient.
             capsules = capsules.masked_fill(~mask[..., None], 0)
-        return self.capsule_in(capsules)
+        return self.capsule_in(capsules), mask
 
-    def _check_context(self, context: Tensor, **known: int) -> None:
-        axes = ("B", "T", "context_dim")
-        check_shape("context", context, axes, context_dim=self.context_dim, **known)
+    def _check_context(self, context: Tensor) -> None:
+        check_shape("context", context, ("B", "T", "context_dim"), context_dim=self.context_dim)
         self._check_like_weights("context", context)
 
     def _check_like_weights(self, name: str, tensor: Tensor) -> None:
@@ -178,12 +289,14 @@ class ContextRouting(nn.Module):
     ) -> None:
         if mask is not None:
             raise ValueError("mask must be None with prepared capsules; give it to prepare()")
-        capsules, gate_weight = prepared._capsules, prepared._weights.gate_weight
-        self._check_context(context, B=capsules.shape[0])
-        check_like("context", context, "the prepared capsules", prepared._dtype, capsules.device)
-        fits = gate_weight.shape == self.vote_weight.shape
-        if not fits or self.backend not in ("auto", prepared.backend):
+        source = None if torch.compiler.is_compiling() else prepared._origin
+        if source is not None and (cause := source.difference(self, self._settings())):
+            raise ValueError(f"capsules were prepared {cause}; prepare them again")
+        U = prepared._capsules
+        check_like("context", context, "the prepared capsules", prepared._dtype, U.device)
+        rows, B = context.shape[0], U.shape[0]
+        if rows != B and (B == 0 or rows % B):
             raise ValueError(
-                f'capsules were prepared for back end "{prepared.backend}" and vote weights of '
-                f"shape {list(gate_weight.shape)}, which are not this module's; prepare them again"
+                f"context must have B={B} rows, one for each prepared picture, or a multiple of "
+                f"that, got {list(context.shape)}"
             )

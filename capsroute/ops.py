@@ -9,12 +9,13 @@ from operator import index
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from capsroute import dispatch
+from capsroute import dispatch, flops
 from capsroute.backends import calls, plans_of
-from capsroute.backends.calls import DIFFERENTIABLE, AgreementCall, Call
-from capsroute.options import without_autocast
+from capsroute.backends.calls import DIFFERENTIABLE, AgreementCall, Call, UnfoldedCall
+from capsroute.dtypes import without_autocast
+from capsroute.tracing import is_eager
 
 _library = torch.library.Library("capsroute", "DEF")
 _SCHEMA_TYPES = {
@@ -24,18 +25,7 @@ _SCHEMA_TYPES = {
     bool: "bool",
     float: "float",
 }
-# A private name. Should PyTorch drop it, every call takes the op.
-_count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
-
-
-def is_eager(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether these are ordinary tensors, and no tracer or mode wants to see what is called."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _count_dispatch_modes():
-        return False
-    for x in tensors:
-        if x is not None and (type(x) not in (Tensor, nn.Parameter) or x.is_neg()):
-            return False
-    return not torch.overrides.has_torch_function_unary(tensors[0])
+LONGEST_TAPE = 12
 
 
 class Operator:
@@ -48,6 +38,7 @@ class Operator:
     def __init__(self, name: str, call: Any, differentiable: int) -> None:
         self.name, self.call, self.differentiable = name, call, differentiable
         types = {field: _SCHEMA_TYPES[kind] for field, kind in call.__annotations__.items()}
+        self.fields = len(types)
         self.tensors = sum(kind.startswith("Tensor") for kind in types.values())
         fields = ", ".join(f"{kind} {field}" for field, kind in types.items())
         fields += ", str backend, str layout"
@@ -57,9 +48,12 @@ class Operator:
             self.forward,
             self.forward_shapes,
         )
+        # Without lists in its schema, PyTorch can loop this op over a batch of gradients.
+        slots = ", ".join(f"Tensor? tape{i}=None" for i in range(LONGEST_TAPE))
+        gradients = ", ".join(["Tensor"] * differentiable)
         self.backward_op = _define(
             f"{name}_backward",
-            f"({fields}, Tensor[] tape, Tensor d_out, bool with_second) -> Tensor[]",
+            f"({fields}, Tensor d_out, bool with_second, {slots}) -> ({gradients})",
             self.backward,
             self.backward_shapes,
         )
@@ -67,6 +61,7 @@ class Operator:
             self.forward_op, self.differentiate, setup_context=self.setup_context, lib=_library
         )
         torch.library.register_autograd(self.backward_op, _refuse_second_derivative, lib=_library)
+        torch.library.register_vmap(self.backward_op, self.backward_batch, lib=_library)
 
     def __call__(self, fields: tuple, backend: str, kept: list[Tensor] | None = None) -> Tensor:
         """If a list is given as `kept`, the tape is added to it."""
@@ -79,6 +74,8 @@ class Operator:
                 return _EagerCall.apply(self, call, backend, kept, *leaves)
             out, tape, _ = self.run(call, backend, None, kept is not None)
         else:
+            if not torch.compiler.is_compiling():
+                flops.tell_counters(OPERATORS)
             layout = dispatch.choose_layout(backend, _without_dynamic_sizes(call.describe()))
             out, tape = self.forward_op(*fields, backend, layout, with_tape or kept is not None)
         if kept is not None:
@@ -115,23 +112,31 @@ class Operator:
             return out, [part.zero_() for part in tape]
         return self.run(call, backend, layout, with_tape)[:2]
 
-    def backward_shapes(self, *arguments: Any) -> list[Tensor]:
-        inputs, with_second = arguments[: self.differentiable], arguments[-1]
-        return [
+    def backward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
+        inputs, with_second = arguments[: self.differentiable], arguments[self.fields + 3]
+        return tuple(
             inputs[0].new_empty(0)
             if x is None
             else x.new_empty(x.shape if i != 1 or with_second else 0)
             for i, x in enumerate(inputs)
-        ]
+        )
 
-    def backward(self, *arguments: Any) -> list[Tensor]:
-        *fields, backend, layout, tape, d_out, with_second = arguments
+    def backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        backend, layout, d_out, with_second, *slots = arguments[self.fields :]
         if d_out.numel() == 0:
-            return [gradient.zero_() for gradient in self.backward_shapes(*arguments)]
-        call = self.call(*fields)
+            return tuple(gradient.zero_() for gradient in self.backward_shapes(*arguments))
+        call, tape = self.call(*arguments[: self.fields]), [x for x in slots if x is not None]
         plan, _ = dispatch.choose_plan(call, backend, "backward", layout)
         with without_autocast(d_out.device):
-            return plan.backward(call, tape, d_out, with_second)
+            return tuple(plan.backward(call, tape, d_out, with_second))
+
+    def backward_batch(self, info: Any, axes: tuple, *arguments: Any) -> tuple[tuple, tuple]:
+        """Under torch.vmap. Forward has run outside it, so only the result's gradient is batched."""
+        at = self.fields + 2
+        before, d_outs, after = arguments[:at], arguments[at].unbind(axes[at]), arguments[at + 1 :]
+        each = [self.backward_op(*before, d_out, *after) for d_out in d_outs]
+        stacked = tuple(map(torch.stack, zip(*each, strict=True)))
+        return stacked, (0,) * len(stacked)
 
     def setup_context(
         self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, list[Tensor]]
@@ -153,7 +158,7 @@ class Operator:
         if not tape:  # The call was traced without gradients, as by torch.export under no_grad.
             with torch.no_grad():
                 _, tape = self.forward_op(*arguments, True)
-        found = self.backward_op(*arguments, tape, d_out, wanted[1])
+        found = self.backward_op(*arguments, d_out, wanted[1], *tape)
         return [gradient if wanted[i] else None for i, gradient in enumerate(found)]
 
 
@@ -194,13 +199,16 @@ def _define(name: str, schema: str, run: Callable[..., Any], shapes: Callable[..
     return op
 
 
-def _refuse_second_derivative(ctx: Any, _: Any) -> NoReturn:
+def _refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
     raise RuntimeError(
         'The fused kernels of capsroute have no second derivative. Use backend="reference".'
     )
 
 
 CONTEXT = Operator(calls.CONTEXT, Call, DIFFERENTIABLE)
+UNFOLDED = Operator(calls.UNFOLDED, UnfoldedCall, DIFFERENTIABLE)
 AGREEMENT = Operator(calls.AGREEMENT, AgreementCall, 4)
 SHARED = Operator(calls.SHARED, AgreementCall, 4)
 PAIRED = Operator(calls.PAIRED, AgreementCall, 4)
+OPERATORS = CONTEXT, UNFOLDED, AGREEMENT, SHARED, PAIRED
+flops.tell_counters(OPERATORS)

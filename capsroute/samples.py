@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from capsroute.backends.base import Plan
 from capsroute.backends.calls import AgreementCall, Call
-from capsroute.prepare import capsule_statistics
+from capsroute.reference import capsule_statistics
 
 SMALLEST = 16
 TOLERANCE = 0.05  # of the relative L2 distance: several times bfloat16's error

@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 import torch
 
-from capsroute import dispatch
+from capsroute import dispatch, folding
 from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED
+from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, UNFOLDED
 from capsroute.backends.with_votes import WithVotes
 from tests.host_cuda import HostCuda
 from tests.interpreter import speed_up_interpreter
@@ -46,29 +46,31 @@ def pytest_generate_tests(metafunc):
     """A test that takes one of these fixtures runs once for each plan in the table."""
     names = metafunc.config.getoption("--backends").split(",")
 
-    def cases(operator, label=lambda name: name):
+    def cases(*operators, label=lambda name: name):
         found = [pytest.param(label("reference"), id="reference")] * ("reference" in names)
-        for plan in plans_of(operator):
+        for plan in [plan for operator in operators for plan in plans_of(operator)]:
             marks = () if is_quick(plan, metafunc.definition) else pytest.mark.slow
             case = pytest.param(label(plan.name), id=plan.name, marks=marks)
             found += [case] * (plan.backend.name in names)
         return found
 
     for fixture, found in {
-        "backend": cases(CONTEXT),
-        "fused": [case for case in cases(CONTEXT) if case.id != "reference"],
+        "backend": cases(CONTEXT, UNFOLDED),
+        "fused": [case for case in cases(CONTEXT, UNFOLDED) if case.id != "reference"],
         "agreeing": cases(AGREEMENT),
         "sharing": cases(SHARED),
         "pairing": cases(PAIRED),
-        "any_layer": cases(SHARED, lambda name: (name, "output"))
-        + cases(PAIRED, lambda name: (name, "pair")),
+        "any_layer": cases(SHARED, label=lambda name: (name, "output"))
+        + cases(PAIRED, label=lambda name: (name, "pair")),
     }.items():
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, found, indirect=True)
 
 
-def forced_backend(request):
+def forced_backend(request, monkeypatch):
     """Forces a plan, and gives its back end's name."""
+    if request.param.startswith("cpu"):
+        monkeypatch.setattr(folding, "is_cheaper_unfolded", lambda *_: "unfolded" in request.param)
     with dispatch.force_plan(request.param):
         yield request.param.partition(".")[0]
 

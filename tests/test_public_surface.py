@@ -33,15 +33,20 @@ SIGNATURES = {
     capsroute.available_backends: "()",
     capsroute.calls_by_plan: "()",
     capsroute.ContextRouting: (
-        "(context_dim, capsule_dim, num_outputs=1, *, route_dim=None, bias=True, iterations=3, "
-        "softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, backend='auto', "
-        "device=None, dtype=None)"
+        "(context_dim, capsule_dim, num_outputs=1, *, route_dim=None, bias=True, fuse=True, "
+        "iterations=3, softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, "
+        "backend='auto', device=None, dtype=None)"
     ),
-    capsroute.ContextRouting.forward: "(self, context, capsules, mask=None)",
+    capsroute.ContextRouting.forward: (
+        "(self, context, capsules, mask=None, *, return_couplings=False)"
+    ),
+    capsroute.ContextRouting.chosen_backend: "(self)",
     capsroute.ContextRouting.prepare: "(self, capsules, mask=None)",
     capsroute.ContextRouting.trace: "(self, context, capsules, mask=None)",
     capsroute.RoutingAttention: (
-        "(context_dim, capsule_dim=None, num_outputs=1, *, batch_first=False, **options)"
+        "(context_dim, capsule_dim=None, num_outputs=1, *, batch_first=False, route_dim=None, "
+        "bias=True, iterations=3, softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, "
+        "backend='auto', device=None, dtype=None)"
     ),
     capsroute.RoutingAttention.forward: (
         "(self, query, key, value, key_padding_mask=None, need_weights=True, attn_mask=None, "

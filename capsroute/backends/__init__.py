@@ -17,5 +17,10 @@ def plans_of(operator: str) -> list[Plan]:
 
 
 def available_backends() -> list[str]:
-    """The names that `backend=` can take in this process, besides "auto"."""
+    """The names that `backend=` can take in this process, besides "auto".
+
+    Example:
+        >>> "reference" in capsroute.available_backends()
+        True
+    """
     return ["reference", *(name for name, backend in BACKENDS.items() if not backend.missing())]

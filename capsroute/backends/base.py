@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from capsroute.backends.calls import CONTEXT, Request
+from capsroute.backends.calls import CONTEXT, UNFOLDED, Request
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,6 +24,7 @@ class Backend(ABC):
     name: str
     device_type: str  # where "auto" may choose it
     plans: Sequence["Plan"]
+    takes_unfolded_weights = False
 
     @abstractmethod
     def missing(self, device: torch.device | None = None) -> str | None:
@@ -40,6 +41,10 @@ class Backend(ABC):
         """The dtype of the tensors that its plans take and return, for a result in `dtype`."""
         return dtype
 
+    def capsule_dtype(self, dtype: torch.dtype, given: torch.dtype | None) -> torch.dtype:
+        """The same for the capsules that guide a context. `given` is theirs, if a cast costs time."""
+        return self.compute_dtype(dtype)
+
 
 class Refusal(NamedTuple):
     """Why a plan does not cover a call. The reason goes on from the back end's name."""
@@ -54,7 +59,7 @@ class Plan(ABC):
 
     operator = CONTEXT
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
-    max_width: float = 512
+    max_width: float = 1_024
     max_outputs: float = 8
     max_iterations: float = 8
     # Only a measured kernel, or plain PyTorch, is a default. Any other must win in the tuner.
@@ -69,7 +74,7 @@ class Plan(ABC):
             dtypes = ", ".join(map(str, self.dtypes))
             return Refusal(TypeError, f"takes {dtypes}, got {request.dtype}.")
         is_too_wide, has_too_many = request.width > self.max_width, self.max_outputs < request.J
-        if self.operator != CONTEXT and (is_too_wide or has_too_many):
+        if self.operator not in (CONTEXT, UNFOLDED) and (is_too_wide or has_too_many):
             reason = (
                 f"takes J up to {self.max_outputs} and widths up to {self.max_width}, "
                 f"got {request.J} and {request.width}. Use smaller ones."

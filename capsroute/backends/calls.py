@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-CONTEXT = "context_routing"
+# Context-guided routing: with folded weights, and with weights that are applied in turn.
+CONTEXT, UNFOLDED = "context_routing", "unfolded_routing"
 # Routing by agreement: from votes, and from capsules with shared weights or a weight for each pair.
 AGREEMENT, SHARED, PAIRED = "dynamic_routing", "shared_routing", "paired_routing"
 
@@ -83,6 +84,43 @@ class Call(NamedTuple):
 
 
 DIFFERENTIABLE = 7
+
+
+class UnfoldedCall(NamedTuple):
+    """As `Call`, with the weights as the user has them."""
+
+    context: Tensor
+    capsules: Tensor
+    query_weight: Tensor
+    query_bias: Tensor
+    gate_weight: Tensor  # [Dm, Dv]
+    gate_bias: Tensor
+    vote_weight: Tensor  # [J, Dv, Du]
+    mask: Tensor | None
+    statistics: Tensor | None
+    keep: Tensor | None
+    iterations: int
+    softmax_over_outputs: bool
+    alpha_power: float
+    beta_power: float
+    keep_scale: float
+    eps: float
+    gamma: float
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, int, int]:
+        (B, T, Dm), (_, N, Du) = self.context.shape, self.capsules.shape
+        return B, T, N, self.vote_weight.shape[0], Dm, Du
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        B, T, Dm = self.context.shape
+        return B, T, self.vote_weight.shape[0], Dm
+
+    def describe(self) -> tuple:
+        (B, T, N, J, Dm, Du), x = self.sizes, self.context
+        options = self.iterations, self.softmax_over_outputs
+        return UNFOLDED, x.device, x.dtype, J, Dm, Du, *options, B, T, N, ()
 
 
 class AgreementCall(NamedTuple):

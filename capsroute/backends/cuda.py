@@ -62,7 +62,7 @@ class Streamed(Plan):
     """A block for each tile, which reads weights and capsules from global memory as it goes."""
 
     backend: CudaBackend
-    dtypes, can_be_default = (torch.float16, torch.bfloat16), True
+    dtypes, max_width, can_be_default = (torch.float16, torch.bfloat16), WIDTHS[-1], True
     fuses_tail = False  # whether one Triton kernel makes the weights' gradients, if Triton is here
     sums_norm_terms = False  # whether undo_route does, for capsule_gradient
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from capsroute.backends.calls import Call
+from capsroute.backends.calls import Call, UnfoldedCall
 
 PADDING = 16  # The CPU library's own, which a trace needs even where the library is missing.
 
@@ -36,7 +36,7 @@ class Problem:
     Every row that the kernels read starts at a multiple of `alignment` bytes.
     """
 
-    def __init__(self, call: Call, Dm: int, Du: int, alignment: int = 1) -> None:
+    def __init__(self, call: Call | UnfoldedCall, Dm: int, Du: int, alignment: int = 1) -> None:
         B, T, N, J, width, features = call.sizes
         self.call, self.alignment = call, alignment
         self.is_padded, self.out_shape = width != Dm or features != Du, (B, T, J, Dm)
@@ -73,13 +73,14 @@ class Problem:
             "capsule_stride": strides[1],
             "query_weight": lay_out(call.query_weight, (Du, Dm)),
             "query_bias": lay_out(call.query_bias, (Du,)),
-            "gate_weight": lay_out(call.gate_weight, (J, Dm, Du)),
             "gate_bias": lay_out(call.gate_bias, (Dm,)),
-            "gram_weight": lay_out(call.gram_weight, (J, Du, Du)),
             "mask": None if mask is None else mask.contiguous(),
             "statistics": None if statistics is None else statistics.contiguous(),
             "keep": None if keep is None else lay_out(keep, (call.iterations, B, T, J, Dm)),
         }
+        if isinstance(call, Call):
+            self.inputs["gate_weight"] = lay_out(call.gate_weight, (J, Dm, Du))
+            self.inputs["gram_weight"] = lay_out(call.gram_weight, (J, Du, Du))
 
     def lay_out(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Dense and aligned, with zeros that bring it to `shape`."""

@@ -8,33 +8,38 @@
 namespace capsroute::CAPSROUTE_ISA {
 
 // Calls visit(member of Gradients, its size) for those that all tiles contribute to.
-template <class Visit> void for_weight_gradients(const Sizes& sizes, Visit visit) {
+template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit visit) {
   visit(&Gradients::query_weight, sizes.Du * sizes.Dm);
   visit(&Gradients::query_bias, sizes.Du);
-  visit(&Gradients::gate_weight, sizes.J * sizes.Dm * sizes.Du);
+  visit(&Gradients::gate_weight, sizes.Dm * (sizes.is_folded() ? sizes.J * sizes.Du : sizes.Dv));
   visit(&Gradients::gate_bias, sizes.Dm);
-  visit(&Gradients::gram_weight, sizes.J * sizes.Du * sizes.Du);
+  if (sizes.is_folded()) visit(&Gradients::gram_weight, sizes.J * sizes.Du * sizes.Du);
+  else visit(&Gradients::vote_weight, sizes.J * sizes.Dv * sizes.Du);
 }
 
 // The gradients of any share but the first, which writes the results themselves.
 // Its capsules are those of the picture that it takes over, half done, from the share before it.
 struct PartialGradients : Gradients {
-  PartialGradients(const Sizes& sizes, const Tiling& tiling, Arena& arena) : Gradients{} {
+  PartialGradients(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : Gradients{} {
     capsules = arena.take<float>(tiling.splits_pictures() ? sizes.N * sizes.Du : 0);
     for_weight_gradients(sizes, [&](auto member, Index size) { this->*member = arena.take<float>(size); });
   }
 };
 
-inline Index backward_workspace(const Sizes& sizes, int threads) {
+inline Index backward_workspace(const Dimensions& sizes, int threads) {
   const Tiling tiling(sizes, threads);
-  return tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling) +
+  return packed_bytes(sizes, false, tiling) + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling) +
          (tiling.shares - 1) * scratch_bytes<PartialGradients>(sizes, tiling);
 }
 
 inline void backward(const Problem& problem, const float* d_out, const Gradients& grads, char* workspace) {
-  const Sizes& sizes = problem.sizes;
+  const Dimensions& sizes = problem.sizes;
   const Tiling tiling(sizes, problem.threads);
   const Index picture_floats = sizes.N * sizes.Du;
+  Arena arena(workspace);
+  const Weights weights(sizes, problem.in, false, tiling, arena);
+  weights.pack(problem.threads);
+  workspace += arena.bytes;
   char* const partials = workspace + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling);
   const auto sums_of = [&](Index share) -> Gradients {
     if (share == 0) return grads;
@@ -48,11 +53,10 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
   in_parallel(tiling.shares, problem.threads, [&](Index share, int worker) {
     const auto scratch = scratch_of<BackwardScratch>(worker, sizes, tiling, workspace);
     const Gradients sums = sums_of(share);
-    for_weight_gradients(sizes, [&](auto member, Index size) { fill(sums.*member, size, 0); });
     const Index first_tile = tiling.first_tile(share), inherited = inherited_picture(share);
     for (Index i = first_tile; i < tiling.first_tile(share + 1); i++) {
       const Tile tile = tiling.tile(i);
-      const BackwardTile pass(problem, tile, scratch);
+      const BackwardTile pass(problem, weights, tile, scratch);
       pass.run(d_out, grads.context);
       const Write write = i == first_tile || tiling.starts_picture(tile) ? Write::kReplace : Write::kAdd;
       for (Index p = 0; p < tile.pictures && grads.capsules; p++) {
@@ -60,7 +64,7 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
         float* d_U = b == inherited ? sums.capsules : grads.capsules + b * picture_floats;
         pass.write_capsule_gradient(p, d_U, write);
       }
-      pass.add_weight_gradients(sums);
+      pass.write_weight_gradients(sums, i == first_tile ? Write::kReplace : Write::kAdd);
     }
   });
 

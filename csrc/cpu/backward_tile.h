@@ -6,183 +6,215 @@
 
 namespace capsroute::CAPSROUTE_ISA {
 
-// d_U is a sum of outer products, three for each row and iteration:
-// w with d_s, d_score with q, and (after the first iteration) d_agreement with z.
-enum Term { kAgreementTerm = -1, kWeightTerm = 0, kScoreTerm = 1 };
-constexpr Index terms_per_row(Index iterations) { return 3 * iterations - 1; }
-
 struct BackwardScratch {
   Pictures pictures;
-  Rows m, d_gate, d_pooled, d_query, d_z;  // for each iteration, a row for each of the tile's
+  // For each iteration, a row for each of the tile's. d_projected is d_gate, and then the next d_z.
+  Rows m, d_projected, d_votes, d_pooled, d_query, weights, d_scores, d_agreement;
   Rows d_m, d_logits, d_weights;
-  Rows coefficients;     // the outer products' left factors
-  const float** factors;  // and their right ones
-  Rows norm_shares;      // for each picture, the sum over rows of d_pearson * pearson
-  float** d_capsule_rows;
+  Rows norm_shares;  // for each picture, the sum over rows of d_pearson * pearson
+  struct { Rows d_projected, d_votes, d_u; } capsules;  // over few capsules, for each (capsule, j)
+  const float **coefficients, **factors;                // of d_U's outer products
+  Rows slabs;
 
-  BackwardScratch(const Sizes& sizes, const Tiling& tiling, Arena& arena) {
-    const Index rows = tiling.most_rows, all = sizes.iterations * rows;
-    const Index N = round_up(sizes.N, kPadding), terms = rows * terms_per_row(sizes.iterations);
-    pictures = Pictures(tiling.most_pictures, sizes.N, arena);
-    m = arena.rows(all, sizes.Dm);
-    d_gate = arena.rows(all, sizes.Dm);
-    d_pooled = arena.rows(all, sizes.Du);
-    d_query = arena.rows(all, sizes.Du);
-    d_z = arena.rows(all, sizes.Du);
-    d_m = arena.rows(rows, sizes.Dm);
-    d_logits = arena.rows(rows, N);
-    d_weights = arena.rows(rows, N);
-    coefficients = arena.rows(terms, N);
-    factors = arena.take<const float*>(terms);
+  BackwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
+    const Index rows = tiling.most_rows, all = sizes.iterations * rows, N = round_up(sizes.N, kPadding);
+    const Index pairs = sizes.has_few_capsules() ? tiling.most_pictures * sizes.N * sizes.J : 0;
+    pictures = Pictures(sizes, tiling, arena);
+    m = arena.rows(all, sizes.Dm), d_projected = arena.rows(all, sizes.Dm + sizes.Du);
+    d_votes = arena.rows(all, sizes.Dv), d_pooled = arena.rows(all, sizes.Du), d_query = arena.rows(all, sizes.Du);
+    weights = arena.rows(all, N), d_scores = arena.rows(all, N), d_agreement = arena.rows(all, N);
+    d_m = arena.rows(rows, sizes.Dm), d_logits = arena.rows(rows, N), d_weights = arena.rows(rows, N);
     norm_shares = arena.rows(tiling.most_pictures, N);
-    d_capsule_rows = arena.take<float*>(sizes.N);
+    capsules = {arena.rows(pairs, sizes.Dm + sizes.Du), arena.rows(pairs, sizes.Dv), arena.rows(pairs, sizes.Du)};
+    coefficients = arena.take<const float*>(3 * all), factors = arena.take<const float*>(3 * all);
+    slabs = arena.rows(tiling.spans, min(kSlabFloats, 3 * max(all, pairs) * max(sizes.Dv, sizes.Dm + sizes.Du)));
   }
 };
 
-class BackwardTile : Sizes {
+class BackwardTile : TileOfRows {
  public:
-  BackwardTile(const Problem& problem, const Tile& tile, const BackwardScratch& scratch)
-      : Sizes(problem.sizes), problem(problem), in(problem.in), tile(tile), scratch(scratch),
-        tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J),
-        picture_rows(tile.tokens_per_picture * J), d_m(scratch.d_m) {}
+  BackwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const BackwardScratch& scratch)
+      : TileOfRows(problem, weights, tile, scratch.pictures), scratch(scratch), d_m(scratch.d_m) {}
 
   void run(const float* d_out, float* d_context) const {
     replay();
     for (Index row = 0; row < rows; row++) copy(d_m(row), d_out + (first_row + row) * Dm, Dm);
     for (Index r = iterations - 1; r >= 0; r--) {
-      undo_update(r);
-      for (Index p = 0; p < tile.pictures; p++) undo_routing(p, r);
-      undo_queries(r);
+      update_backward(r);
+      if (!has_few_capsules)
+        project_backward(tokens, of(scratch.d_projected, r), r + 1 < iterations, of(scratch.d_votes, r), of(scratch.d_pooled, r));
+      for_pictures([&](Index p, int spans) { routing_backward(p, r, spans); });
+      queries_backward(r);
     }
     for (Index row = 0; row < rows; row++)
       (row % J ? add : copy)(d_context + (tile.first_token + row / J) * Dm, d_m(row), Dm);
+    if (has_few_capsules) capsule_projection_backward();
   }
 
-  void add_weight_gradients(const Gradients& sums) const {
+  void write_weight_gradients(const Gradients& sums, Write write) const {
     const Index all = iterations * rows;
-    add_transposed_product(Du, all, Dm, scratch.d_query, scratch.m, Rows{sums.query_weight, Dm});
-    for (Index row = 0; row < all; row++) {
-      add(sums.query_bias, scratch.d_query(row), Du);
-      add(sums.gate_bias, scratch.d_gate(row), Dm);
-    }
-    const Listed<const float> s{scratch.factors};
+    outer_products(Du, all, Dm, scratch.d_query, scratch.m, Rows{sums.query_weight, Dm}, write);
+    if (write == Write::kReplace) fill(sums.query_bias, Du, 0), fill(sums.gate_bias, Dm, 0);
+    for (Index row = 0; row < all; row++) add(sums.query_bias, scratch.d_query(row), Du), add(sums.gate_bias, scratch.d_projected(row), Dm);
+
     for (Index j = 0; j < J; j++) {
-      for (Index r = 0; r < iterations; r++) {
-        const Rows pooled = record_of(r).pooled.every(j, J);
-        for (Index t = 0; t < tokens; t++) scratch.factors[r * tokens + t] = pooled(t);
+      if (has_few_capsules) {
+        const Index count = capsule_count();
+        write_projection_gradients(sums, j, count, count, scratch.capsules.d_projected, scratch.capsules.d_votes, pictures.all(),
+                                   pictures.votes.every(j, J), write);
+        continue;
       }
-      add_transposed_product(Dm, iterations * tokens, Du, scratch.d_gate.every(j, J), s,
-                             Rows{sums.gate_weight + j * Dm * Du, Du});
-      add_transposed_product(Du, (iterations - 1) * tokens, Du, scratch.d_z.every(rows + j, J), s,
-                             Rows{sums.gram_weight + j * Du * Du, Du});
+      for (Index r = 0, term = 0; r < iterations; r++) {
+        const Record now = kept(r);
+        for (Index row = j; row < rows; row += J, term++) scratch.factors[term] = now.pooled(row), scratch.coefficients[term] = now.vote(row);
+      }
+      write_projection_gradients(sums, j, iterations * tokens, (iterations - 1) * tokens, scratch.d_projected, scratch.d_votes,
+                                 Listed<const float>{scratch.factors}, Listed<const float>{scratch.coefficients}, write);
     }
   }
 
   // d_U = w^T d_s + d_score^T q + d_agreement^T z, and the part that flows through U's norms.
   void write_capsule_gradient(Index p, float* d_U, Write write) const {
-    const Picture& picture = scratch.pictures[p];
-    const Index b = tile.first_picture + p, per_row = terms_per_row(iterations);
+    const Picture& picture = pictures[p];
+    Index terms = 0;
+    const auto add_term = [&](const float* left, const float* right) { scratch.coefficients[terms] = left, scratch.factors[terms++] = right; };
     for (Index r = 0; r < iterations; r++) {
-      const Record now = record_of(r).from(p * picture_rows);
-      for (Index row = 0; row < picture_rows; row++) {
-        const float** factors = scratch.factors + row * per_row + 3 * r;
-        factors[kWeightTerm] = of_iteration(scratch.d_pooled, r)(p * picture_rows + row);
-        factors[kScoreTerm] = now.query(row);
-        if (r > 0) factors[kAgreementTerm] = now.z(row);
+      const Record now = kept(r);
+      for (Index row = p * picture_rows; row < (p + 1) * picture_rows; row++) {
+        if (!has_few_capsules) add_term(of(scratch.weights, r)(row), of(scratch.d_pooled, r)(row));
+        add_term(of(scratch.d_scores, r)(row), now.query(row));
+        if (r > 0) add_term(of(scratch.d_agreement, r)(row), now.z(row));
       }
     }
-    for (Index i = 0, present = 0; i < N; i++) {
-      if (!in.mask || in.mask[b * N + i]) scratch.d_capsule_rows[present++] = d_U + i * Du;
-      else if (write == Write::kReplace) fill(d_U + i * Du, Du, 0);
-    }
-    // A block of d_U stays in L2 from its first write to its last.
-    const Index block = max<Index>(round_up(32 * 1024 / Du, 6), 48);
-    for (Index first = 0; first < picture.n; first += block) {
-      const Index count = min(block, picture.n - first);
-      for (Index i = first; i < first + count; i++) {
-        const float inverse_norm = picture.inverse_norms[i], mean = picture.means[i];
-        const float pull = -scratch.norm_shares(p)[i] * inverse_norm * inverse_norm;
-        const float* u = picture.capsules[i];
-        float* d_u = scratch.d_capsule_rows[i];
-        for (Index d = 0; d < Du; d += kLanes) {
-          const Vec through_norm = pull * (load(u + d) - mean);
-          store(d_u + d, write == Write::kAdd ? load(d_u + d) + through_norm : through_norm);
+    for (Index i = 0; i < N && in.mask && write == Write::kReplace; i++)
+      if (!in.mask[(tile.first_picture + p) * N + i]) fill(d_U + i * Du, Du, 0);
+
+    const auto d_u = [&](Index i) { return d_U + pictures.place(picture, i) * Du; };
+    in_spans(picture.n, tile.spans, [&](Index begin, Index some, Index span) {
+      // A block of d_U stays in L2 from its first write to its last.
+      for_chunks(some, max<Index>(64 * 1024 / Du, 96), [&](Index offset, Index count) {
+        const Index first = begin + offset;
+        transposed_product(count, terms, Du, part_of(Listed<const float>{scratch.coefficients}, 0, first),
+                           Listed<const float>{scratch.factors}, part_of(d_u, first, 0), write, scratch.slabs(span));
+        for (Index i = first; i < first + count; i++) {
+          const float inverse_norm = picture.inverse_norms[i], mean = picture.means[i], *u = picture.capsules[i];
+          const float pull = -scratch.norm_shares(p)[i] * inverse_norm * inverse_norm;
+          float* to = d_u(i);
+          for (Index d = 0; d < Du; d += kLanes) store(to + d, load(to + d) + pull * (load(u + d) - mean));
+          for (Index j = 0; j < J && has_few_capsules; j++) add(to, scratch.capsules.d_u((picture.first + i) * J + j), Du);
         }
-      }
-      const Rows left{scratch.coefficients(p * picture_rows * per_row) + first, scratch.coefficients.stride};
-      add_transposed_product(count, picture_rows * per_row, Du, left, Listed<const float>{scratch.factors},
-                             Listed<float>{scratch.d_capsule_rows + first});
-    }
+      });
+    });
   }
 
  private:
-  Record record_of(Index r) const { return record(problem.tape, *this, r).from(first_row); }
-  Rows of_iteration(Rows all, Index r) const { return all.every(r * rows); }
+  Rows of(Rows all, Index r) const { return all.every(r * rows); }
 
-  Rows coefficients(Term term, Index r, Index row) const {
-    const Index per_row = terms_per_row(iterations);
-    return scratch.coefficients.every(row * per_row + 3 * r + term, per_row);
+  template <class A, class B> void outer_products(Index height, Index terms, Index width, A a, B b, Rows c, Write write) const {
+    in_spans(height, tile.spans, [&](Index first, Index count, Index span) {
+      transposed_product(count, terms, width, part_of(a, 0, first), b, c.every(first), write, scratch.slabs(span));
+    });
   }
 
   // Rebuilds each iteration's m and c from the tape, which takes no matrix product.
   // c waits where its w will go, and d_logits holds the logits meanwhile.
   void replay() const {
-    for (Index row = 0; row < rows; row++)
-      copy(scratch.m(row), in.context + (tile.first_token + row / J) * Dm, Dm);
-    for (Index p = 0; p < tile.pictures; p++) {
-      const Picture& picture = scratch.pictures.read(p, problem, tile.first_picture + p);
-      fill(scratch.norm_shares(p), picture.padded_n, 0);
+    for (Index row = 0; row < rows; row++) copy(scratch.m(row), in.context + (tile.first_token + row / J) * Dm, Dm);
+    if (has_few_capsules) {
+      read_all();
+      for_kept_projections([](const float* tape, Index, Rows to, Index count, Index width) {
+        for (Index i = 0; i < count; i++) copy(to(i), tape + i * width, width);
+      });
+    } else {
+      for_pictures([&](Index p, int spans) { read(p, spans); });
     }
     for (Index r = 0; r < iterations; r++) {
-      const Record now = record_of(r);
+      const Record now = kept(r);
       for (Index row = 0; row < rows; row += J)
-        couple(problem, scratch.pictures[row / picture_rows], r, now.from(row),
-               scratch.d_logits.every(row), coefficients(kWeightTerm, r, row));
+        couple(problem, pictures[row / picture_rows], r, now.from(row), scratch.d_logits.every(row), of(scratch.weights, r).every(row));
       for (Index row = 0; row < rows && r + 1 < iterations; row++) {
-        const float* m = of_iteration(scratch.m, r)(row);
-        float* next = of_iteration(scratch.m, r + 1)(row);
-        for (Index d = 0; d < Dm; d += kLanes) store(next + d, load(m + d) * load(now.gate(row) + d));
+        const float *m = of(scratch.m, r)(row), *gate = now.gate(row);
+        float* next = of(scratch.m, r + 1)(row);
+        for (Index d = 0; d < Dm; d += kLanes) store(next + d, load(m + d) * load(gate + d));
         drop_out(problem, r, first_row + row, next);
       }
     }
+    fill(scratch.norm_shares.first, tile.pictures * scratch.norm_shares.stride, 0);
     fill(scratch.d_logits.first, rows * scratch.d_logits.stride, 0);
   }
 
-  // Through m = dropout(m * gate), gate = W_v W_j s + gate_bias and z = gamma W_j^T W_j s.
-  void undo_update(Index r) const {
-    const Rows m = of_iteration(scratch.m, r), gate = record_of(r).gate;
-    const Rows d_gate = of_iteration(scratch.d_gate, r);
+  // Through m = dropout(m * gate).
+  void update_backward(Index r) const {
+    const Rows gates = kept(r).gate;
     for (Index row = 0; row < rows; row++) {
-      drop_out(problem, r, first_row + row, d_m(row));
+      const float *m = of(scratch.m, r)(row), *gate = gates(row);
+      float *d_gate = of(scratch.d_projected, r)(row), *d_x = d_m(row);
+      drop_out(problem, r, first_row + row, d_x);
       for (Index d = 0; d < Dm; d += kLanes) {
-        const Vec d_product = load(d_m(row) + d);
-        store(d_gate(row) + d, d_product * load(m(row) + d));
-        store(d_m(row) + d, d_product * load(gate(row) + d));
+        const Vec d_product = load(d_x + d);
+        store(d_gate + d, d_product * load(m + d)), store(d_x + d, d_product * load(gate + d));
       }
-    }
-    for (Index j = 0; j < J; j++) {
-      const Rows d_s = of_iteration(scratch.d_pooled, r).every(j, J);
-      multiply(tokens, Dm, Du, d_gate.every(j, J), matrix(in.gate_weight, j, Dm, Du), d_s, Write::kReplace);
-      if (r + 1 < iterations)
-        multiply(tokens, Du, Du, of_iteration(scratch.d_z, r + 1).every(j, J),
-                 matrix(in.gram_weight, j, Du, Du), d_s, Write::kAdd);
+      if (has_few_capsules && r + 1 == iterations) fill(d_gate + Dm, Du, 0);
     }
   }
 
-  // Through s = w U, w = alpha c + beta rho, b += rho * agreement and rho = tanh(pearson).
-  void undo_routing(Index p, Index r) const {
-    const Picture& picture = scratch.pictures[p];
-    const Index first = p * picture_rows, n = picture.n;
-    const Record now = record_of(r).from(first);
-    const Rows d_w = scratch.d_weights, d_b = scratch.d_logits.every(first);
-    const Rows w = coefficients(kWeightTerm, r, first), d_score = coefficients(kScoreTerm, r, first);
-    const Rows d_agreement = r > 0 ? coefficients(kAgreementTerm, r, first) : Rows{};
+  // Through gate = W_v W_j s and z = gamma W_j^T W_j s. Unfolded, it leaves gamma d_z in place of d_z.
+  void project_backward(Index count, Rows d_projected, bool has_z, Rows d_votes, Rows d_s) const {
+    for (Index row = 0; row < count * J && has_z && !is_folded(); row++) scale(d_projected(row) + Dm, in.gamma, Du);
+    for (Index j = 0; j < J; j++) {
+      const Rows d_gate = d_projected.every(j, J), d_x = (is_folded() ? d_s : d_votes).every(j, J);
+      if (has_z) weights.gram.multiply_rows(count, d_gate.from_column(Dm), j, d_x);
+      weights.gate.multiply_rows(count, d_gate, is_folded() ? j : 0, d_x, has_z ? Write::kAdd : Write::kReplace);
+      if (!is_folded()) weights.vote.multiply_rows(count, d_x, j, d_s.every(j, J));
+    }
+  }
 
-    dot_products(picture_rows, n, Du, of_iteration(scratch.d_pooled, r).every(first), picture.U(), d_w);
+  // Of `count` rows s and v of output j, the first `with_z` have a z.
+  template <class V>
+  void write_projection_gradients(const Gradients& sums, Index j, Index count, Index with_z, Rows d_projected, Rows d_votes,
+                                  Listed<const float> s, V v, Write write) const {
+    const Rows d_gate = d_projected.every(j, J), d_z = d_gate.from_column(Dm);
+    if (is_folded()) {
+      outer_products(Dm, count, Du, d_gate, s, Rows{sums.gate_weight + j * Dm * Du, Du}, write);
+      outer_products(Du, with_z, Du, d_z, s, Rows{sums.gram_weight + j * Du * Du, Du}, write);
+      return;
+    }
+    outer_products(Dm, count, Dv, d_gate, v, Rows{sums.gate_weight, Dv}, j ? Write::kAdd : write);
+    // d_W_j = d_v^T s + v^T gamma d_z
+    const auto left = [&](Index k) -> const float* { return k < count ? d_votes(k * J + j) : v(k - count); };
+    const auto right = [&](Index k) -> const float* { return k < count ? s(k) : d_z(k - count); };
+    outer_products(Dv, count + with_z, Du, left, right, Rows{sums.vote_weight + j * Dv * Du, Du}, write);
+  }
+
+  // Over few capsules, each one's d_gate and d_z are the sums of the rows', weighted by w.
+  void capsule_projection_backward() const {
+    const Index each = tile.tokens_per_picture;
+    for (Index p = 0; p < tile.pictures; p++) {
+      for (Index j = 0; j < J; j++) {
+        const auto terms = [&](Rows all) { return [=](Index k) { return of(all, k / each)(p * picture_rows + k % each * J + j); }; };
+        transposed_product(pictures[p].n, iterations * each, Dm + Du, terms(scratch.weights), terms(scratch.d_projected),
+                           scratch.capsules.d_projected.every(pictures[p].first * J + j, J), Write::kReplace, scratch.slabs(0));
+      }
+    }
+    project_backward(capsule_count(), scratch.capsules.d_projected, true, scratch.capsules.d_votes, scratch.capsules.d_u);
+  }
+
+  // Through s = w U, w = alpha c + beta rho, b += rho * agreement and rho = tanh(pearson).
+  void routing_backward(Index p, Index r, int spans) const {
+    const Picture& picture = pictures[p];
+    const Index first = p * picture_rows, n = picture.n;
+    const Record now = kept(r).from(first);
+    const auto mine = [&](Rows all) { return of(all, r).every(first); };
+    const Rows d_w = scratch.d_weights.every(first), d_b = scratch.d_logits.every(first);
+    const Rows w = mine(scratch.weights), d_score = mine(scratch.d_scores), d_agreement = mine(scratch.d_agreement);
+
+    if (!has_few_capsules) picture.score(picture_rows, Du, mine(scratch.d_pooled), d_w, spans);
+    for (Index j = 0; j < J && has_few_capsules; j++)
+      dot_products(tile.tokens_per_picture, n, r + 1 < iterations ? Dm + Du : Dm, mine(scratch.d_projected).every(j, J),
+                   pictures.projected.every(picture.first * J + j, J), d_w.every(j, J));
     for (Index row = 0; row < picture_rows; row++) fill(d_w(row) + n, picture.padded_n - n, 0);
     for (Index row = 0; row < picture_rows && r > 0; row += J)
-      undo_softmax(J, picture.padded_n, problem.options.softmax_over_outputs, w.every(row),
-                   picture.alpha, d_w.every(row), d_b.every(row));
+      softmax_backward(J, picture.padded_n, problem.options.softmax_over_outputs, w.every(row), picture.alpha, d_w.every(row), d_b.every(row));
 
     float* norm_shares = scratch.norm_shares(p);
     for (Index row = 0; row < picture_rows; row++) {
@@ -199,34 +231,28 @@ class BackwardTile : Sizes {
         store(w(row) + i, picture.alpha * load(w(row) + i) + picture.beta * rho);
       }
     }
-    const Interleaved d_scores{d_score, d_agreement, r > 0};
-    const Interleaved d_probes{of_iteration(scratch.d_query, r).every(first),
-                               of_iteration(scratch.d_z, r).every(first), r > 0};
-    multiply(d_scores.count(picture_rows), n, Du, d_scores, picture.U(), d_probes, Write::kReplace);
+    const Rows d_z = of(scratch.d_projected, max<Index>(r - 1, 0)).every(first).from_column(Dm);
+    const Interleaved d_scores{d_score, d_agreement, r > 0}, d_probes{mine(scratch.d_query), d_z, r > 0};
+    picture.weighted_sums(d_scores.count(picture_rows), Du, d_scores, d_probes, spans);
   }
 
   // Through q = (x - mean(x)) / |x - mean(x)| and x = W_m m + query_bias.
-  void undo_queries(Index r) const {
-    const Record now = record_of(r);
-    const Rows d_query = of_iteration(scratch.d_query, r);
+  void queries_backward(Index r) const {
+    const Record now = kept(r);
+    const Rows d_query = of(scratch.d_query, r);
     for (Index row = 0; row < rows; row++) {
       const float* q = now.query(row);
       float* d_q = d_query(row);
       const float mean = moments(d_q, features, 0).mean, inverse_norm = *now.query_norm(row);
       for (Index d = 0; d < Du; d += kLanes) store(d_q + d, load(d_q + d) - mean);
       const float along_q = dot(q, d_q, Du);
-      for (Index d = 0; d < Du; d += kLanes)
-        store(d_q + d, (load(d_q + d) - along_q * load(q + d)) * inverse_norm);
+      for (Index d = 0; d < Du; d += kLanes) store(d_q + d, (load(d_q + d) - along_q * load(q + d)) * inverse_norm);
       fill(d_q + features, Du - features, 0);
     }
-    multiply(rows, Du, Dm, d_query, matrix(in.query_weight, 0, Du, Dm), d_m, Write::kAdd);
+    weights.query.multiply_rows(rows, d_query, 0, d_m, Write::kAdd);
   }
 
-  const Problem& problem;
-  const Inputs& in;
-  const Tile tile;
   const BackwardScratch& scratch;
-  const Index tokens, rows, first_row, picture_rows;
   const Rows d_m;
 };
 

@@ -9,14 +9,23 @@
 
 namespace capsroute {
 
+template <class Visit> void members(Dimensions& x, Visit visit) {
+  members(static_cast<Sizes&>(x), visit), CAPSROUTE_MEMBER(Dv), CAPSROUTE_MEMBER(has_bfloat16_capsules);
+}
+
+template <class Visit> void members(Inputs& x, Visit visit) {
+  members(static_cast<InputsOf<float>&>(x), visit);
+  CAPSROUTE_MEMBER(bfloat16_capsules), CAPSROUTE_MEMBER(vote_weight), CAPSROUTE_MEMBER(gamma);
+}
+
 template <class Visit> void members(Tape& x, Visit visit) {
   CAPSROUTE_MEMBER(probes), CAPSROUTE_MEMBER(scores), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(gates);
-  CAPSROUTE_MEMBER(query_norms);
+  CAPSROUTE_MEMBER(votes), CAPSROUTE_MEMBER(query_norms);
 }
 
 template <class Visit> void members(Gradients& x, Visit visit) {
   CAPSROUTE_MEMBER(context), CAPSROUTE_MEMBER(capsules), CAPSROUTE_MEMBER(query_weight), CAPSROUTE_MEMBER(query_bias);
-  CAPSROUTE_MEMBER(gate_weight), CAPSROUTE_MEMBER(gate_bias), CAPSROUTE_MEMBER(gram_weight);
+  CAPSROUTE_MEMBER(gate_weight), CAPSROUTE_MEMBER(gate_bias), CAPSROUTE_MEMBER(gram_weight), CAPSROUTE_MEMBER(vote_weight);
 }
 
 template <class Visit> void members(Agreement& x, Visit visit) {
@@ -42,17 +51,28 @@ template <class Visit> void members(BackwardBuffers& x, Visit visit) { CAPSROUTE
 
 namespace {
 
-struct InstructionSet { std::string name; const Kernels* kernels; };
+struct InstructionSet {
+  std::string name;
+  const Kernels* kernels;
+  const Kernels* for_bfloat16 = nullptr;  // with products in bfloat16
+
+  const Kernels& guided(const Dimensions& sizes) const { return sizes.has_bfloat16_capsules && for_bfloat16 ? *for_bfloat16 : *kernels; }
+};
 
 // Those that this processor runs, the fastest first.
 std::vector<InstructionSet> supported_sets() {
   std::vector<InstructionSet> sets;
 #if defined(CAPSROUTE_GENERIC_VECTORS)  // for tests: the wide code, built from narrow instructions
-  sets = {{"avx512", &avx512::kernels}, {"avx2", &avx2::kernels}};
+  sets = {{"avx512", &avx512::kernels}, {"avx2", &avx2::kernels}, {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels}};
 #elif defined(CAPSROUTE_X86)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
     sets.push_back({"avx512", &avx512::kernels});
+#ifdef CAPSROUTE_HAS_BFLOAT16
+  // On Intel's processors that instruction does less in a cycle than multiply-adds in float32 do.
+  if (!sets.empty() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16"))
+    sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels});
+#endif
   if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
 #endif
   sets.push_back({"portable", &portable::kernels});
@@ -61,7 +81,7 @@ std::vector<InstructionSet> supported_sets() {
 
 Problem make_problem(const py::dict& sizes, const py::dict& options, const py::dict& inputs, const py::dict& tape,
                      int threads) {
-  return {from_dict<Sizes>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs), from_dict<Tape>(tape), threads};
+  return {from_dict<Dimensions>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs), from_dict<Tape>(tape), threads};
 }
 
 template <class Kernel, class... Arguments> void run(Kernel kernel, const Arguments&... arguments) {
@@ -83,20 +103,24 @@ PYBIND11_MODULE(cpu, module) {
 
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
-      .def("forward_workspace", [](Set set, Dict sizes, int threads) {
-        return set.kernels->forward_workspace(from_dict<Sizes>(sizes), threads);
+      .def_property_readonly("has_bfloat16_products", [](Set set) { return set.for_bfloat16 != nullptr; })
+      .def("forward_workspace", [](Set set, Dict given, int threads) {
+        const auto sizes = from_dict<Dimensions>(given);
+        return set.guided(sizes).forward_workspace(sizes, threads);
       })
-      .def("backward_workspace", [](Set set, Dict sizes, int threads) {
-        return set.kernels->backward_workspace(from_dict<Sizes>(sizes), threads);
+      .def("backward_workspace", [](Set set, Dict given, int threads) {
+        const auto sizes = from_dict<Dimensions>(given);
+        return set.guided(sizes).backward_workspace(sizes, threads);
       })
       .def("forward", [](Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict buffers) {
         const auto [out, workspace] = from_dict<ForwardBuffers>(buffers);
-        run(set.kernels->forward, make_problem(sizes, options, inputs, tape, threads), out, workspace);
+        const Problem problem = make_problem(sizes, options, inputs, tape, threads);
+        run(set.guided(problem.sizes).forward, problem, out, workspace);
       })
       .def("backward", [](Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict gradients, Dict buffers) {
         const auto [d_out, workspace] = from_dict<BackwardBuffers>(buffers);
-        run(set.kernels->backward, make_problem(sizes, options, inputs, tape, threads), d_out,
-            from_dict<Gradients>(gradients), workspace);
+        const Problem problem = make_problem(sizes, options, inputs, tape, threads);
+        run(set.guided(problem.sizes).backward, problem, d_out, from_dict<Gradients>(gradients), workspace);
       })
       .def_property_readonly("given_votes", [](Set set) { return set.kernels->given_votes; })
       .def_property_readonly("shared_weights", [](Set set) { return set.kernels->shared_weights; })

@@ -85,7 +85,7 @@ class Couplings {
         store(d_weights + i, load(d_weights + i) + load(c(j) + i) * load(d_c(j) + i));
     }
     weigh(d_c);
-    undo_softmax(x.J, padded_n, x.softmax_over_outputs, c, 1, d_c, d_b);
+    softmax_backward(x.J, padded_n, x.softmax_over_outputs, c, 1, d_c, d_b);
     for (Index j = 0; j < x.J && x.d_logits; j++) add(d_initial(j), d_b(j), padded_n);
   }
 

@@ -10,9 +10,9 @@ struct ForwardScratch {
   Rows logits, weights;
   Record record;  // serves every iteration in turn when no tape is kept
 
-  ForwardScratch(const Sizes& sizes, const Tiling& tiling, Arena& arena) {
+  ForwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, N = round_up(sizes.N, kPadding);
-    pictures = Pictures(tiling.most_pictures, sizes.N, arena);
+    pictures = Pictures(sizes, tiling, arena);
     logits = arena.rows(rows, N);
     weights = arena.rows(rows, N);
     record.query = arena.rows(rows, sizes.Du);
@@ -20,60 +20,58 @@ struct ForwardScratch {
     record.pearson = arena.rows(rows, N);
     record.agreement = arena.rows(rows, N);
     record.pooled = arena.rows(rows, sizes.Du);
+    record.vote = arena.rows(sizes.is_folded() ? 0 : rows, sizes.Dv);
     record.gate = arena.rows(rows, sizes.Dm);
     record.query_norm = arena.rows(rows, 1);
   }
 };
 
-class ForwardTile : Sizes {
+class ForwardTile : TileOfRows {
  public:
-  ForwardTile(const Problem& problem, const Tile& tile, const ForwardScratch& scratch, float* out)
-      : Sizes(problem.sizes), problem(problem), in(problem.in), tile(tile), scratch(scratch),
-        tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J),
-        m{out + first_row * Dm, Dm} {}
+  ForwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const ForwardScratch& scratch, float* out)
+      : TileOfRows(problem, weights, tile, scratch.pictures), scratch(scratch), m{out + first_row * Dm, Dm} {}
 
   void run() const {
-    for (Index row = 0; row < rows; row++)
-      copy(m(row), in.context + (tile.first_token + row / J) * Dm, Dm);
+    for (Index row = 0; row < rows; row++) copy(m(row), in.context + (tile.first_token + row / J) * Dm, Dm);
+    if (has_few_capsules) project_capsules();
     for (Index r = 0; r < iterations; r++) {
       const Record now = record_of(r);
+      const Rows z = r + 1 < iterations ? record_of(r + 1).z : Rows{};
       make_queries(now);
-      for (Index p = 0; p < tile.pictures; p++) {
-        const Picture& picture =
-            r == 0 ? scratch.pictures.read(p, problem, tile.first_picture + p) : scratch.pictures[p];
-        const Index row = p * tile.tokens_per_picture * J;
-        correlate(picture, r, now.from(row));
-        aggregate(picture, r, now.from(row), scratch.logits.every(row));
-      }
+      for_pictures([&](Index p, int spans) {
+        const Picture& picture = r == 0 && !has_few_capsules ? read(p, spans) : pictures[p];
+        const Index row = p * picture_rows;
+        correlate(picture, r, now.from(row), spans);
+        weigh(picture, r, now.from(row), scratch.logits.every(row), scratch.weights.every(row));
+        aggregate(picture, scratch.weights.every(row), now.from(row), z.first ? z.every(row) : z, spans);
+      });
+      if (!has_few_capsules) project(tokens, [&](Index j) { return now.pooled.every(j, J); }, now.vote, now.gate, z);
       update(r, now);
     }
   }
 
  private:
-  Record record_of(Index r) const {
-    return problem.tape.probes ? record(problem.tape, *this, r).from(first_row) : scratch.record;
-  }
+  Record record_of(Index r) const { return problem.tape.probes ? kept(r) : scratch.record; }
 
   // q = W_m m + query_bias, centred and of unit length.
   void make_queries(const Record& now) const {
-    dot_products(rows, Du, Dm, m, matrix(in.query_weight, 0, Du, Dm), now.query);
+    weights.query.multiply_rows(rows, m, 0, now.query);
     for (Index row = 0; row < rows; row++) {
       float* q = now.query(row);
       add(q, in.query_bias, Du);
       const Moments of_q = moments(q, features, problem.options.eps);
-      for (Index d = 0; d < Du; d += kLanes) store(q + d, (load(q + d) - of_q.mean) * of_q.inverse_norm);
+      for (Index d = 0; d < Du; d += kLanes) store(q + d, as_multiplied((load(q + d) - of_q.mean) * of_q.inverse_norm));
       fill(q + features, Du - features, 0);
       *now.query_norm(row) = of_q.inverse_norm;
     }
   }
 
   // pearson_i = (u_i - mean_i) . q / |u_i - mean_i|, and agreement_i = u_i . z.
-  void correlate(const Picture& picture, Index r, const Record& now) const {
-    const Index count = tile.tokens_per_picture * J, n = picture.n;
+  void correlate(const Picture& picture, Index r, const Record& now, int spans) const {
     const Interleaved probes{now.query, now.z, r > 0}, scores{now.pearson, now.agreement, r > 0};
-    dot_products(probes.count(count), n, Du, probes, picture.U(), scores);
-    for (Index i = 0; i < scores.count(count); i++) fill(scores(i) + n, round_up(N, kPadding) - n, 0);
-    for (Index row = 0; row < count; row++) {
+    picture.score(probes.count(picture_rows), Du, probes, scores, spans);
+    for (Index i = 0; i < scores.count(picture_rows); i++) fill(scores(i) + picture.n, round_up(N, kPadding) - picture.n, 0);
+    for (Index row = 0; row < picture_rows; row++) {
       Vec sums{};
       for (Index d = 0; d < Du; d += kLanes) sums += load(now.query(row) + d);
       const float query_sum = sum_lanes(sums);  // 0 but for rounding, which a large mean magnifies
@@ -85,55 +83,81 @@ class ForwardTile : Sizes {
     }
   }
 
-  // s = sum_i (alpha c_i + beta rho_i) u_i
-  void aggregate(const Picture& picture, Index r, const Record& now, Rows logits) const {
-    const Index count = tile.tokens_per_picture * J;
-    const Rows w = scratch.weights;
-    for (Index row = 0; row < count; row += J)
-      couple(problem, picture, r, now.from(row), logits.every(row), w.every(row));
-    for (Index row = 0; row < count; row++) {
+  // w = alpha c + beta rho
+  void weigh(const Picture& picture, Index r, const Record& now, Rows logits, Rows w) const {
+    for (Index row = 0; row < picture_rows; row += J) couple(problem, picture, r, now.from(row), logits.every(row), w.every(row));
+    for (Index row = 0; row < picture_rows; row++) {
       for (Index i = 0; i < picture.padded_n; i += kLanes) {
         const Vec rho = tanh_of_correlation(load(now.pearson(row) + i));
         store(w(row) + i, picture.alpha * load(w(row) + i) + picture.beta * rho);
       }
     }
-    multiply(count, picture.n, Du, w, picture.U(), now.pooled, Write::kReplace);
   }
 
-  // m = dropout(m * (W_v W_j s + gate_bias)), and the next iteration's z = gamma W_j^T W_j s.
-  void update(Index r, const Record& now) const {
+  // s = w U. Over few capsules, the gate and z come straight from those of the capsules.
+  void aggregate(const Picture& picture, Rows w, const Record& now, Rows z, int spans) const {
+    if (!has_few_capsules) return picture.weighted_sums(picture_rows, Du, w, now.pooled, spans);
     for (Index j = 0; j < J; j++) {
-      const Rows s = now.pooled.every(j, J);
-      dot_products(tokens, Dm, Du, s, matrix(in.gate_weight, j, Dm, Du), now.gate.every(j, J));
-      if (r + 1 < iterations)
-        dot_products(tokens, Du, Du, s, matrix(in.gram_weight, j, Du, Du), record_of(r + 1).z.every(j, J));
-    }
-    for (Index row = 0; row < rows; row++) {
-      float* gate = now.gate(row);
-      add(gate, in.gate_bias, Dm);
-      for (Index d = 0; d < Dm; d += kLanes) store(m(row) + d, load(m(row) + d) * load(gate + d));
-      drop_out(problem, r, first_row + row, m(row));
+      const Rows projected = pictures.projected.every(picture.first * J + j, J);
+      const Index count = tile.tokens_per_picture;
+      multiply(count, picture.n, Dm, w.every(j, J), projected, now.gate.every(j, J), Write::kReplace);
+      if (z.first) multiply(count, picture.n, Du, w.every(j, J), projected.from_column(Dm), z.every(j, J), Write::kReplace);
     }
   }
 
-  const Problem& problem;
-  const Inputs& in;
-  const Tile tile;
+  // gate = W_v W_j s, and z = gamma W_j^T W_j s if it is wanted, for `count` rows s_of(j) of each output.
+  template <class S> void project(Index count, S s_of, Rows votes, Rows gates, Rows z) const {
+    for (Index j = 0; j < J; j++) {
+      const auto from = [&](auto x, Index matrix) {
+        weights.gate.multiply_rows(count, x, matrix, gates.every(j, J));
+        if (z.first) weights.gram.multiply_rows(count, x, j, z.every(j, J));
+      };
+      if (is_folded()) from(s_of(j), j);
+      else weights.vote.multiply_rows(count, s_of(j), j, votes.every(j, J)), from(votes.every(j, J), 0);
+    }
+    for (Index row = 0; row < count * J && z.first && !is_folded(); row++) scale(z(row), in.gamma, Du);
+  }
+
+  void project_capsules() const {
+    const Index count = read_all();
+    const Rows projected = pictures.projected;
+    project(count, [&](Index) { return pictures.all(); }, pictures.votes, projected, projected.from_column(Dm));
+    if (!problem.tape.probes || tile.first_token % T) return;
+    for_kept_projections([](float* tape, Index room, Rows from, Index count, Index width) {
+      for (Index i = 0; i < count; i++) copy(tape + i * width, from(i), width);
+      fill(tape + count * width, room - count * width, 0);
+    });
+  }
+
+  // m = dropout(m * (gate + gate_bias))
+  void update(Index r, const Record& now) const {
+    for (Index row = 0; row < rows; row++) {
+      float *gate = now.gate(row), *x = m(row);
+      for (Index d = 0; d < Dm; d += kLanes) {
+        const Vec whole = load(gate + d) + load(in.gate_bias + d);
+        store(gate + d, whole), store(x + d, load(x + d) * whole);
+      }
+      drop_out(problem, r, first_row + row, x);
+    }
+  }
+
   const ForwardScratch& scratch;
-  const Index tokens, rows, first_row;
   const Rows m;
 };
 
-inline Index forward_workspace(const Sizes& sizes, int threads) {
+inline Index forward_workspace(const Dimensions& sizes, int threads) {
   const Tiling tiling(sizes, threads);
-  return tiling.workers * scratch_bytes<ForwardScratch>(sizes, tiling);
+  return packed_bytes(sizes, true, tiling) + tiling.workers * scratch_bytes<ForwardScratch>(sizes, tiling);
 }
 
 inline void forward(const Problem& problem, float* out, char* workspace) {
   const Tiling tiling(problem.sizes, problem.threads);
+  Arena arena(workspace);
+  const Weights weights(problem.sizes, problem.in, true, tiling, arena);
+  weights.pack(problem.threads);
   in_parallel(tiling.tiles, problem.threads, [&](Index tile, int worker) {
-    const auto scratch = scratch_of<ForwardScratch>(worker, problem.sizes, tiling, workspace);
-    ForwardTile(problem, tiling.tile(tile), scratch, out).run();
+    const auto scratch = scratch_of<ForwardScratch>(worker, problem.sizes, tiling, workspace + arena.bytes);
+    ForwardTile(problem, weights, tiling.tile(tile), scratch, out).run();
   });
 }
 

@@ -1,15 +1,21 @@
 // Compiled once for each instruction set. CAPSROUTE_ISA names its namespace, so that the linker
 // cannot lend one set's inline functions to another. For the same reason the headers below use no
 // templates of the standard library that generate code.
-#include "agreement.h"
 #include "backward.h"
 #include "forward.h"
+#ifndef CAPSROUTE_BFLOAT16
+#include "agreement.h"
 #include "paired.h"
 #include "shared.h"
+#endif
 
 namespace capsroute::CAPSROUTE_ISA {
 
-const Kernels kernels = {forward_workspace, forward, backward_workspace, backward, {given::workspace, given::run},
-                         {shared::workspace, shared::run}, {paired::workspace, paired::run}};
+const Kernels kernels = {
+    forward_workspace, forward, backward_workspace, backward,
+#ifndef CAPSROUTE_BFLOAT16
+    {given::workspace, given::run}, {shared::workspace, shared::run}, {paired::workspace, paired::run},
+#endif
+};
 
 }  // namespace capsroute::CAPSROUTE_ISA

@@ -8,7 +8,23 @@ namespace capsroute {
 // Dm and Du are multiples of this, and so is the length of a row of scores.
 constexpr Index kPadding = 16;
 
-using Inputs = InputsOf<float>;
+struct Dimensions : Sizes {
+  Index Dv;  // padded; 0 where the weights are folded
+  bool has_bfloat16_capsules;
+
+  __attribute__((always_inline)) bool is_folded() const { return Dv == 0; }
+  // If so, it is cheaper to apply the weights to each capsule once than to each iteration's s.
+  __attribute__((always_inline)) bool has_few_capsules() const {
+    return iterations > 1 && N * (Dm + Du) <= (T < 48 ? T : 48) * iterations * Du;
+  }
+};
+
+// Unfolded, gate_weight is W_v, [Dm, Dv], and there is no gram_weight.
+struct Inputs : InputsOf<float> {
+  const std::uint16_t* bfloat16_capsules;  // in place of `capsules`
+  const float* vote_weight;                // [J, Dv, Du], if unfolded
+  float gamma;
+};
 
 // What forward keeps for backward, for each of the B T J rows. All null if nothing is kept.
 // With I iterations there are 2 I - 1 probes: q_0, z_1, q_1, z_2, q_2 and so on.
@@ -16,6 +32,7 @@ struct Tape {
   float* probes;       // [2 I - 1, Du]  the unit query q, and z = gamma W_j^T W_j s
   float* scores;       // [2 I - 1, N padded]  pearson(u, q), and the agreement u . z
   float* pooled;       // [I, Du]  s = w U
+  float* votes;        // [I, Dv]  W_j s, if unfolded
   float* gates;        // [I, Dm]
   float* query_norms;  // [I]  the inverse norm of the centred query
 };
@@ -28,11 +45,12 @@ struct Gradients {
   float* query_bias;
   float* gate_weight;
   float* gate_bias;
-  float* gram_weight;
+  float* gram_weight;  // One of these two is null.
+  float* vote_weight;
 };
 
 struct Problem {
-  Sizes sizes;
+  Dimensions sizes;
   Options options;
   Inputs in;
   Tape tape;
@@ -74,9 +92,9 @@ struct AgreementKernel {
 };
 
 struct Kernels {
-  Index (*forward_workspace)(const Sizes&, int threads);  // bytes
+  Index (*forward_workspace)(const Dimensions&, int threads);  // bytes
   void (*forward)(const Problem&, float* out, char* workspace);
-  Index (*backward_workspace)(const Sizes&, int threads);
+  Index (*backward_workspace)(const Dimensions&, int threads);
   void (*backward)(const Problem&, const float* d_out, const Gradients&, char* workspace);
 
   AgreementKernel given_votes, shared_weights, paired_weights;
@@ -85,11 +103,15 @@ struct Kernels {
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
+namespace avx512_bf16 { extern const Kernels kernels; }  // context-guided routing alone
 
 // Calls job(state, task, worker) for each task, with denormals flushed. Each of the
 // min(tasks, threads) workers takes the next task when it is free, so a slow core holds no one up.
+// With as many tasks as workers, each takes its own, so that it finds its data in its cache again.
 using Job = void (*)(const void* state, Index task, int worker);
 void run_tasks(Index tasks, int threads, Job job, const void* state);
+
+extern const bool kKeepsThreads;  // If not, run_tasks starts them anew each time.
 
 // Asks that a large buffer which is about to be written be faulted in by huge pages.
 void prefer_huge_pages(void* start, Index bytes);

@@ -1,179 +1,155 @@
-// The two matrix products that routing is made of, from register-blocked micro-kernels.
-// A matrix is anything that maps a row number to a pointer, so rows are never gathered.
+// C = A B and C = A^T B as weighted sums of B's rows, from register-blocked micro-kernels.
+// A packed B is cut into panels of a few vectors' width, and each panel lies in one piece.
 #pragma once
 
-#include "vector.h"
+#include "dot_products.h"
 
 namespace capsroute::CAPSROUTE_ISA {
 
-template <class Float> struct Strided {
-  Float* first;
-  Index stride;
-  Float* operator()(Index row) const { return first + row * stride; }
-  // Every `step`th row, from row `start`.
-  Strided every(Index start, Index step = 1) const { return {first + start * stride, stride * step}; }
-};
-using Rows = Strided<float>;
-using ConstRows = Strided<const float>;
-
-template <class Float> struct Listed {
-  Float* const* rows;
-  Float* operator()(Index row) const { return rows[row]; }
-};
-
-template <int value> struct Constant { static constexpr int kValue = value; };
-
-// Calls body(Constant<count>) for a count in 1..most that is known only at run time.
-template <int most, class Body> CAPSROUTE_INLINE void with_constant(Index count, Body body) {
-  if (count == most) body(Constant<most>{});
-  else if constexpr (most > 1) with_constant<most - 1>(count, body);
-}
-
-// Cuts `end` rows into blocks of at most `most`. The last two share their rows evenly,
-// because a very short block has too few sums to hide the latency of a multiply-add.
-template <int most, class Body> CAPSROUTE_INLINE void for_row_blocks(Index end, Body body) {
-  for (Index begin = 0; begin < end;) {
-    const Index left = end - begin;
-    const Index count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
-    with_constant<most>(count, [&](auto rows) { body(begin, rows); });
-    begin += count;
-  }
-}
-
-// ---- C = A B^T: dot products of rows, which suits few rows of A and needs no packing.
-
-constexpr int kDotRows = (kRegisters - 1) / 5;
-
-// Meanwhile it fetches the row `upcoming`, since B seldom comes from nearer than L3.
-template <int rows, class A, class C>
-CAPSROUTE_INLINE void dot_block(A a, Index row, const float* const* b, const float* upcoming,
-                                Index width, C c, Index column) {
-  const float* left[rows];
-  Vec sums[rows][4] = {};
-  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) left[i] = a(row + i);
-  Index k = 0;
-  do {
-    __builtin_prefetch(upcoming + k);
-    Vec x[rows];
-    CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) x[i] = load(left[i] + k);
-    CAPSROUTE_UNROLL for (int j = 0; j < 4; j++) {
-      const Vec y = load_once(b[j] + k);
-      CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) sums[i][j] += x[i] * y;
-    }
-  } while ((k += kLanes) < width);
-  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++)
-    *reinterpret_cast<Quad*>(c(row + i) + column) = sum_lanes(sums[i]);
-}
-
-// c(i)[j] = a(i) . b(j). Columns are written four at a time, so up to three past the last.
-template <class A, class B, class C>
-void dot_products(Index rows, Index columns, Index width, A a, B b, C c) {
-  for (Index column = 0; column < columns; column += 4) {
-    const float* right[8];  // these four rows, and the next four
-    for (int j = 0; j < 8; j++) right[j] = b(min(column + j, columns - 1));
-    unsigned block = 0;
-    for_row_blocks<kDotRows>(rows, [&](Index row, auto count) {
-      dot_block<count.kValue>(a, row, right, right[4 + block++ % 4], width, c, column);
-    });
-  }
-}
-
-// ---- C = A B: weighted sums of B's rows. A's element (i, k) is a(i)[k * step].
-
 enum class Write { kReplace, kAdd };
 
-constexpr int sum_rows(int vectors) { return min(6, (kRegisters - vectors - 1) / vectors); }
-constexpr Index kPanelFloats = kRegisters == 32 ? 8192 : 4096;
-constexpr Index kRowsWorthPacking = 24;
-constexpr Index kUnpackedTerms = 64;
+constexpr int kPanelVectors = kRegisters == 32 || kLanes == 4 ? 4 : 2;
+constexpr int sum_rows(int vectors) { return min(8, (kRegisters - vectors - 1) / vectors); }
+constexpr Index kPanelWidth = kPanelVectors * kLanes;
+constexpr Index kMostTerms = 128, kUnpackedTerms = 64, kRowsWorthPacking = 24;
 
-template <int rows, int vectors, class A, class B, class C>
-CAPSROUTE_INLINE void sum_block(A a, Index step, Index row, Index first_term, Index terms, B b, C c,
-                                Index column, Write write) {
-  const float* left[rows];
+// A's element (i, k) is a[i][k * step]. Meanwhile it fetches a cache line of `upcoming` for each term.
+template <int rows, int vectors, class B>
+CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, B b, float* const* c, Index column,
+                                Write write, const float* upcoming) {
   Vec sums[rows][vectors] = {};
-  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
-    left[i] = a(row + i) + first_term * step;
-    __builtin_prefetch(c(row + i) + column, 1);
-  }
+  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++)
+    CAPSROUTE_UNROLL for (int j = 0; j < vectors * kLanes; j += kPadding) __builtin_prefetch(c[i] + column + j, 1);
   Index k = 0;
   do {
+    if (upcoming) __builtin_prefetch(upcoming + k * kPadding, 0, 2);
     const float* right = b(k);
     Vec y[vectors];
     CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) y[j] = load_once(right + j * kLanes);
     CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
-      const Vec x = splat(left[i][k * step]);
-      CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += x * y[j];
+      const Vec x = broadcast(a[i] + k * step);
+      CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(x, y[j], sums[i][j]);
     }
-  } while (++k < terms);
+  } while (++k < lanes);
   CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
-    float* out = c(row + i) + column;
+    float* out = c[i] + column;
     CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++, out += kLanes)
       store(out, write == Write::kAdd ? load(out) + sums[i][j] : sums[i][j]);
   }
 }
 
-// Covers the columns from `column` on with panels `vectors` wide, and the rest with narrower ones.
-template <int vectors, class A, class B, class C>
-void sum_panels(Index rows, Index first_term, Index terms, Index column, Index width, A a,
-                Index step, B b, C c, Write write) {
-  constexpr Index kPanelWidth = vectors * kLanes;
-  for (; column + kPanelWidth <= width; column += kPanelWidth) {
-    const auto in_place = [=](Index k) { return b(first_term + k) + column; };
-    // Before each block, it fetches `ahead` more rows of the next panel.
-    const auto multiply = [&](auto panel, Index ahead) {
-      Index fetched = 0;
-      for_row_blocks<sum_rows(vectors)>(rows, [&](Index row, auto count) {
-        for (const Index end = min(fetched + ahead, terms); fetched < end; fetched++)
-          CAPSROUTE_UNROLL for (int j = 0; j < kPanelWidth; j += kPadding)
-            __builtin_prefetch(in_place(fetched) + kPanelWidth + j, 0, 2);
-        sum_block<count.kValue, vectors>(a, step, row, first_term, terms, panel, c, column, write);
-      });
-    };
-    if (rows < kRowsWorthPacking) {
-      multiply(in_place, 0);
-    } else {
-      // Rows a power of two apart fall into the same few cache sets; a packed panel stays in L1.
-      alignas(64) float panel[kPanelFloats];
-      for (Index k = 0; k < terms; k++) {
-        const float* source = in_place(k);
-        CAPSROUTE_UNROLL for (int j = 0; j < kPanelWidth; j += kLanes)
-          store(panel + k * kPanelWidth + j, load(source + j));
-      }
-      multiply([&](Index k) { return panel + k * kPanelWidth; }, ceil_div(terms * sum_rows(vectors), rows));
-    }
-  }
-  if constexpr (vectors * kLanes > kPadding)
-    sum_panels<vectors / 2>(rows, first_term, terms, column, width, a, step, b, c, write);
+// Calls body(column, Constant<vectors>) for panels of that many vectors, and then for narrower ones.
+template <int vectors, class Body> CAPSROUTE_INLINE void for_panels(Index column, Index end, Body body) {
+  for (; column + vectors * kLanes <= end; column += vectors * kLanes) body(column, Constant<vectors>{});
+  if constexpr (vectors * kLanes > kPadding) for_panels<vectors / 2>(column, end, body);
 }
 
-// c(i) = sum over k of a(i)[k * step] b(k), or that added to c(i).
+// The columns of B from `begin` to `end`. The panel of a column c goes to packed + (c - begin) lanes.
+inline void pack(float* packed, const float* const* b, Index terms, Index begin, Index end) {
+  const Index lanes = lanes_for(terms);
+  for_panels<kPanelVectors>(begin, end, [&](Index column, auto vectors) {
+    float* to = packed + (column - begin) * lanes;
+    for (Index k = 0; k < lanes; k++)
+      CAPSROUTE_UNROLL for (int j = 0; j < vectors.kValue; j++, to += kLanes)
+        store(to, lane_of([&](Index term) { return load(b[term] + column + j * kLanes); }, k, terms));
+  });
+}
+
+// All rows with one packed panel after another. The next panel is fetched meanwhile.
+CAPSROUTE_NOINLINE void sum_packed(Index rows, Index lanes, Index begin, Index end, const float* const* a, Index step,
+                                   const float* packed, float* const* c, Write write) {
+  for_panels<kPanelVectors>(begin, end, [&](Index column, auto vectors) {
+    constexpr Index kWidth = vectors.kValue * kLanes;
+    const float* panel = packed + (column - begin) * lanes;
+    Index fetched = column + kWidth < end && rows > sum_rows(kPanelVectors) ? 0 : kWidth;
+    for_row_blocks<sum_rows(vectors.kValue)>(rows, [&](Index row, auto count) {
+      const float* upcoming = panel + (fetched < kWidth ? (kWidth + fetched) * lanes : 0);
+      sum_block<count.kValue, vectors.kValue>(a + row, step, lanes, [=](Index k) { return panel + k * kWidth; }, c + row, column,
+                                              write, upcoming);
+      fetched += kPadding;
+    });
+  });
+}
+
+CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const float* const* a, Index step,
+                                   const float* const* b, float* const* c, Write write) {
+  if (kPairsTerms || rows >= kRowsWorthPacking) {
+    // Rows a power of two apart fall into the same few cache sets; a packed panel stays in L1.
+    alignas(64) float panel[kMostTerms * kPanelWidth];
+    for (Index column = 0; column < width; column += kPanelWidth) {
+      const Index end = min(width, column + kPanelWidth);
+      pack(panel, b, terms, column, end);
+      sum_packed(rows, lanes_for(terms), column, end, a, step, panel, c, write);
+    }
+    return;
+  }
+  const auto in_place = [&](Index column, auto vectors) {
+    for_row_blocks<sum_rows(vectors.kValue)>(rows, [&](Index row, auto count) {
+      sum_block<count.kValue, vectors.kValue>(a + row, step, terms, [=](Index k) { return b[k] + column; }, c + row, column, write, nullptr);
+    });
+  };
+  if (kPanelVectors < 4 && rows <= sum_rows(4)) for_panels<4>(0, width, in_place);
+  else for_panels<kPanelVectors>(0, width, in_place);
+}
+
+template <class C> void clear(Index rows, Index width, C c, Write write) {
+  for (Index i = 0; i < rows && write == Write::kReplace; i++) fill(c(i), width, 0);
+}
+
+// c(i) = sum over k of a(i)[k * step] b(k), or that added to c(i). Paired terms need a step of 1.
 template <class A, class B, class C>
 void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C c, Write write) {
-  constexpr int kVectors = kRegisters == 32 ? 4 : 2;
-  if (terms == 0 && write == Write::kReplace)
-    for (Index i = 0; i < rows; i++) fill(c(i), width, 0);
-  if (terms == 0) return;
-  const Index most = rows < kRowsWorthPacking ? kUnpackedTerms : kPanelFloats / (kVectors * kLanes);
-  const Index chunk = ceil_div(terms, ceil_div(terms, most));
-  for (Index first = 0; first < terms; first += chunk, write = Write::kAdd) {
-    const Index count = min(chunk, terms - first);
-    if (rows <= sum_rows(4)) sum_panels<4>(rows, first, count, 0, width, a, step, b, c, write);
-    else sum_panels<kVectors>(rows, first, count, 0, width, a, step, b, c, write);
-  }
+  if (terms == 0) return clear(rows, width, c, write);
+  alignas(64) float paired[kPairedFloats];
+  for_chunks(terms, rows < kRowsWorthPacking ? kUnpackedTerms : kMostTerms, [&](Index first, Index some) {
+    const RowList<const float, kMostTerms> right(b, first, some);
+    for_lanes_of(part_of(a, 0, first * step), rows, some, paired, 0, [&](Index row, Index count, const float* const* left) {
+      const RowList<float, kMostRows> results(c, row, count);
+      sum_listed(count, some, width, left, step, right.rows, results.rows, first ? Write::kAdd : write);
+    });
+  });
 }
 
 // C = A B, or C += A B.
-template <class A, class B, class C>
-void multiply(Index rows, Index terms, Index width, A a, B b, C c, Write write) {
+template <class A, class B, class C> void multiply(Index rows, Index terms, Index width, A a, B b, C c, Write write) {
   weighted_sums(rows, terms, width, a, 1, b, c, write);
 }
 
-// C += A^T B, where A and B have `terms` rows.
-template <class B, class C>
-void add_transposed_product(Index rows, Index terms, Index width, Rows a, B b, C c) {
-  const auto column_of_a = [first = a.first](Index i) { return first + i; };
-  weighted_sums(rows, terms, width, column_of_a, a.stride, b, c, Write::kAdd);
+// The same for a B that is packed already.
+template <class A, class C> void multiply_packed(Index rows, Index terms, Index width, A a, const float* packed, C c, Write write) {
+  alignas(64) float paired[kPairedFloats];
+  for_lanes_of(a, rows, terms, paired, 0, [&](Index row, Index count, const float* const* left) {
+    const RowList<float, kMostRows> results(c, row, count);
+    sum_packed(count, lanes_for(terms), 0, width, left, 1, packed, results.rows, write);
+  });
+}
+
+constexpr Index kSlabFloats = 48 << 10, kSlabTerms = 192;  // of B, which stay in L2
+constexpr Index kBlockRows = 2 * sum_rows(kPanelVectors), kBlockStep = round_up(kBlockRows, kLanes);
+
+// C = A^T B, or C += A^T B, where A and B have `terms` rows, and 16 of A's columns are readable if it has fewer.
+// C is large and far from the core, so it is written along its rows. `slab` has kSlabFloats.
+template <class A, class B, class C>
+void transposed_product(Index rows, Index terms, Index width, A a, B b, C c, Write write, float* slab) {
+  if (terms == 0) return clear(rows, width, c, write);
+  for_chunks(terms, kSlabTerms, [&](Index first, Index some) {
+    const RowList<const float, kSlabTerms> left(a, first, some), right(b, first, some);
+    const Index lanes = lanes_for(some), columns = kSlabFloats / lanes / kPanelWidth * kPanelWidth;
+    for (Index begin = 0; begin < width; begin += columns) {
+      const Index end = min(width, begin + columns);
+      pack(slab, right.rows, some, begin, end);
+      for (Index row = 0; row < rows; row += kBlockRows) {
+        const Index count = min(kBlockRows, rows - row), start = max<Index>(min(row, rows - kBlockStep), 0);
+        alignas(64) float block[kSlabTerms * kBlockStep];
+        for (Index k = 0; k < lanes; k++)
+          for (Index i = 0; i < kBlockStep; i += kLanes)
+            store(block + k * kBlockStep + i, lane_of([&](Index term) { return load(left.rows[term] + start + i); }, k, some));
+        const RowList<const float, kBlockRows> columns_of_a(ConstRows{block, 1}, row - start, count);
+        const RowList<float, kBlockRows> results(c, row, count);
+        sum_packed(count, lanes, begin, end, columns_of_a.rows, kBlockStep, slab, results.rows, first ? Write::kAdd : write);
+      }
+    }
+  });
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA

@@ -1,112 +1,77 @@
 // The steps of routing that forward and backward share.
 #pragma once
 
+#include "pictures.h"
 #include "softmax.h"
-#include "tiling.h"
+#include "weights.h"
 
 namespace capsroute::CAPSROUTE_ISA {
-
-struct Moments { float mean, inverse_norm; };
-
-// A vector's mean, and 1 / sqrt(|x - mean|^2 + eps), which is 0 for a constant vector.
-inline Moments moments(const float* x, Index features, float eps) {
-  // Measured from the first element, a constant vector is exactly 0, however large it is.
-  const float origin = x[0];
-  const Index whole = features / (2 * kLanes) * (2 * kLanes);
-  const auto sum_of = [&](auto term) {
-    Vec even{}, odd{};
-    for (Index i = 0; i < whole; i += 2 * kLanes) {
-      even += term(load(x + i) - origin);
-      odd += term(load(x + i + kLanes) - origin);
-    }
-    float total = sum_lanes(even + odd);
-    for (Index i = whole; i < features; i++) total += term(x[i] - origin);
-    return total;
-  };
-  const float offset = sum_of([](auto y) { return y; }) / features;
-  const float squares = sum_of([=](auto y) { return (y - offset) * (y - offset); });
-  return {origin + offset, squares <= eps ? 0.f : 1 / __builtin_sqrtf(squares + eps)};
-}
-
-// The capsules of one picture that are present. Masked ones are never read.
-struct Picture {
-  Index n, padded_n;
-  float alpha, beta;
-  const float** capsules;
-  float *means, *inverse_norms;
-
-  Listed<const float> U() const { return {capsules}; }
-
-  void read(const Problem& problem, Index b) {
-    const Inputs& in = problem.in;
-    const Index N = problem.sizes.N;
-    n = 0;
-    for (Index i = 0; i < N; i++) {
-      if (in.mask && !in.mask[b * N + i]) continue;
-      const float* u = in.capsules + b * in.picture_stride + i * in.capsule_stride;
-      const Moments of_u =
-          in.statistics ? Moments{in.statistics[2 * (b * N + i)], in.statistics[2 * (b * N + i) + 1]}
-                        : moments(u, problem.sizes.features, problem.options.eps);
-      capsules[n] = u, means[n] = of_u.mean, inverse_norms[n] = of_u.inverse_norm;
-      n++;
-    }
-    padded_n = round_up(n, kLanes);
-    fill(means + n, padded_n - n, 0);
-    fill(inverse_norms + n, padded_n - n, 0);
-    alpha = __builtin_powf(float(max<Index>(n, 1)), -problem.options.alpha_power);
-    beta = __builtin_powf(float(max<Index>(n, 1)), -problem.options.beta_power);
-  }
-};
-
-// Room for the pictures of one tile.
-class Pictures {
- public:
-  Pictures() = default;
-  Pictures(Index count, Index N, Arena& arena)
-      : N(round_up(N, kPadding)), pictures(arena.take<Picture>(count)),
-        capsules(arena.take<const float*>(count * this->N)), means(arena.rows(count, this->N)),
-        inverse_norms(arena.rows(count, this->N)) {}
-
-  const Picture& operator[](Index p) const { return pictures[p]; }
-
-  // Puts picture b of the batch in place p.
-  const Picture& read(Index p, const Problem& problem, Index b) const {
-    pictures[p] = {0, 0, 0, 0, capsules + p * N, means(p), inverse_norms(p)};
-    pictures[p].read(problem, b);
-    return pictures[p];
-  }
-
- private:
-  Index N;
-  Picture* pictures;
-  const float** capsules;
-  Rows means, inverse_norms;
-};
 
 // Iteration r's part of the tape, from some row on.
 struct Record {
   Rows query, z;            // the probes; the first iteration has no z
   Rows pearson, agreement;  // their scores against the capsules
-  Rows pooled, gate, query_norm;
+  Rows pooled, vote, gate, query_norm;
 
   Record from(Index row) const {
-    return {query.every(row),  z.every(row),    pearson.every(row),   agreement.every(row),
-            pooled.every(row), gate.every(row), query_norm.every(row)};
+    return {query.every(row),  z.every(row),    pearson.every(row), agreement.every(row),
+            pooled.every(row), vote.every(row), gate.every(row),    query_norm.every(row)};
   }
 };
 
-inline Record record(const Tape& tape, const Sizes& sizes, Index r) {
-  const Index I = sizes.iterations, probes = 2 * I - 1, N = round_up(sizes.N, kPadding);
-  const Rows probe{tape.probes, sizes.Du}, score{tape.scores, N};
-  const Index query = 2 * r, z = max<Index>(query - 1, 0);
-  return {probe.every(query, probes),
-          probe.every(z, probes),
-          score.every(query, probes),
-          score.every(z, probes),
-          Rows{tape.pooled, sizes.Du}.every(r, I),
-          Rows{tape.gates, sizes.Dm}.every(r, I),
-          Rows{tape.query_norms, 1}.every(r, I)};
-}
+// What a tile knows in either direction. Its rows are (token, j) pairs.
+class TileOfRows : protected Dimensions {
+ protected:
+  TileOfRows(const Problem& problem, const Weights& weights, const Tile& tile, const Pictures& pictures)
+      : Dimensions(problem.sizes), problem(problem), in(problem.in), weights(weights), tile(tile), pictures(pictures),
+        tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J), picture_rows(tile.tokens_per_picture * J),
+        has_few_capsules(Dimensions::has_few_capsules()) {}
+
+  Record kept(Index r) const {
+    const Tape& tape = problem.tape;
+    const Index I = iterations, probes = 2 * I - 1, query = 2 * r, z = max<Index>(query - 1, 0);
+    const Rows probe{tape.probes, Du}, score{tape.scores, round_up(N, kPadding)};
+    const auto each = [&](float* part, Index width) { return Rows{part, width}.every(r, I); };
+    return Record{probe.every(query, probes), probe.every(z, probes), score.every(query, probes), score.every(z, probes),
+                  each(tape.pooled, Du),      each(tape.votes, Dv),   each(tape.gates, Dm),       each(tape.query_norms, 1)}
+        .from(first_row);
+  }
+
+  // Calls body(p, spans). The tile's threads take a picture each, or else share every picture.
+  template <class Body> void for_pictures(Body body) const {
+    if (tile.spans > 1 && tile.pictures >= tile.spans) return in_parallel(tile.pictures, tile.spans, [&](Index p, int) { body(p, 1); });
+    for (Index p = 0; p < tile.pictures; p++) body(p, tile.spans);
+  }
+
+  const Picture& read(Index p, int spans) const { return pictures.read(p, p * N, problem, tile.first_picture + p, spans); }
+
+  // Lists the capsules of all pictures without gaps, and counts them.
+  Index read_all() const {
+    Index count = 0;
+    for (Index p = 0; p < tile.pictures; p++) count += pictures.read(p, count, problem, tile.first_picture + p, 1).n;
+    return count;
+  }
+  Index capsule_count() const { return pictures[tile.pictures - 1].first + pictures[tile.pictures - 1].n; }
+
+  // Over few capsules there is no s, and the tape has the capsules' projections in the place of the rows'.
+  // Calls visit(a picture's part of the tape, its size, the tile's rows for it, their number, their width).
+  template <class Visit> void for_kept_projections(Visit visit) const {
+    for (Index p = 0; p < tile.pictures; p++) {
+      const Index slots = T * J * iterations, start = (tile.first_picture + p) * slots;
+      const Index first = pictures[p].first * J, count = pictures[p].n * J;
+      visit(problem.tape.pooled + start * Du, slots * Du, pictures.projected.every(first), count, Dm + Du);
+      if (!is_folded()) visit(problem.tape.votes + start * Dv, slots * Dv, pictures.votes.every(first), count, Dv);
+    }
+  }
+
+  const Problem& problem;
+  const Inputs& in;
+  const Weights& weights;
+  const Tile tile;
+  const Pictures& pictures;
+  const Index tokens, rows, first_row, picture_rows;
+  const bool has_few_capsules;
+};
 
 // The rows of two matrices in turn, or of the first alone, so that one pass over U serves both.
 struct Interleaved {
@@ -115,10 +80,6 @@ struct Interleaved {
   Index count(Index rows) const { return rows << both; }
   float* operator()(Index i) const { return (both && i % 2 ? second : first)(i >> both); }
 };
-
-inline ConstRows matrix(const float* stack, Index j, Index rows, Index width) {
-  return {stack + j * rows * width, width};
-}
 
 // Brings the logits b of one token's J rows up to iteration r, and takes c = softmax(b).
 inline void couple(const Problem& problem, const Picture& picture, Index r, const Record& token,

@@ -21,9 +21,14 @@ class Sample : public Couplings {
   void start(Index sample) {
     read(sample);
     if (!is_transposed()) return;
-    for (Index k = 0; k < x.K; k++) fill(transposed(k) + n, round_up(n, kPadding) - n, 0);
-    for (Index i = 0; i < n; i++)
-      for (Index k = 0; k < x.K; k++) transposed(k)[i] = input(i)[k];
+    for (Index first = 0; first < round_up(n, kPadding); first += kLanes) {
+      for (Index k = 0; k < x.K; k += kLanes) {
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) block[i] = first + i < n ? load(input(first + i) + k) : Vec{};
+        transpose(block);
+        CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) store(transposed(k + i) + first, block[i]);
+      }
+    }
   }
 
   // scores(j)[i] = u_i . probes(j)
@@ -73,6 +78,7 @@ class Tile {
     scores = arena.rows(2 * J, round_up(x.I, kPadding));
     a = arena.rows(most * J, D), p = arena.rows(most * J, K), q = arena.rows(most * J, K);
     left = arena.rows(rows, D), right = arena.rows(rows, K), vectors = arena.rows(rows, K);
+    slab = arena.take<float>(min(kSlabFloats, rows * K));
   }
 
   void start(Index tile) {
@@ -140,7 +146,7 @@ class Tile {
     for (Index i = 0; i < count; i++) samples[i].write_capsule_gradient(term(vectors, 0)[i]), samples[i].write_gradients();
     const Index matrices = !x.weight ? 0 : x.weight_stride ? J : 1, rows = count * terms.count() * J;
     for (Index j = 0; j < matrices; j++)
-      add_transposed_product(D, rows / matrices, K, left.every(j, matrices), right.every(j, matrices), Rows{d_weight + j * D * K, K});
+      transposed_product(D, rows / matrices, K, left.every(j, matrices), right.every(j, matrices), Rows{d_weight + j * D * K, K}, Write::kAdd, slab);
   }
 
  private:
@@ -184,6 +190,7 @@ class Tile {
   const Index J, D, K;
   const Terms terms;
   Sample* samples;
+  float* slab;
   Index first = 0, count = 0;
   Rows scores, a, p, q, left, right, vectors;
 };

@@ -37,7 +37,7 @@ inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
 }
 
 // d_b += c * (d_c - sum(c * d_c)), with d_c = scale * d_w.
-inline void undo_softmax(Index J, Index n, bool over_outputs, Rows c, float scale, Rows d_w, Rows d_b) {
+inline void softmax_backward(Index J, Index n, bool over_outputs, Rows c, float scale, Rows d_w, Rows d_b) {
   const auto add_gradient = [&](Index j, Index i, Vec expected) {
     store(d_b(j) + i, load(d_b(j) + i) + scale * load(c(j) + i) * (load(d_w(j) + i) - expected));
   };

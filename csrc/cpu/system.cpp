@@ -3,7 +3,9 @@
 
 #include <atomic>
 
-#ifndef _OPENMP
+#ifdef _OPENMP
+#include <omp.h>
+#else
 #include <thread>
 #include <vector>
 #endif
@@ -29,17 +31,24 @@ struct FlushDenormals {
 
 }  // namespace
 
+#ifdef _OPENMP
+const bool kKeepsThreads = true;
+#else
+const bool kKeepsThreads = false;
+#endif
+
 void run_tasks(Index tasks, int threads, Job job, const void* state) {
   const int workers = tasks < threads ? int(tasks) : threads;
   std::atomic<Index> next{0};
   const auto work = [&](int worker) {
     [[maybe_unused]] const FlushDenormals mode;
+    if (tasks == workers) return job(state, worker, worker);
     for (Index task; (task = next++) < tasks;) job(state, task, worker);
   };
   if (workers == 1) return work(0);
 #ifdef _OPENMP
   // The team keeps PyTorch's size: a smaller one would end threads that it then starts again.
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
+#pragma omp parallel for num_threads(threads > omp_get_max_threads() ? threads : omp_get_max_threads()) schedule(static, 1)
   for (int worker = 0; worker < workers; worker++) work(worker);
 #else
   std::vector<std::thread> team;

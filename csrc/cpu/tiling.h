@@ -11,50 +11,61 @@ struct Tile {
   Index first_picture, pictures;
   Index first_token;  // counted over the whole batch
   Index tokens_per_picture;
+  int spans;  // the threads that share it
   Index tokens() const { return pictures * tokens_per_picture; }
 };
 
 // Depends on the sizes and the thread count alone, so sums are always taken in the same order.
 class Tiling {
  public:
-  // Enough rows to pay for a pass over the weights, and few enough capsules to stay in the cache.
-  static constexpr Index kRows = 48, kCapsuleFloats = 512 * 1024;
-
-  Tiling(const Sizes& sizes, int threads) : B(sizes.B), T(sizes.T) {
-    const Index tokens = min(max<Index>(kRows / sizes.J, 12), ceil_div(B * T, threads));
-    parts_ = ceil_div(T, tokens);
+  Tiling(const Dimensions& sizes, int threads) : spans(spans_for(sizes, threads)), B(sizes.B), T(sizes.T) {
+    // Enough rows to pay for a pass over the weights, and few enough capsules to stay in the cache.
+    const Index weight = sizes.Dm * sizes.Du, rows = weight >= 512 * 512 || sizes.has_few_capsules() ? 96 : 48;
+    const Index fitting = max<Index>(512 * 1024, 3 * weight) / max<Index>(sizes.N * sizes.Du, 1);
+    const Index tokens = min(max<Index>(rows / sizes.J, 12), ceil_div(B * T, threads));
+    parts_ = spans > 1 ? 1 : ceil_div(T, tokens);
     if (parts_ > 1) {
       if (B * parts_ % threads && B < 4 * threads) parts_ = min(T, round_up(parts_, threads));
       tiles = B * parts_;
     } else {
-      const Index fitting = kCapsuleFloats / max<Index>(sizes.N * sizes.Du, 1);
-      tiles = min(B, round_up(ceil_div(B, max<Index>(min(tokens / T, fitting), 1)), threads));
+      tiles = spans > 1 ? 1 : min(B, round_up(ceil_div(B, max<Index>(min(tokens / T, fitting), 1)), threads));
     }
     workers = int(min<Index>(threads, tiles));
     shares = max<Index>(workers, min<Index>(tiles / 6, 6 * workers));
     most_pictures = ceil_div(B, tiles);
     most_rows = most_pictures * ceil_div(T, parts_) * sizes.J;
+    packs_weights = B * T >= 128;
   }
 
   Tile tile(Index i) const {
     if (!splits_pictures()) {
       const Index first = i * B / tiles;
-      return {first, (i + 1) * B / tiles - first, first * T, T};
+      return {first, (i + 1) * B / tiles - first, first * T, T, spans};
     }
     const Index picture = i / parts_, part = i % parts_, first = part * T / parts_;
-    return {picture, 1, picture * T + first, (part + 1) * T / parts_ - first};
+    return {picture, 1, picture * T + first, (part + 1) * T / parts_ - first, spans};
   }
 
   Index first_tile(Index share) const { return share * tiles / shares; }
   bool splits_pictures() const { return parts_ > 1; }
   bool starts_picture(const Tile& tile) const { return tile.first_token % T == 0; }
 
+  int spans;  // Above 1, there is one tile, and that many threads share each of its products.
+  bool packs_weights;
   Index tiles;
   Index shares;  // runs of tiles, each of which sums its own part of the gradients
   int workers;
   Index most_pictures, most_rows;
 
  private:
+  // With few rows, threads that took some each would all read all weights, and all of a picture.
+  static int spans_for(const Dimensions& sizes, int threads) {
+    constexpr Index kFewRows = 32, kFloatsWorthAThread = 16 << 10;
+    const Index spans = min<Index>(threads, max(sizes.N, sizes.Dm) * sizes.Du / kFloatsWorthAThread);
+    const bool is_worth_it = spans >= 2 * sizes.B || (spans == threads && sizes.B * sizes.N <= 3 * sizes.Dm);
+    return kKeepsThreads && sizes.B * sizes.T * sizes.J <= kFewRows && is_worth_it ? int(spans) : 1;
+  }
+
   Index B, T, parts_;
 };
 
@@ -80,14 +91,14 @@ class Arena {
   char* workspace_;
 };
 
-template <class Scratch> Index scratch_bytes(const Sizes& sizes, const Tiling& tiling) {
+template <class Scratch> Index scratch_bytes(const Dimensions& sizes, const Tiling& tiling) {
   Arena arena;
   Scratch(sizes, tiling, arena);
   return arena.bytes;
 }
 
 template <class Scratch>
-Scratch scratch_of(Index owner, const Sizes& sizes, const Tiling& tiling, char* workspace) {
+Scratch scratch_of(Index owner, const Dimensions& sizes, const Tiling& tiling, char* workspace) {
   Arena arena(workspace + owner * scratch_bytes<Scratch>(sizes, tiling));
   return Scratch(sizes, tiling, arena);
 }
@@ -97,6 +108,15 @@ template <class Body> void in_parallel(Index tasks, int threads, const Body& bod
     (*static_cast<const Body*>(state))(task, worker);
   };
   run_tasks(tasks, threads, call, &body);
+}
+
+// Calls body(first, count, span) for spans of whole cache lines. A thread always gets the same one.
+template <class Body> void in_spans(Index end, int spans, const Body& body) {
+  if (spans == 1) return body(0, end, 0);
+  const auto edge = [&](Index span) { return min(end, ceil_div(end, kPadding) * span / spans * kPadding); };
+  in_parallel(spans, spans, [&](Index span, int) {
+    if (edge(span) < edge(span + 1)) body(edge(span), edge(span + 1) - edge(span), span);
+  });
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA

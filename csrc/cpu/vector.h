@@ -6,6 +6,7 @@
 #include "kernels.h"
 
 #define CAPSROUTE_INLINE inline __attribute__((always_inline))
+#define CAPSROUTE_NOINLINE [[maybe_unused]] static __attribute__((noinline))
 #define CAPSROUTE_UNROLL _Pragma("GCC unroll 16")
 
 namespace capsroute::CAPSROUTE_ISA {
@@ -21,6 +22,7 @@ constexpr float kLowest = -3.0e38f;  // a finite start for a running maximum, as
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t IntVec __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 typedef float Quad __attribute__((vector_size(16), aligned(4)));
 
@@ -78,6 +80,20 @@ CAPSROUTE_INLINE Vec add_pairs(Vec a, Vec b) {
   return shuffle<Alternate<0>>(a, b) + shuffle<Alternate<1>>(a, b);
 }
 
+// The first or the second half of a's lanes, each followed by the same lane of b.
+template <int half> struct Zip {
+  static constexpr int source(int lane) { return half * kLanes / 2 + lane / 2 + lane % 2 * kLanes; }
+};
+
+CAPSROUTE_INLINE void transpose(Vec (&x)[kLanes]) {
+  CAPSROUTE_UNROLL for (int stage = 1; stage < kLanes; stage *= 2) {
+    Vec y[kLanes];
+    CAPSROUTE_UNROLL for (int i = 0; i < kLanes / 2; i++)
+      y[2 * i] = shuffle<Zip<0>>(x[i], x[i + kLanes / 2]), y[2 * i + 1] = shuffle<Zip<1>>(x[i], x[i + kLanes / 2]);
+    CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) x[i] = y[i];
+  }
+}
+
 // Adds up the lanes that are a multiple of `distance` apart.
 template <int distance> CAPSROUTE_INLINE Vec fold_lanes(Vec x) {
   if constexpr (distance >= kLanes) return x;
@@ -127,6 +143,17 @@ inline void copy(float* to, const float* from, Index count) {
 
 inline void add(float* to, const float* from, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(to + i, load(to + i) + load(from + i));
+}
+
+inline void scale(float* x, float factor, Index count) {
+  for (Index i = 0; i < count; i += kLanes) store(x + i, load(x + i) * factor);
+}
+
+// From bfloat16, which is the upper half of a float.
+inline void widen(float* to, const std::uint16_t* from, Index count) {
+  typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2)));
+  for (Index i = 0; i < count; i += kLanes)
+    store(to + i, Vec(__builtin_convertvector(*reinterpret_cast<const Halves*>(from + i), Bits) << 16));
 }
 
 inline float dot(const float* a, const float* b, Index count) {

@@ -69,7 +69,7 @@ def make_module(backend, context_dim=16, capsule_dim=12, kind=capsroute.ContextR
 
 
 def by_definition(context, capsules, *weights, mask=None, keep=None, **options):
-    return algorithm_1(context, capsules, Weights(*weights), mask, Options(**options), keep)[0]
+    return algorithm_1(context, capsules, Weights(*weights), mask, Options(**options), keep)
 
 
 def with_gradients(function, inputs, d_out=None):

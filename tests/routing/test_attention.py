@@ -83,7 +83,7 @@ def test_what_it_cannot_honour():
         ({"is_causal": True}, "is_causal"),
         ({"value": key + 1}, "value"),
         ({"key_padding_mask": present * -5.0}, "only 0 and -inf"),
-        ({"key_padding_mask": present.long()}, "key_padding_mask must be bool"),
+        ({"key_padding_mask": present.long()}, "pass `mask == 0`"),
         ({"key_padding_mask": present.T}, r"key_padding_mask must have shape \[B=3, N=7\]"),
         ({"key": key[0]}, "key must have shape"),
         ({"query": query[..., :3]}, "query must have shape"),

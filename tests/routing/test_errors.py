@@ -64,8 +64,8 @@ def test_bad_argument(backend, name, value, kind, words):
 
 
 BEYOND_THE_KERNELS = [
-    ({"Du": 513}, {}, "route_dim"),
-    ({"Dm": 513}, {}, "513"),
+    ({"Du": 1_025}, {}, "route_dim"),
+    ({"Dm": 1_025}, {}, "1025"),
     ({"J": 9}, {}, "up to 8 output capsules"),
     ({}, {"iterations": 9}, "up to 8 iterations"),
 ]

@@ -1,6 +1,7 @@
 """The operator among the rest of PyTorch: autocast, compile, export, checkpointing and DDP."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from capsroute import RoutingAttention, dispatch, ops
 from capsroute.backends import BACKENDS
 from capsroute.backends.calls import Call
+from capsroute.folding import fold
 from capsroute.options import Options, Weights
-from capsroute.prepare import fold
 from tests.programs import python
 from tests.routing.cases import (
     assert_close,
@@ -54,9 +55,9 @@ def test_autocast_with_backward_outside_it(backend, dtype):
 def test_autocast_only_rounds_the_result_where_all_is_computed_in_float32(require, name):
     require(name)
     inputs = make_inputs("cpu")
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", torch.float16):
         found = on(name)(*inputs)
-    assert torch.equal(found, on(name)(*inputs).bfloat16())
+    assert torch.equal(found, on(name)(*inputs).half())
 
 
 def test_a_module_under_autocast(backend):
@@ -66,7 +67,7 @@ def test_a_module_under_autocast(backend):
     with torch.autocast(device_of(backend), torch.float16):
         results = module(context, capsules, mask), module(context, module.prepare(capsules, mask))
         results[0].float().sum().backward()
-    assert all(x.dtype == torch.float16 and error(x, wanted) < 1e-2 for x in results)
+    assert all(x.dtype == torch.float32 and error(x, wanted) < 1e-2 for x in results)
     assert all(p.grad.dtype == torch.float32 for p in module.parameters())
 
 
@@ -80,7 +81,7 @@ def test_opcheck(fused, with_tape):
     torch.library.opcheck(ops.CONTEXT.forward_op, (*leaves, *call, with_tape))
     out, tape = ops.CONTEXT.forward_op(*tensors, *call, True)
     torch.library.opcheck(
-        ops.CONTEXT.backward_op, (*tensors, *call, tape, torch.randn_like(out), with_tape)
+        ops.CONTEXT.backward_op, (*tensors, *call, torch.randn_like(out), with_tape, *tape)
     )
 
 
@@ -200,13 +201,15 @@ def test_forward_mode_derivatives_are_right_or_raise(backend):
             derivative(on(backend))
 
 
-def test_no_allocation_grows_as_b_t_n_d(backend):
+def test_no_allocation_grows_as_b_t_n_d(backend, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # Each has a workspace.
     B, T, N, D = 1, 64, 128, 64
     inputs = make_inputs(backend, B=B, T=T, N=N, Dm=D, Du=D)
     with torch.profiler.profile(profile_memory=True) as profile:
         with_gradients(on(backend), inputs)
     sizes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    assert 0 < max(sizes) < inputs[0].itemsize * B * T * N * D * max(1, torch.get_num_threads() / 2)
+    assert 0 < max(sizes) < inputs[0].itemsize * B * T * N * D
 
 
 def test_distributed_data_parallel(request, tmp_path):

@@ -63,6 +63,8 @@ class KeepsScores(TritonPlan):
 
 
 class RecomputesScores(TritonPlan):
+    max_width = 512  # Shared memory holds whole capsules.
+
     def priority(self, request: Request) -> int:
         """Its tiles are made for 16 bits."""
         return 0 if request.dtype == torch.float32 else self._priority

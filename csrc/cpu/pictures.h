@@ -1,0 +1,107 @@
+// A tile's pictures: the capsules that are present, and their norms.
+#pragma once
+
+#include "tiling.h"
+
+namespace capsroute::CAPSROUTE_ISA {
+
+struct Moments { float mean, inverse_norm; };
+
+// A vector's mean, and 1 / sqrt(|x - mean|^2 + eps), which is 0 for a constant vector.
+inline Moments moments(const float* x, Index features, float eps) {
+  // Measured from the first element, a constant vector is exactly 0, however large it is.
+  const float origin = x[0];
+  const Index whole = features / (2 * kLanes) * (2 * kLanes);
+  const auto sum_of = [&](auto term) {
+    Vec even{}, odd{};
+    for (Index i = 0; i < whole; i += 2 * kLanes) {
+      even += term(load(x + i) - origin);
+      odd += term(load(x + i + kLanes) - origin);
+    }
+    float total = sum_lanes(even + odd);
+    for (Index i = whole; i < features; i++) total += term(x[i] - origin);
+    return total;
+  };
+  const float offset = sum_of([](auto y) { return y; }) / features;
+  const float squares = sum_of([=](auto y) { return (y - offset) * (y - offset); });
+  return {origin + offset, squares <= eps ? 0.f : 1 / __builtin_sqrtf(squares + eps)};
+}
+
+// The capsules of one picture that are present. Masked ones are never read.
+struct Picture {
+  Index first;  // the place of its first capsule among the tile's
+  Index n, padded_n;
+  float alpha, beta;
+  const float** capsules;
+  float *means, *inverse_norms;
+
+  Listed<const float> U() const { return {capsules}; }
+
+  // scores = probes U^T
+  template <class A, class C> void score(Index rows, Index Du, A probes, C scores, int spans) const {
+    in_spans(n, spans, [&](Index begin, Index count, Index) {
+      dot_products(rows, count, Du, probes, Listed<const float>{capsules + begin}, part_of(scores, 0, begin));
+    });
+  }
+
+  // sums = factors U
+  template <class A, class C> void weighted_sums(Index rows, Index Du, A factors, C sums, int spans) const {
+    in_spans(Du, spans, [&](Index begin, Index count, Index) {
+      multiply(rows, n, count, factors, part_of(U(), 0, begin), part_of(sums, 0, begin), Write::kReplace);
+    });
+  }
+};
+
+// Room for the pictures of one tile.
+class Pictures {
+ public:
+  Pictures() = default;
+  Pictures(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : N(round_up(sizes.N, kPadding)) {
+    const Index count = tiling.most_pictures, pairs = sizes.has_few_capsules() ? count * sizes.N * sizes.J : 0;
+    pictures = arena.take<Picture>(count);
+    capsules = arena.take<const float*>(count * N), places = arena.take<Index>(count * N);
+    means = arena.rows(count, N), inverse_norms = arena.rows(count, N);
+    widened = arena.rows(sizes.has_bfloat16_capsules ? count * N : 0, sizes.Du);
+    projected = arena.rows(pairs, sizes.Dm + sizes.Du), votes = arena.rows(pairs, sizes.Dv);
+  }
+
+  const Picture& operator[](Index p) const { return pictures[p]; }
+  Listed<const float> all() const { return {capsules}; }
+  Index place(const Picture& picture, Index i) const { return places[picture.first + i]; }  // among the N
+
+  // Makes picture b of the batch the tile's picture p, and lists its capsules from `first` on.
+  const Picture& read(Index p, Index first, const Problem& problem, Index b, int spans) const {
+    const Inputs& in = problem.in;
+    const Dimensions& sizes = problem.sizes;
+    Index n = 0;
+    for (Index i = 0; i < sizes.N; i++)
+      if (!in.mask || in.mask[b * sizes.N + i]) places[first + n++] = i;
+    in_spans(n, spans, [&](Index begin, Index count, Index) {
+      for (Index i = begin; i < begin + count; i++) {
+        const Index place = places[first + i], start = b * in.picture_stride + place * in.capsule_stride;
+        if (sizes.has_bfloat16_capsules) widen(widened(first + i), in.bfloat16_capsules + start, sizes.Du);
+        const float* u = capsules[first + i] = sizes.has_bfloat16_capsules ? widened(first + i) : in.capsules + start;
+        const float* known = in.statistics ? in.statistics + 2 * (b * sizes.N + place) : nullptr;
+        const Moments of_u = known ? Moments{known[0], known[1]} : moments(u, sizes.features, problem.options.eps);
+        means(p)[i] = of_u.mean, inverse_norms(p)[i] = of_u.inverse_norm;
+      }
+    });
+    const Index padded_n = round_up(n, kLanes);
+    fill(means(p) + n, padded_n - n, 0), fill(inverse_norms(p) + n, padded_n - n, 0);
+    const auto power = [n](float exponent) { return __builtin_powf(float(max<Index>(n, 1)), -exponent); };
+    const float alpha = power(problem.options.alpha_power), beta = power(problem.options.beta_power);
+    return pictures[p] = {first, n, padded_n, alpha, beta, capsules + first, means(p), inverse_norms(p)};
+  }
+
+  // Over few capsules, a row for each (capsule, j): its gate and its z side by side, and its vote.
+  Rows projected, votes;
+
+ private:
+  Index N;
+  Picture* pictures;
+  const float** capsules;
+  Index* places;
+  Rows means, inverse_norms, widened;
+};
+
+}  // namespace capsroute::CAPSROUTE_ISA
