@@ -117,7 +117,7 @@ def cuda_architectures() -> list[str]:
 
 
 def runnable_on(card: str, known: list[int]) -> str:
-    """For a card that nvcc does not know, the PTX of the newest older one, for the driver to compile."""
+    """A card that nvcc does not know gets the newest older PTX, which its driver compiles."""
     number = int(card.replace(".", ""))
     older = [each for each in known if each < number]
     return f"{max(older)}+PTX" if older and number not in known else card

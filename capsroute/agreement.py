@@ -42,7 +42,8 @@ def dynamic_routing(
     votes: Tensor, initial_logits: Tensor | None = ..., *, mask: Tensor | None = ...,
     output_mask: Tensor | None = ..., input_weights: Tensor | None = ..., iterations: int = ...,
     softmax_over: SoftmaxOver = ..., detach: bool = ..., squash_output: bool = ...,
-    squash_constant: float = ..., return_couplings: Literal[False] = ..., backend: BackendName = ...,
+    squash_constant: float = ..., return_couplings: Literal[False] = ...,
+    backend: BackendName = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def dynamic_routing(

@@ -106,8 +106,9 @@ class RoutingAttention(nn.Module):
         if isinstance(key, Tensor) and key.dim() and wanted != width == key.shape[-1]:
             raise ValueError(
                 f"key must be {wanted} wide, got {list(key.shape)}. In RoutingAttention({width}, "
-                f"{wanted}), the {wanted} was taken as capsule_dim, where nn.MultiheadAttention has "
-                f"its number of heads. For keys as wide as the query, write RoutingAttention({width})."
+                f"{wanted}), the {wanted} was taken as capsule_dim, where nn.MultiheadAttention "
+                "has its number of heads. For keys as wide as the query, write "
+                f"RoutingAttention({width})."
             )
         capsules = self._batch_first("key", key, is_batched, "N", wanted, B=B)
         if value is key:

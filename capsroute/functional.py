@@ -101,9 +101,8 @@ def route(
     call = context, U, *weights, mask, statistics, keep, *options.for_kernels()
     if isinstance(weights, UnfoldedWeights):
         return ops.UNFOLDED((*call, options.gamma(weights.vote_weight.shape[1])), prepared.backend)
-    return ops.CONTEXT(
-        call, options.backend
-    )  # With "auto", a GPU's tuner may overrule the default.
+    # With "auto", a GPU's tuner may overrule the default.
+    return ops.CONTEXT(call, options.backend)
 
 
 def route_unrounded(context: Tensor, prepared: PreparedCapsules, options: Options) -> Tensor:

@@ -1,4 +1,4 @@
-"""The linear layers of `ContextRouting`. Each resets itself rightly, whatever the order of resets."""
+"""The linear layers of `ContextRouting`, which reset themselves rightly in any order."""
 
 import torch
 from torch import Tensor, nn

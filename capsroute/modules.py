@@ -246,7 +246,7 @@ class ContextRouting(nn.Module):
         mask: Tensor | None,
         options: Options,
     ) -> tuple[Tensor, PreparedCapsules]:
-        """The context with one row for each picture, and the pictures as their back end takes them."""
+        """The context with one row for each picture, and the pictures as a back end takes them."""
         self._check_context(context)
         if not isinstance(capsules, PreparedCapsules):
             capsules, mask = self._read_capsules(capsules, mask, B=context.shape[0])

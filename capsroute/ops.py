@@ -131,7 +131,7 @@ class Operator:
             return tuple(plan.backward(call, tape, d_out, with_second))
 
     def backward_batch(self, info: Any, axes: tuple, *arguments: Any) -> tuple[tuple, tuple]:
-        """Under torch.vmap. Forward has run outside it, so only the result's gradient is batched."""
+        """Under torch.vmap. Forward has run outside it, so only `d_out` is batched."""
         at = self.fields + 2
         before, d_outs, after = arguments[:at], arguments[at].unbind(axes[at]), arguments[at + 1 :]
         each = [self.backward_op(*before, d_out, *after) for d_out in d_outs]

@@ -1,8 +1,11 @@
 """What programs and saved weights rely on. A released line here may be added to, never changed."""
 
+import doctest
 import inspect
+import re
 
 import pytest
+import torch
 
 import capsroute
 import mmt_models
@@ -155,3 +158,23 @@ def test_an_example_learns_on_a_fused_kernel(require, example):
     out = python("-W", "error:capsroute", "-m", f"examples.{example}").stdout
     first, *_, last = (float(line.split()[-1]) for line in out.splitlines() if "loss" in line)
     assert last < first / 2
+
+
+@pytest.mark.parametrize("name", capsroute.__all__)
+def test_the_examples_in_each_docstring(name):
+    names = {"capsroute": capsroute, "torch": torch}
+    found = doctest.DocTestFinder().find(getattr(capsroute, name), globs=names)
+    assert next(test for test in found if test.name == name).examples
+    assert not any(doctest.DocTestRunner().run(test).failed for test in found)
+
+
+def test_mypy_finds_a_misspelt_option():
+    program = """import capsroute
+capsroute.ContextRouting(4, 4, scale="mean", iterations=2)
+capsroute.ContextRouting(4, 4, scale="men")
+capsroute.RoutingAttention(4, iteratons=2)
+capsroute.DynamicRouting(4, 4, 2, backend="gpu")
+"""
+    arguments = "--config-file=", "--follow-imports=silent", "--ignore-missing-imports"
+    report = python("-m", "mypy", *arguments, "-c", program, check=False).stdout
+    assert re.findall(r"<string>:(\d+): error", report) == ["3", "4", "5"], report

@@ -42,7 +42,7 @@ class Backend(ABC):
         return dtype
 
     def capsule_dtype(self, dtype: torch.dtype, given: torch.dtype | None) -> torch.dtype:
-        """The same for the capsules that guide a context. `given` is theirs, if a cast costs time."""
+        """The same for a picture's capsules. `given` is their dtype, if a cast would cost time."""
         return self.compute_dtype(dtype)
 
 

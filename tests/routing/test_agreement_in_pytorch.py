@@ -81,7 +81,7 @@ def test_opcheck(kernel, with_tape):
     torch.library.opcheck(ops.AGREEMENT.forward_op, (*leaves, *call, with_tape))
     out, tape = ops.AGREEMENT.forward_op(*tensors, *call, True)
     torch.library.opcheck(
-        ops.AGREEMENT.backward_op, (*tensors, *call, tape, torch.randn_like(out), with_tape)
+        ops.AGREEMENT.backward_op, (*tensors, *call, torch.randn_like(out), with_tape, *tape)
     )
 
 

@@ -90,3 +90,16 @@ def test_what_it_cannot_honour():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             attention(**{"query": query, "key": key, "value": key} | arguments)
+
+
+@pytest.mark.parametrize("padding", [torch.finfo(torch.float32).min, -1e4, -1e9])
+def test_a_large_negative_number_is_padding(padding):
+    attention, (query, key, present) = make_attention(), make_data("reference")
+    found, _ = attention(query, key, key, ~present * padding)
+    assert torch.equal(found, attention(query, key, key, ~present)[0])
+
+
+def test_a_number_of_heads_in_the_place_of_capsule_dim_is_named():
+    x = torch.randn(5, 2, 512)
+    with pytest.raises(ValueError, match="the 8 was taken as capsule_dim"):
+        RoutingAttention(512, 8)(x, x, x)

@@ -236,7 +236,7 @@ def test_opcheck(any_layer):
     op, leaves = ops.PAIRED if weights == "pair" else ops.SHARED, [x.clone() for x in tensors]
     torch.library.opcheck(op.forward_op, (*[x.requires_grad_() for x in leaves], *call, True))
     out, tape = op.forward_op(*tensors, *call, True)
-    torch.library.opcheck(op.backward_op, (*tensors, *call, tape, torch.randn_like(out), True))
+    torch.library.opcheck(op.backward_op, (*tensors, *call, torch.randn_like(out), True, *tape))
 
 
 def test_compiled_with_couplings_under_autocast(any_layer):

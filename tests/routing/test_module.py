@@ -167,3 +167,39 @@ def test_bad_calls():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             module(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("options", [{}, {"route_dim": 8}])
+def test_autocast_does_not_round_the_residual_stream(backend, dtype, options):
+    context, capsules, mask = make_data(backend, dtype=torch.float32)
+    context[0, 0, 0], device = 1e5, device_of(backend)
+    module = ContextRouting(16, 12, backend=backend, device=device, **options)
+    attention = capsroute.RoutingAttention(16, 12, batch_first=True, backend=backend, device=device)
+    with torch.autocast(device, dtype):
+        outs = module(context, capsules, mask), module(context, module.prepare(capsules, mask))
+        change, _ = attention(context, capsules, capsules)
+    assert all(out.dtype == torch.float32 and torch.equal(out, context) for out in outs)
+    assert change.dtype == dtype and not change.any()
+
+
+def test_a_tokenizers_mask(backend):
+    module, (context, capsules, mask) = make_module(backend), make_data(backend)
+    wanted = module(context, capsules, mask)
+    assert torch.equal(module(context, capsules, mask.long()), wanted)
+    assert is_near(module(context, module.prepare(capsules, mask.int())), wanted)
+
+
+def test_without_the_fusing_layer_each_output_is_returned():
+    module, data = make_module("auto", num_outputs=3), make_data("auto")
+    bare = ContextRouting(16, 12, 3, fuse=False, **placed_for("auto"))
+    assert not bare.load_state_dict(module.state_dict(), strict=False).missing_keys
+    assert torch.equal(module.fuse(bare(*data).flatten(2)), module(*data))
+
+
+def test_the_couplings_and_the_chosen_back_end(backend):
+    module, data = make_module(backend), make_data(backend)
+    (out, c), trace = module(*data, return_couplings=True), module.trace(*data)
+    assert torch.equal(out, module(*data)) and not c.requires_grad
+    assert is_near(c, trace.c[-1]) and module.chosen_backend() == backend
+    assert is_near(trace.weights, trace.c + trace.rho / data[2].sum(1).view(3, 1, 1, 1))

@@ -80,11 +80,15 @@ def test_worked_case_in_float64(function, softmax_over, scale):
         ({"B": 13, "T": 1, "Dm": 1, "Du": 3}, False, {"iterations": 2}),
         ({"B": 1, "Dm": 512, "Du": 512, "Dv": 512, "N": 36}, False, {}),
         ({"B": 1, "Dm": 300, "Du": 257, "Dv": 600, "N": 300, "T": 30}, True, {"iterations": 2}),
+        ({"B": 1, "Dm": 1_024, "Du": 768, "N": 20}, True, {"iterations": 2}),
+        ({"B": 1, "Dm": 600, "Du": 1_024, "N": 40, "J": 2}, False, {"iterations": 2}),
         ({"N": 1_030, "T": 2}, True, {}),  # Triton shares these capsules out.
         ({"B": 1, "N": 1_300, "J": 3}, False, {"softmax_over": "outputs"}),
     ],
 )
 def test_sizes_and_options(backend, sizes, masked, options):
+    if backend == "cuda" and max(sizes.get("Dm", 0), sizes.get("Du", 0)) > 512:
+        pytest.skip("cuda leaves widths over 512 to triton")
     J = outputs_for(backend, sizes.get("J", 1), options.get("softmax_over"))
     inputs = make_inputs(backend, **sizes | {"J": J})
     assert_matches_definition(

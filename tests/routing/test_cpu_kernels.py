@@ -1,0 +1,87 @@
+"""Each order of products and each way of sharing work, on every instruction set that runs here."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from capsroute import calls_by_plan, folding
+from capsroute.backends import BACKENDS
+from tests.routing.cases import (
+    assert_close,
+    assert_matches_definition,
+    by_definition,
+    error,
+    in_float64,
+    make_inputs,
+    make_mask,
+    make_module,
+    on,
+    with_gradients,
+)
+
+CPU = BACKENDS["cpu"]
+SETS = {} if CPU.missing() else {x.name: x for x in CPU.library.instruction_sets()}
+if name := os.environ.get("CAPSROUTE_CPU_ISA"):
+    SETS = {name: SETS[name]}
+
+
+@pytest.fixture(autouse=True, params=SETS)
+def instruction_set(request, require, monkeypatch):
+    require("cpu")
+    monkeypatch.setattr(CPU, "kernels", SETS[request.param])
+    monkeypatch.setattr(CPU, "has_bfloat16_products", CPU.kernels.has_bfloat16_products)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+
+
+@pytest.fixture(params=["folded", "unfolded"])
+def order(request, monkeypatch):
+    monkeypatch.setattr(folding, "is_cheaper_unfolded", lambda *_: request.param == "unfolded")
+
+
+CASES = [
+    # Few capsules: the weights are applied to each capsule once.
+    (2, {"B": 9, "T": 16, "N": 10, "Dm": 48, "Du": 32}, {}),
+    (2, {"B": 5, "T": 11, "N": 7, "J": 3, "Dm": 20, "Du": 37}, {"softmax_over": "outputs"}),
+    (3, {"B": 1, "T": 230, "N": 33, "J": 2, "Dv": 70}, {"iterations": 2, "dropout_p": 0.3}),
+    # Few rows: threads share the weights and a picture's capsules.
+    (2, {"B": 1, "T": 5, "N": 196, "Dm": 256, "Du": 256, "Dv": 256}, {}),
+    (3, {"B": 1, "T": 1, "N": 901, "J": 2, "Dm": 70, "Du": 90}, {"softmax_over": "outputs"}),
+    (2, {"B": 3, "T": 2, "N": 40, "Dm": 200, "Du": 190, "Dv": 50}, {"dropout_p": 0.3}),
+    (2, {"B": 1, "T": 12, "N": 4, "Dm": 200, "Du": 190}, {}),
+    # Many rows: the weights are packed.
+    (2, {"B": 7, "T": 19, "N": 50, "J": 2, "Dm": 150, "Du": 272, "Dv": 33}, {}),
+    (1, {"B": 2, "T": 65, "N": 130, "Dm": 16, "Du": 16}, {"iterations": 1}),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("threads", "sizes", "options"), CASES)
+def test_every_order(order, threads, sizes, options, dtype):
+    torch.set_num_threads(threads)
+    inputs = make_inputs("cpu", **sizes, dtype=dtype)
+    mask = make_mask(inputs)
+    mask[1:2] = False
+    assert_matches_definition("cpu", inputs, **options)
+    assert_matches_definition("cpu", inputs, mask=mask, **options)
+
+
+def test_few_rows_take_the_weights_in_turn_and_many_fold_them():
+    for B in (1, 200):
+        on("auto")(*make_inputs("cpu", B=B, Dm=64, Du=64, Dv=64))
+    assert calls_by_plan() == {"cpu.unfolded": 1, "cpu": 1}
+
+
+def test_products_are_in_bfloat16_only_where_the_processor_has_them():
+    inputs = make_inputs("cpu", B=4, T=40, N=100, Dm=64, Du=64, dtype=torch.bfloat16)
+    found, exact = on("cpu")(*inputs), by_definition(*in_float64(inputs))
+    is_only_rounded = error(found, exact) < 1.01 * error(exact.bfloat16(), exact)
+    assert is_only_rounded != CPU.has_bfloat16_products
+
+
+def test_prepared_capsules_in_bfloat16():
+    module = make_module("cpu", 40, 50).bfloat16()
+    data = make_inputs("cpu", Dm=40, Du=50, N=30, dtype=torch.bfloat16)[:2]
+    found = with_gradients(lambda c, u: module(c, module.prepare(u)), data)
+    assert_close(found, with_gradients(module, data))
