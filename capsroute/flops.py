@@ -47,10 +47,4 @@ def tell_counters(operators: Sequence[Any]) -> None:
             for operator in operators:
                 for op, passes in ((operator.forward_op, 1), (operator.backward_op, 2)):
                     formula = partial(_count, operator, passes)
-                    owner.flop_registry.setdefault(op.overloadpacket, _wanting_tensors(formula))
-
-
-def _wanting_tensors(formula: Any) -> Any:
-    """The counter would otherwise put shapes in their place."""
-    formula._get_raw = True
-    return formula
+                    owner.flop_registry.setdefault(op.overloadpacket, formula)

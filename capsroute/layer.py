@@ -101,7 +101,6 @@ class DynamicRouting(nn.Module):
         self,
         capsules: Tensor,
         mask: Tensor | None = None,
-        *,
         initial_logits: Tensor | None = None,
         output_mask: Tensor | None = None,
         input_weights: Tensor | None = None,
@@ -113,7 +112,7 @@ class DynamicRouting(nn.Module):
         """
         extras = Extras(initial_logits, mask, output_mask, input_weights)
         with tracing.quiet_jit():
-            return self._route(capsules, extras, return_couplings)
+            return self._route(capsules, extras, tracing.read_flag(return_couplings))
 
     def chosen_backend(self) -> str:
         """The back end that a call would now take. On a GPU, the tuner may find a faster one."""

@@ -129,7 +129,6 @@ class ContextRouting(nn.Module):
         context: Tensor,
         capsules: Tensor | PreparedCapsules,
         mask: Tensor | None = None,
-        *,
         return_couplings: bool = False,
     ) -> Any:
         """[B, T, context_dim], from a context of that shape and [B, N, capsule_dim] capsules.
@@ -138,7 +137,7 @@ class ContextRouting(nn.Module):
         context may have k B rows, with k neighbouring rows for each picture. `return_couplings`
         adds the last c of `trace`, [B, T, J, N], which passes no gradient.
         """
-        check_flag("return_couplings", return_couplings)
+        check_flag("return_couplings", return_couplings := tracing.read_flag(return_couplings))
         options = self._options()
         with tracing.quiet_jit():
             rows, prepared = self._read(context, capsules, mask, options)

@@ -141,6 +141,8 @@ def prepare(
         is_eager = is_fused and tracing.is_eager((weights.vote_weight, weights.gate_weight))
         with without_autocast(capsules.device):
             matrices = folding.fold(weights, options, in_few_launches=is_eager)
+    if context is None:  # `Module.to` would otherwise convert those that are its parameters.
+        matrices = type(matrices)(*[x.view_as(x) for x in matrices])
     prepared = PreparedCapsules(backend, options, dtype, matrices, capsules, mask, None, origin)
     return lay_out(prepared, backend, for_reuse=context is None)
 

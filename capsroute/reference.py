@@ -27,10 +27,7 @@ def moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     centred = x - origin
     offset = centred.mean(-1, keepdim=True)
     centred -= offset
-    if centred.requires_grad:  # A norm's second derivative at 0 is NaN.
-        squares = centred.square().sum(-1, keepdim=True)
-    else:
-        squares = torch.linalg.vector_norm(centred, dim=-1, keepdim=True).square()
+    squares = centred.square().sum(-1, keepdim=True)  # A norm's second derivative at 0 is NaN.
     is_constant = squares <= eps
     inverse_norm = (squares.masked_fill(is_constant, 1) + eps).rsqrt().masked_fill(is_constant, 0)
     return centred, origin + offset, inverse_norm

@@ -33,7 +33,7 @@ class Reference:
             self.present = outputs if self.present is None else self.present & outputs
             inputs = inputs.where(outputs[..., None], 0) if inputs.dim() == 4 else inputs
         self.inputs, self.W = inputs, W
-        self.initial = None if logits is None else logits.mT
+        self.initial = None if logits is None else logits.transpose(-1, -2)
         self.weights = None if weights is None else weights[:, None]
 
     def weighted_sum(self, c: Tensor) -> Tensor:
@@ -45,9 +45,10 @@ class Reference:
 
     def agreement(self, a: Tensor) -> Tensor:
         """vote_ij . a_j"""
+        columns = self.inputs.transpose(-1, -2)  # The older ONNX exporter lacks `mT`.
         if self.inputs.dim() == 4:
-            return (a[:, :, None] @ self.inputs.mT)[:, :, 0]
-        return (a if self.W is None else torch.einsum("bjd,jdk->bjk", a, self.W)) @ self.inputs.mT
+            return (a[:, :, None] @ columns)[:, :, 0]
+        return (a if self.W is None else torch.einsum("bjd,jdk->bjk", a, self.W)) @ columns
 
     def couplings(self, a: Tensor | None) -> Tensor:
         """Without an a, in the first iteration, the softmax is of as few numbers as differ."""

@@ -55,6 +55,14 @@ def quiet_jit() -> AbstractContextManager[Any]:
     return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)
 
 
+def read_flag(value: Any) -> Any:
+    """The older ONNX exporter passes every default of `forward` by position, a flag as a tensor."""
+    if not (isinstance(value, Tensor) and torch.jit.is_tracing()):
+        return value
+    with quiet_jit():
+        return bool(value)
+
+
 def check_all(condition: Tensor, message: str) -> None:
     """Raises ValueError; or later a RuntimeError, where reading would stall a GPU or a trace."""
     if _assert_async is not None and (condition.is_cuda or torch.compiler.is_compiling()):

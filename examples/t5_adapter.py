@@ -7,30 +7,24 @@ here a grid of generated features, can tell.
 """
 
 import argparse
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer, T5ForConditionalGeneration
-from transformers.models.t5.modeling_t5 import T5LayerFF
 
 import capsroute
-
-
-class RoutedFeedForward(T5LayerFF):
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.routing = capsroute.ContextRouting(config.d_model, config.picture_dim)
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return super().forward(self.routing(hidden_states, self.pictures))
 
 
 class T5WithPictures(T5ForConditionalGeneration):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        for block in self.decoder.block:
-            block.layer[-1] = RoutedFeedForward(config)
+        # They belong to this class: inside `self.decoder`, its `_init_weights` would not see them.
+        self.routing = nn.ModuleList()
+        for i, block in enumerate(self.decoder.block):
+            self.routing.append(capsroute.ContextRouting(config.d_model, config.picture_dim))
+            block.layer[-1].register_forward_pre_hook(partial(self._before_feed_forward, i))
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
@@ -38,10 +32,12 @@ class T5WithPictures(T5ForConditionalGeneration):
         if isinstance(module, capsroute.ContextRouting):
             module.reset_parameters()  # `from_pretrained` keeps this from touching loaded weights.
 
+    def _before_feed_forward(self, i: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return self.routing[i](inputs[0], self.pictures[i])
+
     def set_pictures(self, pictures: Tensor) -> None:
         """[B, N, picture_dim], for the calls that follow. All beams of a sentence share one."""
-        for block in self.decoder.block:
-            block.layer[-1].pictures = block.layer[-1].routing.prepare(pictures)
+        self.pictures = [routing.prepare(pictures) for routing in self.routing]
 
 
 THINGS = {"shirt": "Hemd", "car": "Auto", "house": "Haus", "book": "Buch"}
@@ -63,7 +59,7 @@ def make_batch(tokenizer: Any, count: int) -> tuple[Any, Tensor, list[str]]:
 def train(model: T5WithPictures, tokenizer: Any, steps: int) -> None:
     """Only the routing learns. T5 stays frozen, and without its dropout."""
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(".routing." in name and ".fuse." not in name)
+        parameter.requires_grad_(name.startswith("routing.") and ".fuse." not in name)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-3)
     for step in range(steps):
         sources, pictures, targets = make_batch(tokenizer, 8)

@@ -28,7 +28,7 @@ SIGNATURES = {
         "squash_output=True, squash_constant=1.0, backend='auto', device=None, dtype=None)"
     ),
     capsroute.DynamicRouting.forward: (
-        "(self, capsules, mask=None, *, initial_logits=None, output_mask=None, "
+        "(self, capsules, mask=None, initial_logits=None, output_mask=None, "
         "input_weights=None, return_couplings=False)"
     ),
     capsroute.squash: "(s, dim=-1, constant=1.0)",
@@ -41,7 +41,7 @@ SIGNATURES = {
         "backend='auto', device=None, dtype=None)"
     ),
     capsroute.ContextRouting.forward: (
-        "(self, context, capsules, mask=None, *, return_couplings=False)"
+        "(self, context, capsules, mask=None, return_couplings=False)"
     ),
     capsroute.ContextRouting.chosen_backend: "(self)",
     capsroute.ContextRouting.prepare: "(self, capsules, mask=None)",

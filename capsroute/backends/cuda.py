@@ -64,7 +64,7 @@ class Streamed(Plan):
     backend: CudaBackend
     dtypes, max_width, can_be_default = (torch.float16, torch.bfloat16), WIDTHS[-1], True
     fuses_tail = False  # whether one Triton kernel makes the weights' gradients, if Triton is here
-    sums_norm_terms = False  # whether undo_route does, for capsule_gradient
+    sums_norm_terms = False  # whether route_backward does, for capsule_gradient
 
     def unsupported(self, request: Request) -> Refusal | None:
         if request.softmax_over_outputs and request.J > 1:

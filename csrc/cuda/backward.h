@@ -19,14 +19,14 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
     Patches d_m = this->load_vectors(grads.d_out, 0);
     this->start_copying_capsules();
     CAPSROUTE_UNROLL(1) for (int r = int(problem.sizes.iterations) - 1; r >= 0; r--) {
-      undo_update(r, d_m);
+      update_backward(r, d_m);
       if (is_last(r)) this->wait_for_capsules();
-      auto [d_q, d_z] = undo_correlation(r, undo_aggregation(r));
+      auto [d_q, d_z] = correlation_backward(r, aggregation_backward(r));
       if (r > 0) {
         this->put(1, d_z);
         this->store_vectors(grads.d_z, r - 1, d_z);
       }
-      undo_query(r, d_q, d_m);
+      query_backward(r, d_q, d_m);
     }
     if (grads.d_m) this->store_vectors(grads.d_m, 0, d_m);
     else this->store_vectors(grads.d_context, 0, d_m);
@@ -53,7 +53,7 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
 
   // Through m = dropout(m * gate), gate = W_v W_j s + gate_bias and z = gamma W_j^T W_j s.
   // The second operand holds d_z. Publishes d_s.
-  CAPSROUTE_DEVICE void undo_update(int r, Patches& d_m) const {
+  CAPSROUTE_DEVICE void update_backward(int r, Patches& d_m) const {
     CAPSROUTE_EACH_TILE(p) tiles[p].drop_out(r, d_m[p]);
     Patches d_gate = this->load_vectors(problem.tape.m, r);
     const Patches gate = this->load_vectors(problem.tape.gate, r);
@@ -67,7 +67,7 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
   }
 
   // d_w = U d_s. Returns its mean under c, which the softmax needs before it can begin.
-  CAPSROUTE_DEVICE Rows undo_aggregation(int r) {
+  CAPSROUTE_DEVICE Rows aggregation_backward(int r) {
     Rows mean{};
     for (Index first = warp() * kColumns; first < problem.sizes.N; first += D) {
       CAPSROUTE_EACH_TILE(p) {
@@ -83,7 +83,7 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
   }
 
   // d_q = d_score U and d_z = d_agreement U.
-  CAPSROUTE_DEVICE Probes undo_correlation(int r, const Rows& mean_d_w) const {
+  CAPSROUTE_DEVICE Probes correlation_backward(int r, const Rows& mean_d_w) const {
     PerTile<float, plan> alpha, beta;
     CAPSROUTE_EACH_TILE(p) {
       const float n = fmaxf(recall(p, r, kCount)[0], 1);
@@ -92,7 +92,7 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
     PerTile<Patch[2], plan> sums{};
     for (Index run = 0; run < problem.sizes.N; run += D) {
       if (const Index first = run + warp() * kColumns; first < problem.sizes.N)
-        CAPSROUTE_EACH_TILE(p) undo_scores(p, r, first, alpha[p], beta[p], mean_d_w[p]);
+        CAPSROUTE_EACH_TILE(p) scores_backward(p, r, first, alpha[p], beta[p], mean_d_w[p]);
       barrier();
       CAPSROUTE_EACH_TILE(p) this->add_weighted_capsules(p, sums[p], run);
       barrier();
@@ -104,7 +104,7 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
 
   // Through w = alpha c + beta rho, c = softmax(b), b += rho (u . z) and rho = tanh(pearson), for one
   // slab. Its d_score and d_agreement become the operands.
-  CAPSROUTE_DEVICE void undo_scores(int p, int r, Index first, float alpha, float beta, const PerRow& mean_d_w) const {
+  CAPSROUTE_DEVICE void scores_backward(int p, int r, Index first, float alpha, float beta, const PerRow& mean_d_w) const {
     const auto& tile = tiles[p];
     const bool logits_matter = r > 0 && !problem.options.softmax_over_outputs;
     const Slab U = this->my_capsules(p, first);
@@ -148,7 +148,7 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
   }
 
   // Through q = (x - mean(x)) / |x - mean(x)| and x = W_m m + query_bias.
-  CAPSROUTE_DEVICE void undo_query(int r, Patches& d_q, Patches& d_m) {
+  CAPSROUTE_DEVICE void query_backward(int r, Patches& d_q, Patches& d_m) {
     this->centre(d_q);
     const Patches q = this->load_vectors(problem.tape.query, r);
     const Rows along_q = this->dot(q, d_q);
@@ -165,7 +165,7 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
 };
 
 template <class Real, int D, Plan plan>
-CAPSROUTE_KERNEL(D, kRegistersOf<plan>) void undo_route(Problem problem, Gradients grads, int slabs) {
+CAPSROUTE_KERNEL(D, kRegistersOf<plan>) void route_backward(Problem problem, Gradients grads, int slabs) {
   Backward<Real, D, plan>(problem, grads, slabs).run();
 }
 

@@ -25,7 +25,7 @@ template <class Real, int D, Plan plan> struct Launchers {
 
   static const char* backward(Problem problem, const Gradients& grads, const Place& place) {
     if (!problem.in.statistics) problem.in.statistics = problem.tape.statistics;
-    const char* error = launch_on_tiles<undo_route<Real, D, plan>>(place, problem, grads);
+    const char* error = launch_on_tiles<route_backward<Real, D, plan>>(place, problem, grads);
     if (error || !grads.d_capsules) return error;
     const Index blocks = problem.sizes.B * ceil_div(problem.sizes.N, D);
     return launch(capsule_gradient<Real, D>, blocks, D, 0, place, problem, grads);

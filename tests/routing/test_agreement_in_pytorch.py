@@ -53,7 +53,7 @@ def test_the_module_routes_its_votes(agreeing, num_inputs):
     capsules, mask = make_capsules(agreeing)
     votes = (module.vote_weight @ capsules[:, :, None, :, None])[..., 0]
     out = module(capsules.masked_fill(~mask[..., None], float("nan")), mask)
-    assert is_near(out, by_procedure(votes, module.initial_logits, mask, **options))
+    assert is_near(out, by_procedure(votes, module.initial_logits, mask=mask, **options))
     out.sum().backward()
     assert all(p.grad.isfinite().all() and p.grad.any() for p in module.parameters())
     assert module.chosen_backend() == agreeing

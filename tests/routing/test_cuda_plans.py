@@ -7,8 +7,9 @@ from capsroute import dispatch
 from capsroute.backends import BACKENDS, cpu, cuda, gpu_tape, plans_of
 from capsroute.backends.calls import CONTEXT, Call, Request
 from capsroute.backends.native import Problem
-from capsroute.folding import capsule_statistics, fold
+from capsroute.folding import fold
 from capsroute.options import Options, Weights
+from capsroute.reference import capsule_statistics
 from tests.routing.cases import assert_matches_definition, error, make_inputs, make_mask
 
 PLANS = "cuda.resident", "cuda.paired"

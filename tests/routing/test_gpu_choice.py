@@ -86,7 +86,7 @@ def test_one_missing_back_end_costs_no_warning(card):
 def test_a_card_older_than_sm_80(card):
     card.capability = (7, 5)
     chosen, warning = card.choose()
-    assert chosen == "reference" and "sm_80 or newer, and this one is sm_75" in warning
+    assert chosen == "torch" and "sm_80 or newer, and this one is sm_75" in warning
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_tuner.py does this on the card")

@@ -30,22 +30,20 @@ def logits(model, pictures=None):
 def trained(folder):
     model = T5WithPictures.from_pretrained(folder)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if ".routing." in name:
-                parameter += torch.randn_like(parameter) * 0.2
+        for parameter in model.routing.parameters():
+            parameter += torch.randn_like(parameter) * 0.2
     return model
 
 
 def test_missing_weights_are_fresh(plain, tmp_path):
     model = T5WithPictures.from_pretrained(tmp_path)
     assert is_near(logits(model, torch.randn(3, 7, 12)), logits(plain))
-    routing = model.decoder.block[1].layer[-1].routing
-    assert routing.vote_weight.std().item() == pytest.approx((2 / 44) ** 0.5, rel=0.15)
+    assert model.routing[1].vote_weight.std().item() == pytest.approx((2 / 44) ** 0.5, rel=0.15)
 
 
 def test_loaded_weights_are_untouched_even_beside_missing_ones(plain, tmp_path):
     model = trained(tmp_path)
-    lost = "decoder.block.0.layer.2.routing.gate_bias"
+    lost = "routing.0.gate_bias"
     kept = {name: x.clone() for name, x in model.state_dict().items() if name != lost}
     model.save_pretrained(tmp_path / "trained", state_dict=dict(kept))
     loaded = T5WithPictures.from_pretrained(tmp_path / "trained").state_dict()

@@ -5,6 +5,7 @@ from statistics import median
 
 import pytest
 import torch
+import torch._functorch.config
 
 import capsroute
 from capsroute import DynamicRouting, dispatch, ops
@@ -239,6 +240,8 @@ def test_opcheck(any_layer):
     torch.library.opcheck(op.backward_op, (*tensors, *call, torch.randn_like(out), True, *tape))
 
 
+# By default, torch.compile supposes that backward too will run under autocast.
+@torch._functorch.config.patch(backward_pass_autocast="off")
 def test_compiled_with_couplings_under_autocast(any_layer):
     backend, weights = any_layer
     torch.compiler.reset()

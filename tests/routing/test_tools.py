@@ -68,6 +68,18 @@ def test_onnx_runtime_agrees(kind, dynamo, tmp_path):
     assert is_near(torch.from_numpy(found), model(*data))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_older_exporter_takes_each_module_on_its_own(tmp_path):
+    x, capsules, _ = make_data("cpu")
+    attention = make_module("auto", kind=RoutingAttention, batch_first=True).cpu()
+    for model, data in ((Layer().layer, [capsules]), (attention, [x, capsules, capsules])):
+        torch.onnx.export(model.eval(), tuple(data), tmp_path / "model.onnx", dynamo=False)
+        session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+        feed = {i.name: x.numpy() for i, x in zip(session.get_inputs(), data, strict=False)}
+        wanted = model(*data)[0] if model is attention else model(*data)
+        assert is_near(torch.from_numpy(session.run(None, feed)[0]), wanted)
+
+
 @each_model
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
 def test_a_traced_script_is_saved_and_takes_other_sizes(kind):

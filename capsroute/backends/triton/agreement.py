@@ -62,7 +62,7 @@ def squash(s: tensor, k: tensor) -> tensor:
 
 
 @triton.jit
-def undo_squash(s: tensor, d_v: tensor, k: tensor) -> tensor:
+def squash_backward(s: tensor, d_v: tensor, k: tensor) -> tensor:
     squares = tl.sum(s * s, 1)
     length, inverse = tl.sqrt(squares), 1 / (k + squares)
     along_s = tl.sum(s * d_v, 1) / tl.where(length > 0, length, 1.0) * inverse
@@ -81,7 +81,7 @@ def load_step(
 
 
 @triton.jit
-def undo_coupling(
+def coupling_backward(
     tile: tensor, logits: tensor, weights: tensor, s: tensor, a: tensor, top: tensor,
     total: tensor, d_s: tensor, OVER_OUTPUTS: constexpr,
 ) -> tuple[tensor, ...]:  # fmt: skip
@@ -138,7 +138,7 @@ def agree(
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALISED, "first"])
-def undo_agreement(
+def agree_backward(
     votes: tensor, initial: tensor, input_weights: tensor, mask: tensor,
     pooled: tensor, probes: tensor, normalisers: tensor, d_out: tensor, d_pooled: tensor,
     logit_stride: tensor, sample_stride: tensor, input_stride: tensor, output_stride: tensor,
@@ -151,7 +151,7 @@ def undo_agreement(
     rows = (sample * iterations + iterations - 1) * J + j
     d_s = load_tile(d_out, (sample * J + j) * D, j < J, d, D).to(tl.float32)
     if SQUASH_OUTPUT:
-        d_s = undo_squash(load_tile(pooled, rows * D, j < J, d, D), d_s, k)
+        d_s = squash_backward(load_tile(pooled, rows * D, j < J, d, D), d_s, k)
     store_tile(d_pooled, rows * D, j < J, d, D, d_s)
     # Every later a holds an iteration's v, so d_v is the sum of the later d_a.
     d_v = tl.zeros((INPUTS, OUTPUTS, WIDTH), tl.float32)
@@ -163,10 +163,10 @@ def undo_agreement(
                 start + tl.arange(0, INPUTS).to(tl.int64), j, d,
                 logit_stride, sample_stride, input_stride, output_stride, count, J, D,
             )  # fmt: skip
-            d_b = undo_coupling(tile, logits, weights, s, a, top, total, d_s, OVER_OUTPUTS)[1]
+            d_b = coupling_backward(tile, logits, weights, s, a, top, total, d_s, OVER_OUTPUTS)[1]
             d_v += d_b[:, :, None] * tile
         rows -= J
-        d_s = undo_squash(load_tile(pooled, rows * D, j < J, d, D), tl.sum(d_v, 0), k)
+        d_s = squash_backward(load_tile(pooled, rows * D, j < J, d, D), tl.sum(d_v, 0), k)
         store_tile(d_pooled, rows * D, j < J, d, D, d_s)
 
 
@@ -193,7 +193,7 @@ def vote_gradient(
         rows = (sample * iterations + r) * J + j
         s, a, top, total = load_step(pooled, probes, normalisers, rows, j < J, d, D)
         d_s = load_tile(d_pooled, rows * D, j < J, d, D)
-        c, d_b, d_w = undo_coupling(tile, logits, weights, s, a, top, total, d_s, OVER_OUTPUTS)
+        c, d_b, d_w = coupling_backward(tile, logits, weights, s, a, top, total, d_s, OVER_OUTPUTS)
         # The first iteration with a gradient has a = 0, or else its agreements are detached.
         d_tile += c[:, :, None] * d_s[None] + tl.where(r > first, d_b, 0.0)[:, :, None] * a[None]
         d_initial += d_b

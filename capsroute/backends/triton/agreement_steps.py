@@ -10,7 +10,7 @@ from capsroute.backends.base import ceil_div
 from capsroute.backends.calls import AgreementCall, power_of_two
 from capsroute.backends.gpu_tape import new_agreement_tape, on_device_of
 from capsroute.backends.triton import split_agreement as split
-from capsroute.backends.triton.agreement import agree, undo_agreement, vote_gradient
+from capsroute.backends.triton.agreement import agree, agree_backward, vote_gradient
 from capsroute.backends.triton.launch import FUSED, UNFUSED, as_bytes, card_of
 
 
@@ -70,7 +70,7 @@ class PerSample(AgreementSteps):
         d_weights = None if call.input_weights is None else d_pooled.new_empty(B, count)
         if count:
             with on_device_of(d_out):
-                undo_agreement[(B,)](
+                agree_backward[(B,)](
                     *self.inputs, *tape, d_out.contiguous(), d_pooled,
                     *self.sizes, self.first, self.k, call.squash_output, **self.options, **UNFUSED,
                 )  # fmt: skip

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from capsroute.backends.triton.agreement import squash, undo_squash
+from capsroute.backends.triton.agreement import squash, squash_backward
 from capsroute.backends.triton.split_agreement import ANY_SLOT
 from capsroute.backends.triton.tiles import LOWEST, add_product, load_tile, my_span, store_tile
 
@@ -90,7 +90,7 @@ def through_weights_backward(
     else:
         total = load_tile(d_out, pairs * D, live, d, D).to(tl.float32)
     if SQUASHED:
-        total = undo_squash(load_tile(sums, rows * D, live, d, D), total, k)
+        total = squash_backward(load_tile(sums, rows * D, live, d, D), total, k)
     store_tile(d_sums, rows * D, live, d, D, total)
     to_capsules(total, d_pooled, rows * K, live, W, d, D, K, CHUNK, PRECISION)
 

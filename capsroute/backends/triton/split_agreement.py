@@ -11,11 +11,11 @@ from triton.language import constexpr, tensor
 
 from capsroute.backends.triton.agreement import (
     coupling,
+    coupling_backward,
     load_step,
     load_votes,
     squash,
-    undo_coupling,
-    undo_squash,
+    squash_backward,
 )
 from capsroute.backends.triton.tiles import LOWEST, is_present, load_tile, my_span, store_tile
 
@@ -54,7 +54,7 @@ def pass_over_votes(
             logit_stride, sample_stride, input_stride, output_stride, count, J, D,
         )
         if d_pooled is not None:
-            c, factors, d_weights = undo_coupling(
+            c, factors, d_weights = coupling_backward(
                 tile, logits, weights, s, a, top, total, d_s, OVER_OUTPUTS
             )
             store_tile(couplings, (sample * J + j) * count, live, i, count, tl.trans(c))
@@ -127,7 +127,7 @@ def combine_votes_backward(
     if d_v is not None:
         store_tile(d_v, pair * D, live, d, D, total)
     if SQUASHED:
-        total = undo_squash(load_tile(pooled, row * D, live, d, D), total, k)
+        total = squash_backward(load_tile(pooled, row * D, live, d, D), total, k)
     store_tile(d_pooled, row * D, live, d, D, total)
 
 

@@ -11,7 +11,7 @@ from capsroute.backends.gpu_tape import Factors
 from capsroute.backends.steps import Steps
 from capsroute.backends.triton.capsules import capsule_gradient, measure_capsules
 from capsroute.backends.triton.launch import FUSED, as_bytes, precision_of
-from capsroute.backends.triton.update import pooled_gradient, undo_update, update
+from capsroute.backends.triton.update import pooled_gradient, update, update_backward
 
 MEASURED_CAPSULES = 16
 UPDATE_TILE = 64  # rows and columns
@@ -69,7 +69,7 @@ class TritonSteps(Steps):
 
     def update_backward(self, r: int, d_m: Tensor, dtype: torch.dtype) -> Tensor:
         (B, T, _, J, Dm, Du), d_old_m = self.sizes, torch.empty_like(d_m, dtype=dtype)
-        undo_update[ceil_div(B * T * J, UPDATE_TILE), ceil_div(Dm, UPDATE_TILE)](
+        update_backward[ceil_div(B * T * J, UPDATE_TILE), ceil_div(Dm, UPDATE_TILE)](
             d_m, self.d_query[r + 1], self.query_weight, self.keep[r], self.m[r], self.gate[r],
             self.d_gate[r], d_old_m, B * T * J, Dm, Du, self.call.keep_scale, **self.update_options,
         )  # fmt: skip

@@ -131,7 +131,7 @@ def route(
 
 
 @triton.jit(do_not_specialize=["T", "N", "first_half", "second_half"])
-def undo_route(
+def route_backward(
     U: tensor, mask: tensor, statistics: tensor, query: tensor, pearson: tensor, agreement: tensor,
     logits: tensor, row_scalars: tensor, d_pooled: tensor, d_next_logits: tensor,
     d_weights: tensor, d_logits: tensor, weights: tensor, d_scores: tensor, d_agreement: tensor,

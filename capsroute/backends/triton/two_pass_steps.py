@@ -12,10 +12,10 @@ from capsroute.backends.calls import Call
 from capsroute.backends.triton import tiles
 from capsroute.backends.triton.launch import FUSED
 from capsroute.backends.triton.steps import TritonSteps
-from capsroute.backends.triton.two_pass import route, undo_route
+from capsroute.backends.triton.two_pass import route, route_backward
 
 ROWS = 16
-BUSY_PROGRAMS = 256  # About two for each multiprocessor of the largest cards.
+PROGRAMS_FOR_OCCUPANCY = 256  # About two for each multiprocessor of the largest cards.
 SHARED_OUT_FROM = 1_024  # Over fewer capsules, the added launches cost more than spans save.
 
 
@@ -33,7 +33,7 @@ class TwoPass(TritonSteps):
         )  # fmt: skip
 
         row_tiles, self.spans = B * ceil_div(T * (self.group or J), ROWS), 1
-        wanted = min(BUSY_PROGRAMS // row_tiles, tiles.MOST_SPANS.value)
+        wanted = min(PROGRAMS_FOR_OCCUPANCY // row_tiles, tiles.MOST_SPANS.value)
         if wanted > 1 and N >= SHARED_OUT_FROM:
             steps = ceil_div(N, tiles.SPAN_STEP.value)
             self.spans = ceil_div(steps, ceil_div(steps, wanted))
@@ -73,7 +73,7 @@ class TwoPass(TritonSteps):
         d_weights = torch.empty_like(scores[0])
         d_logits = torch.empty_like(d_weights) if r else None
         for halves in self.halves:
-            undo_route[self.grid](
+            route_backward[self.grid](
                 *self.pictures, self.query[r], *scores, self.row_scalars[r], self.d_pooled[r],
                 d_next_logits, d_weights, d_logits,
                 self.weights[r], self.d_scores[r], self.d_agreement[r],

@@ -78,7 +78,7 @@ def update(
 
 
 @triton.jit(do_not_specialize=["count"])
-def undo_update(
+def update_backward(
     d_new_m: tensor, d_next_query: tensor, query_weight: tensor, keep: tensor, m: tensor,
     gate: tensor, d_gate: tensor, d_m: tensor,
     count: tensor, Dm: tensor, Du: tensor, keep_scale: tensor,
