@@ -43,7 +43,7 @@ kernels: .venv/with-tools
 # After gpu-build, each part can run alone.
 OUT ?= gpu-results
 WORKERS ?= 8
-ALL_SHAPES := --shapes=grid,regions,beam,one,vqa,large,video,capsnet,text
+ALL_SHAPES := --shapes=grid,regions,beam,one,vqa,large,video,base,wide,capsnet,text
 ALL_SHAPES := $(ALL_SHAPES),capsnet-layer,mind-layer,mind-one-matrix,text-layer,grid-layer
 PYTEST := $(PYTHON) -m pytest -q
 gpu-%: SHELL := bash

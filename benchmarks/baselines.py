@@ -66,6 +66,24 @@ def factored(folded: bool) -> Callable[..., Tensor]:
     return route
 
 
+def few_capsules(context: Tensor, U: Tensor, *weights: Tensor) -> Tensor:
+    """The weights are applied to each capsule once, and an N x N matrix gives the agreements."""
+    W, W_m, W_v, query_bias, gate_bias = weights
+    (inverse_norms, to_gate, gram), n, dtype = prepare(U, W, W_v, True), U.shape[1], U.dtype
+    gates, pairs = linear(U, to_gate), linear(U, gram) @ U.mT
+    m, b, w = context.float(), 0, None
+    for _ in range(ITERATIONS):
+        centred, query_norm = centre(linear(m.to(dtype), W_m, query_bias))
+        rho = ((centred * query_norm).to(dtype) @ U.mT * inverse_norms).tanh()
+        if w is None:
+            w = ((1 + rho) / n).to(dtype)
+        else:
+            b = b + rho * (w @ pairs)
+            w = (b.softmax(-1) + rho / n).to(dtype)
+        m = m * torch.baddbmm(gate_bias, w, gates)
+    return m.to(dtype)[:, :, None]
+
+
 def broadcast(context: Tensor, U: Tensor, *weights: Tensor) -> Tensor:
     """The usual form, with [B, T, N, D] temporaries."""
     W, W_m, W_v, query_bias, gate_bias = weights

@@ -106,7 +106,9 @@ class Contest:
             "sums": baselines.agreement_by_sums,
         }
         if isinstance(self.shape, Shape):
-            return {"folded": baselines.factored(True), "in turn": baselines.factored(False)}
+            forms = {"folded": baselines.factored(True), "in turn": baselines.factored(False)}
+            has_few = self.shape.N <= 2 * self.shape.T
+            return forms | ({"few capsules": baselines.few_capsules} if has_few else {})
         if isinstance(self.shape, Votes):
             return routings
         forms = {f"votes, {name}": baselines.layer_by_votes(f) for name, f in routings.items()}

@@ -29,7 +29,9 @@ class Shape(NamedTuple):
 
     @property
     def operations(self) -> int:
-        return 16 * self.rows * self.D * (self.D + self.N)
+        """In the cheaper order: with the weights applied to each s, or to each capsule."""
+        B, T, N, D, _ = self
+        return 2 * B * D * min(8 * T * (D + N), 3 * T * D + 2 * N * D + 10 * T * N)
 
     @property
     def elements_moved(self) -> int:
@@ -129,6 +131,8 @@ SHAPES: dict[str, Shape | Votes | Layer] = {
     "vqa": Shape(256, 1, 36, 512, TRAINING),  # one question vector for each picture
     "large": Shape(64, 128, 576, 512, TRAINING),  # ViT tokens and long text
     "video": Shape(8, 1, 6_272, 256, TRAINING),  # one question over 32 frames
+    "base": Shape(32, 32, 197, 768, TRAINING),  # an adapter in a base-sized model, over ViT tokens
+    "wide": Shape(16, 32, 257, 1_024, TRAINING),  # the same in a large model
     "capsnet": Votes(128, 1_152, 10, 16),  # CapsNet's last layer on MNIST
     "text": Votes(64, 200, 32, 32),  # a text classifier's
     "capsnet-layer": Layer(128, 1_152, 8, 10, 16, "pair"),

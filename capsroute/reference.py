@@ -76,7 +76,8 @@ def route(
         projected = project(each, weights, options, with_z=True)
 
     m = context[:, :, None].expand(-1, -1, J, -1)
-    b, z = U.new_zeros(1, 1, J, N), []
+    b = U.new_zeros(1, 1, J, N)
+    z: list[Tensor] = []
     for iteration in range(options.iterations):
         centred, _, query_norm = moments(linear(m, *weights[:2]), options.eps)
         q = centred * query_norm

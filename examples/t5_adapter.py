@@ -37,7 +37,8 @@ class T5WithPictures(T5ForConditionalGeneration):
 
     def set_pictures(self, pictures: Tensor) -> None:
         """[B, N, picture_dim], for the calls that follow. All beams of a sentence share one."""
-        self.pictures = [routing.prepare(pictures) for routing in self.routing]
+        layers: Any = self.routing
+        self.pictures = [layer.prepare(pictures) for layer in layers]
 
 
 THINGS = {"shirt": "Hemd", "car": "Auto", "house": "Haus", "book": "Buch"}

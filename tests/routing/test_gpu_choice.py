@@ -10,6 +10,7 @@ from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
 from capsroute.backends.cuda import CudaBackend
+from capsroute.backends.plain import TorchBackend
 from capsroute.backends.triton import TritonBackend
 from capsroute.clock import Timing
 from tests.routing.cases import (
@@ -50,7 +51,7 @@ def card(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
-    for backend in (TritonBackend(), CudaBackend()):
+    for backend in (TritonBackend(), CudaBackend(), TorchBackend()):
         backend.missing_kernels = lambda _, name=backend.name: (
             "No." if name in card.unbuilt else None
         )
@@ -78,6 +79,12 @@ def test_the_default_has_been_measured_and_plain_pytorch_is_always_tried(card):
     assert all(name.startswith("triton.") for name in card.first_use("triton"))
 
 
+def test_past_the_limits_sixteen_bits_keep_their_tensor_cores(card):
+    assert card.choose(Du=1_024) == ("triton",)
+    (chosen, warning), (exact, _) = card.choose(Du=1_025), card.choose(J=9, dtype=torch.float32)
+    assert (chosen, exact) == ("torch", "reference") and "route_dim" in warning
+
+
 def test_one_missing_back_end_costs_no_warning(card):
     card.unbuilt = {"cuda"}
     assert card.choose() == ("triton",)
@@ -86,7 +93,7 @@ def test_one_missing_back_end_costs_no_warning(card):
 def test_a_card_older_than_sm_80(card):
     card.capability = (7, 5)
     chosen, warning = card.choose()
-    assert chosen == "torch" and "sm_80 or newer, and this one is sm_75" in warning
+    assert chosen == "reference" and "sm_80 or newer, and this one is sm_75" in warning
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_tuner.py does this on the card")
