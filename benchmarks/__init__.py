@@ -1,0 +1,3 @@
+from benchmarks.mkl import choose_kernels
+
+choose_kernels()

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import platform
 from collections import defaultdict
 from dataclasses import asdict, dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from cpuinfo import get_cpu_info
 
+from benchmarks import mkl
 from benchmarks.measure import Hardware
 from capsroute.backends import BACKENDS
 
@@ -70,6 +72,8 @@ def describe_machine(device: torch.device, hardware: Hardware) -> dict[str, str]
     }
     if device.type == "cuda":
         facts["triton"] = version("triton")
+    else:
+        facts["MKL's kernels"] = os.environ[mkl.VARIABLE]
     for name, backend in BACKENDS.items():
         if backend.device_type == device.type and not backend.missing():
             facts[f"back end {name}"] = backend.describe()
