@@ -57,8 +57,17 @@ class Couplings {
     in_parallel(spans, spans, [&](Index span, int) { body(edge(span), edge(span + 1), span); });
   }
 
+  // If so, all outputs have the same couplings.
+  bool is_even(Index r) const { return r == 0 && !x.logits && !x.output_mask; }
+
+  void couple_evenly(float* c) const {
+    fill(c, n, 1.f / float(x.softmax_over_outputs ? x.J : max<Index>(n, 1))), fill(c + n, padded_n - n, 0);
+  }
+
   // Turns the agreements in c into the softmax. The first iteration has none.
   void couple(Index r, Rows c) const {
+    for (Index j = 0; j < x.J && is_even(r); j++) couple_evenly(c(j));
+    if (is_even(r)) return;
     const auto run = [&](Index begin, Index end, Index) {
       const Rows mine{c.first + begin, c.stride}, logits{initial.first + begin, initial.stride};
       for (Index j = 0; j < x.J && r > 0; j++) (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
@@ -68,8 +77,9 @@ class Couplings {
   }
 
   // Multiplies by the inputs' weights, which are 0 in the padding.
-  void weigh(Rows c) const {
-    for (Index j = 0; j < x.J; j++)
+  void weigh(Rows c) const { weigh(c, x.J); }
+  void weigh(Rows c, Index rows) const {
+    for (Index j = 0; j < rows; j++)
       for (Index i = x.input_weights ? 0 : n / kLanes * kLanes; i < padded_n; i += kLanes)
         store(c(j) + i, load(c(j) + i) * load(weights + i));
   }

@@ -8,13 +8,14 @@
 namespace capsroute::CAPSROUTE_ISA::paired {
 
 constexpr Index kGroup = 128;  // samples
-constexpr Index kChunk = 32;   // inputs, whose weights stay in the cache while the group goes by
+constexpr Index kChunk = 16;   // inputs, whose weights stay in the cache while the group goes by
 
 class Layer {
  public:
   Layer(const Agreement& x, Arena& arena) : x(x), J(x.J), D(x.D), K(x.K), terms(x) {
     const Index width = round_up(min(x.B, kGroup), kPadding), count = x.d_out ? terms.count() : 0;
-    spans = int(max<Index>(1, min<Index>(x.threads, x.I)));
+    // With several spans for each thread, a slow core holds no one up.
+    spans = int(max<Index>(1, min<Index>(x.threads * (x.I >= 16 * kChunk * x.threads ? 4 : 1), x.I)));
     s = arena.rows(J * D, width), a = arena.rows(J * D, width), d_v = arena.rows(J * D, width);
     normalisers = arena.rows(2 * J, width), expected = arena.rows(J, width);
     vectors = arena.rows(count * J * D, width), weights = {arena.take<float>(x.I * count * J * width), width};
@@ -33,7 +34,11 @@ class Layer {
   void forward() const {
     fill(a.first, J * D * a.stride, 0);
     for (Index r = 0; r < x.iterations; r++) {
-      pass([&](const Scratch& mine, Index i, Index column) { add_input(mine, r, i, column); });
+      const bool is_even = r == 0 && x.softmax_over_outputs && !x.logits && !x.output_mask && !x.input_weights;
+      pass([&](const Scratch& mine, Index begin, Index end, Index column) {
+        if (is_even) return add_evenly(mine, begin, end, column);
+        for (Index i = begin; i < end; i++) add_input(mine, r, i, column);
+      });
       combine_spans();
       for (Index j = 0; j < J; j++) {
         for (Index b = 0; b < count; b++) {
@@ -52,7 +57,9 @@ class Layer {
     fill(vectors.first, terms.count() * J * D * vectors.stride, 0);
     for (Index r = terms.last; r >= terms.first; r--) {
       recall(r);
-      pass([&](const Scratch& mine, Index i, Index column) { input_backward(mine, r, i, column); });
+      pass([&](const Scratch& mine, Index begin, Index end, Index column) {
+        for (Index i = begin; i < end; i++) input_backward(mine, r, i, column);
+      });
       for (Index row = 0; row < J * D && terms.has_logit(r); row++) {
         copy(vectors(terms.of_logit(r) * J * D + row), a(row), width);
         for (int span = 0; span < spans; span++) add(d_v(row), scratch[span].sums(row), width);
@@ -79,7 +86,7 @@ class Layer {
         end = min(last, (begin / kChunk + 1) * kChunk);
         for (Index column = 0; column < width; column += kLanes) {
           load_chunk(mine.chunk + begin % kChunk * K, begin, end, column);
-          for (Index i = begin; i < end; i++) body(mine, i, column);
+          body(mine, begin, end, column);
         }
       }
     });
@@ -99,11 +106,34 @@ class Layer {
     for (Index b = 0; b < width; b++) {
       const float* capsule = is_present(i, b) ? x.inputs + (first + b) * x.sample_stride + i * x.input_stride : nullptr;
       for (Index k = 0; k < K; k++) u(k)[b] = capsule ? capsule[k] : 0;
+      if (!capsule) continue;
+      __builtin_prefetch(capsule + 2 * kPadding, 0, 2);
+      __builtin_prefetch(x.d_inputs + ((first + b) * x.I + i) * K + 2 * kPadding, 1, 2);
     }
   }
 
   // The capsules of some inputs, K vectors each. Each sample's are read in one run.
   void load_chunk(Vec* chunk, Index begin, Index end, Index column) const {
+    const Index floats = (end - begin) * K;
+    if (x.input_stride != K || floats < kLanes) return gather_chunk(chunk, begin, end, column);
+    const ConstRows samples{x.inputs + (first + column) * x.sample_stride + begin * K, x.sample_stride};
+    for (Index next = 0; next < floats; next += kLanes) {
+      const Index start = min(next, floats - kLanes);
+      Vec block[kLanes];
+      CAPSROUTE_UNROLL for (int b = 0; b < kLanes; b++) {
+        block[b] = column + b < count ? load(samples(b) + start) : Vec{};
+        __builtin_prefetch(samples(b) + start + floats, 0, 2);
+      }
+      transpose(block);
+      CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) chunk[start + k] = block[k];
+    }
+    for (Index i = begin; i < end && x.mask; i++) {
+      const IntVec is_there = gather(i, column, 0, [](Index) { return 1.f; }) > 0;
+      for (Index k = (i - begin) * K; k < (i + 1 - begin) * K; k++) chunk[k] = select(is_there, chunk[k], Vec{});
+    }
+  }
+
+  void gather_chunk(Vec* chunk, Index begin, Index end, Index column) const {
     float* lanes = reinterpret_cast<float*>(chunk);
     for (Index b = column; b < column + kLanes; b++) {
       for (Index i = begin; i < end; i++) {
@@ -169,6 +199,21 @@ class Layer {
     const Vec* votes = mine.votes;
     for (Index row = j * D, end = row + D; row < end; row++)
       store(sums(row) + column, load(sums(row) + column) * shrink + factor * votes[row]);
+  }
+
+  // While every c is 1 / J, s_j += sum_i W_ij u_i / J needs no vote on its own.
+  void add_evenly(const Scratch& mine, Index begin, Index end, Index column) const {
+    for_row_blocks<8>(J * D, [&](Index row, auto rows) {
+      Vec sums[rows.kValue] = {};
+      for (Index i = begin; i < end; i++) {
+        const float* matrix = x.weight + (i * J * D + row) * K;
+        const Vec* u = mine.chunk + i % kChunk * K;
+        for (Index k = 0; k < K; k++)
+          CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) sums[n] += matrix[n * K + k] * u[k];
+      }
+      CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++)
+        store(mine.sums(row + n) + column, load(mine.sums(row + n) + column) + sums[n] / float(J));
+    });
   }
 
   // s_j += c_ij vote_ij, with a running softmax if that is over inputs.

@@ -42,6 +42,14 @@ class Sample : public Couplings {
     multiply(x.J, n, x.K, factors, [this](Index i) { return input(i); }, sums, Write::kReplace);
   }
 
+  // p_j = c_j U. It takes the agreements in c.
+  void pool(Index r, Rows c, Rows p) const {
+    if (!is_even(r)) return couple(r, c), weigh(c), weighted_sum(c, p);
+    couple_evenly(c(0)), weigh(c, 1);
+    multiply(1, n, x.K, c, [this](Index i) { return input(i); }, p, Write::kReplace);
+    for (Index j = 1; j < x.J; j++) copy(p(j), p(0), x.K);
+  }
+
   // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j
   void write_capsule_gradient(Rows vectors) const {
     clear_masked(x.K);
@@ -95,8 +103,7 @@ class Tile {
       for (Index i = 0; i < count; i++) {
         if (r > 0) samples[i].score(probes[i], scores);
         else if (x.probes) fill(probes[i](0), J * K, 0);
-        samples[i].couple(r, scores), samples[i].weigh(scores);
-        samples[i].weighted_sum(scores, pooled[i]);
+        samples[i].pool(r, scores, pooled[i]);
       }
       to_votes(pooled, sums);
       each_row([&](Index i, Index j) {

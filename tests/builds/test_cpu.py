@@ -3,15 +3,18 @@
 import shutil
 
 import pytest
+import torch
 
 from capsroute.backends import BACKENDS
 from tests.programs import NO_NVCC, ROOT, copy_sources, python, run
+from tests.routing.cases import is_near
 
 KERNEL_TESTS = [
     f"tests/routing/test_{name}.py"
-    for name in ("results", "edges", "properties", "agreement", "layer")
+    for name in ("results", "edges", "properties", "agreement", "layer", "cpu_kernels")
 ]
 SUITE = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--backends=cpu", *KERNEL_TESTS
+INSTRUCTION_SETS = "portable", "avx2", "avx512", "avx512_bf16"
 SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
@@ -43,8 +46,9 @@ def assert_suite_passes(folder, instruction_set, **environment):
     python(*SUITE, **environment)
 
 
-@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512"])
-def test_every_instruction_set(instruction_set, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+def test_the_whole_suite_on_every_instruction_set(instruction_set, tmp_path):
     native = instruction_set in [s.name for s in BACKENDS["cpu"].library.instruction_sets()]
     assert_suite_passes(ROOT if native else build(tmp_path / "generic", "-O1"), instruction_set)
 
@@ -57,32 +61,26 @@ def test_an_instruction_set_that_the_processor_lacks():
 @pytest.mark.slow
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     folder = build(tmp_path / "sanitized", SANITIZERS)
-    for instruction_set in ("portable", "avx2", "avx512"):
+    for instruction_set in INSTRUCTION_SETS:
         assert_suite_passes(folder, instruction_set, **sanitizer_environment())
 
 
+def results_of_every_kernel(program, compiler, *emulator):
+    flags = "-std=c++17 -O2 -Wall -Werror -Wno-psabi -DCAPSROUTE_ISA=portable -DCAPSROUTE_LANES=4"
+    sources = "tests/builds/every_kernel.cpp", "csrc/cpu/kernels.cpp", "csrc/cpu/system.cpp"
+    run(compiler, *flags.split(), "-static", "-pthread", *sources, "-o", program)
+    lines = run(*emulator, program).stdout.splitlines()
+    return [torch.tensor(list(map(float, line.split()))) for line in lines]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-g++", "clang++"])
-def test_the_portable_path_with_other_compilers(compiler, tmp_path):
-    if not shutil.which(compiler):
-        pytest.skip(f"needs {compiler} (Debian: g++-aarch64-linux-gnu, clang)")
-    flags = (
-        "-std=c++17",
-        "-O2",
-        "-Wall",
-        "-Werror",
-        "-DCAPSROUTE_ISA=portable",
-        "-DCAPSROUTE_LANES=4",
-    )
-    sources = "csrc/cpu/kernels.cpp", "csrc/cpu/system.cpp"
-    run(
-        compiler,
-        *flags,
-        "-shared",
-        "-fPIC",
-        "-Wl,--no-undefined",
-        *sources,
-        "-o",
-        tmp_path / "kernels.so",
-    )
-    assert (tmp_path / "kernels.so").stat().st_size > 10_000
+@pytest.mark.parametrize("tools", [["aarch64-linux-gnu-g++", "qemu-aarch64"], ["clang++"]], ids=min)
+def test_the_portable_kernels_on_arm_and_with_clang(tools, tmp_path):
+    if not all(map(shutil.which, tools)):
+        pytest.skip(
+            f"needs {' and '.join(tools)} (Debian: g++-aarch64-linux-gnu, qemu-user, clang)"
+        )
+    found = results_of_every_kernel(tmp_path / "other", *tools)
+    wanted = results_of_every_kernel(tmp_path / "native", "c++")
+    assert len(found) == len(wanted) == 32 and all(x.any() for x in wanted)
+    assert all(map(is_near, found, wanted))

@@ -34,7 +34,7 @@ def assert_fit(plans, capability, options):
 
 
 def test_the_largest_variants_fit_sm_86():
-    assert_fit(["two_pass"], 86, "--dtype float32 --width 512 --outputs 8")
+    assert_fit(["two_pass"], 86, "--dtype float32 --width 1024 --outputs 8")
     assert_fit(["one_pass", "bmm"], 86, "--width 512 --outputs 8 --capsules 600")
     assert_fit(PLANS[AGREEMENT], 86, "--dtype float32 --width 512 --outputs 64 --tokens 1")
 
@@ -66,8 +66,15 @@ def test_other_dtypes_and_few_rows(capability, options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
+def test_width_1024(capability):
+    assert_fit(["two_pass", "bmm"], capability, "--width 1024")
+    assert_fit(PLANS[AGREEMENT], capability, "--width 1024 --outputs 4 --tokens 1")
+
+
+@pytest.mark.slow
 def test_the_largest_layers_fit_sm_86():
-    assert_fit(["shared"], 86, "--dtype float32 --width 512 --outputs 4")
+    assert_fit(["shared"], 86, "--dtype float32 --width 1024 --outputs 4")
     assert_fit(["paired"], 86, "--dtype float32 --width 32 --outputs 16")
 
 

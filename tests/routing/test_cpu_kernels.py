@@ -8,15 +8,18 @@ import torch
 
 from capsroute import calls_by_plan, folding
 from capsroute.backends import BACKENDS
+from tests.routing import test_layer
 from tests.routing.cases import (
     assert_close,
     assert_matches_definition,
+    assert_matches_procedure,
     by_definition,
     error,
     in_float64,
     make_inputs,
     make_mask,
     make_module,
+    make_votes,
     on,
     with_gradients,
 )
@@ -65,6 +68,36 @@ def test_every_order(order, threads, sizes, options, dtype):
     mask[1:2] = False
     assert_matches_definition("cpu", inputs, **options)
     assert_matches_definition("cpu", inputs, mask=mask, **options)
+
+
+@pytest.mark.parametrize("weights", ["output", "one", "pair"])
+@pytest.mark.parametrize(
+    ("sizes", "extras", "options"),
+    [
+        *test_layer.CASES,
+        ({"B": 21, "count": 531}, "", {}),
+        ({"B": 131, "count": 37, "K": 3, "J": 16}, "masks", {"softmax_over": "inputs"}),
+    ],
+)
+def test_the_capsule_layer(weights, sizes, extras, options):
+    torch.set_num_threads(2)
+    test_layer.check_case("cpu", weights, sizes, extras, options)
+
+
+@pytest.mark.parametrize("weights", ["output", "pair"])
+def test_masked_nan_where_the_first_couplings_are_even(weights):
+    U, W, *_ = test_layer.make_layer_inputs("cpu", weights, B=21, count=40)
+    mask = torch.rand(21, 40) < 0.7
+    U[~mask] = torch.nan
+    test_layer.check("cpu", [U, W], mask=mask)
+
+
+@pytest.mark.parametrize(("B", "count", "D"), [(3, 37, 20), (1, 1_500, 16)])
+def test_given_votes(B, count, D):
+    torch.set_num_threads(2)
+    votes, logits = make_votes("cpu", B, count, 3, D)
+    assert_matches_procedure("cpu", [votes, logits], mask=torch.rand(B, count) < 0.7)
+    assert_matches_procedure("cpu", [votes, None], softmax_over="inputs")
 
 
 def test_few_rows_take_the_weights_in_turn_and_many_fold_them():
