@@ -78,7 +78,7 @@ def results_of_every_kernel(program, compiler, *emulator):
 def test_the_portable_kernels_on_arm_and_with_clang(tools, tmp_path):
     if not all(map(shutil.which, tools)):
         pytest.skip(
-            f"needs {' and '.join(tools)} (Debian: g++-aarch64-linux-gnu, qemu-user, clang)"
+            f"needs {tools} (Debian: g++-aarch64-linux-gnu, qemu-user, clang)"
         )
     found = results_of_every_kernel(tmp_path / "other", *tools)
     wanted = results_of_every_kernel(tmp_path / "native", "c++")
