@@ -150,8 +150,9 @@ class Layer {
     const auto run = [rows = J * D, votes = mine.votes, W = x.weight + i * J * D * K](const Vec* u, auto K) {
       for_row_blocks<8>(rows, [&](Index row, auto count) {
         Vec sums[count.kValue] = {};
+        const Index terms = K;
         const float* matrix = W + row * K;
-        CAPSROUTE_UNROLL for (Index k = 0; k < K; k++)
+        CAPSROUTE_UNROLL for (Index k = 0; k < terms; k++)
           CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) sums[n] += matrix[n * K + k] * u[k];
         CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) votes[row + n] = sums[n];
       });

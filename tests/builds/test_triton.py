@@ -33,8 +33,12 @@ def assert_fit(plans, capability, options):
     return kernels
 
 
-def test_the_largest_variants_fit_sm_86():
+def test_the_default_plan_fits_sm_86_at_its_largest():
     assert_fit(["two_pass"], 86, "--dtype float32 --width 1024 --outputs 8")
+
+
+@pytest.mark.slow
+def test_the_largest_variants_fit_sm_86():
     assert_fit(["one_pass", "bmm"], 86, "--width 512 --outputs 8 --capsules 600")
     assert_fit(PLANS[AGREEMENT], 86, "--dtype float32 --width 512 --outputs 64 --tokens 1")
 
@@ -74,7 +78,7 @@ def test_width_1024(capability):
 
 @pytest.mark.slow
 def test_the_largest_layers_fit_sm_86():
-    assert_fit(["shared"], 86, "--dtype float32 --width 1024 --outputs 4")
+    assert_fit(["shared"], 86, "--dtype float32 --width 512 --outputs 4")
     assert_fit(["paired"], 86, "--dtype float32 --width 32 --outputs 16")
 
 

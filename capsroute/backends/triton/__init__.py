@@ -100,7 +100,7 @@ class Agreement(TritonPlan):
 
 
 class Shared(Agreement):
-    operator = SHARED
+    operator, max_width = SHARED, 512  # Shared memory holds whole rows of W.
 
 
 class Paired(Agreement):
