@@ -39,7 +39,7 @@ class Couplings {
     padded_n = round_up(n, kLanes);
     for (Index i = n; i < padded_n; i++) present[i] = present[0];
     for (Index i = 0; i < padded_n; i++) weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
-    for (Index j = 0; j < x.J; j++) {
+    for (Index j = 0; j < x.J && has_initial(); j++) {
       fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
       for (Index i = 0; i < n && x.logits && has_output(j); i++) initial(j)[i] = x.logits[b * x.logit_stride + present[i] * x.J + j];
       fill(initial(j) + n, padded_n - n, -kInfinity);
@@ -70,7 +70,7 @@ class Couplings {
     if (is_even(r)) return;
     const auto run = [&](Index begin, Index end, Index) {
       const Rows mine{c.first + begin, c.stride}, logits{initial.first + begin, initial.stride};
-      for (Index j = 0; j < x.J && r > 0; j++) (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
+      for (Index j = 0; j < x.J && r > 0 && has_initial(); j++) (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
       softmax(x.J, end - begin, x.softmax_over_outputs, r > 0 ? mine : logits, mine);
     };
     x.softmax_over_outputs ? for_spans(run) : run(0, padded_n, 0);
@@ -124,6 +124,9 @@ class Couplings {
   Index b = 0, n = 0, padded_n = 0, *present;
 
  private:
+  // Besides the logits, `initial` holds -infinity for whatever a softmax must leave out.
+  bool has_initial() const { return x.logits || x.output_mask || !x.softmax_over_outputs; }
+
   float *weights, *d_weights;
   Rows initial, d_initial;
 };

@@ -129,7 +129,7 @@ class Layer {
     }
     for (Index i = begin; i < end && x.mask; i++) {
       const IntVec is_there = gather(i, column, 0, [](Index) { return 1.f; }) > 0;
-      for (Index k = (i - begin) * K; k < (i + 1 - begin) * K; k++) chunk[k] = select(is_there, chunk[k], Vec{});
+      for (Index k = (i - begin) * K; k < (i + 1 - begin) * K; k++) chunk[k] = is_there ? chunk[k] : Vec{};
     }
   }
 

@@ -70,7 +70,8 @@ inline Index tiles_of(const Agreement& x) {
   constexpr Index kCachedFloats = 96 << 10;
   const Index weights = !x.weight ? 0 : (x.weight_stride ? x.J : 1) * x.D * x.K;
   const Index sample = (x.I + 1) * (2 * x.K + (x.d_out ? Terms(x).count() + 1 : 1) * x.J);
-  const Index samples = weights > kCachedFloats ? 32 : weights ? min<Index>(max<Index>(kCachedFloats / sample, 1), 6) : 1;
+  const Index fewest = 4 * weights > sample ? 4 : 1;  // to share a pass over weights that are not small
+  const Index samples = weights > kCachedFloats ? 32 : weights ? min<Index>(max(kCachedFloats / sample, fewest), 6) : 1;
   return min(x.B, round_up(ceil_div(x.B, samples), x.threads));
 }
 

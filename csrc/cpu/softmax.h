@@ -9,16 +9,22 @@ namespace capsroute::CAPSROUTE_ISA {
 // A sum is at least 1 unless all its logits are -infinity, and then c is 0.
 inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
   if (over_outputs) {
-    for (Index i = 0; i < n; i += kLanes) {
-      Vec top = splat(kLowest), total{};
-      for (Index j = 0; j < J; j++) top = max(top, load(b(j) + i));
-      for (Index j = 0; j < J; j++) {
-        store(c(j) + i, exp_nonpositive(load(b(j) + i) - top));
-        total += load(c(j) + i);
-      }
-      const Vec share = 1.f / max(total, splat(1));
-      for (Index j = 0; j < J; j++) store(c(j) + i, load(c(j) + i) * share);
-    }
+    // Several columns at once, because each one's maximum and sum wait for themselves.
+    for_row_blocks<4>(n / kLanes, [=](Index first, auto count) {
+      const auto each = [&](auto body) {
+        for (Index j = 0; j < J; j++)
+          CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) body(k, b(j) + (first + k) * kLanes, c(j) + (first + k) * kLanes);
+      };
+      Vec top[count.kValue], total[count.kValue] = {};
+      for (Vec& x : top) x = splat(kLowest);
+      each([&](int k, const float* logit, float*) { top[k] = max(top[k], load(logit)); });
+      each([&](int k, const float* logit, float* coupling) {
+        const Vec power = exp_nonpositive(load(logit) - top[k]);
+        store(coupling, power), total[k] += power;
+      });
+      for (Vec& x : total) x = 1.f / max(x, splat(1));
+      each([&](int k, const float*, float* coupling) { store(coupling, load(coupling) * total[k]); });
+    });
     return;
   }
   for (Index j = 0; j < J && n > 0; j++) {

@@ -31,7 +31,7 @@ constexpr bool kPairsTerms = true;
 CAPSROUTE_INLINE Vec pair(Vec x, Vec y) {
   const auto nearest_even = [](Vec z) {
     const Bits bits = Bits(z);
-    return Bits(select(z != z, Vec(bits | 0x400000), Vec(bits + 0x7fff + (bits >> 16 & 1)))) >> 16;
+    return (z != z ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   };
   return Vec(nearest_even(x) | nearest_even(y) << 16);
 }

@@ -45,11 +45,7 @@ CAPSROUTE_INLINE Vec load_once(const float* p) {
 
 CAPSROUTE_INLINE Vec splat(float x) { return x - Vec{}; }
 
-CAPSROUTE_INLINE Vec select(IntVec condition, Vec a, Vec b) {
-  return Vec((condition & IntVec(a)) | (~condition & IntVec(b)));
-}
-
-CAPSROUTE_INLINE Vec max(Vec a, Vec b) { return select(a < b, b, a); }
+CAPSROUTE_INLINE Vec max(Vec a, Vec b) { return a < b ? b : a; }
 
 // Lane i of the result is lane Pattern::source(i) of a followed by b.
 template <class Pattern, int... lane>
@@ -115,7 +111,7 @@ template <int distance = 1> CAPSROUTE_INLINE float max_lanes(Vec x) {
 
 // exp(x) for x <= 0, as 2^k exp(r) with |r| <= ln(2) / 2 and exp(r) by its Taylor series.
 CAPSROUTE_INLINE Vec exp_nonpositive(Vec x) {
-  constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: a sum with it has no bits for a fraction
+  constexpr float kRounder = 12582912.f + 127;  // A sum with it ends in the biased exponent of 2^k.
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   const Vec shifted = x * kLog2E + kRounder;
   const Vec k = shifted - kRounder;
@@ -123,8 +119,8 @@ CAPSROUTE_INLINE Vec exp_nonpositive(Vec x) {
   Vec series = r * (1.f / 5040) + 1.f / 720;
   series = (((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f;
   series = (series * r + 1.f) * r + 1.f;
-  const Vec two_to_k = Vec((((IntVec(shifted) & 0xff) + 127) & 0xff) << 23);
-  return select(x < -87.f, Vec{}, series * two_to_k);
+  const Vec two_to_k = Vec(Bits(shifted) << 23);
+  return x < -87.f ? Vec{} : series * two_to_k;
 }
 
 // tanh(x) for a correlation: on [-1, 1] this Pade approximant is within 5e-8.

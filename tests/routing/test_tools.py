@@ -1,6 +1,5 @@
 """The default back end under PyTorch's tools: ONNX, TorchScript, the FLOP counter and vmap."""
 
-import io
 from functools import partial
 
 import onnxruntime
@@ -82,12 +81,12 @@ def test_the_older_exporter_takes_each_module_on_its_own(tmp_path):
 
 @each_model
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
-def test_a_traced_script_is_saved_and_takes_other_sizes(kind):
-    model = MODELS[kind]().eval()
-    torch.jit.save(torch.jit.trace(model, make_data("cpu")), saved := io.BytesIO())
-    saved.seek(0)
-    data = other_data(kind)
-    assert is_near(torch.jit.load(saved)(*data), model(*data))
+def test_a_trace_needs_no_python_and_takes_other_sizes(kind):
+    model, data = MODELS[kind]().eval(), other_data(kind)
+    traced = torch.jit.trace(model, make_data("cpu"))
+    assert is_near(traced(*data), model(*data))
+    kinds = {node.kind() for node in traced.inlined_graph.nodes()}
+    assert "prim::PythonOp" not in kinds and not any("capsroute" in name for name in kinds)
 
 
 def test_exported_attention_takes_two_views_of_its_key():
