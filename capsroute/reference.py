@@ -27,7 +27,10 @@ def moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     centred = x - origin
     offset = centred.mean(-1, keepdim=True)
     centred -= offset
-    squares = centred.square().sum(-1, keepdim=True)  # A norm's second derivative at 0 is NaN.
+    squares = torch.linalg.vector_norm(centred.detach(), dim=-1, keepdim=True).square()
+    if centred.requires_grad or tracing.is_traced():  # A norm's second derivative at 0 is NaN.
+        smooth = centred.square().sum(-1, keepdim=True)
+        squares = squares + (smooth - smooth.detach())
     is_constant = squares <= eps
     inverse_norm = (squares.masked_fill(is_constant, 1) + eps).rsqrt().masked_fill(is_constant, 0)
     return centred, origin + offset, inverse_norm

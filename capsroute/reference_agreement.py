@@ -35,6 +35,7 @@ class Reference:
         self.inputs, self.W = inputs, W
         self.initial = None if logits is None else logits.transpose(-1, -2)
         self.weights = None if weights is None else weights[:, None]
+        self.starts_even = inputs.dim() == 4 and all(x is None for x in extras)
 
     def weighted_sum(self, c: Tensor) -> Tensor:
         """s_j = the sum over i of c_ij vote_ij."""
@@ -42,6 +43,10 @@ class Reference:
             return (c[:, :, None] @ self.inputs)[:, :, 0]
         pooled = c @ self.inputs
         return pooled if self.W is None else torch.einsum("bjk,jdk->bjd", pooled, self.W)
+
+    def even_sum(self, c: Tensor) -> Tensor:
+        """The same from votes, where all couplings are equal."""
+        return self.inputs.sum(2) * c[:, :, :1].sum(2, keepdim=True)
 
     def agreement(self, a: Tensor) -> Tensor:
         """vote_ij . a_j"""
@@ -69,7 +74,7 @@ class Reference:
         options, a = self.options, None
         for iteration in range(options.iterations):
             c = self.couplings(a)
-            s = self.weighted_sum(c)
+            s = self.even_sum(c) if a is None and self.starts_even else self.weighted_sum(c)
             v = squash(s, constant=options.squash_constant)
             if iteration + 1 < options.iterations:
                 a = v if a is None else a + v

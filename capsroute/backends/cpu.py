@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsroute.backends.base import Backend, Plan, round_up
 from capsroute.backends.calls import DIFFERENTIABLE, UNFOLDED, Call, UnfoldedCall
-from capsroute.backends.cpu_agreement import GivenVotes, PairedWeights, SharedWeights
+from capsroute.backends.cpu_agreement import FewSamples, GivenVotes, PairedWeights, SharedWeights
 from capsroute.backends.native import PADDING, Problem, Struct, load_library
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -25,7 +25,8 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         guided = CpuRouting(self), CpuUnfolded(self, "unfolded")
-        self.plans = *guided, GivenVotes(self), SharedWeights(self), PairedWeights(self)
+        layers = SharedWeights(self), PairedWeights(self), FewSamples(GivenVotes(self))
+        self.plans = *guided, GivenVotes(self), *layers
 
     @cached_property
     def library(self) -> Any:

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from capsroute.backends.base import Plan, round_up
-from capsroute.backends.calls import AGREEMENT, PAIRED, SHARED, AgreementCall
+from capsroute.backends.calls import AGREEMENT, PAIRED, SHARED, AgreementCall, Request
 from capsroute.backends.native import PADDING, Struct, crop
+from capsroute.backends.with_votes import WithVotes
 
+MOST_SAMPLES_WITH_VOTES = 4
 NO_BUFFERS: Struct = dict.fromkeys(
     "sums pooled probes normalisers out d_out d_inputs d_logits d_input_weights d_weight".split()  # noqa: SIM905
 )
@@ -124,6 +126,20 @@ class PairedWeights(GivenVotes):
     def new_weight_shares(self, problem: Struct) -> Tensor:
         """Each matrix has one owner."""
         return problem["weight"].new_empty(1, *problem["weight"].shape)
+
+
+class FewSamples(WithVotes):
+    """`PairedWeights` has a lane for each sample, so with few samples most of its work is idle."""
+
+    def __init__(self, routing: GivenVotes) -> None:
+        super().__init__(routing)
+        self.name = "cpu.with_votes"
+
+    def priority(self, request: Request) -> int:
+        return 2 if 0 < request.B <= MOST_SAMPLES_WITH_VOTES else 0
+
+    def layout(self, request: Request) -> str:
+        return "cpu.votes"
 
 
 def _dense(x: Tensor | None) -> Tensor | None:

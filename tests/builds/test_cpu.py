@@ -77,9 +77,7 @@ def results_of_every_kernel(program, compiler, *emulator):
 @pytest.mark.parametrize("tools", [["aarch64-linux-gnu-g++", "qemu-aarch64"], ["clang++"]], ids=min)
 def test_the_portable_kernels_on_arm_and_with_clang(tools, tmp_path):
     if not all(map(shutil.which, tools)):
-        pytest.skip(
-            f"needs {tools} (Debian: g++-aarch64-linux-gnu, qemu-user, clang)"
-        )
+        pytest.skip(f"needs {tools} (Debian: g++-aarch64-linux-gnu, qemu-user, clang)")
     found = results_of_every_kernel(tmp_path / "other", *tools)
     wanted = results_of_every_kernel(tmp_path / "native", "c++")
     assert len(found) == len(wanted) == 32 and all(x.any() for x in wanted)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from capsroute import calls_by_plan, folding
+from capsroute import calls_by_plan, dispatch, folding
 from capsroute.backends import BACKENDS
 from tests.routing import test_layer
 from tests.routing.cases import (
@@ -81,7 +81,14 @@ def test_every_order(order, threads, sizes, options, dtype):
 )
 def test_the_capsule_layer(weights, sizes, extras, options):
     torch.set_num_threads(2)
-    test_layer.check_case("cpu", weights, sizes, extras, options)
+    with dispatch.force_plan("cpu"):
+        test_layer.check_case("cpu", weights, sizes, extras, options)
+
+
+def test_a_matrix_for_each_pair_makes_the_votes_only_for_few_samples():
+    for B in (1, 32):
+        test_layer.layer_on("auto", *test_layer.make_layer_inputs("cpu", "pair", B))
+    assert calls_by_plan() == {"cpu.with_votes": 1, "cpu": 1}
 
 
 @pytest.mark.parametrize("weights", ["output", "pair"])
