@@ -13,13 +13,13 @@ import time
 from pathlib import Path
 
 from benchmarks.report import write_csv
+from mmt_models.common.files import read_lines
+from mmt_models.common.settings import TrainingSettings
+from mmt_models.common.writing import write_lines
 from mmt_models.data.batches import training_batches
 from mmt_models.data.corpus import Corpus, prepare_corpus
-from mmt_models.files import read_lines
+from mmt_models.engine.setup import Plan
 from mmt_models.models.base import SYSTEMS
-from mmt_models.settings import TrainingSettings
-from mmt_models.training import Plan
-from mmt_models.writing import write_lines
 
 
 def measure(step: str, folder: Path) -> dict[str, float]:

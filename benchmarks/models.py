@@ -16,14 +16,14 @@ import capsroute
 from benchmarks.measure import Timed
 from benchmarks.report import write_csv
 from capsroute.backends import BACKENDS
+from mmt_models.common.settings import SearchSettings, TrainingSettings
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.text import END
+from mmt_models.data.tokenizer import END
+from mmt_models.engine.trainer import make_optimizer
 from mmt_models.models.base import SYSTEMS, DataShape, Model
-from mmt_models.recipes import choose_settings
-from mmt_models.search import beam_search
-from mmt_models.settings import SearchSettings, TrainingSettings
-from mmt_models.trainer import make_optimizer
+from mmt_models.models.registry import choose_settings
+from mmt_models.models.search import beam_search
 
 SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
 PAPERS_READER = {

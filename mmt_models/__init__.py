@@ -3,24 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mmt_models.errors import UserError, explain_missing_extra
+from mmt_models.common.errors import UserError, explain_missing_extra
 
 if TYPE_CHECKING:
-    from mmt_models.data.arrays import write_features
+    from mmt_models.engine.setup import train
+    from mmt_models.engine.translator import Translator, load
+    from mmt_models.features.arrays import write_features
     from mmt_models.models.readers import Reader
     from mmt_models.plugins import add_reader
-    from mmt_models.training import train
-    from mmt_models.translate import Translator, load
 
 __all__ = ["Reader", "Translator", "UserError", "add_reader", "load", "train", "write_features"]
 
 _HOMES = {
     "Reader": "models.readers",
-    "Translator": "translate",
+    "Translator": "engine.translator",
     "add_reader": "plugins",
-    "load": "translate",
-    "train": "training",
-    "write_features": "data.arrays",
+    "load": "engine.translator",
+    "train": "engine.setup",
+    "write_features": "features.arrays",
 }
 
 

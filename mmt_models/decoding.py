@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.progress import progress_bar
+from mmt_models.common.settings import SearchSettings, section
 from mmt_models.data.batches import Batch, Example, Stores, collate, group_by_length
-from mmt_models.errors import UserError
+from mmt_models.engine.run import Run
 from mmt_models.models.base import Model
-from mmt_models.progress import progress_bar
-from mmt_models.run import Run
-from mmt_models.search import beam_search
-from mmt_models.settings import SearchSettings, section
+from mmt_models.models.search import beam_search
 
 BATCH_TOKENS = 2_048
 MAX_SUBWORDS = 512

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import check_exists
 from mmt_models.data.store import KINDS
-from mmt_models.errors import UserError
-from mmt_models.files import check_exists
 from mmt_models.models.base import SYSTEMS, register
 from mmt_models.models.readers import Reader
 from mmt_models.models.transformer import transformer_system

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from torch import Tensor
 
+from mmt_models.common.folders import digest
+from mmt_models.common.settings import SearchSettings, section
+from mmt_models.common.tensors import tensors_digest
 from mmt_models.data.batches import check_coverage
 from mmt_models.data.corpus import REFERENCES, VALIDATION, Corpus
 from mmt_models.data.moses import detokenize
 from mmt_models.decoding import Engine, check_lengths
-from mmt_models.folders import digest
-from mmt_models.outputs import Outputs
-from mmt_models.run import Run, find_device
-from mmt_models.settings import SearchSettings, section
-from mmt_models.tensors import tensors_digest
+from mmt_models.engine.outputs import Outputs
+from mmt_models.engine.run import Run, find_device
 
 
 class Exam:

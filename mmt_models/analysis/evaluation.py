@@ -13,8 +13,8 @@ from mmt_models.analysis.meteor import Meteor
 from mmt_models.analysis.metrics import Metric
 from mmt_models.analysis.significance import RESAMPLES, SHUFFLES, TESTS, interval, marks
 from mmt_models.analysis.tables import Table
-from mmt_models.errors import UserError
-from mmt_models.files import align, read_lines
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import align, read_lines
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import check_exists
+from mmt_models.common.writing import write_lines
 from mmt_models.data.moses import unescape
-from mmt_models.errors import UserError
-from mmt_models.files import check_exists
-from mmt_models.writing import write_lines
 
 VERSION = "1.5"
 NORMALISED = (  # the languages for which the jar has -norm

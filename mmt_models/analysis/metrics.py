@@ -8,8 +8,8 @@ import regex
 from numpy.typing import ArrayLike
 from sacrebleu.metrics import BLEU, CHRF, TER
 
+from mmt_models.common.errors import UserError
 from mmt_models.data.moses import unescape
-from mmt_models.errors import UserError
 
 # For scripts without spaces: a run of one, the mean length above which its runs are not words,
 # and sacrebleu's tokeniser.

@@ -13,10 +13,10 @@ from typing import Any
 from PIL import Image
 
 from mmt_models.analysis.traces import Traced
+from mmt_models.common.errors import UserError
+from mmt_models.common.writing import write_output
 from mmt_models.data.store import FeatureSpec
-from mmt_models.errors import UserError
-from mmt_models.run import Run
-from mmt_models.writing import write_output
+from mmt_models.engine.run import Run
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmt_models.errors import UserError
-from mmt_models.writing import write_output
+from mmt_models.common.errors import UserError
+from mmt_models.common.writing import write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

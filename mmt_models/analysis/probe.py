@@ -9,13 +9,13 @@ import numpy as np
 from mmt_models.analysis.metrics import Measured, Metric, ratio
 from mmt_models.analysis.significance import SEED, approximate_randomisation, interval, marks
 from mmt_models.analysis.tables import Table
+from mmt_models.common.errors import UserError
 from mmt_models.data.batches import has_picture
 from mmt_models.data.corpus import HIDDEN, Corpus, Split
-from mmt_models.data.hiding import mark
 from mmt_models.data.names import picture_key
 from mmt_models.data.store import Features, FeatureStore
 from mmt_models.decoding import Engine
-from mmt_models.errors import UserError
+from mmt_models.preprocess.hiding import mark
 from mmt_models.splits import Exam
 
 LEVEL = 0.05

@@ -11,18 +11,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from mmt_models.common.errors import UserError
 from mmt_models.data.batches import collate, has_picture
 from mmt_models.data.moses import unescape
 from mmt_models.data.names import picture_key
-from mmt_models.data.text import WORD_START
+from mmt_models.data.tokenizer import WORD_START
 from mmt_models.decoding import Engine
-from mmt_models.errors import UserError
-from mmt_models.models.picture import PictureReader
+from mmt_models.engine.translator import Line, Pipeline
+from mmt_models.features.pictures import Loadable, find_pictures, load_or_leave_out
+from mmt_models.features.temporary import Picture
+from mmt_models.models.fusion import PictureReader
 from mmt_models.models.readers import RoutingReader
 from mmt_models.splits import Exam
-from mmt_models.supply import Picture
-from mmt_models.translate import Line, Pipeline
-from mmt_models.vision.pictures import Loadable, find_pictures, load_or_leave_out
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from mmt_models.cli.parser import make_parser
-from mmt_models.errors import UserError, explain_missing_extra, explain_no_memory
+from mmt_models.common.errors import UserError, explain_missing_extra, explain_no_memory
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,12 +11,12 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmt_models.errors import UserError
+from mmt_models.common.errors import UserError
 
 if TYPE_CHECKING:
     from mmt_models.analysis.tables import Table
+    from mmt_models.engine.translator import Pipeline
     from mmt_models.splits import Exam
-    from mmt_models.translate import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ OPTIONS_OF_KIND = {
 def _names_backends(command: Callable[[Namespace], None]) -> Callable[[Namespace], None]:
     @wraps(command)
     def run(args: Namespace) -> None:
-        from mmt_models.backends import logging_backends
+        from mmt_models.engine.backends import logging_backends
 
         with logging_backends():
             command(args)
@@ -47,7 +47,7 @@ def demo(args: Namespace) -> None:
 
 def prepare(args: Namespace) -> None:
     from mmt_models.data.corpus import CORPUS, tokenize_splits, write_corpus
-    from mmt_models.data.hiding import find_words, hide_words
+    from mmt_models.preprocess.hiding import find_words, hide_words
 
     CORPUS.check_usable(args.out)
     words = None if args.hide is None else find_words(args.hide, args.source)
@@ -57,9 +57,9 @@ def prepare(args: Namespace) -> None:
 
 
 def features(args: Namespace) -> None:
-    from mmt_models.run import find_device
-    from mmt_models.vision.extract import extract_features
-    from mmt_models.vision.extractors import Method
+    from mmt_models.engine.run import find_device
+    from mmt_models.features.extract import extract_features
+    from mmt_models.features.extractors import Method
 
     given = {key: getattr(args, key) for key in OPTIONS_OF_KIND["crops"] if getattr(args, key)}
     for key in given:
@@ -72,14 +72,14 @@ def features(args: Namespace) -> None:
 
 
 def import_(args: Namespace) -> None:
-    from mmt_models.vision.importers import Source, import_features
+    from mmt_models.features.importers import Source, import_features
 
     source = Source(**{key.name: getattr(args, key.name) for key in fields(Source)})
     import_features(source, args.format, args.image_list, args.out)
 
 
 def train(args: Namespace) -> None:
-    from mmt_models.training import train
+    from mmt_models.engine.setup import train
 
     train(
         args.corpus,
@@ -122,7 +122,7 @@ def test(args: Namespace) -> None:
 def translate(args: Namespace) -> None:
     from mmt_models.cli.lines import input_lines
     from mmt_models.decoding import Candidate
-    from mmt_models.translate import PORTION
+    from mmt_models.engine.translator import PORTION
 
     portion = 1 if not args.input and sys.stdin.isatty() else PORTION
     options = args.n_best or 1, args.tokenized, args.allow_missing_pictures, portion
@@ -151,7 +151,7 @@ def evaluate(args: Namespace) -> None:
     from mmt_models.analysis.evaluation import Evaluation, read_files, warn_of_misfits
     from mmt_models.analysis.meteor import Meteor
     from mmt_models.analysis.plots import check_plot_path, plot_by_length
-    from mmt_models.writing import check_output
+    from mmt_models.common.writing import check_output
 
     given = [[system, system] if isinstance(system, str) else system for system in args.systems]
     if not given or any(len(system) < 2 for system in given):
@@ -202,7 +202,7 @@ def show(args: Namespace) -> None:
     from mmt_models.analysis.page import check_page_path, write_page
     from mmt_models.analysis.traces import trace_lines, trace_split
     from mmt_models.cli.lines import input_lines
-    from mmt_models.writing import check_output
+    from mmt_models.common.writing import check_output
 
     check_page_path(args.out)
     check_output(args.out, [args.input, args.image_list, args.image, args.images, *args.plugin])
@@ -222,8 +222,9 @@ def show(args: Namespace) -> None:
 
 
 def reproduce(args: Namespace) -> None:
-    from mmt_models.reproduce import colours, published
-    from mmt_models.reproduce.study import Study
+    from mmt_models.experiments import colours
+    from mmt_models.experiments import tables as published
+    from mmt_models.experiments.study import Study
 
     if args.table not in (tables := [*published.TABLES, *colours.TABLES]):
         raise UserError(f"There is no table {args.table}. The tables: {', '.join(tables)}.")
@@ -262,8 +263,8 @@ def _exam(args: Namespace, splits: Sequence[str] = ()) -> "Exam":
 
 
 def _pipeline(args: Namespace) -> "Pipeline":
-    from mmt_models.run import Run, find_device
-    from mmt_models.translate import Pipeline
+    from mmt_models.engine.run import Run, find_device
+    from mmt_models.engine.translator import Pipeline
 
     return Pipeline(Run.open(args.run), args.features, find_device(args.device))
 

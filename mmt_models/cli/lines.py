@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import align_streams, check_exists, decode_lines, stream_lines
 from mmt_models.data.names import check_folder, picture_folder, picture_key
-from mmt_models.errors import UserError
-from mmt_models.files import align_streams, check_exists, decode_lines, stream_lines
-from mmt_models.run import Run
-from mmt_models.supply import Picture
-from mmt_models.translate import Line
-from mmt_models.vision.pictures import PictureFile, find_pictures
+from mmt_models.engine.run import Run
+from mmt_models.engine.translator import Line
+from mmt_models.features.pictures import PictureFile, find_pictures
+from mmt_models.features.temporary import Picture
 
 
 @contextmanager

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import first_few
+from mmt_models.common.settings import TrainingSettings
 from mmt_models.data.names import check_folder
 from mmt_models.data.store import Features, FeatureStore
-from mmt_models.data.text import END, PAD
-from mmt_models.errors import UserError
-from mmt_models.files import first_few
-from mmt_models.settings import TrainingSettings
+from mmt_models.data.tokenizer import END, PAD
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import MAX_CHARACTERS, align, decode_lines, describe_folder, read_lines
+from mmt_models.common.folders import Format, digest
+from mmt_models.common.progress import progress_bar
+from mmt_models.common.writing import encode_lines, write_file
 from mmt_models.data.moses import TOKENIZER, detokenize, looks_tokenized, normalize, split_words
-from mmt_models.data.text import warn_of_subword_marks
-from mmt_models.errors import UserError
-from mmt_models.files import MAX_CHARACTERS, align, decode_lines, describe_folder, read_lines
-from mmt_models.folders import Format, digest
-from mmt_models.progress import progress_bar
-from mmt_models.writing import encode_lines, write_file
+from mmt_models.data.tokenizer import warn_of_subword_marks
 
 log = logging.getLogger(__name__)
 

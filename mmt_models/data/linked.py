@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.folders import digest
 from mmt_models.data.mapped import ArrayFile
-from mmt_models.errors import UserError
-from mmt_models.folders import digest
 
 SAMPLED_ROWS = 16  # A file may be far too large to read whole.
 AXES = "nhwtcp"  # picture; row, column or token; channel; MM-DCCN's pair of word id and weight

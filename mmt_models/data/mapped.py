@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mmt_models.errors import UserError
-from mmt_models.files import check_exists
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import check_exists
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from functools import cache
 import regex
 from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
 
-from mmt_models.data.text import WORD_START
-from mmt_models.files import clean_line
+from mmt_models.common.files import clean_line
+from mmt_models.data.tokenizer import WORD_START
 
 # Version 1 is plain sacremoses. A run must go on getting the tokens that it was trained on.
 TOKENIZER = 2

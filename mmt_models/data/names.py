@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from mmt_models.errors import UserError
+from mmt_models.common.errors import UserError
 
 LATER_SUFFIXES = "jpe|jfif|jp2|avif|p[bgpn]m|tga"  # Stores of format 1 kept these in their keys.
 PICTURE_SUFFIX = re.compile(rf"\.(jpe?g|png|webp|bmp|gif|tiff?|{LATER_SUFFIXES})$", re.IGNORECASE)

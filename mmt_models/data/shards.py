@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.folders import Format
+from mmt_models.common.writing import atomic
 from mmt_models.data.linked import Link, LinkedArray
 from mmt_models.data.mapped import ArrayFile
 from mmt_models.data.names import LATER_SUFFIXES
-from mmt_models.errors import UserError
-from mmt_models.folders import Format
-from mmt_models.writing import atomic
 
 STORE = Format("feature store", "store.json", 2, "mmt features")
 PARTS = ("values", "mask", "boxes")

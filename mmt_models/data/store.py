@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import first_few
+from mmt_models.common.folders import digest, encode_json
+from mmt_models.common.writing import write_file
 from mmt_models.data.linked import Link
 from mmt_models.data.names import picture_folder, picture_key
 from mmt_models.data.shards import STORE, Shard, ShardRecord, write_parts
-from mmt_models.errors import UserError
-from mmt_models.files import first_few
-from mmt_models.folders import digest, encode_json
-from mmt_models.writing import write_file
 
 KINDS = ("grid", "pooled", "regions", "crops")
 SHARD_PICTURES = 256

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.writing import atomic, encode_lines, write_file
 from mmt_models.data.store import FeatureSpec, FeatureStore
-from mmt_models.errors import UserError
-from mmt_models.writing import atomic, encode_lines, write_file
 
 CELLS_ACROSS, CELL_PIXELS, MOST_OBJECTS = 4, 8, 5
 _y, _x = np.mgrid[:CELL_PIXELS, :CELL_PIXELS] - (CELL_PIXELS - 1) / 2

@@ -12,10 +12,10 @@ from mmt_models.analysis.page import write_page
 from mmt_models.analysis.traces import trace_split
 from mmt_models.data.corpus import prepare_corpus
 from mmt_models.demo.scenes import COLOURS, SAVED_PICTURES, colour_accuracy, generate
-from mmt_models.run import find_device
+from mmt_models.engine.run import find_device
+from mmt_models.engine.setup import train
+from mmt_models.engine.translator import load
 from mmt_models.splits import Exam
-from mmt_models.training import train
-from mmt_models.translate import load
 
 TEXT_ONLY_STEPS = 400  # It has learnt all that it can well before this.
 

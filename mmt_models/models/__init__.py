@@ -2,6 +2,6 @@
 
 from mmt_models.models import transformer
 
-from mmt_models.models import latent  # isort: skip
+from mmt_models.systems import latent  # isort: skip
 
 __all__ = ["latent", "transformer"]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor, nn
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.settings import SHARED_SECTIONS, Settings, keys_of
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.errors import UserError
-from mmt_models.settings import SHARED_SECTIONS, Settings, keys_of
 
 Parts = Mapping[str, Collection[str]]  # each part of a model, and the settings that it uses
 

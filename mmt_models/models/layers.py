@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from mmt_models.data.text import PAD
+from mmt_models.data.tokenizer import PAD
 
 CPU_NUMBERS_AT_ONCE = 1 << 21  # So that they stay in the cache.
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from capsroute import ContextRouting, DynamicRouting
-from mmt_models.errors import UserError
+from mmt_models.common.errors import UserError
+from mmt_models.common.settings import Settings, choice, number, section
 from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention, Dropout
-from mmt_models.settings import Settings, choice, number, section
 
 READER_NAMES = ("routing", "attention", "agreement", "mean")
 

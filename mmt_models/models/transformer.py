@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from mmt_models.common.errors import UserError
+from mmt_models.common.settings import Settings, SubwordSettings, keys_of, number, section
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features
-from mmt_models.data.text import PAD, START
-from mmt_models.errors import UserError
+from mmt_models.data.tokenizer import PAD, START
 from mmt_models.models.base import DataShape, Losses, Memory, Model, Parts, State, System, register
+from mmt_models.models.fusion import PictureReader, PictureSublayer, Views, keep_views
 from mmt_models.models.layers import Attention, Dropout, Residual, positions, sentence_losses
-from mmt_models.models.picture import PictureReader, PictureSublayer, Views, keep_views
 from mmt_models.models.readers import (
     READER_KEYS,
     READERS,
@@ -23,7 +24,6 @@ from mmt_models.models.readers import (
     Reader,
     ReaderSettings,
 )
-from mmt_models.settings import Settings, SubwordSettings, keys_of, number, section
 
 Step = Callable[[Tensor], Tensor]
 

@@ -11,11 +11,11 @@ import pytest
 
 from mmt_models import train, write_features
 from mmt_models.cli import main
+from mmt_models.common.tensors import load_tensors, save_tensors
+from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import prepare_corpus
 from mmt_models.demo.scenes import generate
 from mmt_models.models.base import SYSTEMS
-from mmt_models.tensors import load_tensors, save_tensors
-from mmt_models.writing import write_lines
 from tests.programs import ROOT
 
 SMALL = {"layers": 1, "width": 32, "feedforward": 32, "batch_size": 256, "warmup_steps": 10}

@@ -7,15 +7,15 @@ import pytest
 
 from mmt_models import write_features
 from mmt_models.cli import main
+from mmt_models.common.files import read_lines
+from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
 from mmt_models.data.store import FeatureStore
-from mmt_models.files import read_lines
+from mmt_models.engine.trainer import Trainer
+from mmt_models.experiments.arms import ARMS, TRIALS
+from mmt_models.experiments.holdout import divide
 from mmt_models.models.base import find_system
-from mmt_models.recipes import choose_settings
-from mmt_models.reproduce.arms import ARMS, TRIALS
-from mmt_models.reproduce.holdout import divide
-from mmt_models.trainer import Trainer
-from mmt_models.writing import write_lines
+from mmt_models.models.registry import choose_settings
 from tests.translation.conftest import SMALL, metrics
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}

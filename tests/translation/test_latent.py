@@ -10,18 +10,18 @@ from torch.distributions import kl_divergence as pytorchs_kl
 from torch.nn.functional import pad
 
 from mmt_models import load, train
+from mmt_models.common.files import read_lines
+from mmt_models.common.settings import SearchSettings
 from mmt_models.data.batches import Batch, collate
 from mmt_models.data.corpus import Corpus
 from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.text import END, PAD, START
-from mmt_models.files import read_lines
+from mmt_models.data.tokenizer import END, PAD, START
+from mmt_models.engine.run import Run
 from mmt_models.models.base import SYSTEMS, DataShape
-from mmt_models.models.latent import Gaussian, kl_divergence
 from mmt_models.models.recurrent import BidirectionalGRU
-from mmt_models.recipes import applicable, choose_settings
-from mmt_models.run import Run
-from mmt_models.search import beam_search
-from mmt_models.settings import SearchSettings
+from mmt_models.models.registry import applicable, choose_settings
+from mmt_models.models.search import beam_search
+from mmt_models.systems.latent import Gaussian, kl_divergence
 from tests.translation.conftest import RECURRENT, metrics
 
 WITH_PICTURES = RECURRENT[2:]

@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
+from mmt_models.common.errors import UserError
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.text import END, PAD, START
-from mmt_models.errors import UserError
+from mmt_models.data.tokenizer import END, PAD, START
 from mmt_models.models.base import SYSTEMS, DataShape
 from mmt_models.models.layers import Attention, Dropout, SmoothedLoss
 from mmt_models.models.readers import READERS
-from mmt_models.recipes import applicable, choose_settings
+from mmt_models.models.registry import applicable, choose_settings
 from tests.translation.conftest import SMALL, TRANSFORMERS
 
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}

@@ -8,10 +8,10 @@ from itertools import count
 
 import pytest
 
+from mmt_models.common.files import read_lines
 from mmt_models.data.corpus import Corpus, Split
 from mmt_models.data.moses import tokenize
-from mmt_models.data.text import Subwords
-from mmt_models.files import read_lines
+from mmt_models.data.tokenizer import Subwords
 from tests.translation.conftest import unless_given
 
 FILES = {

@@ -7,11 +7,11 @@ import pytest
 
 from mmt_models import train, write_features
 from mmt_models.analysis.probe import wrong_pictures
+from mmt_models.common.files import read_lines
+from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus, prepare_corpus
-from mmt_models.data.hiding import GAP, find_words, learn_forms, mark
 from mmt_models.demo.scenes import COLOURS, generate
-from mmt_models.files import read_lines
-from mmt_models.writing import write_lines
+from mmt_models.preprocess.hiding import GAP, find_words, learn_forms, mark
 from tests.translation.conftest import SMALL, changed_corpus, switch_off
 
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from mmt_models.data.corpus import prepare_corpus
-from mmt_models.reproduce.published import TABLES
-from mmt_models.trainer import Trainer
+from mmt_models.engine.trainer import Trainer
+from mmt_models.experiments.tables import TABLES
 from tests.translation.conftest import SMALL, SMALL_RECURRENT, unless_given
 
 

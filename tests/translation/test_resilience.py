@@ -15,14 +15,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmt_models.files import read_lines
+from mmt_models.common.files import read_lines
 from tests.programs import ROOT, python
 from tests.translation.conftest import PLAIN_STEPS, SMALL, changed_corpus, metrics
 
 NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_every": 2, "average": 2}
 # It forks once for each line in, so that a new trainer need not import PyTorch again.
 SERVER = """
-import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.training
+import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.engine.setup
 from mmt_models.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 for _ in sys.stdin:
@@ -197,7 +197,7 @@ def test_two_processes_make_the_updates_of_one(mmt, data, tmp_path, model, setti
 def test_two_processes_resume_with_their_own_dropout(data, tmp_path):
     (tmp_path / "die.py").write_text("""
 import os, mmt_models
-from mmt_models.trainer import Trainer
+from mmt_models.engine.trainer import Trainer
 update = Trainer.update
 Trainer.update = lambda self, batch, step: os._exit(9) if step == 6 else update(self, batch, step)
 mmt_models.add_reader("unused", mmt_models.Reader, ["grid"])

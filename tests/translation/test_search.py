@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from mmt_models.data.text import END, START
-from mmt_models.search import beam_search
-from mmt_models.settings import SearchSettings
+from mmt_models.common.settings import SearchSettings
+from mmt_models.data.tokenizer import END, START
+from mmt_models.models.search import beam_search
 
 WORDS, VOCABULARY = (4, 5, 6), 7
 

@@ -9,9 +9,9 @@ import pytest
 
 from mmt_models import load
 from mmt_models.analysis.page import cell_boxes
+from mmt_models.common.files import read_lines
+from mmt_models.common.writing import write_lines
 from mmt_models.data.store import FeatureSpec
-from mmt_models.files import read_lines
-from mmt_models.writing import write_lines
 from tests.programs import run
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"

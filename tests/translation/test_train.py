@@ -10,14 +10,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from mmt_models import load, train
-from mmt_models.checkpoint import Checkpoints
+from mmt_models.common.files import read_lines
+from mmt_models.common.settings import TrainingSettings
 from mmt_models.data.batches import Example, training_batches
 from mmt_models.data.corpus import prepare_corpus
-from mmt_models.files import read_lines
+from mmt_models.engine.checkpoint import Checkpoints
+from mmt_models.engine.trainer import Trainer, learning_rate
 from mmt_models.models.base import SYSTEMS
-from mmt_models.recipes import RECIPES
-from mmt_models.settings import TrainingSettings
-from mmt_models.trainer import Trainer, learning_rate
+from mmt_models.models.registry import RECIPES
 from tests.programs import python
 from tests.translation.conftest import (
     PLAIN_STEPS,

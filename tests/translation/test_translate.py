@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from mmt_models import UserError, load
+from mmt_models.common.files import read_lines
+from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
-from mmt_models.files import read_lines
-from mmt_models.run import Run
-from mmt_models.translate import PORTION, Line, Pipeline
-from mmt_models.writing import write_lines
+from mmt_models.engine.run import Run
+from mmt_models.engine.translator import PORTION, Line, Pipeline
 from tests.programs import python
 from tests.translation.test_prepare import SAVED_AS
 

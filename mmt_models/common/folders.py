@@ -1,0 +1,141 @@
+"""Our own folders: a versioned manifest, digests that tie files to it, and one writer at a time."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from filelock import FileLock, Timeout
+
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import describe_folder, is_vacant
+from mmt_models.common.writing import explain_write_errors, path_inside, write_file
+
+LOCK = ".lock"
+
+
+def digest(content: Any) -> str:
+    """The SHA-256 of bytes, or of anything else as JSON."""
+    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()
+
+
+def encode_json(content: Any) -> bytes:
+    # A path that is not UTF-8 holds lone surrogates, whose backslash escapes are JSON's too.
+    text = json.dumps(content, indent=1, ensure_ascii=False)
+    return f"{text}\n".encode(errors="backslashreplace")
+
+
+@contextmanager
+def locked(folder: Path, name: str, timeout: float) -> Iterator[None]:
+    path = path_inside(folder, name)
+    with explain_write_errors(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():
+            path.unlink()
+        try:
+            lock = FileLock(path).acquire(timeout=timeout)
+        except Timeout:
+            raise UserError(
+                f"Another process is writing {path.parent}. Wait for it, or stop it."
+            ) from None
+    with lock:
+        yield
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of folder. Its manifest is written last, so what it lists is whole."""
+
+    what: str
+    manifest: str
+    version: int
+    command: str  # that makes one
+
+    def is_at(self, folder: Path) -> bool:
+        return (folder / self.manifest).is_file()
+
+    def read(self, folder: Path) -> dict[str, Any]:
+        """The manifest, of this version or an older one."""
+        if not self.is_at(folder):
+            raise UserError(
+                f"{folder} is not a {self.what}: it has no {self.manifest}. Make one with "
+                f"`{self.command}`. {describe_folder(folder if folder.is_dir() else folder.parent)}"
+            )
+        try:
+            content = json.loads((folder / self.manifest).read_bytes())
+            is_newer = content["format"] > self.version
+        except (ValueError, KeyError, TypeError) as error:
+            raise self.damaged(folder, f"{self.manifest}: {error}") from None
+        if is_newer:
+            raise UserError(
+                f"{folder} is a {self.what} of format {content['format']}, and this version reads "
+                f"up to format {self.version}. Upgrade capsroute."
+            )
+        return content
+
+    def entries(self, folder: Path, content: dict[str, Any], /, **types: Any) -> dict[str, Any]:
+        """These entries of a manifest, which must have these types."""
+        for key, kind in types.items():
+            if not has_type(content.get(key), kind):
+                raise self.damaged(folder, f"{self.manifest} has no valid {key}")
+        return {key: content.get(key) for key in types}
+
+    def check_names(self, folder: Path, *names: str) -> None:
+        """Of those in a manifest that become part of a file's name."""
+        for name in names:
+            if name in ("", ".", "..") or re.search(r"[/\\\0]", name):
+                raise self.damaged(folder, f"{name!r} in {self.manifest} is not a plain name")
+
+    def read_file(self, folder: Path, name: str, wanted: str | None) -> bytes:
+        """A file with the digest that the manifest has for it. Format 1 has none."""
+        if not (folder / name).is_file():
+            raise self.damaged(folder, f"{name} is missing")
+        content = (folder / name).read_bytes()
+        if wanted is not None and digest(content) != wanted:
+            raise self.damaged(folder, f"{name} is not the file that {self.manifest} lists")
+        return content
+
+    def write(self, folder: Path, content: dict[str, Any]) -> None:
+        write_file(folder, self.manifest, encode_json({"format": self.version, **content}))
+        self._unfinished(folder).unlink(missing_ok=True)
+
+    def damaged(self, folder: Path, cause: object) -> UserError:
+        return UserError(
+            f"The {self.what} {folder} is damaged ({cause!s:.300}). Copy it again, or make a new "
+            f"one with `{self.command}`."
+        )
+
+    def check_usable(self, folder: Path) -> None:
+        """Refuses a folder that holds something else."""
+        if not (self.is_at(folder) or is_vacant(folder) or self._unfinished(folder).exists()):
+            raise UserError(f"{folder} exists and is not a {self.what}. Choose another folder.")
+
+    @contextmanager
+    def writing(self, folder: Path) -> Iterator[None]:
+        self.check_usable(folder)
+        with locked(folder, LOCK, timeout=0):
+            if not self.is_at(folder):
+                write_file(folder, self._unfinished(folder).name, b"")
+            yield
+
+    def _unfinished(self, folder: Path) -> Path:
+        """Marks a folder as ours while it has no manifest, in case the process is killed."""
+        return folder / f".{self.manifest}.pending"
+
+
+def has_type(value: Any, kind: Any) -> bool:
+    """`isinstance` for JSON, which also looks into lists and dicts."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return any(has_type(value, one) for one in arguments)
+    if origin is None:
+        return kind is Any or isinstance(value, kind)
+    return isinstance(value, origin) and all(
+        has_type(item, arguments[-1]) for item in (value.values() if origin is dict else value)
+    )

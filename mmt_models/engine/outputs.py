@@ -1,0 +1,60 @@
+"""The translations that a run keeps, each tied to its inputs. None is ever overwritten."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmt_models.common.folders import digest, encode_json, has_type, locked
+from mmt_models.common.writing import encode_lines, write_file
+
+log = logging.getLogger(__name__)
+
+FOLDER, INDEX = "translations", "inputs.json"  # It maps the inputs' digest to their output's.
+
+
+@dataclass(frozen=True)
+class Outputs:
+    run: Path
+    name: str
+    language: str
+
+    def find(self, inputs: str) -> list[str] | None:
+        if wanted := self._index().get(inputs):
+            for name in (self._name(), self._name(wanted)):
+                if (content := self._read(name)) is not None and digest(content) == wanted:
+                    return content.decode().split("\n")[:-1]
+        return None
+
+    def keep(self, inputs: str, lines: Sequence[str], is_own: bool) -> None:
+        """The run's own corpus and features get the plain name, and others only if it is free."""
+        content, name = encode_lines(lines), self._name()
+        with locked(self.run, f"{FOLDER}/.lock", timeout=60):
+            if (old := self._read(name)) not in (None, content):
+                if is_own:
+                    write_file(self.run, self._name(digest(old)), old or b"")
+                    log.info(f"The earlier translation is now {self.run / self._name(digest(old))}")
+                else:
+                    name = self._name(digest(content))
+            write_file(self.run, name, content)
+            if self.find(inputs) is None:  # Another device may round otherwise: the first counts.
+                index = self._index() | {inputs: digest(content)}
+                write_file(self.run, f"{FOLDER}/{INDEX}", encode_json(index))
+        log.info(f"Wrote {self.run / name}")
+
+    def _name(self, content_digest: str = "") -> str:
+        parts = self.name, content_digest[:12], self.language
+        return f"{FOLDER}/{'.'.join(filter(None, parts))}"
+
+    def _read(self, name: str) -> bytes | None:
+        path = self.run / name
+        return path.read_bytes() if path.is_file() and not path.is_symlink() else None
+
+    def _index(self) -> dict[str, str]:
+        """A damaged one costs only the time to translate again."""
+        try:
+            index = json.loads(self._read(f"{FOLDER}/{INDEX}") or "{}")
+        except ValueError:
+            return {}
+        return index if has_type(index, dict[str, str]) else {}

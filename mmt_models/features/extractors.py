@@ -1,0 +1,160 @@
+"""From pictures to each kind of feature."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mmt_models.common.errors import UserError
+from mmt_models.data.store import FeatureSpec, FeatureStore
+from mmt_models.features.networks import MOST_REGIONS, Backbone, Detector, Regions
+from mmt_models.features.pictures import SHORT_SIDE
+
+MOST_OBJECTS = 4
+Pictures = Mapping[str, Image.Image]  # by name
+
+
+@dataclass(frozen=True)
+class Method:
+    """How features are made."""
+
+    kind: str
+    backbone: str = "resnet50.a1_in1k"
+    size: int | None = None
+    detector: str = "facebook/detr-resnet-50"
+    detector_size: int = 224
+    norm: bool = True  # see Backbone
+
+    @classmethod
+    def of(cls, spec: FeatureSpec) -> "Method":
+        networks = {k: spec.origin[k] for k in ("backbone", "detector") if k in spec.origin}
+        if not networks:
+            raise UserError(
+                f"The run's {spec.kind} features did not come from `mmt features`, so they cannot "
+                "be made from picture files. Give --features with a store of these pictures."
+            )
+        size = spec.origin.get("input_size", [None])[-1]
+        detector_size = spec.origin.get("detector_size", cls.detector_size)
+        norm = spec.origin.get("norm", False)
+        return cls(spec.kind, size=size, detector_size=detector_size, norm=norm, **networks)
+
+
+class Extractor(Protocol):
+    spec: FeatureSpec
+    short_side: int  # of the pictures that it needs
+
+    def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
+        """The `values`, and any `mask` and `boxes`, with a row for each picture."""
+
+
+class BackboneExtractor:
+    def __init__(self, method: Method, device: torch.device) -> None:
+        network = Backbone(
+            method.backbone, method.size, method.kind == "pooled", device, method.norm
+        )
+        self.network = network
+        self.short_side = max(SHORT_SIDE, 2 * network.origin["input_size"][-1])
+        self.spec = FeatureSpec(method.kind, network.items, network.width, origin=network.origin)
+
+    def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
+        return {"values": self.network(list(pictures.values())).half()}
+
+
+class RegionExtractor:
+    def __init__(self, method: Method, device: torch.device) -> None:
+        self.detector = Detector(method.detector, method.detector_size, device)
+        self.short_side = max(SHORT_SIDE, 2 * method.detector_size)
+        names = self.detector.class_names
+        self.spec = FeatureSpec("regions", MOST_REGIONS, len(names), names, self.detector.origin)
+
+    def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
+        return _padded(self.detector(list(pictures.values())), MOST_REGIONS)
+
+
+class StoredRegions:
+    """Answers as a detector does, from a store that it has filled."""
+
+    def __init__(self, store: FeatureStore) -> None:
+        if store.spec.kind != "regions" or "boxes" not in store.parts:
+            raise UserError(f"{store.folder} holds no regions with boxes.")
+        self.store, self.spec, self.short_side = store, store.spec, SHORT_SIDE
+
+    def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
+        for name in pictures:
+            if name not in self.store:
+                raise UserError(f"{self.store.folder} lacks {name}. Add it with `mmt features`.")
+        _, values, mask, boxes = self.store.lookup(list(pictures))
+        assert boxes is not None
+        present = torch.ones(values.shape[:2], dtype=torch.bool) if mask is None else mask
+        return {"values": values, "mask": present, "boxes": boxes}
+
+
+class CropExtractor:
+    """The pooled vector of the whole picture, then those of its objects."""
+
+    def __init__(self, method: Method, regions: Extractor, device: torch.device) -> None:
+        self.regions = regions
+        self.network = Backbone(method.backbone, method.size, pooled=True, device=device)
+        origin = self.network.origin | regions.spec.origin
+        self.short_side = max(
+            regions.short_side, 4 * origin["input_size"][-1]
+        )  # Objects are small.
+        self.spec = FeatureSpec("crops", 1 + MOST_OBJECTS, self.network.width, origin=origin)
+
+    def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
+        found = self.regions(pictures)
+        boxes = [
+            object_boxes(Regions(classes[present], corners[present]))
+            for classes, corners, present in zip(
+                found["values"], found["boxes"], found["mask"], strict=True
+            )
+        ]
+        side, crops = self.spec.origin["input_size"][-1], []
+        for picture, corners in zip(pictures.values(), boxes, strict=True):
+            # An object is stretched to a square, so that the backbone's centre crop keeps its ends.
+            crops += [
+                picture,
+                *(_crop(picture, box).resize((side, side)) for box in corners[1:].tolist()),
+            ]
+        vectors = self.network(crops)[:, 0].split([len(corners) for corners in boxes])
+        return _padded(list(zip(vectors, boxes, strict=True)), self.spec.items)
+
+
+def make_extractor(
+    method: Method, device: torch.device, regions: FeatureStore | None = None
+) -> Extractor:
+    if method.kind in ("grid", "pooled"):
+        return BackboneExtractor(method, device)
+    detector: Extractor = (
+        RegionExtractor(method, device) if regions is None else StoredRegions(regions)
+    )
+    return CropExtractor(method, detector, device) if method.kind == "crops" else detector
+
+
+def object_boxes(regions: Regions) -> Tensor:
+    """The whole picture, then the first few detections without those whose class has appeared."""
+    classes = regions.classes[:MOST_OBJECTS].argmax(-1).tolist()
+    firsts = [classes.index(kind) for kind in dict.fromkeys(classes)]
+    return torch.cat([torch.tensor([[0.0, 0, 1, 1]]), regions.boxes[firsts]])
+
+
+def _crop(picture: Image.Image, box: Sequence[float]) -> Image.Image:
+    """At least one pixel."""
+    width, height = picture.size
+    left, top = min(int(box[0] * width), width - 1), min(int(box[1] * height), height - 1)
+    right, bottom = math.ceil(box[2] * width), math.ceil(box[3] * height)
+    return picture.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+
+
+def _padded(found: Sequence[tuple[Tensor, Tensor]], items: int) -> dict[str, Tensor]:
+    values, boxes = (
+        torch.stack([pad(rows, (0, 0, 0, items - len(rows))) for rows in part])
+        for part in zip(*found, strict=True)
+    )
+    mask = torch.arange(items) < torch.tensor([len(rows) for rows, _ in found])[:, None]
+    return {"values": values.half(), "mask": mask, "boxes": boxes.float()}
