@@ -1,0 +1,1 @@
+"""Scores, significance, probes and routing weights."""

@@ -9,15 +9,8 @@ from numpy.typing import ArrayLike
 from sacrebleu.metrics import BLEU, CHRF, TER
 
 from mmt_models.common.errors import UserError
-from mmt_models.data.moses import unescape
+from mmt_models.data.moses import bleu_tokenizer, unescape
 
-# For scripts without spaces: a run of one, the mean length above which its runs are not words,
-# and sacrebleu's tokeniser.
-UNSPACED = (
-    (regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+"), 3, "zh"),
-    (regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]+"), 8, "char"),
-)
-KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 
 
 class Measured(NamedTuple):
@@ -41,18 +34,6 @@ class Measured(NamedTuple):
 
     def only(self, sentences: Any) -> "Measured":
         return self._replace(statistics=self.statistics[:, sentences])
-
-
-def bleu_tokenizer(references: Sequence[str]) -> str:
-    """Tokenised text needs none, unless it has no spaces between its words."""
-    text = " ".join(references)
-    for script, longest_word, name in UNSPACED:
-        runs = script.findall(text)
-        size = sum(map(len, runs))
-        if size > max(len(text) / 2, longest_word * len(runs)):
-            # sacrebleu's `zh` leaves kana unsplit, and its `ja-mecab` needs more packages.
-            return "char" if len(KANA.findall(text)) > size / 10 else name
-    return "none"
 
 
 class Metric:
@@ -100,8 +81,3 @@ def ratio(totals: ArrayLike, counts: ArrayLike, factor: float = 1) -> Measured:
     """One sum over sentences divided by another. Both are [sentences] or [runs, sentences]."""
     statistics = np.stack(np.atleast_2d(totals, counts), axis=-1).astype(float)
     return Measured(statistics, lambda sums: factor * sums[0] / max(sums[1], 1))
-
-
-def bleu(output: Sequence[str], references: Sequence[str]) -> float:
-    """Of tokenised text."""
-    return Metric("BLEU", references).measure([output]).score

@@ -1,0 +1,1 @@
+"""Errors, settings, files and devices. Nothing here knows of translation."""

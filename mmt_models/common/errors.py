@@ -7,6 +7,7 @@ EXTRAS = {
     "mmt": (
         "filelock",
         "matplotlib",
+        "msgspec",
         "PIL",
         "regex",
         "sacrebleu",

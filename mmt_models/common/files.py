@@ -6,11 +6,13 @@ import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
+from os import PathLike
 from pathlib import Path
 from typing import IO
 
 from mmt_models.common.errors import UserError
 
+StrPath = str | PathLike[str]
 MAX_CHARACTERS = 10_000  # in a line; the longest of Multi30K has 255
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u00ad"))  # BOM, zero-width space, soft hyphen
 

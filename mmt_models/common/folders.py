@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar
 
+import msgspec
 from filelock import FileLock, Timeout
 
 from mmt_models.common.errors import UserError
@@ -17,6 +17,7 @@ from mmt_models.common.files import describe_folder, is_vacant
 from mmt_models.common.writing import explain_write_errors, path_inside, write_file
 
 LOCK = ".lock"
+Manifest = TypeVar("Manifest")
 
 
 def digest(content: Any) -> str:
@@ -79,12 +80,11 @@ class Format:
             )
         return content
 
-    def entries(self, folder: Path, content: dict[str, Any], /, **types: Any) -> dict[str, Any]:
-        """These entries of a manifest, which must have these types."""
-        for key, kind in types.items():
-            if not has_type(content.get(key), kind):
-                raise self.damaged(folder, f"{self.manifest} has no valid {key}")
-        return {key: content.get(key) for key in types}
+    def parse(self, folder: Path, content: Any, kind: type[Manifest]) -> Manifest:
+        try:
+            return msgspec.convert(content, kind)
+        except msgspec.ValidationError as error:
+            raise self.damaged(folder, f"{self.manifest}: {error}") from None
 
     def check_names(self, folder: Path, *names: str) -> None:
         """Of those in a manifest that become part of a file's name."""
@@ -127,15 +127,3 @@ class Format:
     def _unfinished(self, folder: Path) -> Path:
         """Marks a folder as ours while it has no manifest, in case the process is killed."""
         return folder / f".{self.manifest}.pending"
-
-
-def has_type(value: Any, kind: Any) -> bool:
-    """`isinstance` for JSON, which also looks into lists and dicts."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return any(has_type(value, one) for one in arguments)
-    if origin is None:
-        return kind is Any or isinstance(value, kind)
-    return isinstance(value, origin) and all(
-        has_type(item, arguments[-1]) for item in (value.values() if origin is dict else value)
-    )

@@ -1,61 +1,57 @@
-"""Typed settings, and `--set`.
+"""Typed settings. A section is a dataclass whose fields are `--set` keys, with their defaults."""
 
-A section is a frozen dataclass whose fields are the keys. Models declare their own sections.
-"""
-
-import difflib
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import Field, dataclass, field, fields
-from typing import Any, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
+
+import msgspec
+from msgspec import Meta
+from msgspec.inspect import type_info
 
 from mmt_models.common.errors import UserError
 
 Section = TypeVar("Section")
 Settings = Mapping[str, Any]
 
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+Weight = Annotated[float, Meta(ge=0)]
+Probability = Annotated[float, Meta(ge=0, lt=1)]
 
-def number(default: Any, least: float, below: float = math.inf) -> Any:
-    return field(default=default, metadata={"range": (least, below)})
-
-
-def choice(*names: str) -> Any:
-    """One of `names`, by default the first."""
-    return field(default=names[0], metadata={"choices": names})
-
-
-@dataclass(frozen=True)
-class SubwordSettings:
-    merges: int = number(10_000, least=0, below=1_000_000)
-    joint_vocabulary: bool = True
-    split_source: bool = True  # With separate vocabularies, False keeps the source's words whole.
+RUN_TIME_KEYS = ("backend", "fast_dropout")  # A run does not record these.
+TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 @dataclass(frozen=True)
 class TrainingSettings:
-    seed: int = number(1, least=0, below=2**63)
-    max_steps: int = number(8_000, least=1)
-    batch_size: int = number(4_096, least=1)
-    batch_unit: str = choice("tokens", "sentences")
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 1
+    max_steps: Positive = 8_000
+    batch_size: Positive = 4_096
+    batch_unit: Literal["tokens", "sentences"] = "tokens"
     shuffle: bool = True
-    accumulate: int = number(1, least=1)
-    precision: str = choice("fp32", "bf16", "fp16")
-    max_length: int = number(256, least=1)
-    loss_per: str = choice("token", "sentence")
-    optimizer: str = choice("adamw", "adadelta")
-    learning_rate: float = number(0.001, least=0)
-    inherited_rate: float = number(1.0, least=0)  # its share, for weights from another run
-    schedule: str = choice("inverse-sqrt", "linear", "constant")
-    warmup_steps: int = number(400, least=0)
-    beta2: float = number(0.98, least=0, below=1)
-    weight_decay: float = number(0.0, least=0)
-    l2: float = number(0.0, least=0)
-    clip_norm: float = number(0.0, least=0)
-    validate_every: int = number(500, least=1)
+    accumulate: Positive = 1
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    fast_dropout: bool = False
+    max_length: Positive = 256
+    loss_per: Literal["token", "sentence"] = "token"
+    optimizer: Literal["adamw", "adadelta"] = "adamw"
+    learning_rate: Weight = 0.001
+    inherited_rate: Weight = 1.0  # its share, for weights from another run
+    schedule: Literal["inverse-sqrt", "linear", "constant"] = "inverse-sqrt"
+    warmup_steps: Count = 400
+    beta2: Probability = 0.98
+    weight_decay: Weight = 0.0
+    l2: Weight = 0.0
+    clip_norm: Weight = 0.0
+    validate_every: Positive = 500
     validate_bleu: bool = False
-    keep_by: str = choice("last", "loss", "bleu")
-    average: int = number(1, least=1)
-    patience: int = number(0, least=0)
+    keep_by: Literal["last", "loss", "bleu"] = "last"
+    average: Positive = 1
+    patience: Count = 0
 
     @property
     def needs_bleu(self) -> bool:
@@ -64,60 +60,64 @@ class TrainingSettings:
 
 @dataclass(frozen=True)
 class SearchSettings:
-    beam: int = number(5, least=1)
-    beam_rule: str = choice("refilling", "shrinking")
-    length_penalty: float = number(1.0, least=0)
-    max_output_length: int = number(0, least=0)  # 0 is twice the source's, and 10
-    scoring: str = choice("tokenized", "detokenized")
+    """A run records them as its defaults, but they are no part of its identity."""
+
+    beam: Positive = 5
+    beam_rule: Literal["refilling", "shrinking"] = "refilling"
+    length_penalty: Weight = 1.0
+    max_output_length: Count = 0  # 0 is 2 * source length + 10
+    scoring: Literal["tokenized", "detokenized"] = "tokenized"
+
+    def __post_init__(self) -> None:
+        if self.max_output_length == 1 and self.beam_rule == "refilling":
+            raise UserError("max_output_length counts the end of a sentence. Set it to 2 or more.")
 
 
-SHARED_SECTIONS = (SubwordSettings, TrainingSettings, SearchSettings)
-RUN_TIME_KEYS = ("backend",)  # These change no result, so a run does not record them.
+class Key(NamedTuple):
+    name: str
+    annotation: Any
+    default: Any
+
+    @property
+    def value_type(self) -> Any:
+        """bool, int, float or str, without its bounds or choices."""
+        first, *_ = get_args(self.annotation) or [self.annotation]
+        return first if isinstance(first, type) else type(first)
+
+    def describe(self) -> str:
+        info = type_info(self.annotation)
+        if choices := getattr(info, "values", None):
+            return f"one of {', '.join(map(str, choices))}"
+        limits = {words: getattr(info, bound, None) for bound, words in BOUNDS.items()}
+        bounds = (f"{words} {limit}" for words, limit in limits.items() if limit is not None)
+        return ", ".join([TYPES[self.value_type], *bounds])
+
+    def parse(self, value: Any) -> Any:
+        text = str(value).strip()
+        with suppress(ValueError, msgspec.ValidationError):
+            # msgspec reads numbers as JSON does, which refuses .5 and 1_000.
+            read = self.value_type(text) if self.value_type in (int, float) else text
+            if self.value_type is not float or math.isfinite(read):
+                return msgspec.convert(read, self.annotation, strict=False)
+        raise UserError(f"The setting {self.name} must be {self.describe()}, not {text!r}.")
+
+
+@cache
+def _keys(kind: Any) -> dict[str, Key]:
+    hints = get_type_hints(kind, include_extras=True)
+    return {key.name: Key(key.name, hints[key.name], key.default) for key in fields(kind)}
+
+
+def keys_of(*sections: type) -> dict[str, Key]:
+    return {name: key for kind in sections for name, key in _keys(kind).items()}
 
 
 def section(kind: type[Section], settings: Settings) -> Section:
-    """The keys that belong to `kind`. One that a saved run lacks has its default."""
-    return kind(**{key.name: settings[key.name] for key in _keys(kind) if key.name in settings})
+    """The dataclass `kind`, filled with its keys of `settings`. An absent key has its default."""
+    return kind(**{name: settings[name] for name in keys_of(kind) if name in settings})
 
 
-def resolve(sections: Iterable[type], recipe: Settings, overrides: Settings) -> dict[str, Any]:
-    """Every key's value: the user's, or else the recipe's, or else the default."""
-    keys = {key.name: key for kind in sections for key in _keys(kind)}
-    for name in overrides:
-        if name not in keys:
-            close = difflib.get_close_matches(name, keys, n=1)
-            hint = f"Did you mean {close[0]}? " if close else ""
-            raise UserError(f"There is no setting {name}. {hint}The keys: {', '.join(keys)}.")
-    chosen = {**recipe, **overrides}
-    return {name: _parse(key, chosen.get(name, key.default)) for name, key in keys.items()}
-
-
-def keys_of(*sections: type) -> list[str]:
-    return [key.name for kind in sections for key in _keys(kind)]
-
-
-def _keys(kind: Any) -> tuple[Field[Any], ...]:
-    return fields(kind)
-
-
-def _parse(key: Field[Any], value: Any) -> Any:
-    text = str(value).strip()
-    kind: Any = type(key.default)
-    if kind is bool:
-        wanted = "true or false"
-        if text.lower() in ("true", "false"):
-            return text.lower() == "true"
-    elif kind is str:
-        wanted = f"one of {', '.join(key.metadata['choices'])}"
-        if text in key.metadata["choices"]:
-            return text
-    else:
-        least, below = key.metadata["range"]
-        wanted = f"{'a whole number' if kind is int else 'a number'} of at least {least}"
-        wanted += f" and below {below}" if below < math.inf else ""
-        try:
-            if least <= kind(text) < below:
-                return kind(text)
-        except ValueError:
-            pass
-    raise UserError(f"The setting {key.name} must be {wanted}, not {text!r}.")
+def resolve(sections: Iterable[type], values: Settings) -> dict[str, Any]:
+    """Each key of the sections, with its checked value or else its default."""
+    keys = keys_of(*sections).items()
+    return {name: key.parse(values[name]) if name in values else key.default for name, key in keys}

@@ -1,0 +1,1 @@
+"""The corpus, tokenizers, feature stores and batches."""

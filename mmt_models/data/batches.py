@@ -1,7 +1,6 @@
 """Padded batches, in an order that depends on the seed and the step alone."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -10,16 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmt_models.common.errors import UserError
-from mmt_models.common.files import first_few
 from mmt_models.common.settings import TrainingSettings
-from mmt_models.data.names import check_folder
-from mmt_models.data.store import Features, FeatureStore
-from mmt_models.data.tokenizer import END, PAD
-
-log = logging.getLogger(__name__)
-
-Stores = Mapping[str, FeatureStore]  # by kind
+from mmt_models.data.store import Features
+from mmt_models.data.tokenizer import Tokenizer
 
 
 class Example(NamedTuple):
@@ -30,22 +22,19 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    source: Tensor  # [B, S], each sentence ending in END and then padded
+    source: Tensor  # [B, S], each sentence with its end token, and then padded
+    source_mask: Tensor  # [B, S], False at padding
     target: Tensor  # [B, T], likewise
-    features: dict[str, Features]  # by kind
+    target_mask: Tensor
+    features: dict[str, Features]  # of each kind that the model reads
 
 
-def collate(examples: Sequence[Example], stores: Stores, device: torch.device) -> Batch:
-    def pad(sentences: list[list[int]]) -> Tensor:
-        length = max(map(len, sentences))
-        return torch.tensor([[*s, END, *[PAD] * (length - len(s))] for s in sentences]).to(device)
-
-    pictures = [example.picture for example in examples]
-    return Batch(
-        pad([example.source for example in examples]),
-        pad([example.target for example in examples]),
-        {kind: store.lookup(pictures).to(device) for kind, store in stores.items()},
-    )
+def pad(sentences: Sequence[list[int]], tokenizer: Tokenizer, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens and their mask."""
+    longest, end, padding = max(map(len, sentences)), tokenizer.end_id, tokenizer.pad_id
+    tokens = torch.tensor([[*s, end, *[padding] * (longest - len(s))] for s in sentences])
+    mask = torch.arange(longest + 1) <= torch.tensor(list(map(len, sentences)))[:, None]
+    return tokens.to(device), mask.to(device)
 
 
 def group_by_length(
@@ -86,39 +75,3 @@ def training_batches(
         for number in order[skip:]:
             yield [examples[index] for index in batches[number]]
         skip = 0
-
-
-def has_picture(picture: str, stores: Stores) -> bool:
-    return bool(picture and stores) and all(picture in store for store in stores.values())
-
-
-def check_listed(name: str, pictures: Iterable[str], stores: Stores, allow_missing: bool) -> None:
-    listed = dict.fromkeys(filter(None, pictures))
-    for store in stores.values():
-        for picture in listed:
-            check_folder(picture, store.folders(picture), store.folder)
-        if not allow_missing and (missing := [p for p in listed if p not in store]):
-            raise UserError(
-                f"{store.folder} lacks {len(missing):,} of the pictures that {name} lists: "
-                f"{first_few(missing)}. Add them with `mmt features`, or pass "
-                "--allow-missing-pictures to go on without them."
-            )
-
-
-def report_coverage(name: str, covered: int, listed: int, sentences: int) -> None:
-    """A warning if some name a picture and have none, so that a Python caller sees it too."""
-    share = covered / max(sentences, 1)
-    log.log(
-        logging.WARNING if covered < listed else logging.INFO,
-        f"{name}: {covered:,} of {sentences:,} sentences have a picture ({share:.0%})"
-        + (f"; without one: {sentences - covered:,}" if covered < sentences else ""),
-    )
-
-
-def check_coverage(name: str, pictures: Sequence[str], stores: Stores, allow_missing: bool) -> int:
-    """Reports how many sentences have a picture in every store, and returns that number."""
-    check_listed(name, pictures, stores, allow_missing)
-    covered = sum(has_picture(picture, stores) for picture in pictures)
-    if stores:
-        report_coverage(name, covered, sum(map(bool, pictures)), len(pictures))
-    return covered

@@ -1,5 +1,6 @@
 """Moses' lower-cased, normalised tokens, with words kept whole in every script."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -7,11 +8,13 @@ from functools import cache
 import regex
 from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
 
-from mmt_models.common.files import clean_line
-from mmt_models.data.tokenizer import WORD_START
+from mmt_models.common.files import clean_line, first_few
+
+log = logging.getLogger(__name__)
 
 # Version 1 is plain sacremoses. A run must go on getting the tokens that it was trained on.
 TOKENIZER = 2
+WORD_START = "\u2581"  # SentencePiece's mark for a space, which no text may hold
 SPLIT_AT_APOSTROPHES = ("en", "fr", "it", "de", "cs")  # as Multi30K's official tokens are
 ESCAPE = re.compile(r"&(apos|quot|lt|gt|#91|#93|#124);")
 ENDS_SPLIT, ENDS_JOINED = re.compile(r" \.$"), re.compile(r"\w\.$")
@@ -28,6 +31,13 @@ STRAY_SPACE = regex.compile(
 )
 LONE_APOSTROPHE = regex.compile(rf"(?<={_LETTER}) &apos; (?={_LETTER})")
 HANGUL = regex.compile(r"\p{Hangul}")
+# For scripts without spaces: a run of one, the mean length above which its runs are not words,
+# and sacrebleu's tokeniser.
+UNSPACED = (
+    (regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+"), 3, "zh"),
+    (regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]+"), 8, "char"),
+)
+KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 
 
 def _primary(language: str) -> str:
@@ -102,3 +112,26 @@ def detokenize(lines: Iterable[str], language: str) -> list[str]:
         return STRAY_SPACE.sub("", _detokenizer(rules).detokenize(line.split()))
 
     return list(map(join, lines))
+
+
+def bleu_tokenizer(references: Sequence[str]) -> str:
+    """Tokenised text needs none, unless it has no spaces between its words."""
+    text = " ".join(references)
+    for script, longest_word, name in UNSPACED:
+        runs = script.findall(text)
+        size = sum(map(len, runs))
+        if size > max(len(text) / 2, longest_word * len(runs)):
+            # sacrebleu's `zh` leaves kana unsplit, and its `ja-mecab` needs more packages.
+            return "char" if len(KANA.findall(text)) > size / 10 else name
+    return "none"
+
+
+def warn_of_subword_marks(lines: Sequence[str], name: str, first_line: int = 1) -> None:
+    marked = [str(n) for n, line in enumerate(lines, first_line) if re.search(r"@@( |$)", line)]
+    if marked:
+        log.warning(
+            f"{name} holds @@ on line {first_few(marked)}, which is read as ordinary text. If it "
+            "marks subwords, join them first: subwords are made here."
+        )
+
+

@@ -34,6 +34,17 @@ class FeatureSpec:
     origin: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Manifest:
+    spec: FeatureSpec
+
+
+@dataclass(frozen=True)
+class _Shards:
+    shards: int
+    digest: str
+
+
 class Features(NamedTuple):
     """The features of those sentences in a batch that have a picture."""
 
@@ -41,6 +52,11 @@ class Features(NamedTuple):
     values: Tensor  # [P, items, width]
     mask: Tensor | None  # [P, items], True where the item is present
     boxes: Tensor | None  # [P, items, 4], corners as fractions of the picture
+
+    @classmethod
+    def empty(cls, spec: FeatureSpec) -> "Features":
+        rows = torch.zeros(0, dtype=torch.long)
+        return cls(rows, torch.zeros(0, spec.items, spec.width), None, None)
 
     def to(self, device: torch.device) -> "Features":
         return Features._make(None if part is None else part.to(device) for part in self)
@@ -90,9 +106,8 @@ class FeatureStore:
         """The features of the named pictures. An empty or unknown name has no row."""
         found = {row: self._places.get(picture_key(name)) for row, name in enumerate(names) if name}
         places = {row: place for row, place in found.items() if place}
-        rows = torch.tensor(list(places), dtype=torch.long)
         if not places:
-            return Features(rows, torch.zeros(0, self.spec.items, self.spec.width), None, None)
+            return Features.empty(self.spec)
         # Each picture goes to its place while it is in the cache. Shards may differ in dtype.
         arrays: dict[str, np.ndarray] = {}
         for number, place in enumerate(places.values()):
@@ -101,6 +116,7 @@ class FeatureStore:
                 arrays[part] = whole.astype(np.promote_types(whole.dtype, x.dtype), copy=False)
                 arrays[part][number] = x
         parts = {part: torch.from_numpy(array) for part, array in arrays.items()}
+        rows = torch.tensor(list(places))
         return Features(rows, parts["values"], parts.get("mask"), parts.get("boxes"))
 
     def _read(self, shard: Shard, row: int) -> dict[str, np.ndarray]:
@@ -153,7 +169,7 @@ class FeatureStore:
             return
         manifest = STORE.read(self.folder)
         try:
-            self.spec = FeatureSpec(**STORE.entries(self.folder, manifest, spec=dict)["spec"])
+            self.spec = STORE.parse(self.folder, manifest, _Manifest).spec
             if wanted and wanted != self.spec:
                 key = next(k for k, v in asdict(wanted).items() if v != getattr(self.spec, k))
                 raise UserError(
@@ -163,10 +179,10 @@ class FeatureStore:
                 )
             if manifest["format"] == 1:
                 self._forget()
-                for shard in STORE.entries(self.folder, manifest, shards=list)["shards"]:
+                for shard in manifest["shards"]:
                     self._open_shard(ShardRecord.of_format_1(**shard))
             else:
-                self._catch_up(**STORE.entries(self.folder, manifest, shards=int, digest=str))
+                self._catch_up(**vars(STORE.parse(self.folder, manifest, _Shards)))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise STORE.damaged(self.folder, f"{STORE.manifest}: {error!r}") from None
 

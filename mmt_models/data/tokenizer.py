@@ -1,39 +1,98 @@
-"""The subwords of tokenised text."""
+"""The interface between text and token ids, and its default: SentencePiece's BPE."""
 
 import io
-import logging
-import re
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Self
 
 import sentencepiece
+from msgspec import Meta
 
-from mmt_models.common.files import first_few
-
-log = logging.getLogger(__name__)
-
-PAD, UNKNOWN, START, END = SPECIAL_TOKENS = range(4)
-WORD_START = "\u2581"  # SentencePiece's mark for a space
+from mmt_models.common.errors import UserError
+from mmt_models.common.settings import Settings, section
+from mmt_models.data.moses import WORD_START
 
 
-def warn_of_subword_marks(lines: Sequence[str], name: str, first_line: int = 1) -> None:
-    marked = [str(n) for n, line in enumerate(lines, first_line) if re.search(r"@@( |$)", line)]
-    if marked:
-        log.warning(
-            f"{name} holds @@ on line {first_few(marked)}, which is read as ordinary text. If it "
-            "marks subwords, join them first: subwords are made here."
-        )
+@dataclass(frozen=True)
+class NoSettings:
+    pass
 
 
-class Subwords:
-    """A byte-pair encoding of tokenised text, and its vocabulary."""
+class Tokenizer(ABC):
+    """Turns the lines of one side of a corpus into token ids, and back."""
 
-    def __init__(self, model: bytes) -> None:
-        self.model = model
-        self._processor = sentencepiece.SentencePieceProcessor()
-        self._processor.load_from_serialized_proto(model)
+    settings_class: ClassVar[type] = NoSettings
+    pad_id: int
+    start_id: int  # the decoder's first input
+    end_id: int
+    suppressed_ids: Sequence[int] = ()  # which the search never chooses
+    blank_ids: Sequence[int] = ()  # which hold no text, so that no translation ends with one
 
     @classmethod
-    def learn(cls, lines: Sequence[str], merges: int | None) -> "Subwords":
+    @abstractmethod
+    def learn(cls, source: list[str], target: list[str], settings: Settings) -> tuple[Self, Self]:
+        """The source's tokenizer and the target's, from the training text."""
+
+    @classmethod
+    @abstractmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """The inverse of `to_bytes`. It raises ValueError for anything else."""
+
+    @abstractmethod
+    def to_bytes(self) -> bytes: ...
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        """Without the start and end tokens."""
+
+    @abstractmethod
+    def decode(self, tokens: list[int]) -> str: ...
+
+    def words(self, line: str) -> list[tuple[str, int]]:
+        """Each word of the line, and its number of tokens. By default a token is a word."""
+        return [(self.decode([token]), 1) for token in self.encode([line])[0]]
+
+    def unknown_characters(self, lines: Sequence[str]) -> list[str]:
+        """Those that no token holds."""
+        return []
+
+
+@dataclass(frozen=True)
+class SubwordSettings:
+    merges: Annotated[int, Meta(ge=0, lt=1_000_000)] = 10_000
+    joint_vocabulary: bool = True
+    split_source: bool = True  # With separate vocabularies, False keeps the source's words whole.
+
+    def __post_init__(self) -> None:
+        if self.joint_vocabulary and not self.split_source:
+            raise UserError("split_source=false needs joint_vocabulary=false.")
+
+
+class SentencePiece(Tokenizer):
+    settings_class = SubwordSettings
+    pad_id, unknown_id, start_id, end_id = special_ids = range(4)
+    suppressed_ids = pad_id, unknown_id, start_id
+
+    def __init__(self, model: bytes) -> None:
+        self._model, self._processor = model, sentencepiece.SentencePieceProcessor()
+        self._processor.load_from_serialized_proto(model)
+        self.blank_ids = [self._processor.piece_to_id(WORD_START)]
+
+    @classmethod
+    def learn(cls, source: list[str], target: list[str], settings: Settings) -> tuple[Self, Self]:
+        chosen = section(SubwordSettings, settings)
+        if chosen.joint_vocabulary:
+            joint = cls._train(source + target, chosen.merges)
+            return joint, joint
+        source_merges = chosen.merges if chosen.split_source else None
+        return cls._train(source, source_merges), cls._train(target, chosen.merges)
+
+    @classmethod
+    def _train(cls, lines: list[str], merges: int | None) -> Self:
         """Without `merges`, words stay whole."""
         if merges is None:
             size = len({word for line in lines for word in line.split()})
@@ -44,41 +103,47 @@ class Subwords:
             sentence_iterator=iter(lines),
             model_writer=model,
             model_type="word" if merges is None else "bpe",
-            vocab_size=len(SPECIAL_TOKENS) + size,
+            vocab_size=len(cls.special_ids) + size,
             hard_vocab_limit=False,
             character_coverage=1.0,
             normalization_rule_name="identity",
             split_by_unicode_script=False,  # Moses' escapes, such as &apos;s, may stay whole.
             max_sentence_length=1 << 20,
-            pad_id=PAD,
-            unk_id=UNKNOWN,
-            bos_id=START,
-            eos_id=END,
+            pad_id=cls.pad_id,
+            unk_id=cls.unknown_id,
+            bos_id=cls.start_id,
+            eos_id=cls.end_id,
             minloglevel=2,
         )
         return cls(model.getvalue())
 
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        try:
+            return cls(content)
+        except RuntimeError:
+            raise ValueError("it is not a SentencePiece model") from None
+
+    def to_bytes(self) -> bytes:
+        return self._model
+
     def __len__(self) -> int:
         return self._processor.get_piece_size()
-
-    @property
-    def bare_space(self) -> int:
-        """The token that starts a word and holds none of it."""
-        return self._processor.piece_to_id(WORD_START)
-
-    def pieces(self, line: str) -> list[str]:
-        """The text of each of the line's subwords, also where it is unknown."""
-        return self._processor.encode(line, out_type=str)
-
-    def unknown(self, lines: Iterable[str]) -> list[str]:
-        """The characters of the lines that no subword holds."""
-        known = set().union(
-            *map(self._processor.id_to_piece, range(len(SPECIAL_TOKENS), len(self)))
-        )
-        return sorted(set().union(*lines) - known - {" "})
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         return self._processor.encode(list(lines), num_threads=1)
 
     def decode(self, tokens: list[int]) -> str:
         return " ".join(self._processor.decode(tokens).split())
+
+    def words(self, line: str) -> list[tuple[str, int]]:
+        words: list[list[str]] = []  # Unknown words in a row are one token, and so stay together.
+        for piece in self._processor.encode(line, out_type=str):
+            if piece.startswith(WORD_START) or not words:
+                words.append([])
+            words[-1].append(piece)
+        return [("".join(word).replace(WORD_START, " ").strip(), len(word)) for word in words]
+
+    def unknown_characters(self, lines: Sequence[str]) -> list[str]:
+        pieces = map(self._processor.id_to_piece, range(len(self.special_ids), len(self)))
+        return sorted(set().union(*lines) - set().union(*pieces) - {" "})

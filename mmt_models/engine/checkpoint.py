@@ -1,24 +1,23 @@
 """The state of an unfinished training, in one file, and the weights that it ends with."""
 
 import json
-import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmt_models.analysis.plots import plot_curve
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import TrainingSettings
+from mmt_models.common.settings import TrainingSettings, section
 from mmt_models.common.tensors import DamagedTensors, save_tensors
-from mmt_models.common.writing import write_file, write_lines
-from mmt_models.engine.run import RUN, UNFINISHED, WEIGHTS, Run, load_weights
+from mmt_models.common.writing import write_lines
+from mmt_models.engine.run import RUN, UNFINISHED, WEIGHTS, Run
+from mmt_models.engine.runtime import load_weights
 from mmt_models.models.base import Model
 
-CHECKPOINT = "checkpoint.safetensors"
-METRICS, CURVE = "metrics.jsonl", "curve.png"
-SECONDS_BETWEEN_PLOTS = 60
+CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
+Callback = Callable[[list[dict[str, Any]], bool], None]  # gets the metrics, and whether they end
 MEASURES = {"last": ("step", -1), "loss": ("val_nll", 1), "bleu": ("val_bleu", -1)}
 
 
@@ -44,18 +43,11 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(
-        self,
-        run: Run,
-        model: Model,
-        optimizer: torch.optim.Optimizer,
-        settings: TrainingSettings,
-    ) -> None:
-        self.run, self.model, self.optimizer, self.settings = run, model, optimizer, settings
-        self.folder = run.folder
+    def __init__(self, run: Run, model: Model, optimizer: torch.optim.Optimizer) -> None:
+        self.run, self.model, self.optimizer, self.folder = run, model, optimizer, run.folder
+        self.settings = section(TrainingSettings, run.settings)
         self.device = next(model.parameters()).device
         self.kept: dict[int, dict[str, Tensor]] = {}  # the weights to be averaged, by step
-        self.plotted = time.monotonic()
 
     def restore(self) -> Progress:
         if not (self.folder / CHECKPOINT).exists():
@@ -102,7 +94,7 @@ class Checkpoints:
         return Progress(**json.loads(metadata["progress"]))
 
     def save(self, progress: Progress) -> None:
-        weights = {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
+        weights = {name: x.to("cpu", copy=True) for name, x in self.model.saved_state().items()}
         self.kept[progress.step] = weights
         best = progress.ranked(self.settings.keep_by)[: self.settings.average]
         self.kept = {step: self.kept[step] for step in best}
@@ -110,7 +102,7 @@ class Checkpoints:
         if self.device.type == "cuda":
             random["cuda"] = {"state": torch.cuda.get_rng_state(self.device)}
         groups: dict[str, dict[Any, dict[str, Tensor]]] = {
-            "model": {"now": self.model.state_dict()},
+            "model": {"now": self.model.saved_state()},
             "optimizer": self.optimizer.state_dict()["state"],
             "kept": self.kept,
             "random": random,
@@ -122,18 +114,14 @@ class Checkpoints:
             for name, tensor in named.items()
         }
         self._save(CHECKPOINT, tensors, progress=json.dumps(asdict(progress)))
-        self.publish(progress)
 
-    def publish(self, progress: Progress) -> None:
-        """Writes the files that follow from the checkpoint: the mean weights, metrics and curve."""
+    def publish(self, progress: Progress, callback: Callback) -> None:
+        """Writes the files that follow from the checkpoint: the mean weights and the metrics."""
         is_finished = progress.is_finished(self.settings)
-        self._save(
-            WEIGHTS, self._mean(), **({} if is_finished else {UNFINISHED: str(progress.step)})
-        )
+        mark = {} if is_finished else {UNFINISHED: str(progress.step)}
+        self._save(WEIGHTS, self._mean(), **mark)
         write_lines(self.folder / METRICS, map(json.dumps, progress.metrics))
-        if is_finished or time.monotonic() > self.plotted + SECONDS_BETWEEN_PLOTS:
-            write_file(self.folder, CURVE, plot_curve(progress.metrics))
-            self.plotted = time.monotonic()
+        callback(progress.metrics, is_finished)
 
     def _mean(self) -> dict[str, Tensor]:
         kept = [self.kept[step] for step in sorted(self.kept)]

@@ -1,4 +1,4 @@
-"""The processes that train together under torchrun. Without it, they are a team of one."""
+"""The processes that train together under torchrun. Without it, there is one."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,57 +11,57 @@ import torch
 from torch import distributed
 
 from mmt_models.common.errors import UserError
-from mmt_models.engine.run import find_device
+from mmt_models.common.devices import Device, find_device
 
 Result = TypeVar("Result")
 LONGEST_WAIT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     device: torch.device
     rank: int = 0
     size: int = 1
     # NCCL gives up after ten minutes, which one validation can take. So waiting goes over gloo.
     waiting_group: Any = None
 
-    def gather(self, mine: Result) -> list[Result]:
+    def all_gather(self, mine: Result) -> list[Result]:
         """Every process's value, in each of them."""
         values: list[Any] = [mine] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, mine, self.waiting_group)
         return values
 
-    def first_does(self, work: Callable[[], Result]) -> Result:
+    def on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """The first process does the work. All get its result, or its error."""
         outcome: Any = None
         try:
             outcome = None if self.rank else work()
         except UserError as error:
             outcome = error
-        outcome = self.gather(outcome)[0]
+        outcome = self.all_gather(outcome)[0]
         if isinstance(outcome, UserError):
             raise outcome
         return outcome
 
 
 @contextmanager
-def join_team(device_name: str | torch.device | None) -> Iterator[Team]:
+def join_world(device_name: Device) -> Iterator[World]:
     device = find_device(device_name) if "LOCAL_RANK" not in os.environ else _my_device(device_name)
     is_ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if is_ours:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     if not (distributed.is_available() and distributed.is_initialized()):
-        yield Team(device)
+        yield World(device)
         return
     group = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
     try:
-        yield Team(device, distributed.get_rank(), distributed.get_world_size(), group)
+        yield World(device, distributed.get_rank(), distributed.get_world_size(), group)
     finally:
         distributed.destroy_process_group(None if is_ours else group)
 
 
-def _my_device(name: str | torch.device | None) -> torch.device:
+def _my_device(name: Device) -> torch.device:
     if str(name) == "cuda" or (name is None and torch.cuda.is_available()):
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     device = find_device(name)

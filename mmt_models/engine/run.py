@@ -3,8 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,23 @@ from torch import Tensor
 
 from mmt_models.common.errors import UserError
 from mmt_models.common.folders import Format, digest
-from mmt_models.common.settings import RUN_TIME_KEYS, SHARED_SECTIONS, resolve
+from mmt_models.common.settings import RUN_TIME_KEYS, Settings
 from mmt_models.common.tensors import Saved, load_tensors
 from mmt_models.common.writing import write_file
-from mmt_models.data.batches import Example, Stores
-from mmt_models.data.corpus import TRAIN, Corpus
-from mmt_models.data.moses import tokenize
-from mmt_models.data.store import FeatureSpec, FeatureStore
-from mmt_models.data.tokenizer import Subwords
-from mmt_models.engine.backends import check_backends
-from mmt_models.models.base import SYSTEMS, DataShape, Model, System, find_system
+from mmt_models.data import moses
+from mmt_models.data.batches import Batch, Example, pad
+from mmt_models.data.corpus import TRAIN, Corpus, Split
+from mmt_models.data.feature_set import FeatureSet
+from mmt_models.data.store import FeatureSpec
+from mmt_models.data.tokenizer import Tokenizer
+from mmt_models.models.registry import SYSTEMS, System, check_used, find_system
 
 log = logging.getLogger(__name__)
 
 RUN = Format("run", "run.json", 2, "mmt train")
 WEIGHTS = "model.safetensors"
 UNFINISHED = "unfinished_at_step"  # in its metadata
-SOURCE_SUBWORDS, TARGET_SUBWORDS = "source.subwords", "target.subwords"
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+TOKENIZERS = "source.subwords", "target.subwords"
 
 
 @dataclass(frozen=True)
@@ -42,104 +40,74 @@ class RunRecord:
     settings: dict[str, Any]
     source_language: str
     target_language: str
-    features: dict[str, dict[str, Any]]  # each kind's FeatureSpec
+    features: dict[str, FeatureSpec]
     data_digest: str
     corpus_path: str  # from the run's folder, as are the features'
     feature_paths: list[str]
     plugin: str | None  # the name of the file that adds the model
     started_from: str | None  # a digest of the weights
-    tokenizer: int
+    tokenizer: int  # the version of our Moses rules
     allow_missing_pictures: bool
-    validation_digest: str | None
-    pictures_digest: str | None
-    id: str | None  # which the run's weights and checkpoint carry; None if it began in format 1
+    validation_digest: str | None = None
+    pictures_digest: str | None = None
+    id: str | None = None  # which its weights and checkpoint carry; None if it began in format 1
+    digests: dict[str, str] | None = None  # of the tokenizers' files
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
     record: RunRecord
-    source_subwords: Subwords
-    target_subwords: Subwords
+    source_tokenizer: Tokenizer
+    target_tokenizer: Tokenizer
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
         content = RUN.read(folder)
-        if content["format"] == 1:
-            content = _from_format_1(folder, content)
-        record = RunRecord(
-            **RUN.entries(folder, content, **{f.name: f.type for f in fields(RunRecord)})
-        )
-        (digests,) = RUN.entries(folder, content, digests=dict[str, str | None]).values()
+        is_old = content["format"] == 1
+        later = {"tokenizer": 1, "allow_missing_pictures": False} if is_old else {}
+        record = RUN.parse(folder, content | later, RunRecord)
+        record = _find_moved_data(folder, record) if is_old else record
         RUN.check_names(folder, record.source_language, record.target_language, *record.features)
         if record.plugin and record.model not in SYSTEMS:
             raise UserError(
                 f"{folder} needs the plug-in {record.plugin}, which adds the model {record.model}. "
                 "Name the file with --plugin, or in Python import it first."
             )
-        sections = *SHARED_SECTIONS, *find_system(record.model).sections
-        subwords = []
-        for name in (SOURCE_SUBWORDS, TARGET_SUBWORDS):
+        system, tokenizers = find_system(record.model), []
+        for name in TOKENIZERS:
+            wanted = None if is_old else (record.digests or {}).get(name, "")
             try:
-                subwords.append(Subwords(RUN.read_file(folder, name, digests.get(name, ""))))
-            except RuntimeError:
-                raise RUN.damaged(folder, f"{name} is not a SentencePiece model") from None
-        run = cls(folder, record, *subwords)
-        try:
-            # A setting that the run does not use, or that is younger, takes its default.
-            record.settings.update(resolve(sections, _recorded(record.settings), {}))
-            run.specs  # noqa: B018
-        except (TypeError, UserError) as error:
+                tokenizers.append(system.tokenizer.from_bytes(RUN.read_file(folder, name, wanted)))
+            except ValueError as error:
+                raise RUN.damaged(folder, f"{name}: {error}") from None
+        try:  # A setting that is younger than the run takes its default.
+            settings = system.resolve(recorded(record.settings))
+        except UserError as error:
             raise RUN.damaged(folder, error) from None
-        return run
+        return cls(folder, replace(record, settings=settings), *tokenizers)
 
     def save(self) -> None:
-        files = {SOURCE_SUBWORDS: self.source_subwords, TARGET_SUBWORDS: self.target_subwords}
-        for name, subwords in files.items():
-            write_file(self.folder, name, subwords.model)
-        digests = {name: digest(subwords.model) for name, subwords in files.items()}
-        settings = used_settings(self.record)
-        RUN.write(self.folder, asdict(self.record) | {"settings": settings, "digests": digests})
-
-    def locate(self, path: str) -> Path:
-        """A path of run.json."""
-        return Path(os.path.normpath(self.folder.resolve() / path))
-
-    def open_corpus(self, folder: Path | None) -> Corpus:
-        """The given corpus, or else that of training."""
-        if folder is None:
-            folder = self.locate(self.record.corpus_path)
-            if (
-                not folder.exists()
-                or Corpus(folder).read(TRAIN).digest() != self.record.data_digest
-            ):
-                raise UserError(
-                    f"The corpus of {self.folder} is no longer at {folder}. Name it with --corpus."
-                )
-        corpus = Corpus(folder)
-        self.check_languages(corpus)
-        return corpus
-
-    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
-        dtype = PRECISIONS[self.record.settings["precision"]]
-        return torch.autocast(device.type, dtype, enabled=dtype is not None)
-
-    def decoding_precision(self, device: torch.device) -> AbstractContextManager[Any]:
-        """That of training, on a GPU. Most CPUs are far slower in 16 bits."""
-        return self.autocast(device) if device.type == "cuda" else nullcontext()
-
-    def tokenize(self, lines: Sequence[str], language: str) -> list[str]:
-        return tokenize(lines, language, self.record.tokenizer)
+        digests, tokenizers = {}, (self.source_tokenizer, self.target_tokenizer)
+        for name, tokenizer in zip(TOKENIZERS, tokenizers, strict=True):
+            write_file(self.folder, name, content := tokenizer.to_bytes())
+            digests[name] = digest(content)
+        record = replace(self.record, settings=recorded(self.settings), digests=digests)
+        RUN.write(self.folder, asdict(record))
 
     @property
     def system(self) -> System:
         return find_system(self.record.model)
 
-    def check_languages(self, corpus: Corpus, remedy: str = "") -> None:
-        ours = f"{self.record.source_language}-{self.record.target_language}"
-        if corpus.languages != ours:
-            cause = f"{corpus.folder} is {corpus.languages}, but {self.folder} translates {ours}."
-            raise UserError(f"{cause} {remedy}".rstrip())
+    @property
+    def settings(self) -> Settings:
+        return self.record.settings
+
+    def with_settings(self, changes: Settings) -> "Run":
+        """In memory only."""
+        check_used(self.system, changes, self.settings)
+        settings = self.system.resolve({**self.settings, **changes})
+        return replace(self, record=replace(self.record, settings=settings))
 
     @property
     def translates_with_pictures(self) -> bool:
@@ -150,29 +118,24 @@ class Run:
         why = "sees pictures in training only" if self.record.features else "reads text only"
         return f"{self.record.model} {why}"
 
-    @property
-    def specs(self) -> dict[str, FeatureSpec]:
-        return {kind: FeatureSpec(**spec) for kind, spec in self.record.features.items()}
+    def tokenize(self, lines: Sequence[str], language: str) -> list[str]:
+        """From raw text to lines like those of the corpus."""
+        return moses.tokenize(lines, language, self.record.tokenizer)
 
-    def encode(
-        self, source: Sequence[str], target: Sequence[str], pictures: Sequence[str]
-    ) -> list[Example]:
-        columns = self.source_subwords.encode(source), self.target_subwords.encode(target), pictures
-        return [Example(*row) for row in zip(*columns, strict=True)]
+    def detokenize(self, lines: Sequence[str]) -> list[str]:
+        return moses.detokenize(lines, self.record.target_language)
 
-    def new_model(self, device: torch.device) -> Model:
-        """The run's model with fresh weights."""
-        classes = [name for spec in self.specs.values() for name in spec.class_names]
-        data = DataShape(
-            len(self.source_subwords),
-            len(self.target_subwords),
-            self.specs,
-            self.source_subwords.encode(self.tokenize(classes, self.record.source_language)),
+    def encode(self, text: Split) -> list[Example]:
+        source, target = self.source_tokenizer.encode(text.source), self.target_tokenizer.encode(text.target)
+        return [Example(*row) for row in zip(source, target, text.pictures, strict=True)]
+
+    def collate(self, examples: Sequence[Example], features: FeatureSet, device: torch.device) -> Batch:
+        source, target, pictures = zip(*examples, strict=True)
+        return Batch(
+            *pad(source, self.source_tokenizer, device),
+            *pad(target, self.target_tokenizer, device),
+            {kind: found.to(device) for kind, found in features.lookup(pictures).items()},
         )
-        model = self.system.build(self.record.settings, data).to(device)
-        check_backends(model)
-        log.info(f"Device: {device}.")
-        return model
 
     def load(self, name: str) -> Saved:
         """The weights or the checkpoint, if they are this run's."""
@@ -187,27 +150,40 @@ class Run:
 
     def load_weights(self) -> dict[str, Tensor]:
         if not (self.folder / WEIGHTS).exists():
-            raise UserError(
-                f"{self.folder} has no {WEIGHTS} yet. Run its `mmt train` command again."
-            )
+            raise UserError(f"{self.folder} has no {WEIGHTS} yet. Run `mmt train` on it again.")
         weights, metadata = self.load(WEIGHTS)
         if UNFINISHED in metadata:
             log.warning(f"{self.folder} is unfinished, at step {metadata[UNFINISHED]}.")
         return weights
 
-    def load_model(self, device: torch.device, weights: dict[str, Tensor] | None = None) -> Model:
-        weights = weights or self.load_weights()
-        with torch.random.fork_rng(devices=[]), self.decoding_precision(device):
-            model = self.new_model(device)
-        load_weights(model, weights, self.folder / WEIGHTS)
-        return model.eval()
+    def locate(self, path: str) -> Path:
+        """A path of run.json."""
+        return Path(os.path.normpath(self.folder.resolve() / path))
 
-    def open_stores(self, paths: Sequence[Path]) -> Stores:
-        """The given features, or else those of training, if they are what the model reads."""
+    def open_corpus(self, folder: Path | None) -> Corpus:
+        """The given corpus, or else that of training."""
+        if folder is None:
+            folder = self.locate(self.record.corpus_path)
+            if not folder.exists() or Corpus(folder).read(TRAIN).digest() != self.record.data_digest:
+                raise UserError(
+                    f"The corpus of {self.folder} is no longer at {folder}. Name it with --corpus."
+                )
+        corpus = Corpus(folder)
+        self.check_languages(corpus)
+        return corpus
+
+    def check_languages(self, corpus: Corpus, remedy: str = "") -> None:
+        ours = f"{self.record.source_language}-{self.record.target_language}"
+        if corpus.languages != ours:
+            cause = f"{corpus.folder} is {corpus.languages}, but {self.folder} translates {ours}."
+            raise UserError(f"{cause} {remedy}".rstrip())
+
+    def open_features(self, paths: Sequence[Path]) -> FeatureSet:
+        """For translating: the given ones, or else those of training."""
         if not self.translates_with_pictures:
             if paths:
                 log.warning(f"{self.why_no_pictures}, so the features are not used.")
-            return {}
+            return FeatureSet(self.record.features)
         if not paths:
             paths = list(map(self.locate, self.record.feature_paths))
             if gone := [path for path in paths if not path.exists()]:
@@ -215,16 +191,21 @@ class Run:
                     f"The features of {self.folder} are no longer at {gone[0]}. Name them with "
                     "--features."
                 )
-        stores = open_stores(self.system, paths)
-        for kind, store in stores.items():
+        features = FeatureSet.open(paths)
+        self.system.check_kinds(features.specs, self.record.features)
+        for kind, store in features.stores.items():
             for key in ("width", "class_names", "origin"):
-                found, wanted = getattr(store.spec, key), getattr(self.specs[kind], key)
+                found, wanted = getattr(store.spec, key), getattr(self.record.features[kind], key)
                 if found != wanted:
                     raise UserError(
                         f"{store.folder} has {key} {found!s:.300}, but {self.folder} was trained "
                         f"on {wanted!s:.300}. Make the features as they were made for training."
                     )
-        return stores
+        return features
+
+
+def recorded(settings: Settings) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in RUN_TIME_KEYS}
 
 
 def path_from(run: Path, folder: Path) -> str:
@@ -234,69 +215,12 @@ def path_from(run: Path, folder: Path) -> str:
     return Path(os.path.relpath(folder, run) if is_near else folder).as_posix()
 
 
-def used_settings(record: RunRecord) -> dict[str, Any]:
-    return _recorded(find_system(record.model).used(record.settings))
-
-
-def _recorded(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key not in RUN_TIME_KEYS}
-
-
-def _from_format_1(folder: Path, content: dict[str, Any]) -> dict[str, Any]:
-    """It has absolute paths. If they are gone, the run's whole project may have moved."""
-    paths = RUN.entries(folder, content, corpus_path=str, feature_paths=list[str])
+def _find_moved_data(folder: Path, record: RunRecord) -> RunRecord:
+    """Format 1 has absolute paths. If they are gone, the run's whole project may have moved."""
 
     def found(path: str) -> str:
         beside = folder.resolve().parent / Path(path).name
         return str(beside) if not os.path.exists(path) and beside.exists() else path  # noqa: PTH110
 
-    return content | {
-        "corpus_path": found(paths["corpus_path"]),
-        "feature_paths": list(map(found, paths["feature_paths"])),
-        "tokenizer": 1,
-        "allow_missing_pictures": False,
-        "digests": dict.fromkeys((SOURCE_SUBWORDS, TARGET_SUBWORDS)),
-    }
-
-
-def open_stores(system: System, paths: Sequence[Path]) -> Stores:
-    """One store for each kind of feature that the system reads, and no others."""
-    stores: dict[str, FeatureStore] = {}
-    for store in map(FeatureStore, paths):
-        if (other := stores.setdefault(store.spec.kind, store)) is not store:
-            raise UserError(
-                f"{other.folder} and {store.folder} both hold {store.spec.kind} features. Give one "
-                "store of each kind; `mmt features` adds pictures to an existing store."
-            )
-    if not system.accepts(stores):
-        related = (other for other in SYSTEMS.values() if other.family == system.family)
-        fitting = [other.name for other in related if other.accepts(stores)]
-        raise UserError(
-            f"{system.name} reads {_kinds(system.reads)}, but --features gives {_kinds(stores)}. "
-            "Change --features" + (f", or use the model {fitting[0]}." if fitting else ".")
-        )
-    return stores
-
-
-def _kinds(kinds: Stores | Sequence[str]) -> str:
-    return f"{' and '.join(kinds) or 'no'} features"
-
-
-def find_device(name: str | torch.device | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.zeros(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0][:200]
-        raise UserError(f"The device {name} cannot be used: {cause}. Try --device cpu.") from None
-    return torch.device(name)
-
-
-def load_weights(model: Model, weights: dict[str, Tensor], path: Path) -> None:
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UserError(
-            f"{path} does not fit its run's settings and subwords: {error!s:.300}"
-        ) from None
+    features = list(map(found, record.feature_paths))
+    return replace(record, corpus_path=found(record.corpus_path), feature_paths=features)

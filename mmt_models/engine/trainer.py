@@ -11,21 +11,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from sacrebleu.metrics import BLEU
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from mmt_models.analysis.metrics import bleu
 from mmt_models.common.errors import UserError
 from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import TrainingSettings, section
-from mmt_models.data.batches import Example, Stores, collate, group_by_length, training_batches
-from mmt_models.data.corpus import Split
-from mmt_models.decoding import Engine
-from mmt_models.engine.backends import logging_backends
-from mmt_models.engine.checkpoint import Checkpoints, Progress
-from mmt_models.engine.distributed import Team
+from mmt_models.data.batches import Batch, Example, group_by_length, training_batches
+from mmt_models.data.moses import bleu_tokenizer, unescape
+from mmt_models.engine.checkpoint import Callback, Checkpoints, Progress
+from mmt_models.engine.distributed import World
+from mmt_models.engine.inputs import Inputs
 from mmt_models.engine.run import Run
+from mmt_models.engine.runtime import autocast, logging_backends
+from mmt_models.engine.translator import Translator
 from mmt_models.models.base import Losses, Model
 
 log = logging.getLogger(__name__)
@@ -88,46 +89,43 @@ class Trainer:
         self,
         run: Run,
         model: Model,
-        stores: Stores,
         examples: Sequence[Example],
-        validation: Split,
-        team: Team,
+        validation: Inputs,
+        world: World,
         inherited: Collection[str] = (),
     ) -> None:
         """`inherited` names the parameters that come from another run."""
-        self.run, self.model, self.stores, self.team = run, model, stores, team
-        self.examples, self.validation = examples, validation
-        self.settings = section(TrainingSettings, run.record.settings)
+        self.run, self.model, self.world = run, model, world
+        self.examples, self.validation, self.features = examples, validation, validation.features
+        self.settings = section(TrainingSettings, run.settings)
+        if self.settings.needs_bleu:
+            validation.check_lengths(run.source_tokenizer.encode(validation.text.source))
         self.device = next(model.parameters()).device
         self.optimizer = make_optimizer(model, self.settings, inherited)
         self.scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "fp16")
-        self.checkpoints = Checkpoints(run, model, self.optimizer, self.settings)
-        self.shared = DistributedDataParallel(model) if team.size > 1 else None
+        self.checkpoints = Checkpoints(run, model, self.optimizer)
+        self.ddp = DistributedDataParallel(model) if world.size > 1 else None
         self.totals = Totals()
 
-    def train(self) -> None:
+    def train(self, on_checkpoint: Callback) -> None:
         """Trains from the last checkpoint, if there is one, to the end."""
         settings, progress = self.settings, self.checkpoints.restore()
+        publish = partial(self.checkpoints.publish, progress, on_checkpoint)
         if progress.step:
             self.scaler.load_state_dict(progress.loss_scaler)
-            self.team.first_does(partial(self.checkpoints.publish, progress))
+            self.world.on_rank_zero(publish)
             log.info(
                 f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps."
             )
         batches = training_batches(self.examples, settings, progress.step)
-        bar = progress_bar(
-            total=settings.max_steps,
-            initial=progress.step,
-            desc="train",
-            unit="step",
-            hidden=self.team.rank > 0,
-        )
-        with bar:
+        steps = {"total": settings.max_steps, "initial": progress.step}
+        with progress_bar(desc="train", unit="step", hidden=self.world.rank > 0, **steps) as bar:
             while not progress.is_finished(settings):
                 with logging_backends():
                     self.train_to_next_validation(batches, progress, bar)
                 progress.loss_scaler = self.scaler.state_dict()
-                self.team.first_does(partial(self.checkpoints.save, progress))
+                self.world.on_rank_zero(partial(self.checkpoints.save, progress))
+                self.world.on_rank_zero(publish)
         if progress.is_out_of_patience(settings):
             log.info(f"Stopped early: {settings.patience} validations brought no new best.")
 
@@ -135,18 +133,19 @@ class Trainer:
         self, batches: Iterator[list[Example]], progress: Progress, bar: tqdm
     ) -> None:
         settings, started, self.totals = self.settings, time.perf_counter(), Totals()
-        if self.team.rank:  # A checkpoint has the first process's random state. These follow.
-            seeds = np.random.SeedSequence([settings.seed, progress.step, self.team.rank])
+        if self.world.rank:  # A checkpoint has the first process's random state. These follow.
+            seeds = np.random.SeedSequence([settings.seed, progress.step, self.world.rank])
             torch.manual_seed(int(seeds.generate_state(1)[0]))
         self.model.train()
-        for _ in range(min(settings.validate_every, settings.max_steps - progress.step)):
+        to_next = settings.validate_every - progress.step % settings.validate_every
+        for _ in range(min(to_next, settings.max_steps - progress.step)):
             progress.step += 1
             self.update(next(batches), progress.step)
             bar.update()
         sums: Counter[str] = Counter()
-        for share in self.team.gather(self.totals.numbers()):
+        for share in self.world.all_gather(self.totals.numbers()):
             sums.update(share)
-        scores = means(sums, "train", settings.loss_per) | self.team.first_does(self.validate)
+        scores = means(sums, "train", settings.loss_per) | self.world.on_rank_zero(self.validate)
         if not all(map(math.isfinite, scores.values())):
             raise self.divergence(progress.step, "the validation loss")
         seconds = time.perf_counter() - started
@@ -159,7 +158,7 @@ class Trainer:
 
     def update(self, examples: Sequence[Example], step: int) -> None:
         settings, parameters = self.settings, list(self.model.parameters())
-        self.model.update = step
+        self.model.num_updates = step
         self.optimizer.zero_grad()
         loss = self.add_gradients(examples)
         self.scaler.unscale_(self.optimizer)
@@ -170,7 +169,7 @@ class Trainer:
         if not torch.nn.utils.clip_grad_norm_(parameters, limit).isfinite():
             # In fp16 a finite loss may just have been scaled too far; the scaler skips the update.
             is_overflow = self.scaler.get_scale() > 1 and all(
-                self.team.gather(bool(loss.isfinite()))
+                self.world.all_gather(bool(loss.isfinite()))
             )
             if not is_overflow:
                 raise self.divergence(step, "the gradient")
@@ -181,18 +180,18 @@ class Trainer:
 
     def add_gradients(self, examples: Sequence[Example]) -> Tensor:
         """Of this process's share of the batch, in `accumulate` parts. Returns its loss."""
-        settings, team = self.settings, self.team
+        settings, world = self.settings, self.world
         count = sum(len(e.target) + 1 if settings.loss_per == "token" else 1 for e in examples)
         total = torch.zeros((), device=self.device)
         for number in range(settings.accumulate):
-            part = examples[team.rank :: team.size][number :: settings.accumulate]
+            part = examples[world.rank :: world.size][number :: settings.accumulate]
             is_last = number + 1 == settings.accumulate
-            with self.shared.no_sync() if self.shared and not is_last else nullcontext():
+            with self.ddp.no_sync() if self.ddp and not is_last else nullcontext():
                 # An empty part still runs, at no weight: other processes wait for its gradients.
-                batch = collate(part or examples[:1], self.stores, self.device)
-                with self.run.autocast(self.device):
-                    losses: Losses = (self.shared or self.model)(batch)
-                weight = team.size if part else 0  # The processes' gradients are averaged.
+                batch = self.collate(part or examples[:1])
+                with autocast(self.run, self.device):
+                    losses: Losses = (self.ddp or self.model)(batch)
+                weight = world.size if part else 0  # The processes' gradients are averaged.
                 loss = losses.objective.sum() * weight / count
                 self.scaler.scale(loss).backward()
             total += loss.detach()
@@ -200,35 +199,48 @@ class Trainer:
                 self.totals.add(losses)
         return total
 
+    def seconds_per_update(self, updates: int) -> float:
+        """It changes the model, and leaves the first update out of the time."""
+        batches, times = training_batches(self.examples, self.settings, 0), []
+        for step in range(1, updates + 2):
+            self.update(next(batches), step)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            times.append(time.perf_counter())
+        return (times[-1] - times[0]) / updates
+
     def validate(self) -> dict[str, float]:
-        with self.run.autocast(self.device):
-            return self.scores_on(self.validation)
+        return self.scores_on(self.validation)
 
-    def rehearse_validation(self) -> None:
-        """On one sentence, so that a model that cannot be validated fails before it is trained."""
-        line = next((n for n, source in enumerate(self.validation.source) if source), 0)
-        text = Split(*([column[line]] for column in vars(self.validation).values()))
-        devices = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices), self.run.autocast(self.device):
-            self.scores_on(text)
+    def sanity_check(self) -> None:
+        """Validates one sentence, so that a model that cannot do so fails before it is trained."""
+        line = next((n for n, source in enumerate(self.validation.text.source) if source), 0)
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            self.scores_on(self.validation.only([line]))
 
-    @torch.no_grad()
-    def scores_on(self, text: Split) -> dict[str, float]:
+    def scores_on(self, inputs: Inputs) -> dict[str, float]:
         self.model.eval()
-        settings, totals = self.settings, Totals()
-        examples = self.run.encode(text.source, text.target, text.pictures)
-        size = -(-settings.batch_size // settings.accumulate // self.team.size)
-        groups = [
-            [examples[i] for i in g] for g in group_by_length(examples, size, settings.batch_unit)
-        ]
-        for group in groups:
-            totals.add(self.model(collate(group, self.stores, self.device)))
-        scores = means(totals.numbers(), "val", settings.loss_per)
-        scores |= self.model.diagnose(collate(group, self.stores, self.device) for group in groups)
-        if settings.needs_bleu and math.isfinite(scores["val_nll"]):
-            output = Engine(self.run, self.model, self.stores).translate(text.source, text.pictures)
-            scores["val_bleu"] = bleu(output, text.target)
+        settings, totals, examples = self.settings, Totals(), self.run.encode(inputs.text)
+        size = -(-settings.batch_size // settings.accumulate // self.world.size)
+        groups = [[examples[i] for i in g] for g in group_by_length(examples, size, settings.batch_unit)]
+        with torch.no_grad(), autocast(self.run, self.device):
+            for group in groups:
+                totals.add(self.model(self.collate(group)))
+            scores = means(totals.numbers(), "val", settings.loss_per)
+            scores |= self.model.validation_metrics(map(self.collate, groups))
+            if settings.needs_bleu and math.isfinite(scores["val_nll"]):
+                scores["val_bleu"] = self.bleu(inputs)
         return scores
+
+    def bleu(self, inputs: Inputs) -> float:
+        if not self.run.translates_with_pictures:
+            inputs = inputs.with_pictures([""] * len(inputs.text.source))
+        output, references = Translator(self.run, self.model).best(inputs), inputs.text.target
+        metric = BLEU(tokenize=bleu_tokenizer(references), force=True)
+        return metric.corpus_score([*map(unescape, output)], [[*map(unescape, references)]]).score
+
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return self.run.collate(examples, self.features, self.device)
 
     def divergence(self, step: int, what: str) -> UserError:
         return UserError(

@@ -1,141 +1,203 @@
-"""Raw sentences in, translations out, a portion at a time."""
+"""A trained run at work: translating sentences, and scoring translations."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice
-from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from PIL import Image
 
+from mmt_models.common.devices import Device, find_device
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import MAX_CHARACTERS, clean_line
-from mmt_models.data.batches import has_picture, report_coverage
-from mmt_models.data.moses import detokenize
-from mmt_models.data.tokenizer import warn_of_subword_marks
-from mmt_models.decoding import Candidate, Engine, Likelihood
-from mmt_models.engine.run import Run, find_device
-from mmt_models.features.temporary import Picture, PictureSupply
+from mmt_models.common.files import StrPath
+from mmt_models.common.progress import progress_bar
+from mmt_models.common.settings import SearchSettings, section
+from mmt_models.data.batches import Batch, group_by_length
+from mmt_models.data.corpus import Corpus, Split
+from mmt_models.data.feature_set import FeatureSet, report_coverage
+from mmt_models.data.moses import warn_of_subword_marks
+from mmt_models.engine.inputs import Inputs, Line, Pictures, as_lines
+from mmt_models.engine.run import WEIGHTS, Run
+from mmt_models.engine.runtime import build_model, decoding_autocast, load_weights
+from mmt_models.features.temporary import Fill, load_extractor, with_files
+from mmt_models.models.base import Model
+from mmt_models.models.search import BeamSearch
 
 log = logging.getLogger(__name__)
 
-PORTION = 1_000  # Enough lines to fill batches of one length, and all that is held in memory.
+BUFFER_SIZE = 1_000  # Enough lines to fill batches of one length, and all that is held in memory.
+BATCH_TOKENS = 2_048
 
 
-class Line(NamedTuple):
-    source: str
-    picture: Picture | None = None  # None if the input names no pictures at all
-    target: str = ""
+class Candidate(NamedTuple):
+    text: str
+    score: float  # what the search ranks by
 
 
-class Pipeline:
-    def __init__(self, run: Run, features: Sequence[Path], device: torch.device) -> None:
-        self.run, self.supply = run, PictureSupply(run, features, device)
-        self.model = run.load_model(device)
+class Likelihood(NamedTuple):
+    log_probability: float
+    tokens: int  # subwords, and the end of the sentence
+
+
+class Translator:
+    """A trained run, ready to translate. `load` makes one.
+
+    `translate`, `n_best` and `score` take lists of raw sentences. Each of their `pictures` is a
+    string that names one in the features, a `pathlib.Path` of a picture file, a PIL image, or ""
+    or None for none. The other methods are for this package's own commands.
+    """
+
+    def __init__(
+        self, run: Run, model: Model, features: Sequence[Path] = (), allow_missing: bool = False
+    ) -> None:
+        self.run, self.model, self.device = run, model, next(model.parameters()).device
+        self.allow_missing = allow_missing or run.record.allow_missing_pictures
+        self._features = run.open_features(features) if features else None
 
     def translate(
-        self,
-        lines: Iterable[Line],
-        count: int,
-        tokenized: bool,
-        allow_missing: bool,
-        portion: int = PORTION,
+        self, sentences: Sequence[str], pictures: Pictures | None = None, *, tokenized: bool = False, allow_missing_pictures: bool = False,
+    ) -> list[str]:
+        """One lower-cased translation for each sentence. A blank one stays blank."""
+        found = self.search_lines(as_lines(sentences, pictures), 1, tokenized, allow_missing_pictures)
+        return [candidates[0].text if candidates else "" for candidates in found]
+
+    def n_best(
+        self, sentences: Sequence[str], pictures: Pictures | None = None, *, n: int, tokenized: bool = False
+    ) -> list[list[Candidate]]:
+        """Each sentence's `n` best translations, the best first. A blank sentence has none."""
+        return list(self.search_lines(as_lines(sentences, pictures), n, tokenized))
+
+    def score(
+        self, sentences: Sequence[str], translations: Sequence[str], pictures: Pictures | None = None, *, tokenized: bool = False,
+    ) -> list[Likelihood]:
+        """How likely the model finds each translation."""
+        return list(self.score_lines(as_lines(sentences, pictures, translations), tokenized))
+
+    def search_lines(
+        self, lines: Iterable[Line], n: int, tokenized: bool, allow_missing: bool = False, buffer_size: int = BUFFER_SIZE,
     ) -> Iterator[list[Candidate]]:
-        language = self.run.record.target_language
-        for engine, _, source, pictures in self.portions(lines, allow_missing, portion):
-            found = engine.search(source, pictures, count)
+        for _, inputs in self.read_lines(lines, allow_missing, buffer_size):
+            found = self.search(inputs, n)
             texts = [candidate.text for candidates in found for candidate in candidates]
-            finished = iter(texts if tokenized else detokenize(texts, language))
+            finished = iter(texts if tokenized else self.run.detokenize(texts))
             for candidates in found:
                 yield [Candidate(next(finished), score) for _, score in candidates]
 
-    def score(
-        self, lines: Iterable[Line], tokenized: bool, allow_missing: bool
-    ) -> Iterator[Likelihood]:
-        for engine, some, source, pictures in self.portions(lines, allow_missing):
-            target = [line.target for line in some]
-            target = (
-                target if tokenized else self.run.tokenize(target, self.run.record.target_language)
-            )
-            yield from engine.score(source, target, pictures)
+    def score_lines(self, lines: Iterable[Line], tokenized: bool) -> Iterator[Likelihood]:
+        for some, inputs in self.read_lines(lines):
+            target, language = [line.target for line in some], self.run.record.target_language
+            target = target if tokenized else self.run.tokenize(target, language)
+            yield from self.likelihoods(replace(inputs, text=replace(inputs.text, target=target)))
 
-    def portions(
-        self, lines: Iterable[Line], allow_missing: bool, size: int = PORTION
-    ) -> Iterator[tuple[Engine, list[Line], list[str], list[str]]]:
-        """Each portion's engine, its lines, their tokenised source and their pictures' names."""
+    def read_lines(
+        self, lines: Iterable[Line], allow_missing: bool = False, buffer_size: int = BUFFER_SIZE
+    ) -> Iterator[tuple[list[Line], Inputs]]:
+        """Some lines at a time. The features of their files last until the next are taken."""
         run, waiting, done, covered, listed = self.run, iter(lines), 0, 0, 0
-        allow_missing |= run.record.allow_missing_pictures
-        while some := list(islice(waiting, size)):
+        while some := list(islice(waiting, buffer_size)):
             if not done and some[0].picture is None and run.translates_with_pictures:
                 log.warning(f"No pictures are named, so {run.record.model} has the text alone.")
             if not done and some[0].picture is not None and not run.translates_with_pictures:
                 log.warning(f"{run.why_no_pictures}, so the pictures are not used.")
             source = [line.source for line in some]
             warn_of_subword_marks(source, "The input", done + 1)
-            pictures = [line.picture or "" for line in some]
-            with self.supply.provide(pictures, allow_missing) as (stores, names):
-                engine = Engine(run, self.model, stores, first_line=done + 1)
-                yield engine, some, run.tokenize(source, run.record.source_language), names
-                covered += sum(has_picture(name, stores) for name in names)
+            source = run.tokenize(source, run.record.source_language)
+            pictures = [(run.translates_with_pictures and line.picture) or "" for line in some]
+            # The stores of training need to exist only once a picture is named.
+            is_named = any(picture and isinstance(picture, str) for picture in pictures)
+            stored = self.features if is_named else FeatureSet(run.record.features)
+            stored = replace(stored, allow_missing=allow_missing or self.allow_missing)
+            with with_files(stored, pictures, lambda: self._extractors) as (features, names):
+                yield some, Inputs(Split(source, [""] * len(some), names), features, first_line=done + 1)
+                covered += sum(name in features for name in names)
             done, listed = done + len(some), listed + sum(map(bool, pictures))
         if run.translates_with_pictures:
             report_coverage("the input", covered, listed, done)
 
+    def read_split(self, corpus: Corpus, split: str) -> Inputs:
+        text = corpus.read(split)
+        self.features.check_coverage(split, text.pictures)
+        return Inputs(text, self.features, str(corpus.path(split, corpus.source_language)))
 
-class Translator:
-    """A trained run, ready to translate. `load` makes one."""
+    @cached_property
+    def features(self) -> FeatureSet:
+        return replace(self._features or self.run.open_features([]), allow_missing=self.allow_missing)
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    @cached_property
+    def _extractors(self) -> dict[str, Fill]:
+        return {k: load_extractor(spec, self.device) for k, spec in self.run.record.features.items()}
 
-    def translate(
-        self,
-        sentences: Sequence[str],
-        pictures: Sequence[str | PathLike[str] | Image.Image | None] | None = None,
-        *,
-        tokenized: bool = False,
-        allow_missing_pictures: bool = False,
-    ) -> list[str]:
-        """One lower-cased translation for each raw sentence; a blank one stays blank.
+    def best(self, inputs: Inputs) -> list[str]:
+        return [found[0].text if found else "" for found in self.search(inputs, 1)]
 
-        Each of `pictures` is a string that names one in the features, a `pathlib.Path` of a
-        picture file, a PIL image, or "" or None for none.
-        """
-        if isinstance(sentences, str) or isinstance(pictures, str | PathLike | Image.Image):
-            raise TypeError("sentences and pictures must be lists, got a single one")
-        if pictures is not None and len(pictures) != len(sentences):
-            raise UserError(
-                f"There are {len(sentences):,} sentences and {len(pictures):,} pictures."
-            )
-        for number, sentence in enumerate(sentences, 1):
-            if len(sentence) > MAX_CHARACTERS:
-                raise UserError(
-                    f"Sentence {number} is longer than the limit of {MAX_CHARACTERS:,} characters."
-                )
-        lines = [Line(clean_line(sentence)) for sentence in sentences]
-        if pictures is not None:
-            given = map(_as_picture, pictures)
-            lines = [Line(line.source, p) for line, p in zip(lines, given, strict=True)]
-        found = self._pipeline.translate(lines, 1, tokenized, allow_missing_pictures)
-        return [candidates[0].text if candidates else "" for candidates in found]
+    @torch.no_grad()
+    def search(self, inputs: Inputs, n: int) -> list[list[Candidate]]:
+        """Each line's best translations, tokenised. A blank line has none."""
+        settings, tokenizer = section(SearchSettings, self.run.settings), self.run.target_tokenizer
+        if not 1 <= n <= settings.beam:
+            raise UserError(f"n-best must be from 1 to the beam, {settings.beam}, not {n}.")
+        output: list[list[Candidate]] = [[] for _ in inputs.text.source]
+        unanswered = replace(inputs, text=replace(inputs.text, target=[""] * len(output)))
+        for lines, batch in self._batches(unanswered, "translate", with_blank=False):
+            with decoding_autocast(self.run, self.device):
+                found = self.model.generate(batch, BeamSearch(tokenizer, settings, n))
+            for line, hypotheses in zip(lines, found, strict=True):
+                if not hypotheses:
+                    raise _not_finite(inputs, line)
+                output[line] = [Candidate(tokenizer.decode(h.tokens), h.score) for h in hypotheses]
+        return output
+
+    @torch.no_grad()
+    def likelihoods(self, inputs: Inputs) -> list[Likelihood]:
+        found = {}
+        for lines, batch in self._batches(inputs, "score", with_blank=True):
+            with decoding_autocast(self.run, self.device):
+                losses = self.model(batch)
+            for line, nll, tokens in zip(lines, losses.terms["nll"], losses.tokens, strict=True):
+                if not nll.isfinite():
+                    raise _not_finite(inputs, line)
+                found[line] = Likelihood(-nll.item(), int(tokens))
+        return [found[line] for line in range(len(found))]
+
+    def _batches(self, inputs: Inputs, task: str, with_blank: bool) -> Iterator[tuple[list[int], Batch]]:
+        examples = self.run.encode(inputs.text)
+        inputs.check_lengths([max(one.source, one.target, key=len) for one in examples])
+        with progress_bar(total=len(examples), desc=task, unit="line", leave=False, delay=1) as bar:
+            for group in group_by_length(examples, BATCH_TOKENS, "tokens"):
+                if lines := [line for line in group if with_blank or inputs.text.source[line]]:
+                    some = [examples[line] for line in lines]
+                    yield lines, self.run.collate(some, inputs.features, self.device)
+                bar.update(len(group))
 
 
-def _as_picture(given: object) -> Picture:
-    if not isinstance(given, str | PathLike | Image.Image | None):
-        raise UserError(
-            f"A picture must be a name, a Path, a PIL image or None, not {type(given).__name__}."
-        )
-    return Path(given) if isinstance(given, PathLike) else given or ""
+def _not_finite(inputs: Inputs, line: int) -> UserError:
+    return UserError(
+        f"The model's scores for line {inputs.first_line + line} are not finite. Look for an "
+        "infinite value or a NaN in its picture's features or in the weights."
+    )
 
 
 def load(
-    run: str | PathLike[str],
-    features: Sequence[str | PathLike[str]] = (),
+    run: StrPath,
+    features: Sequence[StrPath] = (),
     *,
-    device: str | torch.device | None = None,
+    device: Device = None,
+    beam: int | None = None,
+    length_penalty: float | None = None,
+    backend: str | None = None,
+    allow_missing_pictures: bool = False,
 ) -> Translator:
-    """Opens a run folder. `features` are stores; by default those that it was trained with."""
-    paths = [Path(path) for path in features]
-    return Translator(Pipeline(Run.open(Path(run)), paths, find_device(device)))
+    """Opens a run folder. `features` are stores; by default those that it was trained with.
+
+    `beam`, `length_penalty` and `backend` hold for this translator, and leave the run as it is.
+    """
+    choices = {"beam": beam, "length_penalty": length_penalty, "backend": backend}
+    opened = Run.open(Path(run)).with_settings({k: v for k, v in choices.items() if v is not None})
+    weights, device = opened.load_weights(), find_device(device)
+    with torch.random.fork_rng(devices=[]), decoding_autocast(opened, device):
+        model = build_model(opened, device)
+    load_weights(model, weights, opened.folder / WEIGHTS)
+    return Translator(opened, model.eval(), list(map(Path, features)), allow_missing_pictures)

@@ -1,0 +1,1 @@
+"""Making feature stores: from pictures, from other toolkits' files and from arrays."""

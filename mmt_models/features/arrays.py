@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import first_few
+from mmt_models.common.files import StrPath, first_few
 from mmt_models.data.names import picture_key
 from mmt_models.data.store import KINDS, FeatureSpec, FeatureStore
 
@@ -21,7 +20,7 @@ _TURN = threading.Lock()
 
 
 def write_features(
-    out: str | PathLike[str],
+    out: StrPath,
     kind: str,
     names: Sequence[str],
     values: Any,

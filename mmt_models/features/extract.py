@@ -21,7 +21,7 @@ COMPARED_PICTURES = 16
 SAME_FEATURES = 0.2  # a relative difference above what rounding or shrinking a picture makes
 
 
-def extract_features(
+def extract_into_store(
     images: Path, out: Path, method: Method, device: torch.device, regions: Path | None = None
 ) -> None:
     """Adds to the store at `out` each picture under `images` that it lacks."""
@@ -45,7 +45,7 @@ def extract_features(
             name: files[name] for name in sources if name in store and not store.source(name)
         }
         _compare_features(store, extractor, unknown)
-        fill(store, extractor, {n: files[n] for n in sources if n not in store}, device, sources)
+        fill(store, {n: files[n] for n in sources if n not in store}, extractor, device, sources)
         read = (copies for copies in pictures.values() if copies[0].listed_as in sources)
         store.add_folders([file.listed_as for copies in read for file in copies])
     if not len(store):
@@ -73,8 +73,8 @@ def _compare_features(
 
 def fill(
     store: FeatureStore,
-    extractor: Extractor,
     files: Mapping[str, Loadable],
+    extractor: Extractor,
     device: torch.device,
     sources: Mapping[str, str] | None = None,
 ) -> None:

@@ -1,7 +1,1 @@
-"""Importing a model's file registers its systems."""
-
-from mmt_models.models import transformer
-
-from mmt_models.systems import latent  # isort: skip
-
-__all__ = ["latent", "transformer"]
+"""The interfaces of a model, the table of systems, and the parts that systems are built from."""

@@ -1,18 +1,43 @@
-"""A reader for each kind of feature, the gate between two, and sentences without a picture."""
+"""Where the picture enters the Transformer: a reader for each kind of feature, at each site."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, make_dataclass, replace
+from functools import cache, partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
-from mmt_models.common.settings import Settings
-from mmt_models.data.store import Features
-from mmt_models.models.base import DataShape
+from mmt_models.common.errors import UserError
+from mmt_models.common.settings import Positive, Settings, TrainingSettings, resolve, section
+from mmt_models.data.batches import Batch
+from mmt_models.data.store import KINDS, Features
+from mmt_models.models.base import DataSpec, EncoderOut, RoutingTrace, State
 from mmt_models.models.layers import Residual
-from mmt_models.models.readers import CapsuleReader, Reader, RoutingReader, StandardizedLinear
+from mmt_models.models.readers import READERS, Reader
+from mmt_models.models.registry import Part, add_system
+from mmt_models.models.transformer import Transformer
+
+PLACES = ("decoder", "encoder", "encoder-sublayer", "decoder-sublayers")
+
+
+@dataclass(frozen=True)
+class PlacementSettings:
+    placement: Literal["context", "output", "encoder"] = "context"  # a site of the Transformer
+    reading_layers: Positive = 1  # the decoder's last, each with readers of its own
+
+
+@cache
+def reader_choice(kind: str) -> type:
+    """The section whose one key, such as `grid_reader`, names the reader of a kind."""
+    key = f"{kind}_reader", Literal[tuple(READERS)], "routing"
+    return make_dataclass("ReaderChoice", [key], frozen=True)  # type: ignore[list-item]
+
+
+def chosen_reader(kind: str, settings: Settings) -> type[Reader]:
+    return READERS[resolve([reader_choice(kind)], settings)[f"{kind}_reader"]]
 
 
 class View(NamedTuple):
@@ -23,96 +48,94 @@ class View(NamedTuple):
     mask: Tensor  # [P, items]
 
 
-Views = dict[str, View]
+@dataclass(frozen=True)
+class PictureCache:
+    views: dict[str, View]
 
-
-def keep_views(views: Views, sentences: Tensor) -> Views:
-    kept = {}
-    for kind, (has_picture, seen, mask) in views.items():
-        pictures = sentences[has_picture].nonzero()[:, 0]
-        kept[kind] = View(has_picture[sentences], seen[pictures], mask[pictures])
-    return kept
+    def __getitem__(self, sentences: Tensor) -> "PictureCache":
+        kept = {}
+        for kind, (has_picture, seen, mask) in self.views.items():
+            pictures = sentences[has_picture].nonzero()[:, 0]
+            kept[kind] = View(has_picture[sentences], seen[pictures], mask[pictures])
+        return PictureCache(kept)
 
 
 class PictureReader(nn.Module):
-    """m = a m_grid + (1 - a) m_regions, with a = sigmoid(W_g m_grid + W_r m_regions)."""
+    """A reader for each kind of feature, and the gate between two.
 
-    class_subwords: Tensor
+    m = a m_1 + (1 - a) m_2, with a = sigmoid(W_1 m_1 + W_2 m_2)
+    """
+
+    class_tokens: Tensor
     class_offsets: Tensor
 
-    def __init__(
-        self, readers: Mapping[str, type[Reader]], data: DataShape, settings: Settings
-    ) -> None:
+    def __init__(self, settings: Settings, data: DataSpec, width: int, reader: type[Reader] | None = None) -> None:
+        """Without a `reader`, the settings name one for each kind."""
         super().__init__()
-        width = settings["width"]
-        self.readers = {
-            kind: readers[kind](width if spec.class_names else spec.width, width, settings)
-            for kind, spec in sorted(data.features.items())
-        }
-        for kind, reader in self.readers.items():
-            self.add_module(kind, reader)
+        self.readers: dict[str, Reader] = {}
+        for kind, spec in sorted(data.features.items()):
+            make = reader or chosen_reader(kind, settings)
+            self.readers[kind] = make(width if spec.class_names else spec.width, width, settings)
+            self.add_module(kind, self.readers[kind])
         self.gate = nn.Linear(2 * width, width) if len(self.readers) == 2 else None
         self.class_kinds = {kind for kind, spec in data.features.items() if spec.class_names}
-        subwords = [token for name in data.class_subwords for token in name]
-        offsets = [0, *accumulate(map(len, data.class_subwords))][:-1]
-        for name, values in (("class_subwords", subwords), ("class_offsets", offsets)):
+        tokens = [token for name in data.class_tokens for token in name]
+        offsets = [0, *accumulate(map(len, data.class_tokens))][:-1]
+        for name, values in (("class_tokens", tokens), ("class_offsets", offsets)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.long), persistent=False)
+
+    @staticmethod
+    def parts(settings: Settings, kinds: Sequence[str], *more: type) -> Iterator[Part]:
+        """For `add_system`: the keys that name the readers, and those of the named ones."""
+        for kind in kinds:
+            yield (reader_choice(kind),)
+            yield (chosen_reader(kind, settings).settings_class, *more)
 
     def calibrate(self, features: Mapping[str, Features]) -> None:
         for kind in self.readers.keys() - self.class_kinds:  # A class's embedding is learnt.
             _, values, mask, _ = features[kind]
-            for module in self.readers[kind].modules():
-                if isinstance(module, StandardizedLinear):
-                    module.calibrate(values.flatten(0, 1) if mask is None else values[mask])
+            self.readers[kind].calibrate_items(values.flatten(0, 1) if mask is None else values[mask])
 
-    def look(
-        self, features: dict[str, Features], sentences: int, embeddings: Tensor, reuse: bool
-    ) -> Views:
+    def look(self, batch: Batch, embeddings: Tensor) -> PictureCache:
         """`embeddings` is the source's table, from which a region's class names get meaning."""
         views = {}
         for kind, reader in self.readers.items():
-            rows, vectors, mask, _ = features[kind]
+            rows, vectors, mask, _ = batch.features[kind]
             if mask is None:
                 mask = vectors.new_ones(vectors.shape[:2], dtype=torch.bool)
             else:
                 vectors = vectors.masked_fill(~mask[..., None], 0)
             if kind in self.class_kinds:
-                classes = embedding_bag(self.class_subwords, embeddings, self.class_offsets)
+                classes = embedding_bag(self.class_tokens, embeddings, self.class_offsets)
                 vectors = vectors.to(classes.dtype) @ (classes * embeddings.shape[1] ** 0.5)
-            elif not isinstance(reader, CapsuleReader):  # Ours convert a few pictures at a time.
+            elif not reader.casts_features:
                 vectors = vectors.to(embeddings.dtype)
-            seen = reader.look(vectors, mask)
-            if reuse and isinstance(reader, RoutingReader):
-                seen = reader.routing.prepare(seen, mask)
-            has_picture = rows.new_zeros(sentences, dtype=torch.bool).index_fill(0, rows, True)
-            views[kind] = View(has_picture, seen, mask)
-        return views
+            has_picture = mask.new_zeros(len(batch.source)).index_fill(0, rows, True)
+            views[kind] = View(has_picture, reader.look(vectors, mask), mask)
+        return PictureCache(views)
 
-    def forward(self, states: Tensor, views: Views) -> Tensor:
-        results = [_read(reader, states, views[kind]) for kind, reader in self.readers.items()]
-        if self.gate is None:
-            return results[0]
-        a = self.gate(torch.cat(results, dim=-1)).sigmoid()
-        return a * results[0] + (1 - a) * results[1]
+    def for_decoding(self, cache: PictureCache) -> PictureCache:
+        views = {
+            kind: view._replace(seen=self.readers[kind].for_decoding(view.seen, view.mask))
+            for kind, view in cache.views.items()
+        }
+        return PictureCache(views)
 
+    def forward(self, states: Tensor, cache: PictureCache) -> Tensor:
+        results, a = self._read_each(states, cache)
+        return results[0] if a is None else a * results[0] + (1 - a) * results[1]
 
-class PictureSublayer(PictureReader):
-    """Adds what was read to the states, as any sub-layer of the Transformer does."""
+    def trace(self, states: Tensor, cache: PictureCache) -> RoutingTrace | None:
+        maps = {
+            kind: found
+            for kind, (_, seen, mask) in cache.views.items()
+            if (found := self.readers[kind].trace_routing(states, seen, mask))
+        }
+        return RoutingTrace(maps, self._read_each(states, cache)[1]) if maps else None
 
-    def __init__(
-        self,
-        readers: Mapping[str, type[Reader]],
-        data: DataShape,
-        settings: Settings,
-        around: Residual,
-        projection: nn.Module | None = None,
-    ) -> None:
-        super().__init__(readers, data, settings)
-        self.around, self.projection = around, projection or nn.Identity()
-
-    def forward(self, states: Tensor, views: Views) -> Tensor:
-        read = super().forward(self.around.enter(states), views)
-        return self.around.leave(states, self.projection(read))
+    def _read_each(self, states: Tensor, cache: PictureCache) -> tuple[list[Tensor], Tensor | None]:
+        results = [_read(self.readers[kind], states, view) for kind, view in cache.views.items()]
+        return results, self.gate(torch.cat(results, dim=-1)).sigmoid() if self.gate else None
 
 
 def _read(reader: Reader, states: Tensor, view: View) -> Tensor:
@@ -120,9 +143,111 @@ def _read(reader: Reader, states: Tensor, view: View) -> Tensor:
     if len(mask) == len(states):
         return reader(states, seen, mask)
     # The reader runs even on no rows, so that each parameter has a gradient in every process.
-    read, blind = reader(states[has_picture], seen, mask), states[~has_picture]
-    if isinstance(reader, CapsuleReader):
-        blind = reader.without_picture(blind)
+    read = reader(states[has_picture], seen, mask)
     result = read.new_empty(states.shape)
-    result[has_picture], result[~has_picture] = read, blind.to(read.dtype)
+    result[has_picture] = read
+    result[~has_picture] = reader.without_picture(states[~has_picture]).to(read.dtype)
     return result
+
+
+class PictureSublayer(PictureReader):
+    """Adds what was read to the states, as any sub-layer of the Transformer does."""
+
+    def __init__(self, *arguments: Any, around: Residual, projection: nn.Module) -> None:
+        super().__init__(*arguments)
+        self.around, self.projection = around, projection
+
+    def forward(self, states: Tensor, cache: PictureCache) -> Tensor:
+        read = super().forward(self.around.before(states), cache)
+        return self.around.after(states, self.projection(read))
+
+    def trace(self, states: Tensor, cache: PictureCache) -> RoutingTrace | None:
+        return super().trace(self.around.before(states), cache)
+
+
+class MultimodalTransformer(Transformer):
+    """The Transformer with readers at the sites of one `place`, as `add_reader` describes it."""
+
+    def __init__(
+        self, settings: Settings, data: DataSpec, reader: type[Reader] | None = None, place: str = "decoder"
+    ) -> None:
+        super().__init__(settings, data)
+        own, last = self.settings, self.settings.layers - 1
+        reading = settings, data, own.width, reader
+        # The readers' names, and the order in which they are added, are part of the saved format.
+        if place == "encoder-sublayer":
+            around, projection = replace(own, prenorm=False).residual(), nn.Linear(own.width, own.width)
+            self.picture: PictureReader = PictureSublayer(*reading, around=around, projection=projection)
+            site, by_layer = "encoder", {last: self.picture}
+        elif place == "decoder-sublayers":
+            site, by_layer = "sublayer", {}
+            for i in range(own.layers):
+                by_layer[i] = PictureSublayer(*reading, around=own.residual(), projection=nn.Identity())
+            self.pictures = nn.ModuleList(by_layer.values())
+        else:
+            chosen = section(PlacementSettings, settings)
+            site = chosen.placement if place == "decoder" else place
+            if chosen.reading_layers > (most := 1 if site == "encoder" else own.layers):
+                raise UserError(
+                    f"reading_layers can be at most {most} here, not {chosen.reading_layers}. It "
+                    "counts the decoder layers whose source context reads the picture."
+                )
+            by_layer = {last - i: PictureReader(*reading) for i in range(chosen.reading_layers)}
+            self.picture, *earlier = by_layer.values()
+            self.earlier_pictures = nn.ModuleList(earlier)
+        self.site, self.readers = site, by_layer
+
+    @staticmethod
+    def parts(settings: Settings, kinds: Sequence[str]) -> Iterator[Part]:
+        return PictureReader.parts(settings, kinds, PlacementSettings)
+
+    def extras(self, batch: Batch) -> dict[Any, Any]:
+        return {i: reader.look(batch, self.source_embeddings) for i, reader in self.readers.items()}
+
+    def at_site(self, extras: dict[Any, Any], layer: int, site: str, states: Tensor) -> Tensor:
+        if site != self.site or layer not in self.readers:
+            return states
+        # The search need not carry what only the encoder reads.
+        return self.readers[layer](states, extras.pop(layer) if site == "encoder" else extras[layer])
+
+    def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
+        encoded, state = super().start(batch, beams)
+        for i in self.readers.keys() & encoded.extras.keys():
+            encoded.extras[i] = self.readers[i].for_decoding(encoded.extras[i])
+        return encoded, state
+
+    def calibrate(self, features: Mapping[str, Features]) -> None:
+        for reader in self.readers.values():
+            reader.calibrate(features)
+
+    def trace(self, batch: Batch) -> RoutingTrace | None:
+        """Of the last layer that reads."""
+        reader, given = self.readers[max(self.readers)], list[Any]()
+        with reader.register_forward_pre_hook(lambda _, arguments: given.extend(arguments)):
+            self(batch)
+        trace = reader.trace(*given)
+        return trace and trace._replace(side="source" if self.site == "encoder" else "target")
+
+
+def add_reader(name: str, reader: type[Reader], reads: Sequence[str], *, place: str = "decoder") -> None:
+    """Adds the system `name`: the Transformer, with one `reader` for each kind that it `reads`.
+
+    At the `place` "decoder", the settings `placement` and `reading_layers` choose the site; by
+    default it is the last layer's source context, as in DCCN. At "encoder" the reader changes the
+    encoder's final states. At "encoder-sublayer" and "decoder-sublayers", its result is added to
+    the states in a sub-layer of its own: after the encoder, or in each decoder layer.
+    """
+    if not (isinstance(reader, type) and issubclass(reader, Reader)):
+        raise UserError(f"reader must be a subclass of mmt_models.Reader, not {reader!r}.")
+    if len(reads) not in (1, 2) or not set(reads) <= set(KINDS):
+        raise UserError(f"reads must list one or two of {', '.join(KINDS)}, not {reads!r}.")
+    if place not in PLACES:
+        raise UserError(f"place must be one of {', '.join(PLACES)}, not {place!r}.")
+    part = reader.settings_class, *([PlacementSettings] if place == "decoder" else [])
+    # A reader may ask for any key of the Transformer systems, whether or not its run uses it.
+    defaults = resolve([TrainingSettings, PlacementSettings, *map(reader_choice, KINDS)], {})
+
+    def build(settings: Settings, data: DataSpec) -> MultimodalTransformer:
+        return MultimodalTransformer({**defaults, **settings}, data, reader, place)
+
+    add_system(name, build, base="transformer", parts=lambda *_: [part], reads=reads)

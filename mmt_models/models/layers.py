@@ -2,34 +2,16 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from mmt_models.data.tokenizer import PAD
+from mmt_models.data.batches import Batch
+from mmt_models.models.base import Losses
 
 CPU_NUMBERS_AT_ONCE = 1 << 21  # So that they stay in the cache.
-
-
-class Dropout(nn.Dropout):
-    """On a CPU, where drawing a mask costs more than the layer before it, cuts each mask from a
-    random place in one long pool."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training or self.p == 0 or x.device.type != "cpu":
-            return super().forward(x)
-        pool = _mask_pool(self.p, 1 << max(22, (x.numel() * 5 // 4).bit_length()))
-        start = int(torch.randint(len(pool) - x.numel(), ()))
-        return x * pool[start : start + x.numel()].view(x.shape).to(x.dtype)
-
-
-@lru_cache(maxsize=8)
-def _mask_pool(rate: float, size: int) -> Tensor:
-    # Its own generator makes the pool the same in a resumed run.
-    return torch.rand(size, generator=torch.Generator().manual_seed(0)).ge_(rate).div_(1 - rate)
 
 
 def positions(first: int, count: int, like: Tensor) -> Tensor:
@@ -40,8 +22,16 @@ def positions(first: int, count: int, like: Tensor) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width].to(like.dtype)
 
 
+def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
+    """From [B, S, width] to [B, width]."""
+    return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
 class Attention(nn.Module):
-    """Multi-head attention in three parts, so that keys can be cached and the context routed."""
+    """Multi-head attention in three steps: `key_value`, `context` and `output`.
+
+    So keys and values [B, S, 2 width] can be cached, and the context can be routed.
+    """
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -50,24 +40,20 @@ class Attention(nn.Module):
         self.key_value = nn.Linear(width, 2 * width)
         self.output = nn.Linear(width, width)
 
-    def remember(self, x: Tensor) -> Tensor:
-        """Keys and values [B, S, 2 width] of states [B, S, width]."""
-        return self.key_value(x)
-
     def context(
-        self, x: Tensor, remembered: Tensor, mask: Tensor | None = None, causal: bool = False
+        self, x: Tensor, keys_values: Tensor, mask: Tensor | None = None, causal: bool = False
     ) -> Tensor:
         """The joined heads [B, T, width], before the output projection. `mask` is [B, S]."""
         # On a CPU, PyTorch's half-precision attention is several times slower at these lengths.
-        dtype = remembered.dtype if x.is_cuda else torch.promote_types(x.dtype, torch.float32)
+        dtype = keys_values.dtype if x.is_cuda else torch.promote_types(x.dtype, torch.float32)
         query, key, value = (
             part.to(dtype).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (self.query(x), *remembered.chunk(2, dim=-1))
+            for part in (self.query(x), *keys_values.chunk(2, dim=-1))
         )
         allowed = None if mask is None else mask[:, None, None]
         with torch.autocast("cpu", enabled=False):
             heads = scaled_dot_product_attention(query, key, value, allowed, is_causal=causal)
-        return heads.transpose(1, 2).flatten(2).to(remembered.dtype)
+        return heads.transpose(1, 2).flatten(2).to(keys_values.dtype)
 
 
 class Residual(nn.Module):
@@ -75,26 +61,22 @@ class Residual(nn.Module):
 
     def __init__(self, width: int, dropout: float, prenorm: bool) -> None:
         super().__init__()
-        self.norm, self.dropout, self.prenorm = nn.LayerNorm(width), Dropout(dropout), prenorm
+        self.norm, self.dropout, self.prenorm = nn.LayerNorm(width), nn.Dropout(dropout), prenorm
 
-    def enter(self, x: Tensor) -> Tensor:
+    def before(self, x: Tensor) -> Tensor:
         return self.norm(x) if self.prenorm else x
 
-    def leave(self, x: Tensor, change: Tensor) -> Tensor:
+    def after(self, x: Tensor, change: Tensor) -> Tensor:
         x = x + self.dropout(change)
         return x if self.prenorm else self.norm(x)
 
 
 def sentence_losses(
-    logits_of: Callable[[Tensor], Tensor],
-    states: Tensor,
-    target: Tensor,
-    vocabulary: int,
-    smoothing: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sentence's smoothed loss, negative log-likelihood and number of tokens."""
-    is_real = target != PAD
-    states, target = states[is_real], target[is_real]
+    logits_of: Callable[[Tensor], Tensor], states: Tensor, batch: Batch, vocabulary: int, smoothing: float
+) -> Losses:
+    """The label-smoothed cross-entropy of the target, from the decoder's states [B, T, width]."""
+    is_real = batch.target_mask
+    states, target = states[is_real], batch.target[is_real]
     rows = len(states) if states.is_cuda else -(-CPU_NUMBERS_AT_ONCE // vocabulary)
     parts = [
         SmoothedLoss.apply(logits_of(some), wanted, smoothing)
@@ -104,13 +86,14 @@ def sentence_losses(
         values.new_zeros(is_real.shape).masked_scatter(is_real, values).sum(1)
         for values in map(torch.cat, zip(*parts, strict=True))
     )
-    return loss, nll, is_real.sum(1)
+    return Losses(loss, {"nll": nll}, is_real.sum(1))
 
 
 class SmoothedLoss(torch.autograd.Function):
     """Each token's label-smoothed loss and its plain negative log-likelihood, from logits.
 
     It equals `cross_entropy`, whose backward takes several more passes over the [tokens, V] logits.
+    benchmarks/results/loss-cpu.csv has the times.
     """
 
     @staticmethod
@@ -121,12 +104,12 @@ class SmoothedLoss(torch.autograd.Function):
         nll = -log_p.gather(1, target[:, None])[:, 0]
         ctx.save_for_backward(log_p, target)
         ctx.smoothing = smoothing
-        ctx.mark_non_differentiable(nll)
         return (1 - smoothing) * nll - smoothing * log_p.mean(-1), nll
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-        log_p, target = ctx.saved_tensors
-        d_logits = log_p.exp().sub_(ctx.smoothing / log_p.shape[1])
-        d_logits[torch.arange(len(target), device=target.device), target] -= 1 - ctx.smoothing
-        return d_logits.mul_(d_loss[:, None]), None, None
+    def backward(ctx: Any, d_loss: Tensor, d_nll: Tensor) -> tuple[Tensor, None, None]:
+        (log_p, target), d_uniform = ctx.saved_tensors, ctx.smoothing * d_loss
+        d_logits = log_p.exp().mul_((d_loss + d_nll)[:, None])
+        d_logits -= d_uniform[:, None] / log_p.shape[1]
+        d_logits[torch.arange(len(target), device=target.device), target] -= d_loss + d_nll - d_uniform
+        return d_logits, None, None

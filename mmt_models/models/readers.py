@@ -1,7 +1,7 @@
 """The interchangeable ways in which token states read one kind of feature."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,44 +9,42 @@ from torch.nn.functional import linear, pad
 
 from capsroute import ContextRouting, DynamicRouting
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Settings, choice, number, section
-from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention, Dropout
-
-READER_NAMES = ("routing", "attention", "agreement", "mean")
+from mmt_models.common.settings import Count, Positive, Probability, Settings, Weight, section
+from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention
 
 
 @dataclass(frozen=True)
-class ReaderSettings:
-    grid_reader: str = choice(*READER_NAMES)
-    regions_reader: str = choice(*READER_NAMES)
-    # Before or after the source attention's output projection, or in the encoder's final states.
-    placement: str = choice("context", "output", "encoder")
-    reading_layers: int = number(1, least=1)  # the decoder's last, each with readers of its own
-    feature_dropout: float = number(0.3, least=0, below=1)
+class FeatureSettings:
+    feature_dropout: Probability = 0.3
     standardize: bool = False
-    init_gain: float = number(1.0, least=0)  # of W_j, or of attention's query: the sharpness
-    reader_heads: int = number(0, least=0)  # of attention to a picture; 0 is the model's `heads`
-    gated_ones: int = number(0, least=0)  # see RoutingReader
-    num_outputs: int = number(1, least=1)
-    iterations: int = number(3, least=1)
-    routing_dropout: float = number(0.27, least=0, below=1)
-    softmax_over: str = choice("inputs", "outputs")
-    scale: str = choice("mean", "sqrt", "none")
+
+
+@dataclass(frozen=True)
+class AttentionSettings(FeatureSettings):
+    init_gain: Weight = 1.0  # of the query's first weights, which set the softmax's sharpness
+    reader_heads: Count = 0  # 0 is the model's `heads`
+
+
+@dataclass(frozen=True)
+class AgreementSettings(FeatureSettings):
+    num_outputs: Positive = 1
+    iterations: Positive = 3
+    backend: Literal["auto", "reference", "torch", "cpu", "triton", "cuda"] = "auto"
+
+
+@dataclass(frozen=True)
+class RoutingSettings(AgreementSettings):
+    init_gain: Weight = 1.0  # of the first W_j
+    gated_ones: Count = 0
+    routing_dropout: Probability = 0.27
+    softmax_over: Literal["inputs", "outputs"] = "inputs"
+    scale: Literal["mean", "sqrt", "none"] = "mean"
     bias: bool = True
-    backend: str = choice("auto", "reference", "cpu", "triton", "cuda")
 
 
-_INPUT_KEYS = ("feature_dropout", "standardize")
-_AGREEMENT_KEYS = (*_INPUT_KEYS, "num_outputs", "iterations", "backend")
-READER_KEYS = {  # the settings that each reader uses
-    "routing": (
-        *_AGREEMENT_KEYS,
-        *("init_gain", "gated_ones", "routing_dropout", "softmax_over", "scale", "bias"),
-    ),
-    "attention": (*_INPUT_KEYS, "init_gain", "reader_heads"),
-    "agreement": _AGREEMENT_KEYS,
-    "mean": _INPUT_KEYS,
-}
+@dataclass(frozen=True)
+class ReaderSettings(AttentionSettings, RoutingSettings):
+    """Those of a reader that declares none of its own."""
 
 
 class Reader(nn.Module):
@@ -54,6 +52,9 @@ class Reader(nn.Module):
 
     It sees only the P sentences of a batch that have a picture, and P may be 0.
     """
+
+    settings_class: ClassVar[type] = ReaderSettings  # a dataclass whose fields are `--set` keys
+    casts_features: ClassVar[bool] = False  # If so, `look` gets them in the dtype of their store.
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         """`width` is the model's, and `settings` maps each `--set` key to its value."""
@@ -69,6 +70,21 @@ class Reader(nn.Module):
     def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
         """New states [P, T, width]. Each token must be treated on its own: T may be beams."""
         raise NotImplementedError
+
+    def without_picture(self, states: Tensor) -> Tensor:
+        """What stands for the result of `forward` in the sentences that have no picture."""
+        return states
+
+    def calibrate_items(self, items: Tensor) -> None:
+        """Sees the items [n, feature_width] of some training pictures, before training starts."""
+
+    def for_decoding(self, seen: Any, mask: Tensor) -> Any:
+        """What `forward` gets in place of `seen` at each step of a search."""
+        return seen
+
+    def trace_routing(self, states: Tensor, seen: Any, mask: Tensor) -> dict[str, Tensor]:
+        """For `mmt show`: "weights", "c" and "rho", each [iterations, P, T, J, items]."""
+        return {}
 
 
 class StandardizedLinear(nn.Linear):
@@ -102,13 +118,20 @@ class StandardizedLinear(nn.Linear):
 class CapsuleReader(Reader):
     """Ours take features in through dropout, a linear map to the model's width and a ReLU."""
 
+    settings_class: ClassVar[type] = FeatureSettings
+    casts_features = True  # a few pictures at a time
+
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
-        self.settings = section(ReaderSettings, settings)
+        self.settings: Any = section(self.settings_class, settings)
         kind = StandardizedLinear if self.settings.standardize else nn.Linear
-        self.to_capsules = nn.Sequential(
-            Dropout(self.settings.feature_dropout), kind(feature_width, width), nn.ReLU()
+        self.to_capsules: Any = nn.Sequential(
+            nn.Dropout(self.settings.feature_dropout), kind(feature_width, width), nn.ReLU()
         )
+
+    def calibrate_items(self, items: Tensor) -> None:
+        if self.settings.standardize:
+            self.to_capsules[1].calibrate(items)
 
     def capsules(self, features: Tensor) -> Tensor:
         """From features in the dtype of their store."""
@@ -118,19 +141,20 @@ class CapsuleReader(Reader):
         pictures = max(1, CPU_NUMBERS_AT_ONCE // 2 // (features.shape[1] * features.shape[2]))
         return torch.cat([self.to_capsules(some.to(dtype)) for some in features.split(pictures)])
 
-    def without_picture(self, states: Tensor) -> Tensor:
-        return states
-
 
 class RoutingReader(CapsuleReader):
-    """Routing multiplies its context, so the same find changes each context in another way.
+    """m = ContextRouting(C, items), which multiplies the states C by gates.
 
-    With `gated_ones`, that many ones are routed beside the context. What the gates make of them
-    depends on the find alone, and a linear map of it is added to the states.
+    With `gated_ones`, that many ones are routed beside C. Their gates g depend only on what was
+    found, whatever the context, and m = C + W (g - 1).
     """
+
+    settings_class = RoutingSettings
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
+        if settings["precision"] == "fp16" and self.settings.scale == "none":
+            raise UserError("Unscaled routing overflows fp16. Set precision to bf16 or fp32.")
         ones = self.settings.gated_ones
         self.routing = ContextRouting(
             width + ones,
@@ -153,11 +177,18 @@ class RoutingReader(CapsuleReader):
         return self.capsules(features)
 
     def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
-        read = self.route(states, seen, mask if isinstance(seen, Tensor) else None)
+        read = self.route(states, seen, mask if torch.is_tensor(seen) else None)  # or it has one
         return read.where(mask.any(1)[:, None, None], states) if self.needs_items else read
 
     def without_picture(self, states: Tensor) -> Tensor:
         return states if self.needs_items else self.route(states, states[:, :0])
+
+    def for_decoding(self, seen: Tensor, mask: Tensor) -> Any:
+        return self.routing.prepare(seen, mask)
+
+    def trace_routing(self, states: Tensor, seen: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        trace = self.routing.trace(self.context_of(states), seen, mask)
+        return {"weights": trace.weights, "c": trace.c, "rho": trace.rho}
 
     @property
     def needs_items(self) -> bool:
@@ -176,8 +207,10 @@ class RoutingReader(CapsuleReader):
         return pad(states, (0, ones), value=1) if ones else states
 
 
-class AttentionSublayerReader(CapsuleReader):
+class CrossAttentionReader(CapsuleReader):
     """Multi-head attention over the items, for a sub-layer that adds it to the states."""
+
+    settings_class = AttentionSettings
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
@@ -188,7 +221,7 @@ class AttentionSublayerReader(CapsuleReader):
         self.attention.query.weight.detach().mul_(self.settings.init_gain)
 
     def look(self, features: Tensor, mask: Tensor) -> Tensor:
-        return self.attention.remember(self.capsules(features))
+        return self.attention.key_value(self.capsules(features))
 
     def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
         is_empty = ~mask.any(1, keepdim=True)  # as where the detector found nothing
@@ -199,7 +232,7 @@ class AttentionSublayerReader(CapsuleReader):
         return torch.zeros_like(states)
 
 
-class AttentionReader(AttentionSublayerReader):
+class AttentionReader(CrossAttentionReader):
     def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
         return states + super().forward(states, seen, mask)
 
@@ -225,6 +258,8 @@ class MeanReader(CapsuleReader):
 class AgreementReader(MeanReader):
     """The summary comes from routing by agreement, which the context does not guide."""
 
+    settings_class = AgreementSettings
+
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
         outputs = self.settings.num_outputs
@@ -242,6 +277,9 @@ class AgreementReader(MeanReader):
         return self.output(self.routing(self.capsules(features), mask).flatten(1))
 
 
-READERS = dict(
-    zip(READER_NAMES, (RoutingReader, AttentionReader, AgreementReader, MeanReader), strict=True)
-)
+READERS: dict[str, type[Reader]] = {
+    "routing": RoutingReader,
+    "attention": AttentionReader,
+    "agreement": AgreementReader,
+    "mean": MeanReader,
+}

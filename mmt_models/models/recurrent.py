@@ -1,9 +1,28 @@
-"""The parts of the recurrent translator: a bidirectional GRU, and a conditional GRU decoder."""
+"""The recurrent translator: a bidirectional GRU, and a conditional GRU decoder with attention."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from mmt_models.common.settings import Positive, Probability, Settings, section
+from mmt_models.data.batches import Batch
+from mmt_models.models.base import DataSpec, EncoderOut, Losses, Model, State
+from mmt_models.models.layers import masked_mean, sentence_losses
+from mmt_models.models.recipes import built_in_recipes
+from mmt_models.models.registry import add_system
+
+
+@dataclass(frozen=True)
+class RecurrentSettings:
+    embedding_size: Positive = 256
+    hidden_size: Positive = 256
+    init: Literal["gaussian", "orthogonal", "scaled"] = "gaussian"
+    dropout: Probability = 0.0
+    label_smoothing: Probability = 0.0
 
 
 def gru(inputs: Tensor, recurrent: Tensor, h: Tensor) -> Tensor:
@@ -12,10 +31,6 @@ def gru(inputs: Tensor, recurrent: Tensor, h: Tensor) -> Tensor:
     r, u = (a_ru + h_ru).sigmoid().chunk(2, dim=-1)
     n = torch.addcmul(a_n, r, h_n).tanh()
     return torch.addcmul(n, u, h - n)  # u * h + (1 - u) * n
-
-
-def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
-    return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
 class Cell(nn.Module):
@@ -45,19 +60,7 @@ class BidirectionalGRU(nn.Module):
         return torch.cat([fw, bw.flip(1)], dim=-1)
 
 
-class Annotations(NamedTuple):
-    """What the decoder needs of each source sentence."""
-
-    h: Tensor  # [B, S, C]
-    keys: Tensor  # [B, S, C]  U_a h + b_a
-    mask: Tensor  # [B, S]
-    latent: Tensor  # [B, 1, 3 H]  V g, or 0
-
-    def keep(self, sentences: Tensor) -> "Annotations":
-        return Annotations._make(part[sentences] for part in self)
-
-
-class Decoder(nn.Module):
+class ConditionalGRU(nn.Module):
     """Its tensors are [B, K, ...], where K counts a sentence's beams, or in `readout` its words."""
 
     def __init__(self, E: int, H: int) -> None:
@@ -70,16 +73,93 @@ class Decoder(nn.Module):
         self.Q, self.R = nn.Linear(C, 3 * H, bias=False), nn.Linear(H, 3 * H)
         self.O_s, self.O_e, self.O_c = nn.Linear(H, E), nn.Linear(E, E), nn.Linear(C, E)
 
-    def attend(self, t: Tensor, source: Annotations) -> Tensor:
+    def attend(self, t: Tensor, source: EncoderOut) -> Tensor:
         """[B, K, S]: the softmax of v . tanh(W_a t + U_a h_i + b_a)."""
-        scores = self.v((self.W_a(t)[:, :, None] + source.keys[:, None]).tanh_())[..., 0]
+        scores = self.v((self.W_a(t)[:, :, None] + source.keys[0][:, None]).tanh_())[..., 0]
         return scores.masked_fill(~source.mask[:, None], -torch.inf).softmax(-1)
 
-    def forward(self, word: Tensor, s: Tensor, source: Annotations) -> tuple[Tensor, Tensor]:
-        """The next state s and its context c. `word` is `first.W` of the last word's embedding."""
+    def forward(self, word: Tensor, s: Tensor, source: EncoderOut) -> tuple[Tensor, Tensor]:
+        """The next state s and its context c. `word` is `first.W` of the last word's embedding.
+
+        The second GRU's inputs gain `source.extras["bias"]`, [B, 1, 3 H], if there is one.
+        """
         t = gru(word, self.first.U(s), s)
-        c = self.attend(t, source) @ source.h
-        return gru(self.Q(c) + source.latent, self.R(t), t), c
+        c = self.attend(t, source) @ source.states
+        inputs = self.Q(c) + source.extras["bias"] if "bias" in source.extras else self.Q(c)
+        return gru(inputs, self.R(t), t), c
 
     def readout(self, s: Tensor, e: Tensor, c: Tensor) -> Tensor:
         return (self.O_s(s) + self.O_e(e) + self.O_c(c)).tanh()
+
+
+class RecurrentModel(Model):
+    def __init__(self, settings: Settings, data: DataSpec) -> None:
+        super().__init__()
+        own = self.settings = section(RecurrentSettings, settings)
+        E, H, self.start_id = own.embedding_size, own.hidden_size, data.target.start_id
+        self.dropout = nn.Dropout(own.dropout)
+        self.source_embeddings = nn.Embedding(len(data.source), E)
+        self.encoder = BidirectionalGRU(E, H)
+        self.target_embeddings = nn.Embedding(len(data.target), E)
+        self.decoder = ConditionalGRU(E, H)
+        self.W_o = nn.Linear(E, len(data.target))
+        self.init_weights()
+
+    def forward(self, batch: Batch) -> Losses:
+        return self.translation_losses(batch, self.encode(batch))
+
+    def encode(self, batch: Batch) -> EncoderOut:
+        """The states are the annotations h, and `extras["mean"]` is their mean, h_f."""
+        mask = batch.source_mask
+        h = self.encoder(self.dropout(self.source_embeddings(batch.source)), mask)
+        extras, h = {"mean": masked_mean(h, mask)}, self.dropout(h)
+        return EncoderOut(h, mask, [self.decoder.U_a(h)], extras)
+
+    def first_state(self, encoded: EncoderOut) -> Tensor:
+        """s_0, as [B, 1, H]."""
+        return self.decoder.W_0(encoded.extras["mean"]).tanh()[:, None]
+
+    def embed_target(self, tokens: Tensor, encoded: EncoderOut) -> Tensor:
+        """From [B, K] to [B, K, E], where K counts a sentence's words or its beams."""
+        return self.dropout(self.target_embeddings(tokens))
+
+    def translation_losses(self, batch: Batch, encoded: EncoderOut) -> Losses:
+        e = pad(self.embed_target(batch.target[:, :-1], encoded), (0, 0, 1, 0))
+        s, states, contexts = self.first_state(encoded), [], []
+        for word in self.decoder.first.W(e).split(1, dim=1):
+            s, c = self.decoder(word, s, encoded)
+            states.append(s)
+            contexts.append(c)
+        o = self.dropout(self.decoder.readout(torch.cat(states, 1), e, torch.cat(contexts, 1)))
+        return sentence_losses(self.W_o, o, batch, self.W_o.out_features, self.settings.label_smoothing)
+
+    def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
+        encoded = self.encode(batch)
+        return encoded, [self.first_state(encoded).expand(-1, beams, -1).flatten(0, 1)]
+
+    def step(self, tokens: Tensor, encoded: EncoderOut, state: State) -> tuple[Tensor, State]:
+        e = self.embed_target(tokens, encoded) * (tokens != self.start_id)[..., None]
+        s, c = self.decoder(self.decoder.first.W(e), state[0].unflatten(0, tokens.shape), encoded)
+        return self.W_o(self.decoder.readout(s, e, c)).float().log_softmax(-1), [s.flatten(0, 1)]
+
+    @torch.no_grad()
+    def init_weights(self, more_blocks: Iterable[Tensor] = ()) -> None:
+        """Draws every parameter anew. `more_blocks` are also made orthogonal, if square."""
+        scheme, blocks = self.settings.init, list(more_blocks)
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                parameter.zero_()
+            elif scheme == "scaled":
+                parameter.normal_(0, 0.25 if "embeddings" in name else parameter.shape[-1] ** -0.5)
+            else:
+                parameter.normal_(0, 0.01)
+            if name.endswith((".W.weight", ".U.weight", ".R.weight")):
+                blocks += parameter.chunk(3)
+        # These are the blocks that Toyama et al.'s code makes orthogonal. Q's is r stacked on u.
+        blocks += self.decoder.U_a.weight, self.decoder.Q.weight[: 2 * self.settings.hidden_size]
+        for block in blocks if scheme == "orthogonal" else ():
+            if block.shape[0] == block.shape[1]:
+                nn.init.orthogonal_(block)
+
+
+add_system("nmt", RecurrentModel, settings=[RecurrentSettings], recipes=built_in_recipes("nmt"))

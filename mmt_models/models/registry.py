@@ -1,239 +1,209 @@
-"""Named sets of settings. docs/models.md says where each comes from."""
+"""The table of systems, and the settings that a run of one gets."""
 
-from typing import Any
+import difflib
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, is_dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import (
-    RUN_TIME_KEYS,
-    SHARED_SECTIONS,
-    Settings,
-    SubwordSettings,
-    keys_of,
-    resolve,
-    section,
-)
-from mmt_models.engine.run import Run
-from mmt_models.models.base import System
+from mmt_models.common.files import StrPath
+from mmt_models.common.settings import RUN_TIME_KEYS, TYPES, SearchSettings, Settings, TrainingSettings, keys_of, resolve, section
+from mmt_models.data.store import KINDS
+from mmt_models.data.tokenizer import SentencePiece, Tokenizer
+from mmt_models.models.base import DataSpec, Model
+from mmt_models.models.recipes import Recipe, make_recipe, read_toml
 
-_PAPER_STABLE = {
-    "merges": 5_000,  # for each language: the paper's 10,000 in all
-    "joint_vocabulary": False,
-    "width": 256,
-    "feedforward": 2_048,
-    "heads": 8,
-    "tie_embeddings": False,
-    "dropout": 0.5,
-    "max_steps": 40_000,
-    "batch_size": 3_700,
-    "learning_rate": (256 * 8_000) ** -0.5,  # The peak of Noam's schedule with factor 1.
-    "warmup_steps": 8_000,
-    "beta2": 0.998,
-    "validate_every": 1_000,
-    "keep_by": "bleu",
-    "average": 5,
-}
-
-_TRANSFORMER: dict[str, dict[str, Any]] = {
-    "quick": {
-        "merges": 6_000,
-        "dropout": 0.2,
-        "standardize": True,
-        "feature_dropout": 0.0,
-        "gated_ones": 64,
-        "num_outputs": 2,
-        "routing_dropout": 0.0,
-        "max_steps": 6_400,
-        "batch_size": 2_048,
-        "learning_rate": 0.004,
-        "schedule": "linear",
-        "weight_decay": 0.05,
-        "clip_norm": 1.0,
-        "validate_every": 250,
-    },
-    "tiny": {
-        "prenorm": False,
-        "dropout": 0.3,
-        "batch_size": 8_192,
-        "learning_rate": 0.005,
-        "warmup_steps": 2_000,
-        "validate_every": 100,
-        "average": 10,
-    },
-    "paper": _PAPER_STABLE
-    | {"softmax_over": "outputs", "scale": "none", "bias": False, "placement": "output"},
-    "paper-stable": _PAPER_STABLE,
-    "demo": {
-        "merges": 400,
-        "layers": 2,
-        "width": 64,
-        "feedforward": 128,
-        "dropout": 0.0,
-        "feature_dropout": 0.0,
-        "routing_dropout": 0.0,
-        "scale": "sqrt",
-        "max_steps": 1_200,
-        "batch_size": 768,
-        "learning_rate": 0.005,
-        "schedule": "linear",
-        "warmup_steps": 50,
-        "clip_norm": 1.0,
-        "validate_every": 400,
-    },
-}
-
-_TOYAMA = {
-    "merges": 13_100,
-    "joint_vocabulary": False,
-    "split_source": False,
-    "max_steps": 500_000,  # Patience ends a run long before.
-    "batch_size": 32,
-    "batch_unit": "sentences",
-    "shuffle": False,
-    "max_length": 49,
-    "loss_per": "sentence",
-    "optimizer": "adadelta",
-    "learning_rate": 1.0,
-    "schedule": "constant",
-    "warmup_steps": 0,
-    "l2": 0.0005,
-    "clip_norm": 1.0,
-    "validate_every": 1_000,
-    "keep_by": "loss",
-    "patience": 10,
-    "beam": 12,
-    "beam_rule": "shrinking",
-    "length_penalty": 0.0,
-    "max_output_length": 50,
-    "scoring": "detokenized",
-}
-
-_RECURRENT: dict[str, dict[str, Any]] = {
-    "toyama": _TOYAMA,
-    "toyama-code": _TOYAMA
-    | {
-        "kl_weight": 32.0,
-        "latent_size": 512,
-        "project_latent": False,
-        "init": "orthogonal",
-        "kl_epsilon": 1e-5,
-        "blank_object": True,
-        "patience": 20,
-        "max_output_length": 200,
-    },
-    "quick": {
-        "merges": 3_000,
-        "joint_vocabulary": False,
-        "embedding_size": 128,
-        "hidden_size": 128,
-        "latent_size": 64,
-        "init": "scaled",
-        "dropout": 0.15,
-        "label_smoothing": 0.1,
-        "max_steps": 5_000,
-        "batch_size": 1_024,
-        "loss_per": "sentence",
-        "learning_rate": 0.005,
-        "schedule": "linear",
-        "warmup_steps": 100,
-        "weight_decay": 0.05,
-        "clip_norm": 10.0,
-        "validate_every": 250,
-    },
-    "demo": {
-        "merges": 400,
-        "embedding_size": 32,
-        "hidden_size": 32,
-        "latent_size": 16,
-        "init": "scaled",
-        "max_steps": 600,
-        "batch_size": 512,
-        "loss_per": "sentence",
-        "learning_rate": 0.01,
-        "schedule": "linear",
-        "warmup_steps": 20,
-        "clip_norm": 10.0,
-        "validate_every": 200,
-    },
-}
-
-RECIPES = {"transformer": _TRANSFORMER, "recurrent": _RECURRENT}
-
-_FOR_ONE_SYSTEM: dict[tuple[str, str], dict[str, Any]] = {
-    ("toyama", "nmt"): {"l2": 0.001},
-    ("toyama", "g"): {"l2": 0.001},
-    ("toyama-code", "nmt"): {"l2": 0.001},
-    ("toyama-code", "g"): {"l2": 0.001},
-    ("toyama-code", "vnmt"): {"kl_epsilon": 1e-6},
-}
-_FROM_ANOTHER_RUN: dict[tuple[str, str], dict[str, Any]] = {
-    ("quick", "transformer"): {
-        "max_steps": 1_000,
-        "batch_size": 1_024,
-        "learning_rate": 0.002,
-        "inherited_rate": 0.1,
-        "warmup_steps": 50,
-    },
-    ("quick", "recurrent"): {"max_steps": 1_000, "batch_size": 512, "learning_rate": 0.0005},
-}
+Part = tuple[type, ...]  # the sections of one part of a model, which `--from` hands on together
+Parts = Callable[[Settings, Sequence[str]], Iterable[Part]]  # from the settings and `reads`
 
 
-def stage_settings(system: System, recipe: str) -> dict[str, Any]:
-    """What the recipe does otherwise in a run that starts from another."""
-    return _FROM_ANOTHER_RUN.get((recipe, system.family), {})
+@dataclass(frozen=True)
+class System:
+    """One value of `--model`. `add_system` describes the fields."""
+
+    name: str
+    build: Callable[[Settings, DataSpec], Model]
+    family: str  # the system at the root of its bases; it can start from any run of that family
+    settings: tuple[type, ...] = ()
+    parts: Parts = lambda settings, reads: ()
+    preset: Settings = field(default_factory=dict)
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)
+    reads: tuple[str, ...] = ()
+    also_reads: Sequence[Sequence[str]] = ()
+    translates_with_pictures: bool = True
+    tokenizer: type[Tokenizer] = SentencePiece
+    starts_from: str | None = None
+    plugin: str | None = None  # the name of the user's file that added it
+
+    def model_parts(self, values: Settings) -> list[Part]:
+        fixed = self.tokenizer.settings_class, *self.settings
+        return [*((kind,) for kind in fixed), *self.parts(values, self.reads)]
+
+    def sections(self, values: Settings) -> list[type]:
+        return [*dict.fromkeys(chain([TrainingSettings, SearchSettings], *self.model_parts(values)))]
+
+    def resolve(self, values: Settings) -> dict[str, Any]:
+        """Every setting that has an effect, with its value there or else its default."""
+        settings = resolve(self.sections(values), values)
+        if settings["optimizer"] != "adamw":
+            del settings["beta2"]
+        return settings
+
+    def accepts(self, kinds: Iterable[str]) -> bool:
+        return sorted(kinds) in map(sorted, (self.reads, *self.also_reads))
+
+    def check_kinds(self, given: Collection[str], trained_on: Collection[str] | None = None) -> None:
+        """Refuses other kinds of feature than it reads, or than a run of it was trained on."""
+        if self.accepts(given) if trained_on is None else set(given) == set(trained_on):
+            return
+        wanted, found = (" and ".join(kinds) or "no" for kinds in (trained_on or self.reads, given))
+        fitting = [s.name for s in SYSTEMS.values() if s.family == self.family and s.accepts(given)]
+        raise UserError(
+            f"{self.name} reads {wanted} features, but --features gives {found} features. Change "
+            "--features" + (f", or train the model {fitting[0]}." if fitting else ".")
+        )
+
+    def recipe(self, name: StrPath) -> Recipe:
+        """One of its own, or a TOML file."""
+        if (path := Path(name)).suffix.lower() == ".toml":
+            recipe = make_recipe(path.name, read_toml(path), self.recipes)
+        elif str(name) in self.recipes:
+            recipe = self.recipes[str(name)]
+        else:
+            raise UserError(
+                f"{self.name} has no recipe {name}. Give a .toml file or one of its recipes: "
+                f"{', '.join(self.recipes)}."
+            )
+        ours = keys_of(*self.sections(recipe.values(self.name, is_fine_tuning=False)))
+        for layer in recipe.layers:
+            keys = chain(layer.settings, layer.fine_tuning, *layer.models.values())
+            check_known((key for key in keys if key not in ours), f" in the recipe {name}")
+            for model in layer.models:
+                find_system(model)
+        return recipe
+
+
+SYSTEMS: dict[str, System] = {}
+
+
+def add_system(
+    name: str,
+    build: Callable[[Settings, DataSpec], Model],
+    *,
+    base: str | None = None,
+    settings: Sequence[type] = (),
+    parts: Parts | None = None,
+    preset: Settings | None = None,
+    recipes: Mapping[str, Mapping[str, Any]] | None = None,
+    reads: Sequence[str] | None = None,
+    also_reads: Sequence[Sequence[str]] | None = None,
+    translates_with_pictures: bool | None = None,
+    tokenizer: type[Tokenizer] | None = None,
+    starts_from: str | None = None,
+) -> None:
+    """Makes `name` a value of `--model`. `build(settings, data)` gives its model.
+
+    Args:
+        base: a system whose settings, recipes and other choices it takes over, and whose runs it
+            can start from.
+        settings: dataclasses whose fields become its `--set` keys.
+        parts: gives further groups of such dataclasses, which depend on the settings.
+        preset: settings that make it this system, whatever the recipe.
+        recipes: by name, each as a recipe file would hold it.
+        reads: the kinds of feature that it is trained on.
+        also_reads: other lists of kinds that serve as well.
+        translates_with_pictures: False if only training needs them.
+        tokenizer: by default SentencePiece's BPE.
+        starts_from: the system whose run it is meant to be given with `--from`.
+    """
+    if name in SYSTEMS and not SYSTEMS[name].plugin:
+        raise UserError(f"The model {name} is built in. Choose another name.")
+    if not set(chain(reads or (), *(also_reads or ()))) <= set(KINDS):
+        raise UserError(f"reads must list some of {', '.join(KINDS)}, not {reads!r}.")
+    for kind in settings:
+        _check_section(kind)
+    system = find_system(base) if base else System(name, build, family=name)
+    known = dict(system.recipes)
+    for recipe, content in (recipes or {}).items():
+        known[recipe] = make_recipe(recipe, content, known)
+    given: dict[str, Any] = {"parts": parts, "also_reads": also_reads, "tokenizer": tokenizer}
+    given |= {"translates_with_pictures": translates_with_pictures}
+    # `add_reader` stands between this function and the file that the user wrote.
+    callers = [x for x in traceback.extract_stack() if x.name not in ("add_system", "add_reader")]
+    caller = Path(callers[-1].filename)
+    SYSTEMS[name] = replace(
+        system,
+        name=name,
+        build=build,
+        settings=(*system.settings, *settings),
+        preset={**system.preset, **(preset or {})},
+        recipes=known,
+        reads=system.reads if reads is None else tuple(reads),
+        starts_from=starts_from,
+        plugin=None if caller.is_relative_to(Path(__file__).parents[1]) else caller.name,
+        **{key: value for key, value in given.items() if value is not None},
+    )
+
+
+def _check_section(kind: type) -> None:
+    keys = keys_of(kind).values() if is_dataclass(kind) else None
+    if keys is None or any(key.default is MISSING or key.value_type not in TYPES for key in keys):
+        raise UserError(
+            f"{kind!r} must be a dataclass whose fields are bool, int, float or str, with defaults."
+        )
+
+
+def find_system(name: str) -> System:
+    if name not in SYSTEMS:
+        raise UserError(f"There is no model {name}. The models: {', '.join(SYSTEMS)}.")
+    return SYSTEMS[name]
+
+
+def check_known(names: Iterable[str], where: str = "") -> None:
+    """Refuses a key that no system has."""
+    known = keys_of(*chain(*(system.sections(system.preset) for system in SYSTEMS.values())))
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}? " if close else ""
+            raise UserError(f"There is no setting {name}{where}. {hint}`mmt list` shows them all.")
+
+
+def check_used(system: System, names: Iterable[str], used: Iterable[str]) -> None:
+    if idle := sorted(set(names).difference(used)):
+        check_known(idle)
+        raise UserError(
+            f"The setting {idle[0]} has no effect on {system.name} as it is set up here. Leave it out."
+        )
+
+
+class Parent(NamedTuple):
+    """The run that another starts from."""
+
+    system: System
+    recipe: str
+    settings: Settings
 
 
 def choose_settings(
-    system: System, recipe: str, overrides: Settings, parent: Run | None = None
+    system: System, recipe: Recipe, overrides: Settings, parent: Parent | None = None
 ) -> dict[str, Any]:
-    """Every setting of a run. One that has no effect on the system keeps its default."""
-    values = _resolve(system, recipe, overrides, parent)
-    chosen = system.used(values)
-    ignored = [k for k in overrides if k not in chosen or (k == "inherited_rate" and not parent)]
-    if ignored:
-        raise UserError(
-            f"The setting {ignored[0]} has no effect on {system.name} as it is set up here. Leave "
-            "it out."
-        )
-    if parent and section(SubwordSettings, chosen) != section(
-        SubwordSettings, parent.record.settings
-    ):
-        raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
-    if chosen["precision"] == "fp16" and chosen.get("scale") == "none":
-        raise UserError("Unscaled routing overflows fp16. Set precision to bf16 or fp32.")
-    if chosen["joint_vocabulary"] and not chosen["split_source"]:
-        raise UserError("split_source=false needs joint_vocabulary=false.")
-    if chosen["max_output_length"] == 1 and chosen["beam_rule"] == "refilling":
-        raise UserError("max_output_length counts the end of the sentence. Set it to 2 or more.")
-    return resolve((*SHARED_SECTIONS, *system.sections), chosen, {})
-
-
-def applicable(
-    system: System, recipe: str, overrides: Settings, has_parent: bool
-) -> dict[str, Any]:
-    """Of settings that are meant for several systems, those that have an effect on this one."""
-    used = system.used(_resolve(system, recipe, overrides, None))
-    return {
-        k: v for k, v in overrides.items() if k in used and (has_parent or k != "inherited_rate")
-    }
-
-
-def _resolve(
-    system: System, recipe: str, overrides: Settings, parent: Run | None
-) -> dict[str, Any]:
-    """A parent hands on the settings of its subwords, and of the parts that both models have."""
-    recipes = RECIPES[system.family]
-    if recipe not in recipes:
-        raise UserError(f"{system.name} has no recipe {recipe}. Its recipes: {', '.join(recipes)}.")
-    values = recipes[recipe] | (stage_settings(system, recipe) if parent else {})
-    own = {**_FOR_ONE_SYSTEM.get((recipe, system.name), {}), **system.settings}
-    sections = *SHARED_SECTIONS, *system.sections
-    chosen = resolve(sections, values | own, overrides)
-    if parent is None:
-        return chosen
-    before, theirs = parent.record, parent.system.parts(parent.record.settings)
-    not_kept = {*parent.system.settings, *_FOR_ONE_SYSTEM.get((before.recipe, before.model), {})}
-    for _ in range(2):  # The first round settles which readers this model has.
-        shared = (keys for part, keys in system.parts(chosen).items() if part in theirs)
-        keys = set(keys_of(SubwordSettings)).union(*shared) - not_kept - set(RUN_TIME_KEYS)
-        chosen = resolve(sections, values | {k: before.settings[k] for k in keys} | own, overrides)
+    """The user's value, or else the system's own, the parent's, the recipe's or the default."""
+    values = recipe.values(system.name, is_fine_tuning=bool(parent))
+    own = {key: values[key] for key in recipe.keys_for(system.name)} | {**system.preset, **overrides}
+    chosen = system.resolve(values | own)
+    if parent:
+        theirs = parent.system.model_parts(parent.settings)
+        before = parent.system.recipes.get(parent.recipe, recipe)
+        not_kept = {*parent.system.preset, *before.keys_for(parent.system.name), *RUN_TIME_KEYS}
+        for _ in range(2):  # The first round settles which parts this model has.
+            shared = keys_of(*chain(*(part for part in system.model_parts(chosen) if part in theirs)))
+            kept = {key: parent.settings[key] for key in shared.keys() - not_kept}
+            chosen = system.resolve(values | kept | own)
+    check_used(system, overrides, chosen.keys() - ([] if parent else ["inherited_rate"]))
+    for kind in system.sections(chosen):
+        section(kind, chosen)  # A section checks that its keys fit together.
     return chosen

@@ -1,6 +1,6 @@
 """Batched beam search, for any model."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmt_models.common.settings import SearchSettings
 from mmt_models.data.batches import Batch
-from mmt_models.data.tokenizer import END, PAD, START, UNKNOWN
+from mmt_models.data.tokenizer import Tokenizer
 from mmt_models.models.base import Model
 
 IMPOSSIBLE = float("-inf")
@@ -16,77 +16,81 @@ IMPOSSIBLE = float("-inf")
 
 class Hypothesis(NamedTuple):
     score: float
-    tokens: list[int]
+    tokens: list[int]  # without the start and end tokens
 
 
-@torch.no_grad()
-def beam_search(
-    model: Model,
-    batch: Batch,
-    limits: Tensor,
-    settings: SearchSettings,
-    blank_tokens: Sequence[int] = (),
-    count: int = 1,
-) -> list[list[Hypothesis]]:
-    """Each sentence's `count` best translations, of at most its limit in tokens, END included.
+@dataclass(frozen=True)
+class BeamSearch:
+    """A score is the log-probability divided by length^length_penalty.
 
-    A score is the log-probability divided by length^length_penalty. Each step keeps the best
-    `beam` extensions, or under the shrinking rule that many less those already finished. At the
-    limit a beam must end; under the shrinking rule it counts as it stands. A sentence is done when
-    no live beam could still overtake what it has. A translation never ends at once or after one of
-    `blank_tokens`, so it is never empty.
+    Each step keeps the best `beam` extensions, or under the shrinking rule that many less those
+    already finished. At its length limit a beam must end; under the shrinking rule it counts as it
+    stands. A sentence is done when no live beam could still overtake what it has. A translation
+    never ends at once or after a blank token, so it is never empty.
     """
-    beams, device = settings.beam, limits.device
-    memory, state = model.start(batch, beams)
-    sentences = torch.arange(len(limits), device=device)
-    tokens = torch.full((len(limits), beams, 1), START, device=device)
-    scores = torch.full((len(limits), beams), IMPOSSIBLE, device=device)
-    scores[:, 0] = 0
-    best_scores = torch.full((len(limits), count), IMPOSSIBLE, device=device)
-    is_shrinking = settings.beam_rule == "shrinking"
-    finished = torch.zeros_like(limits)
-    blank = torch.tensor([START, *blank_tokens], device=device)
-    ranks = torch.arange(beams, device=device)
-    best: list[list[Hypothesis]] = [[] for _ in limits]
 
-    while len(sentences):
-        length = tokens.shape[2]
-        log_p, state = model.step(tokens[:, :, -1], memory, state)
-        log_p[:, :, [PAD, UNKNOWN, START]] = IMPOSSIBLE
-        log_p[:, :, END].masked_fill_(torch.isin(tokens[:, :, -1], blank), IMPOSSIBLE)
-        if not is_shrinking:
-            log_p[limits == length, :, END + 1 :] = IMPOSSIBLE
-        for token in blank_tokens:
-            log_p[limits == (length if is_shrinking else length + 1), :, token] = IMPOSSIBLE
+    tokenizer: Tokenizer  # the target's
+    settings: SearchSettings
+    n_best: int = 1
 
-        scores, choices = (scores[:, :, None] + log_p).flatten(1).topk(beams)
-        if is_shrinking:
-            scores.masked_fill_(ranks >= beams - finished[:, None], IMPOSSIBLE)
-        parents, words = choices // log_p.shape[2], choices % log_p.shape[2]
-        rows = torch.arange(len(sentences), device=device)[:, None]
-        tokens = torch.cat([tokens[rows, parents], words[:, :, None]], dim=2)
+    def max_lengths(self, batch: Batch) -> Tensor:
+        """The most tokens that each translation may have, its end included."""
+        lengths, fixed = batch.source_mask.sum(1) - 1, self.settings.max_output_length
+        return torch.full_like(lengths, fixed) if fixed else 2 * lengths + 10
 
-        ends = ((words == END) | (limits == length)[:, None]) & (scores > IMPOSSIBLE)
-        finished += ends.sum(1)
-        final = (scores / length**settings.length_penalty).masked_fill(~ends, IMPOSSIBLE)
-        is_better = final > best_scores[:, -1:]
-        for sentence, score, found in zip(
-            sentences[is_better.nonzero()[:, 0]].tolist(),
-            final[is_better].tolist(),
-            tokens[is_better].tolist(),
-            strict=True,
-        ):
-            best[sentence].append(Hypothesis(score, [token for token in found[1:] if token != END]))
-        best_scores = torch.cat([best_scores, final], dim=1).topk(count).values
-        scores = scores.masked_fill(ends, IMPOSSIBLE)
+    @torch.no_grad()
+    def __call__(self, model: Model, batch: Batch) -> list[list[Hypothesis]]:
+        limits, beams, device = self.max_lengths(batch), self.settings.beam, batch.source.device
+        start, end, penalty = self.tokenizer.start_id, self.tokenizer.end_id, self.settings.length_penalty
+        encoded, state = model.start(batch, beams)
+        sentences, ranks = (torch.arange(n, device=device) for n in (len(limits), beams))
+        tokens = torch.full((len(limits), beams, 1), start, device=device)
+        scores = torch.full((len(limits), beams), IMPOSSIBLE, device=device)
+        scores[:, 0] = 0
+        best_scores = torch.full((len(limits), self.n_best), IMPOSSIBLE, device=device)
+        finished = torch.zeros_like(limits)
+        best: list[list[Hypothesis]] = [[] for _ in limits]
 
-        # A log-probability only falls, so a beam does best by reaching the limit at no more cost.
-        goes_on = scores.amax(1) / limits**settings.length_penalty > best_scores[:, -1]
-        origins = (rows * beams + parents)[goes_on].flatten()
-        state = [part.index_select(0, origins) for part in state]
-        if not goes_on.all():
-            memory = memory.keep(goes_on)
-            sentences, tokens, scores, best_scores, finished, limits = (
-                x[goes_on] for x in (sentences, tokens, scores, best_scores, finished, limits)
-            )
-    return [sorted(found, key=lambda one: -one.score)[:count] for found in best]
+        while len(sentences):
+            length = tokens.shape[2]
+            log_p, state = model.step(tokens[:, :, -1], encoded, state)
+            self._forbid(log_p, tokens[:, :, -1], limits - length)
+            scores, choices = (scores[:, :, None] + log_p).flatten(1).topk(beams)
+            if self.settings.beam_rule == "shrinking":
+                scores.masked_fill_(ranks >= beams - finished[:, None], IMPOSSIBLE)
+            parents, words = choices // log_p.shape[2], choices % log_p.shape[2]
+            rows = torch.arange(len(sentences), device=device)[:, None]
+            tokens = torch.cat([tokens[rows, parents], words[:, :, None]], dim=2)
+
+            ends = ((words == end) | (limits == length)[:, None]) & (scores > IMPOSSIBLE)
+            finished += ends.sum(1)
+            final = (scores / length**penalty).masked_fill(~ends, IMPOSSIBLE)
+            is_better = final > best_scores[:, -1:]
+            owners = sentences[is_better.nonzero()[:, 0]].tolist()
+            found = zip(owners, final[is_better].tolist(), tokens[is_better].tolist(), strict=True)
+            for sentence, score, path in found:
+                best[sentence].append(Hypothesis(score, [x for x in path[1:] if x != end]))
+            best_scores = torch.cat([best_scores, final], dim=1).topk(self.n_best).values
+            scores = scores.masked_fill(ends, IMPOSSIBLE)
+
+            # A log-probability only falls, so a beam does best by reaching the limit at no cost.
+            goes_on = scores.amax(1) / limits**penalty > best_scores[:, -1]
+            origins = (rows * beams + parents)[goes_on].flatten()
+            state = [part.index_select(0, origins) for part in state]
+            if not goes_on.all():
+                encoded = encoded.select(goes_on)
+                sentences, tokens, scores, best_scores, finished, limits = (
+                    x[goes_on] for x in (sentences, tokens, scores, best_scores, finished, limits)
+                )
+        return [sorted(some, key=lambda one: -one.score)[: self.n_best] for some in best]
+
+    def _forbid(self, log_p: Tensor, last: Tensor, room: Tensor) -> None:
+        """`room` is how many tokens each sentence may have after the next."""
+        tokenizer, end = self.tokenizer, self.tokenizer.end_id
+        blank = last.new_tensor([tokenizer.start_id, *tokenizer.blank_ids])
+        log_p[:, :, list(tokenizer.suppressed_ids)] = IMPOSSIBLE
+        log_p[:, :, end].masked_fill_(torch.isin(last, blank), IMPOSSIBLE)
+        if must_end := self.settings.beam_rule == "refilling":
+            log_p[room == 0, :, :end] = log_p[room == 0, :, end + 1 :] = IMPOSSIBLE
+        for token in tokenizer.blank_ids:
+            log_p[room == int(must_end), :, token] = IMPOSSIBLE

@@ -1,296 +1,171 @@
-"""The Transformer, and the places where the systems of Lin et al. 2020 read the picture."""
+"""The text-only Transformer, with named sites at which a subclass can change its states."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import embedding, linear, pad
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Settings, SubwordSettings, keys_of, number, section
+from mmt_models.common.settings import Positive, Probability, Settings, section
 from mmt_models.data.batches import Batch
-from mmt_models.data.store import Features
-from mmt_models.data.tokenizer import PAD, START
-from mmt_models.models.base import DataShape, Losses, Memory, Model, Parts, State, System, register
-from mmt_models.models.fusion import PictureReader, PictureSublayer, Views, keep_views
-from mmt_models.models.layers import Attention, Dropout, Residual, positions, sentence_losses
-from mmt_models.models.readers import (
-    READER_KEYS,
-    READERS,
-    AttentionSublayerReader,
-    Reader,
-    ReaderSettings,
-)
-
-Step = Callable[[Tensor], Tensor]
+from mmt_models.models.base import DataSpec, EncoderOut, Losses, Model, State
+from mmt_models.models.layers import Attention, Residual, positions, sentence_losses
+from mmt_models.models.recipes import built_in_recipes
+from mmt_models.models.registry import add_system
 
 
 @dataclass(frozen=True)
 class TransformerSettings:
-    layers: int = number(4, least=1)
-    width: int = number(128, least=2)
-    feedforward: int = number(256, least=1)
-    heads: int = number(4, least=1)
+    layers: Positive = 4
+    width: Positive = 128
+    feedforward: Positive = 256
+    heads: Positive = 4
     prenorm: bool = True
     tie_embeddings: bool = True  # The source's too, if the vocabulary is joint.
-    dropout: float = number(0.1, least=0, below=1)
-    label_smoothing: float = number(0.1, least=0, below=1)
+    dropout: Probability = 0.1
+    label_smoothing: Probability = 0.1
 
     def __post_init__(self) -> None:
-        if self.width % self.heads:
-            raise UserError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        if self.width % self.heads or self.width < 2:
+            raise UserError(
+                f"width ({self.width}) must be 2 or more, and a multiple of heads ({self.heads})."
+            )
 
+    def residual(self) -> Residual:
+        return Residual(self.width, self.dropout, self.prenorm)
 
-class SourceMemory(NamedTuple):
-    remembered: list[Tensor]  # each decoder layer's keys and values of the source
-    mask: Tensor  # [B, S], True at real tokens
-    views: list[Views]  # of each picture reader in the decoder
-
-    def keep(self, sentences: Tensor) -> "SourceMemory":
-        return SourceMemory(
-            [layer[sentences] for layer in self.remembered],
-            self.mask[sentences],
-            [keep_views(views, sentences) for views in self.views],
-        )
+    def feedforward_network(self) -> nn.Module:
+        width, inner = self.width, self.feedforward
+        return nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width))
 
 
 class EncoderLayer(nn.Module):
     def __init__(self, settings: TransformerSettings) -> None:
         super().__init__()
-        width, inner = settings.width, settings.feedforward
-        self.self_attention = Attention(width, settings.heads)
-        self.around_self = Residual(width, settings.dropout, settings.prenorm)
-        self.feedforward = nn.Sequential(
-            nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width)
-        )
-        self.around_feedforward = Residual(width, settings.dropout, settings.prenorm)
+        self.self_attention = Attention(settings.width, settings.heads)
+        self.around_self = settings.residual()
+        self.feedforward = settings.feedforward_network()
+        self.around_feedforward = settings.residual()
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        y = self.around_self.enter(x)
-        context = self.self_attention.context(y, self.self_attention.remember(y), mask)
-        x = self.around_self.leave(x, self.self_attention.output(context))
-        return self.around_feedforward.leave(x, self.feedforward(self.around_feedforward.enter(x)))
+        y = self.around_self.before(x)
+        context = self.self_attention.context(y, self.self_attention.key_value(y), mask)
+        x = self.around_self.after(x, self.self_attention.output(context))
+        return self.around_feedforward.after(x, self.feedforward(self.around_feedforward.before(x)))
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, settings: TransformerSettings) -> None:
         super().__init__()
-        width, inner = settings.width, settings.feedforward
-        self.self_attention = Attention(width, settings.heads)
-        self.around_self = Residual(width, settings.dropout, settings.prenorm)
-        self.source_attention = Attention(width, settings.heads)
-        self.around_source = Residual(width, settings.dropout, settings.prenorm)
-        self.feedforward = nn.Sequential(
-            nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, width)
-        )
-        self.around_feedforward = Residual(width, settings.dropout, settings.prenorm)
+        self.self_attention = Attention(settings.width, settings.heads)
+        self.around_self = settings.residual()
+        self.source_attention = Attention(settings.width, settings.heads)
+        self.around_source = settings.residual()
+        self.feedforward = settings.feedforward_network()
+        self.around_feedforward = settings.residual()
 
     def forward(
-        self,
-        x: Tensor,
-        source: Tensor,
-        mask: Tensor,
-        past: Tensor | None,
-        finish_context: Step,
-        see_picture: Step | None,
+        self, x: Tensor, source: Tensor, mask: Tensor, past: Tensor | None, at_site: Callable[[str, Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
         """x is [B, T, width] in training, and [B beams, 1, width] after the keys in `past`."""
-        y = self.around_self.enter(x)
-        remembered = self.self_attention.remember(y)
+        y = self.around_self.before(x)
+        keys_values = self.self_attention.key_value(y)
         if past is not None:
-            remembered = torch.cat([past, remembered], dim=1)
-        context = self.self_attention.context(y, remembered, causal=past is None)
-        x = self.around_self.leave(x, self.self_attention.output(context))
+            keys_values = torch.cat([past, keys_values], dim=1)
+        context = self.self_attention.context(y, keys_values, causal=past is None)
+        x = self.around_self.after(x, self.self_attention.output(context))
 
         # A sentence's beams go on the T axis, so its source and picture are never repeated.
-        y = self.around_source.enter(x).reshape(len(source), -1, x.shape[-1])
-        change = finish_context(self.source_attention.context(y, source, mask))
-        x = self.around_source.leave(x, change.view(x.shape))
-        if see_picture:
-            x = see_picture(x.view(y.shape)).view(x.shape)
-        x = self.around_feedforward.leave(x, self.feedforward(self.around_feedforward.enter(x)))
-        return x, remembered
+        shape, x = x.shape, x.view(len(source), -1, x.shape[-1])
+        context = self.source_attention.context(self.around_source.before(x), source, mask)
+        change = at_site("output", self.source_attention.output(at_site("context", context)))
+        x = at_site("sublayer", self.around_source.after(x, change))
+        x = self.around_feedforward.after(x, self.feedforward(self.around_feedforward.before(x)))
+        return x.view(shape), keys_values
 
 
 class Transformer(Model):
-    def __init__(
-        self,
-        all_settings: Settings,
-        data: DataShape,
-        place: str = "decoder",
-        reader: type[Reader] | None = None,
-    ) -> None:
-        """The picture is read at one `place`, by `reader` or else by those that the settings name.
-
-        "decoder": it changes the last layer's source context. "encoder": the final states.
-        "encoder-sublayer": in one more sub-layer there. "decoder-sublayers": in one for each layer.
-        """
+    def __init__(self, settings: Settings, data: DataSpec) -> None:
         super().__init__()
-        settings = self.settings = section(TransformerSettings, all_settings)
-        width, is_tied = settings.width, settings.tie_embeddings
+        own = self.settings = section(TransformerSettings, settings)
+        self.start_id = data.target.start_id
 
         def table(size: int) -> nn.Parameter:
-            return nn.Parameter(torch.randn(size, width) * width**-0.5)
+            return nn.Parameter(torch.randn(size, own.width) * own.width**-0.5)
 
-        is_shared = is_tied and section(SubwordSettings, all_settings).joint_vocabulary
-        self.target_embeddings = table(data.target_vocabulary)
-        self.own_source_embeddings = None if is_shared else table(data.source_vocabulary)
-        self.own_output_embeddings = None if is_tied else table(data.target_vocabulary)
-        self.dropout = Dropout(settings.dropout)
-        self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.layers))
-        self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(settings.layers))
-        self.encoder_norm = nn.LayerNorm(width) if settings.prenorm else nn.Identity()
-        self.decoder_norm = nn.LayerNorm(width) if settings.prenorm else nn.Identity()
+        is_shared = own.tie_embeddings and settings.get("joint_vocabulary", False)
+        self.target_embeddings = table(len(data.target))
+        self.own_source_embeddings = None if is_shared else table(len(data.source))
+        self.own_output_embeddings = None if own.tie_embeddings else table(len(data.target))
+        self.dropout = nn.Dropout(own.dropout)
+        self.encoder = nn.ModuleList(EncoderLayer(own) for _ in range(own.layers))
+        self.decoder: Any = nn.ModuleList(DecoderLayer(own) for _ in range(own.layers))
+        self.encoder_norm = nn.LayerNorm(own.width) if own.prenorm else nn.Identity()
+        self.decoder_norm = nn.LayerNorm(own.width) if own.prenorm else nn.Identity()
 
-        reading = section(ReaderSettings, all_settings)
-        readers: Mapping[str, type[Reader]] = {
-            kind: reader or READERS[getattr(reading, f"{kind}_reader")] for kind in data.features
-        }
-        if place == "decoder" and reading.placement == "encoder":
-            place = "encoder"
-        self.place, self.placement = place if readers else None, reading.placement
-        most = settings.layers if self.place == "decoder" else 1
-        if self.place and reading.reading_layers > most:
-            raise UserError(
-                f"reading_layers can be at most {most} here, not {reading.reading_layers}. It "
-                "counts the decoder layers whose source context reads the picture."
-            )
+    def extras(self, batch: Batch) -> dict[Any, Any]:
+        """What `at_site` needs of each sentence. It runs once for a batch."""
+        return {}
 
-        def residual(prenorm: bool) -> Residual:
-            return Residual(width, settings.dropout, prenorm)
+    def at_site(self, extras: dict[Any, Any], layer: int, site: str, states: Tensor) -> Tensor:
+        """Changes the states [B, T, width] at a site. While translating, T holds beams.
 
-        self.picture: PictureReader
-        if self.place == "encoder-sublayer":
-            self.picture = PictureSublayer(
-                readers, data, all_settings, residual(prenorm=False), nn.Linear(width, width)
-            )
-        elif self.place == "decoder-sublayers":
-            self.pictures = nn.ModuleList(
-                PictureSublayer(readers, data, all_settings, residual(settings.prenorm))
-                for _ in range(settings.layers)
-            )
-        elif self.place:
-            self.picture = PictureReader(readers, data, all_settings)
-            self.earlier_pictures = nn.ModuleList(  # from the last layer but one, downwards
-                PictureReader(readers, data, all_settings) for _ in range(1, reading.reading_layers)
-            )
+        "encoder" has the encoder's final states. In each decoder layer, "context" and "output" are
+        before and after the source attention's projection, and "sublayer" follows its residual sum.
+        """
+        return states
 
     def forward(self, batch: Batch) -> Losses:
-        previous = torch.cat([torch.full_like(batch.target[:, :1], START), batch.target[:, :-1]], 1)
-        states, _ = self.decode(previous, self.encode(batch, reuse=False), state=None)
+        return self.translation_losses(batch, self.encode(batch))
+
+    def translation_losses(self, batch: Batch, encoded: EncoderOut) -> Losses:
+        states, _ = self.decode(pad(batch.target[:, :-1], (1, 0), value=self.start_id), encoded)
         vocabulary, smoothing = len(self.target_embeddings), self.settings.label_smoothing
-        loss, nll, tokens = sentence_losses(
-            self.logits, states, batch.target, vocabulary, smoothing
-        )
-        return Losses(loss, {"nll": nll}, tokens)
+        return sentence_losses(self.logits, states, batch, vocabulary, smoothing)
 
-    def start(self, batch: Batch, beams: int) -> tuple[Memory, State]:
-        memory = self.encode(batch, reuse=True)
-        shape = len(batch.source) * beams, 0, 2 * self.settings.width
-        return memory, [layer.new_empty(shape) for layer in memory.remembered]
+    def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
+        encoded, shape = self.encode(batch), (len(batch.source) * beams, 0, 2 * self.settings.width)
+        return encoded, [layer.new_empty(shape) for layer in encoded.keys]
 
-    def step(self, tokens: Tensor, memory: Memory, state: State) -> tuple[Tensor, State]:
-        assert isinstance(memory, SourceMemory)
-        states, state = self.decode(tokens.reshape(-1, 1), memory, state)
+    def step(self, tokens: Tensor, encoded: EncoderOut, state: State) -> tuple[Tensor, State]:
+        states, state = self.decode(tokens.reshape(-1, 1), encoded, state)
         return self.logits(states).float().log_softmax(-1).view(*tokens.shape, -1), state
 
-    def calibrate(self, features: Mapping[str, Features]) -> None:
-        for reader in self.picture_readers():
-            reader.calibrate(features)
-
-    def picture_readers(self) -> list[PictureReader]:
-        return [module for module in self.modules() if isinstance(module, PictureReader)]
-
-    def encode(self, batch: Batch, reuse: bool) -> SourceMemory:
-        table = self.own_source_embeddings
-        table = self.target_embeddings if table is None else table
-        x, mask = self.embed(batch.source, table, first_position=0), batch.source != PAD
+    def encode(self, batch: Batch) -> EncoderOut:
+        x = self.embed(batch.source, self.source_embeddings, first_position=0)
         for layer in self.encoder:
-            x = layer(x, mask)
-        x = self.encoder_norm(x)
-        views = [r.look(batch.features, len(x), table, reuse) for r in self.picture_readers()]
-        if self.place in ("encoder", "encoder-sublayer"):
-            x = self.picture(x, views.pop())
-        return SourceMemory([a.remember(x) for a in self.source_attentions()], mask, views)
+            x = layer(x, batch.source_mask)
+        extras = self.extras(batch)
+        x = self.at_site(extras, len(self.encoder) - 1, "encoder", self.encoder_norm(x))
+        keys = [layer.source_attention.key_value(x) for layer in self.decoder]
+        return EncoderOut(x, batch.source_mask, keys, extras)
 
-    def decode(
-        self, tokens: Tensor, memory: SourceMemory, state: State | None
-    ) -> tuple[Tensor, State]:
+    def decode(self, tokens: Tensor, encoded: EncoderOut, state: State | None = None) -> tuple[Tensor, State]:
+        """The final states, and each layer's keys and values up to these tokens."""
         x = self.embed(tokens, self.target_embeddings, state[0].shape[1] if state else 0)
-        finishes: list[Step] = [attention.output for attention in self.source_attentions()]
-        if self.place == "decoder":
-            readers = self.picture, *self.earlier_pictures
-            for back, (reader, views) in enumerate(zip(readers, memory.views, strict=True), 1):
-                finishes[-back] = partial(self.read_picture, reader, views, finishes[-back])
         new_state = []
         for i, layer in enumerate(self.decoder):
-            past = state[i] if state else None
-            has_sublayer = self.place == "decoder-sublayers"
-            see = partial(self.pictures[i], views=memory.views[i]) if has_sublayer else None
-            x, remembered = layer(x, memory.remembered[i], memory.mask, past, finishes[i], see)
-            new_state.append(remembered)
+            past, at_site = state[i] if state else None, partial(self.at_site, encoded.extras, i)
+            x, keys_values = layer(x, encoded.keys[i], encoded.mask, past, at_site)
+            new_state.append(keys_values)
         return self.decoder_norm(x), new_state
 
-    def read_picture(
-        self, reader: nn.Module, views: Views, project: Step, context: Tensor
-    ) -> Tensor:
-        if self.placement == "context":
-            return project(reader(context, views))
-        return reader(project(context), views)
-
-    def source_attentions(self) -> list[Attention]:
-        return [layer.source_attention for layer in self.decoder]  # type: ignore[misc]
+    @property
+    def source_embeddings(self) -> Tensor:
+        own = self.own_source_embeddings
+        return self.target_embeddings if own is None else own
 
     def embed(self, tokens: Tensor, table: Tensor, first_position: int) -> Tensor:
-        x = nn.functional.embedding(tokens, table) * self.settings.width**0.5
+        x = embedding(tokens, table) * self.settings.width**0.5
         return self.dropout(x + positions(first_position, tokens.shape[1], x))
 
     def logits(self, states: Tensor) -> Tensor:
-        table = self.own_output_embeddings
-        return linear(states, self.target_embeddings if table is None else table)
+        own = self.own_output_embeddings
+        return linear(states, self.target_embeddings if own is None else own)
 
 
-def transformer_system(
-    name: str,
-    reads: tuple[str, ...],
-    place: str = "decoder",
-    reader: type[Reader] | None = None,
-    **settings: str,
-) -> System:
-    build = partial(Transformer, place=place, reader=reader)
-    sections = TransformerSettings, ReaderSettings
-
-    def parts(values: Settings) -> Parts:
-        found = {"transformer": keys_of(TransformerSettings)}
-        where = ["placement", "reading_layers"] if place == "decoder" else []
-        if reader is AttentionSublayerReader:
-            found[place] = [*READER_KEYS["attention"]]
-        elif reader:  # A plug-in gets every setting.
-            found[name] = [*where, *(key for keys in READER_KEYS.values() for key in keys)]
-        else:
-            for key in (f"{kind}_reader" for kind in reads):
-                found[key], found[values[key]] = [key], [*where, *READER_KEYS[values[key]]]
-        return found
-
-    return System(name, build, "transformer", sections, parts, reads, settings)
-
-
-BOTH = ("grid", "regions")
-for system in (
-    transformer_system("transformer", ()),
-    transformer_system("encoder-attention", BOTH, "encoder-sublayer", AttentionSublayerReader),
-    transformer_system("doubly-attention", BOTH, "decoder-sublayers", AttentionSublayerReader),
-    transformer_system("dccn", BOTH),
-    transformer_system("dccn-global", ("grid",)),
-    transformer_system("dccn-regional", ("regions",)),
-    transformer_system("dccn-attend-regions", BOTH, regions_reader="attention"),
-    transformer_system("dccn-attend-grid", BOTH, grid_reader="attention"),
-    transformer_system(
-        "dccn-attend-both", BOTH, grid_reader="attention", regions_reader="attention"
-    ),
-    transformer_system("dccn-unguided", BOTH, grid_reader="agreement", regions_reader="agreement"),
-):
-    register(system)
+add_system("transformer", Transformer, settings=[TransformerSettings], recipes=built_in_recipes("transformer"))

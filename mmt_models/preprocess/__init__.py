@@ -1,0 +1,1 @@
+"""Making a corpus from raw text."""

@@ -1,4 +1,4 @@
-"""Hiding words of the source, so that only the picture can supply them, and marking the answers."""
+"""Hiding words of the source, so that only the picture can supply them."""
 
 import logging
 import math
@@ -25,7 +25,6 @@ ENGLISH = {  # The colours and people are those that Li et al. (2022) hide.
     "road rock shirt shorts sidewalk sign skateboard snow stage street table train tree wall water "
     "window woman women",
 }
-Forms = Mapping[str, Collection[str]]  # the target words that translate each hidden word
 
 
 def find_words(choice: str, language: str) -> set[str]:
@@ -113,26 +112,3 @@ def _association(both: int, first: int, second: int, total: int) -> float:
     return 2 * sum(n * math.log(n * total / (row * column)) for n, row, column in cells if n)
 
 
-class Answers(NamedTuple):
-    asked: int  # hidden words whose translation is in the reference
-    strict: int  # named in the reference's form
-    relaxed: int  # named in any form
-
-
-def mark(hidden: str, reference: str, output: str, forms: Forms) -> Answers:
-    """One sentence's hidden words. Each word of the output counts once."""
-    wanted, keys = parts(reference), []
-    for word in hidden.split():
-        if key := next((form for form in wanted if form in forms[word]), None):
-            wanted.remove(key)
-            keys.append((word, key))
-
-    def named(choices: list[Collection[str]]) -> int:
-        said = parts(output)
-        before = len(said)
-        for allowed in choices:
-            if found := next((word for word in said if word in allowed), None):
-                said.remove(found)
-        return before - len(said)
-
-    return Answers(len(keys), named([[key] for _, key in keys]), named([forms[w] for w, _ in keys]))

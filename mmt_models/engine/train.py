@@ -1,0 +1,242 @@
+"""Checks all that a run is given, then starts or resumes it."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+from unicodedata import category
+
+import torch
+
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import first_few
+from mmt_models.common.folders import digest
+from mmt_models.common.progress import progress_bar
+from mmt_models.common.settings import SearchSettings, Settings, keys_of
+from mmt_models.common.tensors import DamagedTensors, tensors_digest
+from mmt_models.data.batches import Example
+from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
+from mmt_models.data.feature_set import FeatureSet
+from mmt_models.engine.checkpoint import Callback
+from mmt_models.engine.distributed import World
+from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.run import RUN, Run, RunRecord, path_from, recorded
+from mmt_models.engine.runtime import autocast, build_model
+from mmt_models.engine.trainer import Trainer
+from mmt_models.models.base import Model
+from mmt_models.models.recipes import Recipe
+from mmt_models.models.registry import Parent, System, choose_settings
+
+log = logging.getLogger(__name__)
+
+UNPRINTED = {
+    "training text": "data_digest",
+    "validation text": "validation_digest",
+    "pictures": "pictures_digest",
+    "first weights": "started_from",
+}
+SAMPLED_PICTURES = 128
+
+
+@dataclass(frozen=True)
+class Job:
+    """The arguments of `mmt train`."""
+
+    corpus: Corpus
+    system: System
+    recipe: Recipe
+    folder: Path
+    features: Sequence[Path]
+    overrides: Settings
+    allow_missing_pictures: bool = False
+    parent: Run | None = None
+
+
+def run_job(job: Job, world: World, on_checkpoint: Callback) -> None:
+    trainer = make_trainer(job, world)
+    run = trainer.run
+    if not _is_finished(run):
+        world.on_rank_zero(lambda: _check_features(trainer))
+        world.on_rank_zero(trainer.sanity_check)
+    with ExitStack() as lock:
+
+        def claim() -> None:
+            lock.enter_context(RUN.writing(run.folder))
+            if RUN.is_at(run.folder):  # Another process may have made it meanwhile.
+                _reopen(run.folder, run.record)
+            run.save()  # Even an old run: its data may have moved.
+
+        world.on_rank_zero(claim)
+        if not all(world.all_gather(RUN.is_at(run.folder))):
+            raise UserError(f"Not every process sees {run.folder}. Choose a shared folder.")
+        trainer.train(on_checkpoint)
+
+
+def make_trainer(job: Job, world: World) -> Trainer:
+    """Of a run whose inputs have all been checked, and of which nothing is written yet."""
+    corpus, system, folder, parent = job.corpus, job.system, job.folder, job.parent
+    settings = _choose_settings(job)
+    RUN.check_usable(folder)
+    is_begun = RUN.is_at(folder)
+    was_allowed = is_begun and Run.open(folder).record.allow_missing_pictures
+    features = FeatureSet.open(job.features, job.allow_missing_pictures or was_allowed)
+    system.check_kinds(features.specs)
+    text, validation = corpus.read(TRAIN), corpus.read(VALIDATION)
+    if not features.check_coverage(TRAIN, text.pictures) and features.stores:
+        raise UserError(
+            f"No training sentence of {corpus.folder} has a picture in the features. Check the "
+            "names in its picture list, or use a text-only model."
+        )
+    features.check_coverage(VALIDATION, validation.pictures)
+    first_weights = parent.load_weights() if parent else None
+    record = RunRecord(
+        system.name,
+        job.recipe.name,
+        settings,
+        corpus.source_language,
+        corpus.target_language,
+        dict(features.specs),
+        text.digest(),
+        path_from(folder, corpus.folder),
+        [path_from(folder, store.folder) for store in features.stores.values()],
+        system.plugin,
+        tensors_digest(first_weights) if first_weights else None,
+        corpus.manifest.tokenizer,
+        features.allow_missing,
+        validation.digest(),
+        _pictures_digest([*text.pictures, *validation.pictures], features),
+    )
+    record = replace(record, id=digest(_identity(record)))
+    if is_begun:
+        run = _reopen(folder, record)
+    elif parent:
+        _check_characters(parent, text, corpus)
+        run = replace(parent, folder=folder, record=record)
+    else:
+        run = Run(folder, record, *system.tokenizer.learn(text.source, text.target, settings))
+    examples = _usable(run.encode(text), settings["max_length"])
+
+    torch.manual_seed(settings["seed"])
+    with autocast(run, world.device):
+        model = build_model(run, world.device)
+    log.info(f"{system.name}: {sum(p.numel() for p in model.parameters()):,} parameters")
+    model.calibrate(features.lookup(_sample([e.picture for e in examples if e.picture in features])))
+    inherited = _inherit(model, first_weights) if first_weights else set()
+    held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.source_language)))
+    return Trainer(run, model, examples, held_out, world, inherited)
+
+
+def _choose_settings(job: Job) -> dict[str, Any]:
+    system, parent = job.system, job.parent
+    if parent is None:
+        if system.starts_from:
+            log.warning(f"{system.name} is meant to start from a run of {system.starts_from}: see --from.")
+        return choose_settings(system, job.recipe, job.overrides)
+    if (parent.system.family, parent.system.tokenizer) != (system.family, system.tokenizer):
+        raise UserError(
+            f"{parent.folder} is a run of {parent.record.model}, which shares no weights with "
+            f"{system.name}. Start from a model that is built on {system.family}, with its tokenizer."
+        )
+    parent.check_languages(job.corpus, "Start from a run of the same languages.")
+    before = Parent(parent.system, parent.record.recipe, parent.settings)
+    settings = choose_settings(system, job.recipe, job.overrides, before)
+    if any(settings[k] != parent.settings[k] for k in keys_of(system.tokenizer.settings_class)):
+        raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
+    return settings
+
+
+def _inherit(model: Model, weights: dict[str, torch.Tensor]) -> set[str]:
+    """Returns the names of the weights that the model has taken."""
+    new, own = model.inherit(weights), model.saved_state().keys()
+    drawn = dict.fromkeys(name.rpartition(".")[0] or name for name in new)
+    log.info(f"Newly drawn: {first_few(drawn, 12) or 'nothing'}.")
+    if left := sorted(weights.keys() - own):
+        log.warning(f"This model has no place for the other run's {first_few(left)}.")
+    return own - set(new)
+
+
+def _is_finished(run: Run) -> bool:
+    with suppress(DamagedTensors):
+        return run.is_finished
+    return False
+
+
+def _check_features(trainer: Trainer) -> None:
+    """Reads each picture once, which also verifies its checksum."""
+    names = dict.fromkeys([*(e.picture for e in trainer.examples), *trainer.validation.text.pictures])
+    for kind, store in trainer.features.stores.items():
+        for name in progress_bar(names, desc=f"check {kind}", leave=False, delay=1):
+            _, values, mask, _ = store.lookup([name])
+            if not (values if mask is None else values[mask]).isfinite().all():
+                raise UserError(f"The features of {name} in {store.folder} are not finite.")
+
+
+def _sample(names: list[str]) -> list[str]:
+    """Spread evenly over the list."""
+    return names[:: len(names) // SAMPLED_PICTURES + 1]
+
+
+def _pictures_digest(names: Sequence[str], features: FeatureSet) -> str:
+    """Which sentences have a picture, and the features of some."""
+    digests = {}
+    for kind, store in features.stores.items():
+        held = [name for name in names if name in store]
+        digests[kind] = held, store.fingerprint(_sample(held))
+    return digest(digests)
+
+
+def _check_characters(parent: Run, text: Split, corpus: Corpus) -> None:
+    """Of the source, only letters and digits count, and none where its words stay whole."""
+    lacking = {corpus.target_language: parent.target_tokenizer.unknown_characters(text.target)}
+    if parent.settings.get("split_source", True):
+        unknown = parent.source_tokenizer.unknown_characters(text.source)
+        lacking[corpus.source_language] = [c for c in unknown if category(c)[0] in "LMN"]
+    for language, characters in lacking.items():
+        if characters:
+            raise UserError(
+                f"{corpus.path(TRAIN, language)} holds characters that the subwords of "
+                f"{parent.folder} lack, so the model could not learn them: "
+                f"{first_few(characters, 40)}. Replace them, or train without --from."
+            )
+
+
+def _reopen(folder: Path, record: RunRecord) -> Run:
+    run = Run.open(folder)
+    before, now = _identity(run.record), _identity(record)
+    for key in ("validation text", "pictures"):  # Format 1 did not record them.
+        before[key] = before[key] or now[key]
+    before["max_steps"] = max(before["max_steps"], now["max_steps"])  # It may be raised.
+    changes = [
+        key if key in (*UNPRINTED, "features") else f"{key} ({old}, not {now.get(key)})"
+        for key, old in before.items()
+        if old != now.get(key)
+    ]
+    if changes:
+        raise started_otherwise(folder, changes)
+    return replace(run, record=replace(record, id=run.record.id, tokenizer=run.record.tokenizer))
+
+
+def started_otherwise(folder: Path, changes: Sequence[str]) -> UserError:
+    return UserError(
+        f"{folder} was started with other {', '.join(changes)}. Repeat its command to resume it, "
+        "or choose another folder."
+    )
+
+
+def _identity(record: RunRecord) -> dict[str, Any]:
+    """All that must stay the same for a run to be resumed."""
+    data = {title: getattr(record, name) for title, name in UNPRINTED.items()}
+    settings = {k: v for k, v in recorded(record.settings).items() if k not in keys_of(SearchSettings)}
+    return {"model": record.model, "features": asdict(record)["features"], **data, **settings}
+
+
+def _usable(examples: list[Example], max_length: int) -> list[Example]:
+    usable = [e for e in examples if all(0 < len(s) <= max_length for s in (e.source, e.target))]
+    reason = f"a side that is blank or longer than max_length ({max_length} subwords)"
+    if not usable:
+        raise UserError(f"Every training pair has {reason}.")
+    if len(usable) < len(examples):
+        log.warning(f"Left out {len(examples) - len(usable):,} training pairs with {reason}.")
+    return usable

@@ -1,0 +1,99 @@
+"""`mmt prepare`: finds the parallel text in a folder, and tokenises it."""
+
+import logging
+from pathlib import Path
+
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import StrPath, align, describe_folder, read_lines
+from mmt_models.common.progress import progress_bar
+from mmt_models.data.corpus import CORPUS, HIDDEN, IMAGES, REFERENCES, TRAIN, VALIDATION, Columns, Split, write_corpus
+from mmt_models.data.moses import detokenize, looks_tokenized, normalize, split_words, warn_of_subword_marks
+from mmt_models.preprocess.hiding import find_words, hide_words
+
+log = logging.getLogger(__name__)
+
+
+def prepare(data: StrPath, source: str, target: str, out: StrPath, *, hide: StrPath | None = None) -> None:
+    """Normalises and tokenises the parallel text under `data` into a corpus at `out`.
+
+    `hide` names source words to hide: "colours", "people", "nouns", or a file that lists them.
+    """
+    CORPUS.check_usable(Path(out))
+    words = None if hide is None else find_words(str(hide), source)
+    splits = tokenize_splits(Path(data), source, target)
+    hidden = None if words is None else hide_words(splits, source, target, words)
+    write_corpus(Path(out), source, target, splits, hidden)
+
+
+def tokenize_splits(data: Path, source: str, target: str) -> dict[str, Columns]:
+    if source == target:
+        raise UserError(f"The source and the target are both {source}. Name two languages.")
+    if reserved := {source, target} & {IMAGES, REFERENCES, HIDDEN}:
+        raise UserError(f"A language cannot be called {reserved.pop()}. Rename its files.")
+    raw = {name: _read_split(paths) for name, paths in _find_splits(data, source, target).items()}
+    splits = {}
+    for name, split in raw.items():
+        splits[name] = {IMAGES: split.pictures}
+        for language, lines in ((source, split.source), (target, split.target)):
+            if is_tokenized := looks_tokenized(lines):
+                log.info(f"{name}.{language} is tokenised already.")
+            lines = normalize(lines, language, is_tokenized=is_tokenized)
+            progress = progress_bar(lines, desc=f"{name}.{language}", leave=False, delay=1)
+            tokens = splits[name][language] = split_words(progress, language)
+            if language == target:
+                splits[name][REFERENCES] = detokenize(tokens, target) if is_tokenized else lines
+    return splits
+
+
+def _read_split(paths: list[Path]) -> Split:
+    source, target, *pictures = align({str(path): read_lines(path) for path in paths})
+    if not any(s and t for s, t in zip(source, target, strict=True)):
+        raise UserError(f"{paths[0]} and {paths[1]} hold no pair of sentences.")
+    warn_of_subword_marks(source, str(paths[0]))
+    warn_of_subword_marks(target, str(paths[1]))
+    return Split(source, target, pictures[0] if pictures else [""] * len(source))
+
+
+def _find_splits(data: Path, source: str, target: str) -> dict[str, list[Path]]:
+    """For each split: its source file, its target file, and its picture list if it has one."""
+    if not data.is_dir():
+        raise UserError(f"{data} is not a folder. {describe_folder(data.parent)}")
+    multi30k = next((f for f in (data / "data/task1", data) if (f / "raw").is_dir()), None)
+    if multi30k and not any(data.glob(f"{TRAIN}.*")):
+        data = multi30k / "raw"
+        files = _index(data)
+        for path in (multi30k / "image_splits").glob("*.txt"):
+            files[path.stem, IMAGES] = path
+    else:
+        files = _index(data)
+
+    languages = sorted(suffix for name, suffix in files if name == TRAIN and suffix != IMAGES)
+    for name in (TRAIN, VALIDATION):
+        for language in (source, target):
+            if (name, language) not in files:
+                others = f"Its training languages: {', '.join(languages)}."
+                remedy = (
+                    others if languages and language not in languages else describe_folder(data)
+                )
+                raise UserError(f"{data} has no {name}.{language}, plain or gzipped. {remedy}")
+    splits = {}
+    named = sorted(name for name, suffix in files if suffix in (source, target))
+    for name in dict.fromkeys([TRAIN, VALIDATION, *named]):
+        if (name, source) in files and (name, target) in files:
+            splits[name] = [files[name, s] for s in (source, target, IMAGES) if (name, s) in files]
+        else:
+            log.warning(f"Left out the split {name}, which is not in both {source} and {target}.")
+    return splits
+
+
+def _index(folder: Path) -> dict[tuple[str, str], Path]:
+    """The `<split>.<suffix>` files of a folder."""
+    files: dict[tuple[str, str], Path] = {}
+    for path in sorted(folder.iterdir()):
+        name, _, suffix = path.name.removesuffix(".gz").rpartition(".")
+        if not name or name.startswith(".") or not path.is_file():
+            continue
+        other = files.setdefault((VALIDATION if name == "valid" else name, suffix), path)
+        if other != path and read_lines(other) != read_lines(path):
+            raise UserError(f"{other} and {path} differ, and are the same split. Remove one.")
+    return files
