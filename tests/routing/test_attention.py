@@ -83,10 +83,23 @@ def test_what_it_cannot_honour():
         ({"is_causal": True}, "is_causal"),
         ({"value": key + 1}, "value"),
         ({"key_padding_mask": present * -5.0}, "only 0 and -inf"),
-        ({"key_padding_mask": present.long()}, "key_padding_mask must be bool"),
+        ({"key_padding_mask": present.long()}, "pass `mask == 0`"),
         ({"key_padding_mask": present.T}, r"key_padding_mask must have shape \[B=3, N=7\]"),
         ({"key": key[0]}, "key must have shape"),
         ({"query": query[..., :3]}, "query must have shape"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             attention(**{"query": query, "key": key, "value": key} | arguments)
+
+
+@pytest.mark.parametrize("padding", [torch.finfo(torch.float32).min, -1e4, -1e9])
+def test_a_large_negative_number_is_padding(padding):
+    attention, (query, key, present) = make_attention(), make_data("reference")
+    found, _ = attention(query, key, key, ~present * padding)
+    assert torch.equal(found, attention(query, key, key, ~present)[0])
+
+
+def test_a_number_of_heads_in_the_place_of_capsule_dim_is_named():
+    x = torch.randn(5, 2, 512)
+    with pytest.raises(ValueError, match="the 8 was taken as capsule_dim"):
+        RoutingAttention(512, 8)(x, x, x)
