@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,26 +12,24 @@ import numpy as np
 
 from mmt_models.analysis.meteor import Meteor
 from mmt_models.analysis.metrics import Metric
-from mmt_models.analysis.significance import RESAMPLES, SHUFFLES, TESTS, interval, marks
+from mmt_models.analysis.significance import RESAMPLES, SHUFFLES, TESTS, interval, marked
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import align, read_lines
+from mmt_models.common.files import align, clean_line, line_counts_differ, read_lines
 
 log = logging.getLogger(__name__)
 
 METRICS = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER"}
 METEORS = {"meteor": "METEOR", "meteor_norm": "METEOR -norm"}
 LENGTHS = {"1-10": (0, 10), "11-15": (11, 15), "16-20": (16, 20), "21+": (21, np.inf)}
-Runs = Sequence[Sequence[str]]  # each run's lines
+Lines = Sequence[str]
+Runs = Sequence[Lines]
 Row = dict[str, Any]  # a system's figures, as --json prints them
 
 
 class Evaluation:
     def __init__(
-        self,
-        systems: Sequence[tuple[str, Runs]],
-        *references: Sequence[str],
-        tokenize: str | None = None,
+        self, systems: Sequence[tuple[str, Runs]], *references: Lines, tokenize: str | None = None
     ) -> None:
         self.systems, self.references = systems, references
         self.names = [name for name, _ in systems]
@@ -63,17 +62,13 @@ class Evaluation:
         for row, (_, runs) in zip(self.rows, self.systems, strict=True):
             for key, normalised in zip(METEORS, (False, True), strict=True):
                 if meteor.can_normalise or not normalised:
-                    scores = (
-                        meteor.score(r, *self.references, normalised=normalised) for r in runs
-                    )
-                    row[key] = fmean(scores)
+                    score = partial(meteor.score, normalised=normalised)
+                    row[key] = fmean(score(run, *self.references) for run in runs)
 
     def add_tests(self, baselines: Sequence[str] = (), test: str | None = None) -> None:
         """Of each system's BLEU against each baseline's; by default against the first system."""
         if unknown := [name for name in baselines if name not in self.names]:
-            raise UserError(
-                f"There is no system {unknown[0]}. The systems: {', '.join(self.names)}."
-            )
+            raise UserError(f"There is no system {unknown[0]} among {', '.join(self.names)}.")
         counts = {len(runs) for _, runs in self.systems}
         test = test or ("bootstrap" if counts == {1} else "randomisation")
         if test == "randomisation" and len(counts) > 1:
@@ -92,30 +87,27 @@ class Evaluation:
             )
 
     def scores_table(self, title: str = "system") -> Table:
-        first = self.rows[0]
-        columns: dict[str, Callable[[Row], str]] = {title: lambda row: row["hyp"]}
-        if any(row["runs"] > 1 for row in self.rows):
-            columns["runs"] = lambda row: str(row["runs"])
-            columns["BLEU by run"] = lambda row: " ".join(f"{x:.2f}" for x in row["bleu_by_run"])
-        for key, title in (METRICS | METEORS).items():
-            if key in first:
-                columns[title] = _score_cell(key)
-        for name in dict.fromkeys(name for row in self.rows for name in row["p_values"]):
-            columns[f"p against {name}"] = _p_cell(name)
-        rows = [[cell(row) for cell in columns.values()] for row in self.rows]
-        return Table(list(columns), rows, ["In brackets: 95% bootstrap intervals", *self.notes])
+        baselines = dict.fromkeys(name for row in self.rows for name in row["p_values"])
+        has_runs, rows = any(row["runs"] > 1 for row in self.rows), []
+        for row in self.rows:
+            cells = {title: row["hyp"]}
+            if has_runs:
+                cells["runs"] = str(row["runs"])
+                cells["BLEU by run"] = " ".join(f"{x:.2f}" for x in row["bleu_by_run"])
+            cells |= {name: f"{row[k]:.2f}" for k, name in (METRICS | METEORS).items() if k in row}
+            for key, (low, high) in row["intervals"].items():
+                cells[METRICS[key]] += f" ({low:.1f} to {high:.1f})"
+            cells |= {f"p against {name}": marked(row["p_values"].get(name)) for name in baselines}
+            rows.append(list(cells.values()))
+        return Table(list(cells), rows, ["In brackets: 95% bootstrap intervals", *self.notes])
 
     def by_length(self, source: Sequence[str]) -> Table:
         """Also adds `by_length` to each row."""
         lengths = np.array([len(line.split()) for line in source])
-        groups = {
-            name: (lengths >= low) & (lengths <= high) for name, (low, high) in LENGTHS.items()
-        }
+        groups = {k: (lengths >= low) & (lengths <= high) for k, (low, high) in LENGTHS.items()}
         groups = {name: chosen for name, chosen in groups.items() if chosen.any()}
         for row, measured in zip(self.rows, self.bleu, strict=True):
-            row["by_length"] = {
-                name: measured.only(chosen).score for name, chosen in groups.items()
-            }
+            row["by_length"] = {k: measured.only(chosen).score for k, chosen in groups.items()}
         rows = [
             [name, str(chosen.sum()), *(f"{row['by_length'][name]:.2f}" for row in self.rows)]
             for name, chosen in groups.items()
@@ -133,31 +125,42 @@ class Evaluation:
         rows, self.rows[1]["differences"] = [], []
         for line in sorted(gains, key=lambda line: -abs(gains[line]))[:count]:
             self.rows[1]["differences"].append({"line": line + 1, "chrf": gains[line]})
-            texts = [
-                *(("reference", lines) for lines in self.references),
-                (first, theirs),
-                (second, ours),
-            ]
+            texts = [*(("reference", x) for x in self.references), (first, theirs), (second, ours)]
             for i, (name, lines) in enumerate([("source", source), *texts] if source else texts):
                 head = ["", ""] if i else [str(line + 1), f"{gains[line]:+.1f}"]
                 rows.append([*head, name, lines[line]])
         return Table(["line", "chrF", "", "sentence"], rows, [f"chrF: {second} minus {first}"])
 
 
-def _score_cell(key: str) -> Callable[[Row], str]:
-    def cell(row: Row) -> str:
-        bounds = row["intervals"].get(key)
-        return f"{row[key]:.2f}" + (f" ({bounds[0]:.1f} to {bounds[1]:.1f})" if bounds else "")
+def evaluate(
+    systems: Mapping[str, Sequence[str] | Runs],
+    *references: Sequence[str],
+    baselines: Sequence[str] = (),
+    test: str | None = None,
+    tokenize: str | None = None,
+) -> dict[str, Row]:
+    """Each system's scores, as `mmt evaluate --json` gives them, by its name.
 
-    return cell
-
-
-def _p_cell(baseline: str) -> Callable[[Row], str]:
-    def cell(row: Row) -> str:
-        p_value = row["p_values"].get(baseline)
-        return "" if p_value is None else f"{p_value:.4f}{marks(p_value)}"
-
-    return cell
+    A system is a list of translations, or a list of such lists, one for each of its runs.
+    """
+    if not (systems and references and all(systems.values()) and all(map(any, references))):
+        raise UserError("evaluate needs a system's translations and a list of references.")
+    if any(isinstance(lines, str) for lines in (*references, *systems.values())):
+        raise TypeError("translations and references must be lists of sentences, got a string")
+    if test not in (None, *TESTS):
+        raise UserError(f"test must be one of {', '.join(TESTS)}, not {test!r}.")
+    runs: dict[str, Any] = {k: [x] if isinstance(x[0], str) else x for k, x in systems.items()}
+    counts = {f"reference {n}": len(lines) for n, lines in enumerate(references, 1)}
+    counts |= {f"run {n} of {k}": len(x) for k in runs for n, x in enumerate(runs[k], 1)}
+    if len(set(counts.values())) > 1:
+        raise line_counts_differ(counts)
+    cleaned = [(name, [[*map(clean_line, run)] for run in runs[name]]) for name in runs]
+    evaluation = Evaluation(
+        cleaned, *([*map(clean_line, x)] for x in references), tokenize=tokenize
+    )
+    evaluation.add_tests(baselines, test)
+    evaluation.add_chrf_and_ter()
+    return {row["hyp"]: row for row in evaluation.rows}
 
 
 def read_files(references: Sequence[Path], others: Sequence[Path]) -> dict[Path, list[str]]:

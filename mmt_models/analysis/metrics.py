@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import regex
 from numpy.typing import ArrayLike
 from sacrebleu.metrics import BLEU, CHRF, TER
 
 from mmt_models.common.errors import UserError
 from mmt_models.data.moses import bleu_tokenizer, unescape
-
 
 
 class Measured(NamedTuple):

@@ -5,23 +5,33 @@ import io
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from mmt_models.analysis.traces import Traced
+from mmt_models.analysis.splits import read_splits
+from mmt_models.analysis.traces import NO_ROUTING, trace
 from mmt_models.common.errors import UserError
 from mmt_models.common.writing import write_output
+from mmt_models.data.moses import unescape
+from mmt_models.data.names import picture_key
 from mmt_models.data.store import FeatureSpec
-from mmt_models.engine.run import Run
+from mmt_models.engine.inputs import Inputs, Line
+from mmt_models.engine.translator import Translator
+from mmt_models.features.pictures import find_pictures, load_or_leave_out
+from mmt_models.features.temporary import Picture
 
 log = logging.getLogger(__name__)
 
+PHOTO_PIXELS = 512
 MULTI30K_CROP = 224 / 256
 VIT_384_TOKENS = 577  # fairseq_mmt's ViT sees the whole central square.
+Sentences = Iterator[tuple[Inputs, Picture]]  # each of one line, which has words and a picture
 
 
 def check_page_path(path: Path) -> None:
@@ -29,19 +39,67 @@ def check_page_path(path: Path) -> None:
         raise UserError(f"The page is HTML, so {path} must end in .html. A browser can print it.")
 
 
-def write_page(path: Path, run: Run, traces: Sequence[Traced]) -> None:
-    sentences = []
-    for sentence, photo in traces:
-        size = photo.size if photo else (1, 1)
-        for reading in sentence["readings"]:
-            if reading["boxes"] is None and (cells := cell_boxes(run.specs[reading["kind"]], size)):
-                reading["boxes"] = [cells[item] for item in reading["items"]]
-        sentences.append(sentence | {"photo": photo and _data_url(photo)})
+def sentences_of_split(translator: Translator, corpus: Path | None, split: str) -> Sentences:
+    inputs = read_splits(translator, corpus, [split])[1][split]
+    for line, name in enumerate(inputs.text.pictures):
+        if inputs.is_pictured(line):
+            yield inputs.only([line]), name
+
+
+def sentences_of_lines(translator: Translator, lines: Iterable[Line], count: int) -> Sentences:
+    for some, inputs in translator.read_lines(lines, buffer_size=count):
+        for number, line in enumerate(some):
+            if line.picture and inputs.is_pictured(number):
+                yield inputs.only([number]), line.picture
+
+
+def write_page(
+    path: Path, translator: Translator, sentences: Sentences, images: Path | None, count: int
+) -> None:
+    if not translator.run.translates_with_pictures:
+        raise UserError(NO_ROUTING)
+    shown = []
+    with find_pictures(images) if images else nullcontext({}) as found:
+        for inputs, picture in islice(sentences, count):
+            copies = found.get(picture_key(picture)) if isinstance(picture, str) else [picture]
+            photo = load_or_leave_out(copies[0]) if copies else None
+            label = picture if isinstance(picture, str) else Path(str(picture)).name
+            shown.append(_describe(translator, inputs, photo) | {"picture": label})
+    if not shown:
+        raise UserError("No line has both a sentence and a picture. Give --image-list or --split.")
+    if lacking := sum(sentence["photo"] is None for sentence in shown):
+        log.warning(f"{lacking} of the sentences are shown without their photograph: see --images.")
     # Without a "<", no text can end the script element that holds it.
-    data = json.dumps({"model": run.record.model, "sentences": sentences}).replace("<", r"\u003c")
+    data = json.dumps({"model": translator.run.record.model, "sentences": shown})
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    write_output(path, template.replace("/*DATA*/", data).encode())
+    write_output(path, template.replace("/*DATA*/", data.replace("<", r"\u003c")).encode())
     log.info(f"Wrote {path}")
+
+
+def _describe(translator: Translator, inputs: Inputs, photo: Image.Image | None) -> dict[str, Any]:
+    """One sentence, as the page's script reads it."""
+    traced, readings = trace(translator, inputs), []
+    features = inputs.features.lookup(inputs.text.pictures)
+    if photo:
+        photo.thumbnail((PHOTO_PIXELS, PHOTO_PIXELS))
+    for kind in traced.weights:
+        (_, values, mask, boxes), spec = features[kind], inputs.features.specs[kind]
+        items = [i for i in range(spec.items) if mask is None or mask[0, i]]
+        size = photo.size if photo else (1, 1)
+        places = cell_boxes(spec, size) if boxes is None else boxes[0].tolist()
+        maps = {"weight": traced.weights[kind], "c": traced.c[kind], "rho": traced.rho[kind]}
+        means = {k: x.mean(2, float)[..., items].round(5).tolist() for k, x in maps.items()}
+        names = spec.class_names
+        labels = [names[i] for i in values[0, items].argmax(-1)] if names else None
+        reading = {"kind": kind, "maps": means, "items": items, "labels": labels}
+        readings.append(reading | {"boxes": places and [places[i] for i in items]})
+    return {
+        "source": unescape(traced.translation if traced.side == "source" else traced.source),
+        "words": list(map(unescape, traced.words)),
+        "readings": readings,
+        "gate": None if traced.gate is None else traced.gate.astype(float).round(5).tolist(),
+        "photo": photo and _data_url(photo),
+    }
 
 
 def cell_boxes(spec: FeatureSpec, photo_size: tuple[int, int]) -> list[Any] | None:

@@ -1,37 +1,49 @@
 """The training curve, and scores by length."""
 
 import io
+import re
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.writing import write_output
+from mmt_models.common.writing import write_file, write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-PANELS = {
-    "negative log-likelihood": ("train_nll", "val_nll"),
-    "KL": ("train_kl", "val_kl"),
-    "latent dimensions in use": ("active_dimensions",),
-    "BLEU": ("val_bleu",),
-}
+CURVE, SECONDS_BETWEEN_PLOTS = "curve.png", 60
 
 
-def plot_curve(metrics: Sequence[Mapping[str, Any]]) -> bytes:
-    panels = {title: keys for title, keys in PANELS.items() if keys[0] in metrics[0]}
+class TrainingCurve:
+    """The trainer's callback, which draws the metrics into the run's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.drawn_at = folder, time.monotonic()
+        _figure(1)  # Training should not end on a missing package.
+
+    def __call__(self, metrics: Sequence[Mapping[str, Any]], is_last: bool) -> None:
+        if is_last or time.monotonic() > self.drawn_at + SECONDS_BETWEEN_PLOTS:
+            write_file(self.folder, CURVE, _encode(plot_curve(metrics), "png"))
+            self.drawn_at = time.monotonic()
+
+
+def plot_curve(metrics: Sequence[Mapping[str, Any]]) -> "Figure":
+    """A panel for each figure of the log, in which training and validation stand together."""
+    panels: dict[str, list[str]] = {}
+    for key in dict.fromkeys(key for entry in metrics for key in entry):
+        if key not in ("step", "tokens", "seconds"):
+            panels.setdefault(re.sub("^(train|val)_", "", key), []).append(key)
     figure, steps = _figure(4 * len(panels)), [entry["step"] for entry in metrics]
     figure.subplots_adjust(0.15 / len(panels), 0.15, 0.98, 0.9)
-    for axes, (title, keys) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    for place, (title, keys) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), place, title=title, xlabel="update")
         for key in keys:
-            axes.plot(steps, [entry[key] for entry in metrics], marker=".", label=key)
-        axes.set(title=title, xlabel="update")
-        axes.legend(loc="upper right" if keys[0] == "train_nll" else "lower right")
-    return _encode(figure, "png")
+            axes.plot(steps, [entry.get(key) for entry in metrics], marker=".", label=key)
+        axes.legend()
+    return figure
 
 
 def plot_by_length(scores: Mapping[str, Mapping[str, float]], path: Path) -> None:

@@ -6,17 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from mmt_models.analysis.hidden import measure_hidden
 from mmt_models.analysis.metrics import Measured, Metric, ratio
-from mmt_models.analysis.significance import SEED, approximate_randomisation, interval, marks
+from mmt_models.analysis.significance import (
+    SEED,
+    approximate_randomisation,
+    describe,
+    marked,
+    summarize,
+)
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
-from mmt_models.data.batches import has_picture
-from mmt_models.data.corpus import HIDDEN, Corpus, Split
+from mmt_models.data.corpus import Corpus
 from mmt_models.data.names import picture_key
 from mmt_models.data.store import Features, FeatureStore
-from mmt_models.decoding import Engine
-from mmt_models.preprocess.hiding import mark
-from mmt_models.splits import Exam
+from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.translator import Translator
 
 LEVEL = 0.05
 TITLES = {
@@ -50,38 +55,32 @@ def wrong_pictures(pictures: Sequence[str]) -> list[str]:
     return [following[picture_key(picture)] for picture in pictures]
 
 
-def probe(exam: Exam, split: str) -> dict[str, Any]:
+def probe(translator: Translator, corpus: Corpus, split: str, inputs: Inputs) -> dict[str, Any]:
     """Scores under each condition, for all sentences and for those that have a picture."""
-    engine, text = exam.engine, exam.texts[split]
-    if not engine.stores and not exam.corpus.hidden:
+    text, features = inputs.text, inputs.features
+    if not features.stores and not corpus.hidden:
         raise UserError(
-            f"{exam.run.why_no_pictures}, so no picture can change its translations. To count the "
-            "hidden words that it guesses, train it on a corpus from `mmt prepare --hide`."
+            f"{translator.run.why_no_pictures}, so no picture can change its translations. To count "
+            "the hidden words that it guesses, train it on a corpus from `mmt prepare --hide`."
         )
-    pictured = [i for i, name in enumerate(text.pictures) if has_picture(name, engine.stores)]
-    right = [text.pictures[i] for i in pictured]
-    conditions = {}
-    if len(set(map(picture_key, right))) > 1:
-        blank = {kind: BlankStore(store.folder) for kind, store in engine.stores.items()}
+    pictured = [line for line, name in enumerate(text.pictures) if name in features]
+    right, conditions = inputs.only(pictured), {}
+    if len(set(map(picture_key, right.text.pictures))) > 1:
+        blank = {kind: BlankStore(store.folder) for kind, store in features.stores.items()}
         conditions = {
-            "right": (engine, right),
-            "wrong": (engine, wrong_pictures(right)),
-            "blank": (replace(engine, stores=blank), right),
+            "right": right,
+            "wrong": right.with_pictures(wrong_pictures(right.text.pictures)),
+            "blank": replace(right, features=replace(features, stores=blank)),
         }
-    without = _attempt(engine, text, range(len(text.source)), [""] * len(text.source))
-    measured = {
-        name: _measure(exam, split, without | _attempt(its_engine, text, pictured, pictures))
-        for name, (its_engine, pictures) in conditions.items()
-    } | {"none": _measure(exam, split, without)}
+    lines = range(len(text.source))
+    without = _results(translator, inputs.with_pictures([""] * len(lines)), lines)
+    results = {k: without | _results(translator, some, pictured) for k, some in conditions.items()}
+    measured = {k: _measure(corpus, split, x) for k, x in (results | {"none": without}).items()}
 
-    report: dict[str, Any] = {
-        "split": split,
-        "sentences": len(text.source),
-        "pictured": len(pictured),
-    }
+    report: dict[str, Any] = {"split": split, "sentences": len(lines), "pictured": len(pictured)}
     report["all"] = _figures(measured, slice(None), is_tested=False)
     if not conditions:
-        return report | {"verdict": "no pictures" if engine.stores else "blind"}
+        return report | {"verdict": "no pictures" if features.stores else "blind"}
     figures = report["with_picture"] = _figures(measured, pictured, is_tested=True)
 
     def is_better(key: str) -> bool:
@@ -89,45 +88,24 @@ def probe(exam: Exam, split: str) -> dict[str, Any]:
         return ours["score"] > wrong["score"] and wrong["p_value"] < LEVEL
 
     # One measure decides, chosen beforehand: two would have two chances to pass by luck.
-    if is_better("hidden_relaxed" if exam.corpus.hidden else "bleu"):
+    if is_better("hidden_relaxed" if corpus.hidden else "bleu"):
         return report | {"verdict": "uses"}
     return report | {"verdict": "notices" if is_better("log_probability") else "ignores"}
 
 
-Attempts = dict[int, tuple[str, float, int]]  # by line: output; the reference's log p and tokens
+Results = dict[int, tuple[str, float, int]]  # by line: output; the reference's log p and tokens
 
 
-def _attempt(engine: Engine, text: Split, lines: Sequence[int], pictures: list[str]) -> Attempts:
-    source, target = ([column[i] for i in lines] for column in (text.source, text.target))
-    found = zip(
-        engine.translate(source, pictures), engine.score(source, target, pictures), strict=True
-    )
-    return {line: (output, *score) for line, (output, score) in zip(lines, found, strict=True)}
+def _results(translator: Translator, inputs: Inputs, lines: Sequence[int]) -> Results:
+    found = zip(lines, translator.best(inputs), translator.likelihoods(inputs), strict=True)
+    return {line: (output, *likelihood) for line, output, likelihood in found}
 
 
-def _measure(exam: Exam, split: str, attempts: Attempts) -> dict[str, Measured]:
-    references = exam.texts[split].target
-    output, log_p, tokens = zip(*attempts.values(), strict=True)
-    measured = {
-        "bleu": Metric("BLEU", references).measure([output]),
-        "log_probability": ratio(log_p, tokens),
-    }
-    return measured | (measure_hidden(exam.corpus, split, [output]) if exam.corpus.hidden else {})
-
-
-def measure_hidden(
-    corpus: Corpus, split: str, runs: Sequence[Sequence[str]]
-) -> dict[str, Measured]:
-    """The percentage of the hidden words that each run's output names."""
-    keys = corpus.column(split, HIDDEN), corpus.column(split, corpus.target_language)
-    answers = [
-        [mark(*line, corpus.hidden) for line in zip(*keys, output, strict=True)] for output in runs
-    ]
-    asked, strict, relaxed = np.moveaxis(np.array(answers), -1, 0)
-    return {
-        "hidden_relaxed": ratio(relaxed, asked, 100),
-        "hidden_strict": ratio(strict, asked, 100),
-    }
+def _measure(corpus: Corpus, split: str, results: Results) -> dict[str, Measured]:
+    output, log_p, tokens = zip(*results.values(), strict=True)
+    bleu = Metric("BLEU", corpus.column(split, corpus.target_language)).measure([output])
+    hidden = measure_hidden(corpus, split, [output]) if corpus.hidden else {}
+    return {"bleu": bleu, "log_probability": ratio(log_p, tokens), **hidden}
 
 
 def _figures(
@@ -138,7 +116,7 @@ def _figures(
         figures[condition] = {}
         for key, whole in measures.items():
             part = whole.only(sentences)
-            entry: dict[str, Any] = {"score": part.score, "interval": interval(part)}
+            entry = summarize(part)
             if key.startswith("hidden"):
                 entry["words"] = int(part.statistics[..., 1].sum())
             if is_tested and condition != "right":
@@ -150,11 +128,8 @@ def _figures(
 
 def probe_tables(report: dict[str, Any]) -> list[Table]:
     def cell(key: str, entry: dict[str, Any]) -> str:
-        digits = 3 if key == "log_probability" else 1
-        score, low, high = (f"{x:.{digits}f}" for x in (entry["score"], *entry["interval"]))
-        p_value = entry.get("p_value")
-        test = "" if p_value is None else f" p={p_value:.4f}{marks(p_value)}"
-        return f"{score} ({low} to {high}){test}"
+        test = f" p={marked(entry['p_value'])}" if "p_value" in entry else ""
+        return describe(entry, ".3f" if key == "log_probability" else ".1f") + test
 
     tables = []
     groups = {"all": f"all {report['sentences']:,} sentences"}
@@ -165,9 +140,8 @@ def probe_tables(report: dict[str, Any]) -> list[Table]:
         figures = report[group]
         rows = [[name, *(cell(*item) for item in entry.items())] for name, entry in figures.items()]
         hidden = figures["none"].get("hidden_relaxed")
-        note = f"{report['split']}, {title}" + (
-            f", {hidden['words']:,} hidden words" if hidden else ""
-        )
+        words = f", {hidden['words']:,} hidden words" if hidden else ""
+        note = f"{report['split']}, {title}{words}"
         tables.append(Table(["picture", *(TITLES[key] for key in figures["none"])], rows, [note]))
     legend = "In brackets: 95% intervals. p: paired randomisation test against the right picture."
     verdict = f"Verdict: {VERDICTS[report['verdict']]}"

@@ -1,6 +1,7 @@
 """Confidence intervals and paired tests, by resampling sentences. Ties count against a finding."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +19,20 @@ def interval(system: Measured) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def interval_of_difference(baseline: Measured, system: Measured) -> tuple[float, float]:
-    """Likewise of the system's lead, with both scored on the same samples."""
-    low, high = np.percentile(_resampled(system) - _resampled(baseline), [2.5, 97.5])
-    return float(low), float(high)
+def summarize(system: Measured) -> dict[str, Any]:
+    return {"score": system.score, "interval": interval(system)}
+
+
+def compare(baseline: Measured, system: Measured) -> dict[str, Any]:
+    """The system's lead. Its interval comes from scoring both on the same samples."""
+    bounds = np.percentile(_resampled(system) - _resampled(baseline), [2.5, 97.5]).tolist()
+    p_value = approximate_randomisation(baseline, system)
+    return {"score": system.score - baseline.score, "interval": bounds, "p_value": p_value}
+
+
+def describe(summary: dict[str, Any], style: str = ".1f") -> str:
+    score, low, high = (format(x, style) for x in (summary["score"], *summary["interval"]))
+    return f"{score} ({low} to {high})"
 
 
 def paired_bootstrap(baseline: Measured, system: Measured) -> float:
@@ -45,8 +56,8 @@ def approximate_randomisation(baseline: Measured, system: Measured) -> float:
 TESTS = {"bootstrap": paired_bootstrap, "randomisation": approximate_randomisation}
 
 
-def marks(p_value: float | None) -> str:
-    return "" if p_value is None else "*" * ((p_value < 0.05) + (p_value < 0.01))
+def marked(p_value: float | None) -> str:
+    return "" if p_value is None else f"{p_value:.4f}" + "*" * ((p_value < 0.05) + (p_value < 0.01))
 
 
 def _resampled(system: Measured) -> np.ndarray:

@@ -4,10 +4,36 @@ import io
 import logging
 import os
 import sys
+from argparse import Action, ArgumentParser
 from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
 
-from mmt_models.cli.parser import make_parser
+from mmt_models.cli import data, evaluate, train, translate  # noqa: F401  (They add the commands.)
+from mmt_models.cli.arguments import COMMANDS, Once
+from mmt_models.cli.plugins import load_plugin
 from mmt_models.common.errors import UserError, explain_missing_extra, explain_no_memory
+
+
+class Version(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any) -> None:
+        print(f"mmt {version('capsroute')}")
+        parser.exit()
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser("mmt", description="Translate a sentence with the help of its picture.")
+    parser.add_argument("--version", action=Version, nargs=0, help="print the version and exit")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (handler, options) in sorted(COMMANDS.items()):
+        # Without abbreviations, a later option cannot break a command that works today.
+        summary = handler.__doc__
+        sub = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.register("action", None, Once)
+        sub.set_defaults(handler=handler)
+        for add_option in options:
+            add_option(sub)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,10 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with explain_missing_extra(), explain_no_memory():
             for path in getattr(args, "plugin", ()):
-                from mmt_models.plugins import load_plugin
-
                 load_plugin(path)
-            args.function(args)
+            args.handler(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         return 141

@@ -6,37 +6,35 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import align_streams, check_exists, decode_lines, stream_lines
 from mmt_models.data.names import check_folder, picture_folder, picture_key
-from mmt_models.engine.run import Run
-from mmt_models.engine.translator import Line
+from mmt_models.engine.inputs import Line
 from mmt_models.features.pictures import PictureFile, find_pictures
 from mmt_models.features.temporary import Picture
 
 
 @contextmanager
 def input_lines(
-    args: Namespace, run: Run, translations: Path | None = None
+    args: Namespace, allow_missing: bool, translations: Path | None = None
 ) -> Iterator[Iterator[Line]]:
     """A zip file of pictures stays open for as long as this context."""
+    if args.image and args.image_list:
+        raise UserError("--image is for all lines, and --image-list for each. Give one of them.")
     if args.images and not args.image_list:
         raise UserError("--images needs --image-list, which names each line's picture in it.")
     if args.image:
         check_exists(args.image)
-    allow_missing = args.allow_missing_pictures or run.record.allow_missing_pictures
     paths = args.input, args.image_list, translations
     if args.input and all(path.is_file() for path in paths if path):
         deque(_rows(*paths), maxlen=0)  # A fault in the last line shows before any work is done.
     with find_pictures(args.images) if args.images else nullcontext(None) as files:
+        find = partial(_find, args=args, files=files, allow_missing=allow_missing)
         yield (
-            Line(
-                source,
-                args.image if name is None else _find(name, args, files, allow_missing),
-                target or "",
-            )
+            Line(source, args.image if name is None else find(name), target or "")
             for source, name, target in _rows(*paths)
         )
 

@@ -29,7 +29,9 @@ class Batch:
     features: dict[str, Features]  # of each kind that the model reads
 
 
-def pad(sentences: Sequence[list[int]], tokenizer: Tokenizer, device: torch.device) -> tuple[Tensor, Tensor]:
+def pad(
+    sentences: Sequence[list[int]], tokenizer: Tokenizer, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """The tokens and their mask."""
     longest, end, padding = max(map(len, sentences)), tokenizer.end_id, tokenizer.pad_id
     tokens = torch.tensor([[*s, end, *[padding] * (longest - len(s))] for s in sentences])

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import MAX_CHARACTERS, align, decode_lines, describe_folder, read_lines
+from mmt_models.common.files import MAX_CHARACTERS, decode_lines
 from mmt_models.common.folders import Format, digest
-from mmt_models.common.progress import progress_bar
 from mmt_models.common.writing import encode_lines, write_file
-from mmt_models.data.moses import TOKENIZER, detokenize, looks_tokenized, normalize, split_words
+from mmt_models.data.moses import TOKENIZER
 
 log = logging.getLogger(__name__)
 
@@ -111,5 +110,3 @@ def write_corpus(
         named = sum(map(bool, columns[IMAGES]))
         log.info(f"{name}: {sizes[name]:,} sentences, {named:,} name a picture")
     return corpus
-
-

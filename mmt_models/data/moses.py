@@ -133,5 +133,3 @@ def warn_of_subword_marks(lines: Sequence[str], name: str, first_line: int = 1) 
             f"{name} holds @@ on line {first_few(marked)}, which is read as ordinary text. If it "
             "marks subwords, join them first: subwords are made here."
         )
-
-

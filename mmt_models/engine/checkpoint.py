@@ -17,7 +17,7 @@ from mmt_models.engine.runtime import load_weights
 from mmt_models.models.base import Model
 
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
-Callback = Callable[[list[dict[str, Any]], bool], None]  # gets the metrics, and whether they end
+Callback = Callable[[list[dict[str, Any]], bool], None]  # takes the metrics and `is_finished`
 MEASURES = {"last": ("step", -1), "loss": ("val_nll", 1), "bleu": ("val_bleu", -1)}
 
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from mmt_models.common.errors import UserError
 from mmt_models.common.devices import Device, find_device
+from mmt_models.common.errors import UserError
 
 Result = TypeVar("Result")
 LONGEST_WAIT = timedelta(days=7)

@@ -34,6 +34,9 @@ class Inputs:
     def only(self, lines: Sequence[int]) -> "Inputs":
         return replace(self, text=Split(*([x[n] for n in lines] for x in vars(self.text).values())))
 
+    def is_pictured(self, line: int) -> bool:
+        return bool(self.text.source[line]) and self.text.pictures[line] in self.features
+
     def with_pictures(self, pictures: list[str]) -> "Inputs":
         return replace(self, text=replace(self.text, pictures=pictures))
 
@@ -50,7 +53,11 @@ def as_lines(
     sentences: Sequence[str], pictures: Pictures | None, translations: Sequence[str] | None = None
 ) -> list[Line]:
     """Checks the lists of a Python caller."""
-    for name, given in (("sentences", sentences), ("pictures", pictures), ("translations", translations)):
+    for name, given in (
+        ("sentences", sentences),
+        ("pictures", pictures),
+        ("translations", translations),
+    ):
         if isinstance(given, str | PathLike | Image.Image):
             raise TypeError(f"{name} must be a list, got a single one")
         if given is not None and len(given) != len(sentences):
@@ -59,7 +66,9 @@ def as_lines(
     for n, source in enumerate(sentences):
         target = "" if translations is None else translations[n]
         if max(len(source), len(target)) > MAX_CHARACTERS:
-            raise UserError(f"Sentence {n + 1} is longer than the limit of {MAX_CHARACTERS:,} characters.")
+            raise UserError(
+                f"Sentence {n + 1} is longer than the limit of {MAX_CHARACTERS:,} characters."
+            )
         picture = None if pictures is None else _as_picture(pictures[n])
         lines.append(Line(clean_line(source), picture, clean_line(target)))
     return lines

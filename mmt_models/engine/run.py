@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,7 @@ class Run:
     record: RunRecord
     source_tokenizer: Tokenizer
     target_tokenizer: Tokenizer
+    choices: Settings = field(default_factory=dict)  # of one command, which the folder never holds
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
@@ -92,7 +93,7 @@ class Run:
         for name, tokenizer in zip(TOKENIZERS, tokenizers, strict=True):
             write_file(self.folder, name, content := tokenizer.to_bytes())
             digests[name] = digest(content)
-        record = replace(self.record, settings=recorded(self.settings), digests=digests)
+        record = replace(self.record, settings=recorded(self.record.settings), digests=digests)
         RUN.write(self.folder, asdict(record))
 
     @property
@@ -101,13 +102,12 @@ class Run:
 
     @property
     def settings(self) -> Settings:
-        return self.record.settings
+        return {**self.record.settings, **self.choices}
 
-    def with_settings(self, changes: Settings) -> "Run":
-        """In memory only."""
-        check_used(self.system, changes, self.settings)
-        settings = self.system.resolve({**self.settings, **changes})
-        return replace(self, record=replace(self.record, settings=settings))
+    def with_choices(self, choices: Settings) -> "Run":
+        check_used(self.system, choices, self.settings)
+        settings = self.system.resolve({**self.settings, **choices})
+        return replace(self, choices={key: settings[key] for key in choices})
 
     @property
     def translates_with_pictures(self) -> bool:
@@ -126,10 +126,15 @@ class Run:
         return moses.detokenize(lines, self.record.target_language)
 
     def encode(self, text: Split) -> list[Example]:
-        source, target = self.source_tokenizer.encode(text.source), self.target_tokenizer.encode(text.target)
+        source, target = (
+            self.source_tokenizer.encode(text.source),
+            self.target_tokenizer.encode(text.target),
+        )
         return [Example(*row) for row in zip(source, target, text.pictures, strict=True)]
 
-    def collate(self, examples: Sequence[Example], features: FeatureSet, device: torch.device) -> Batch:
+    def collate(
+        self, examples: Sequence[Example], features: FeatureSet, device: torch.device
+    ) -> Batch:
         source, target, pictures = zip(*examples, strict=True)
         return Batch(
             *pad(source, self.source_tokenizer, device),
@@ -164,7 +169,10 @@ class Run:
         """The given corpus, or else that of training."""
         if folder is None:
             folder = self.locate(self.record.corpus_path)
-            if not folder.exists() or Corpus(folder).read(TRAIN).digest() != self.record.data_digest:
+            if (
+                not folder.exists()
+                or Corpus(folder).read(TRAIN).digest() != self.record.data_digest
+            ):
                 raise UserError(
                     f"The corpus of {self.folder} is no longer at {folder}. Name it with --corpus."
                 )

@@ -83,9 +83,7 @@ def use_pooled_dropout(model: nn.Module) -> None:
 def _check_backends(model: nn.Module) -> None:
     for module in model.modules():
         try:
-            if isinstance(module, ContextRouting):
-                module.prepare(module.query_weight.new_empty(0, 0, module.capsule_dim))
-            elif isinstance(module, DynamicRouting):
+            if isinstance(module, ContextRouting | DynamicRouting):
                 module.chosen_backend()
         except (RuntimeError, ValueError, TypeError) as error:
             raise UserError(str(error)) from None

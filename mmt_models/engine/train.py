@@ -11,7 +11,7 @@ from unicodedata import category
 import torch
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import first_few
+from mmt_models.common.files import StrPath, first_few
 from mmt_models.common.folders import digest
 from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import SearchSettings, Settings, keys_of
@@ -48,7 +48,7 @@ class Job:
     system: System
     recipe: Recipe
     folder: Path
-    features: Sequence[Path]
+    features: Sequence[StrPath]
     overrides: Settings
     allow_missing_pictures: bool = False
     parent: Run | None = None
@@ -66,12 +66,13 @@ def run_job(job: Job, world: World, on_checkpoint: Callback) -> None:
             lock.enter_context(RUN.writing(run.folder))
             if RUN.is_at(run.folder):  # Another process may have made it meanwhile.
                 _reopen(run.folder, run.record)
-            run.save()  # Even an old run: its data may have moved.
 
         world.on_rank_zero(claim)
+        progress = trainer.checkpoints.restore()
+        world.on_rank_zero(run.save)  # Even an old run: its data may have moved.
         if not all(world.all_gather(RUN.is_at(run.folder))):
             raise UserError(f"Not every process sees {run.folder}. Choose a shared folder.")
-        trainer.train(on_checkpoint)
+        trainer.train(progress, on_checkpoint)
 
 
 def make_trainer(job: Job, world: World) -> Trainer:
@@ -122,7 +123,9 @@ def make_trainer(job: Job, world: World) -> Trainer:
     with autocast(run, world.device):
         model = build_model(run, world.device)
     log.info(f"{system.name}: {sum(p.numel() for p in model.parameters()):,} parameters")
-    model.calibrate(features.lookup(_sample([e.picture for e in examples if e.picture in features])))
+    model.calibrate(
+        features.lookup(_sample([e.picture for e in examples if e.picture in features]))
+    )
     inherited = _inherit(model, first_weights) if first_weights else set()
     held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.source_language)))
     return Trainer(run, model, examples, held_out, world, inherited)
@@ -132,7 +135,9 @@ def _choose_settings(job: Job) -> dict[str, Any]:
     system, parent = job.system, job.parent
     if parent is None:
         if system.starts_from:
-            log.warning(f"{system.name} is meant to start from a run of {system.starts_from}: see --from.")
+            log.warning(
+                f"{system.name} is meant to start from a run of {system.starts_from}: see --from."
+            )
         return choose_settings(system, job.recipe, job.overrides)
     if (parent.system.family, parent.system.tokenizer) != (system.family, system.tokenizer):
         raise UserError(
@@ -165,7 +170,9 @@ def _is_finished(run: Run) -> bool:
 
 def _check_features(trainer: Trainer) -> None:
     """Reads each picture once, which also verifies its checksum."""
-    names = dict.fromkeys([*(e.picture for e in trainer.examples), *trainer.validation.text.pictures])
+    names = dict.fromkeys(
+        [*(e.picture for e in trainer.examples), *trainer.validation.text.pictures]
+    )
     for kind, store in trainer.features.stores.items():
         for name in progress_bar(names, desc=f"check {kind}", leave=False, delay=1):
             _, values, mask, _ = store.lookup([name])
@@ -228,7 +235,9 @@ def started_otherwise(folder: Path, changes: Sequence[str]) -> UserError:
 def _identity(record: RunRecord) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
     data = {title: getattr(record, name) for title, name in UNPRINTED.items()}
-    settings = {k: v for k, v in recorded(record.settings).items() if k not in keys_of(SearchSettings)}
+    settings = {
+        k: v for k, v in recorded(record.settings).items() if k not in keys_of(SearchSettings)
+    }
     return {"model": record.model, "features": asdict(record)["features"], **data, **settings}
 
 

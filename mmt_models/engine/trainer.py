@@ -107,9 +107,8 @@ class Trainer:
         self.ddp = DistributedDataParallel(model) if world.size > 1 else None
         self.totals = Totals()
 
-    def train(self, on_checkpoint: Callback) -> None:
-        """Trains from the last checkpoint, if there is one, to the end."""
-        settings, progress = self.settings, self.checkpoints.restore()
+    def train(self, progress: Progress, on_checkpoint: Callback) -> None:
+        settings = self.settings
         publish = partial(self.checkpoints.publish, progress, on_checkpoint)
         if progress.step:
             self.scaler.load_state_dict(progress.loss_scaler)
@@ -222,7 +221,9 @@ class Trainer:
         self.model.eval()
         settings, totals, examples = self.settings, Totals(), self.run.encode(inputs.text)
         size = -(-settings.batch_size // settings.accumulate // self.world.size)
-        groups = [[examples[i] for i in g] for g in group_by_length(examples, size, settings.batch_unit)]
+        groups = [
+            [examples[i] for i in g] for g in group_by_length(examples, size, settings.batch_unit)
+        ]
         with torch.no_grad(), autocast(self.run, self.device):
             for group in groups:
                 totals.add(self.model(self.collate(group)))

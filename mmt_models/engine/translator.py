@@ -16,7 +16,7 @@ from mmt_models.common.files import StrPath
 from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import SearchSettings, section
 from mmt_models.data.batches import Batch, group_by_length
-from mmt_models.data.corpus import Corpus, Split
+from mmt_models.data.corpus import Split
 from mmt_models.data.feature_set import FeatureSet, report_coverage
 from mmt_models.data.moses import warn_of_subword_marks
 from mmt_models.engine.inputs import Inputs, Line, Pictures, as_lines
@@ -58,26 +58,48 @@ class Translator:
         self._features = run.open_features(features) if features else None
 
     def translate(
-        self, sentences: Sequence[str], pictures: Pictures | None = None, *, tokenized: bool = False, allow_missing_pictures: bool = False,
+        self,
+        sentences: Sequence[str],
+        pictures: Pictures | None = None,
+        *,
+        tokenized: bool = False,
+        allow_missing_pictures: bool = False,
     ) -> list[str]:
         """One lower-cased translation for each sentence. A blank one stays blank."""
-        found = self.search_lines(as_lines(sentences, pictures), 1, tokenized, allow_missing_pictures)
+        found = self.search_lines(
+            as_lines(sentences, pictures), 1, tokenized, allow_missing_pictures
+        )
         return [candidates[0].text if candidates else "" for candidates in found]
 
     def n_best(
-        self, sentences: Sequence[str], pictures: Pictures | None = None, *, n: int, tokenized: bool = False
+        self,
+        sentences: Sequence[str],
+        pictures: Pictures | None = None,
+        *,
+        n: int,
+        tokenized: bool = False,
     ) -> list[list[Candidate]]:
         """Each sentence's `n` best translations, the best first. A blank sentence has none."""
         return list(self.search_lines(as_lines(sentences, pictures), n, tokenized))
 
     def score(
-        self, sentences: Sequence[str], translations: Sequence[str], pictures: Pictures | None = None, *, tokenized: bool = False,
+        self,
+        sentences: Sequence[str],
+        translations: Sequence[str],
+        pictures: Pictures | None = None,
+        *,
+        tokenized: bool = False,
     ) -> list[Likelihood]:
         """How likely the model finds each translation."""
         return list(self.score_lines(as_lines(sentences, pictures, translations), tokenized))
 
     def search_lines(
-        self, lines: Iterable[Line], n: int, tokenized: bool, allow_missing: bool = False, buffer_size: int = BUFFER_SIZE,
+        self,
+        lines: Iterable[Line],
+        n: int,
+        tokenized: bool,
+        allow_missing: bool = False,
+        buffer_size: int = BUFFER_SIZE,
     ) -> Iterator[list[Candidate]]:
         for _, inputs in self.read_lines(lines, allow_missing, buffer_size):
             found = self.search(inputs, n)
@@ -111,24 +133,26 @@ class Translator:
             stored = self.features if is_named else FeatureSet(run.record.features)
             stored = replace(stored, allow_missing=allow_missing or self.allow_missing)
             with with_files(stored, pictures, lambda: self._extractors) as (features, names):
-                yield some, Inputs(Split(source, [""] * len(some), names), features, first_line=done + 1)
+                yield (
+                    some,
+                    Inputs(Split(source, [""] * len(some), names), features, first_line=done + 1),
+                )
                 covered += sum(name in features for name in names)
             done, listed = done + len(some), listed + sum(map(bool, pictures))
         if run.translates_with_pictures:
             report_coverage("the input", covered, listed, done)
 
-    def read_split(self, corpus: Corpus, split: str) -> Inputs:
-        text = corpus.read(split)
-        self.features.check_coverage(split, text.pictures)
-        return Inputs(text, self.features, str(corpus.path(split, corpus.source_language)))
-
     @cached_property
     def features(self) -> FeatureSet:
-        return replace(self._features or self.run.open_features([]), allow_missing=self.allow_missing)
+        return replace(
+            self._features or self.run.open_features([]), allow_missing=self.allow_missing
+        )
 
     @cached_property
     def _extractors(self) -> dict[str, Fill]:
-        return {k: load_extractor(spec, self.device) for k, spec in self.run.record.features.items()}
+        return {
+            k: load_extractor(spec, self.device) for k, spec in self.run.record.features.items()
+        }
 
     def best(self, inputs: Inputs) -> list[str]:
         return [found[0].text if found else "" for found in self.search(inputs, 1)]
@@ -162,7 +186,9 @@ class Translator:
                 found[line] = Likelihood(-nll.item(), int(tokens))
         return [found[line] for line in range(len(found))]
 
-    def _batches(self, inputs: Inputs, task: str, with_blank: bool) -> Iterator[tuple[list[int], Batch]]:
+    def _batches(
+        self, inputs: Inputs, task: str, with_blank: bool
+    ) -> Iterator[tuple[list[int], Batch]]:
         examples = self.run.encode(inputs.text)
         inputs.check_lengths([max(one.source, one.target, key=len) for one in examples])
         with progress_bar(total=len(examples), desc=task, unit="line", leave=False, delay=1) as bar:
@@ -195,7 +221,7 @@ def load(
     `beam`, `length_penalty` and `backend` hold for this translator, and leave the run as it is.
     """
     choices = {"beam": beam, "length_penalty": length_penalty, "backend": backend}
-    opened = Run.open(Path(run)).with_settings({k: v for k, v in choices.items() if v is not None})
+    opened = Run.open(Path(run)).with_choices({k: v for k, v in choices.items() if v is not None})
     weights, device = opened.load_weights(), find_device(device)
     with torch.random.fork_rng(devices=[]), decoding_autocast(opened, device):
         model = build_model(opened, device)

@@ -1,1 +1,7 @@
-"""`mmt reproduce`: the papers' tables, beside our own figures."""
+"""`mmt reproduce`: tables of systems, trained and scored."""
+
+import mmt_models.systems  # noqa: F401
+from mmt_models.experiments.colours import ColourStudy
+from mmt_models.experiments.published import PublishedStudy
+
+STUDIES = {"published": PublishedStudy, "colours": ColourStudy}  # by a table's `kind`

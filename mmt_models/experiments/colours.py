@@ -1,205 +1,103 @@
-"""Which reader names the most hidden words? Whatever is done already is not done again."""
+"""The colour experiment: which reader names the most hidden words?"""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mmt_models.analysis.hidden import measure_hidden
 from mmt_models.analysis.metrics import Measured, Metric
-from mmt_models.analysis.probe import measure_hidden, wrong_pictures
-from mmt_models.analysis.significance import (
-    approximate_randomisation,
-    interval,
-    interval_of_difference,
-    marks,
-)
+from mmt_models.analysis.probe import wrong_pictures
+from mmt_models.analysis.significance import compare, describe, marked, summarize
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Settings
-from mmt_models.data.batches import check_coverage
-from mmt_models.data.corpus import IMAGES, TRAIN, VALIDATION, Corpus
-from mmt_models.engine.run import open_stores
-from mmt_models.engine.setup import train
-from mmt_models.experiments.arms import ARMS, TRIALS
+from mmt_models.data.corpus import IMAGES, TRAIN
+from mmt_models.engine.inputs import Inputs
 from mmt_models.experiments.holdout import FINAL, divide, write_part
-from mmt_models.experiments.study import allowed_missing
-from mmt_models.models.base import find_system
-from mmt_models.models.registry import applicable, choose_settings, stage_settings
-from mmt_models.splits import Exam
+from mmt_models.experiments.study import Study
+from mmt_models.experiments.table import Row
 
-log = logging.getLogger(__name__)
-
-TEXT_MODEL, PICTURE_MODEL = "transformer", "dccn-global"
-TABLES = {"colours": (ARMS, FINAL, 3), "colour-trials": (TRIALS, VALIDATION, 1)}
+START = Row("transformer", "start")
+WRONG = f"{FINAL}.wrong-pictures"
 
 
-class ColourStudy:
+class ColourStudy(Study):
     """One text-only run, and from it each arm, trained on the sentences that have a picture."""
 
-    def __init__(
-        self,
-        table: str,
-        corpus: Path,
-        out: Path,
-        features: list[Path],
-        recipe: str | None,
-        seeds: int | None,
-        overrides: Settings,
-        allow_missing_pictures: bool,
-        device: str | None,
-    ) -> None:
-        self.arms, self.split, usual_seeds = TABLES[table]
-        self.corpus, self.out, self.features, self.device = Corpus(corpus), out, features, device
-        self.recipe, self.overrides = recipe or "quick", overrides
-        self.seeds = range(1, (seeds or usual_seeds) + 1)
-        if not self.corpus.hidden:
-            raise UserError(f"{corpus} hides no words. Make it with `mmt prepare --hide colours`.")
-        if fixed := {"seed", *(key for arm in self.arms.values() for key in arm)} & set(overrides):
-            raise UserError(f"The table itself varies {min(fixed)}. Leave it out of --set.")
-        used = (self.settings_of(arm) for arm in self.arms)
-        if idle := set(overrides).difference(*used):
-            raise UserError(f"The setting {min(idle)} has no effect on {table}. Leave it out.")
-        self.outputs: dict[str, dict[str, list[list[str]]]] = {}  # by arm, condition and seed
-        self.allow_missing = allow_missing_pictures or allowed_missing(out)
-        stores = open_stores(find_system(PICTURE_MODEL), features)
-        check_coverage(TRAIN, self.corpus.column(TRAIN, IMAGES), stores, self.allow_missing)
-        self.division = divide(self.corpus, stores)
-        self.start = out / "start"
-        self.whole, self.photographed = out / "corpus", out / "corpus-photographed"
-
-    def model_of(self, arm: str) -> str:
-        return PICTURE_MODEL if "grid_reader" in self.arms[arm] else TEXT_MODEL
-
-    def settings_of(self, arm: str, has_parent: bool = True) -> dict[str, Any]:
-        settings = {**self.overrides, **self.arms[arm]}
-        return applicable(find_system(self.model_of(arm)), self.recipe, settings, has_parent)
-
     def announcement(self) -> str:
-        system, settings = find_system(TEXT_MODEL), self.settings_of("text", has_parent=False)
-        first = choose_settings(system, self.recipe, settings)["max_steps"]
-        later = int((stage_settings(system, self.recipe) | settings).get("max_steps", first))
-        training, photographed, tuning, final = map(len, self.division)
+        corpus, rows = self.corpus, self.table.rows
+        if not corpus.hidden:
+            raise UserError(f"{corpus.folder} hides no words. Use `mmt prepare --hide colours`.")
+        self.features.check_coverage(TRAIN, corpus.column(TRAIN, IMAGES))
+        first, later = (self.settings_of(row)["max_steps"] for row in (START, rows[0]))
+        training, photographed, tuning, final = map(len, divide(corpus, self.features))
         return (
             f"Kept out of all training: {tuning:,} photographed sentences for tuning, and "
             f"{final:,} for the final comparison.\n"
             f"One text-only run of the recipe {self.recipe}: {first:,} updates on the other "
             f"{training:,} sentences.\n"
-            f"From it, {len(self.arms) * len(self.seeds)} runs of {later:,} updates on the "
+            f"From it, {len(rows) * len(self.seeds)} runs of {later:,} updates on the "
             f"{photographed:,} of those that have a picture, in {self.out}."
         )
 
+    def folder_of(self, label: str, seed: int) -> Path:
+        return self.out / label if label == START.label else super().folder_of(label, seed)
+
+    def test_sets(self, splits: dict[str, Inputs]) -> dict[str, Inputs]:
+        right = splits[FINAL]
+        wrong = right.with_pictures(wrong_pictures(right.text.pictures))
+        return splits | ({WRONG: wrong} if right.features.stores else {})
+
     def run(self) -> None:
-        self.write_corpora()
-        settings = self.settings_of("text", has_parent=False)
-        train(self.whole, TEXT_MODEL, self.recipe, self.start, (), settings, device=self.device)
-        for seed in self.seeds:
-            for arm in self.arms:
-                log.info(f"\n{arm}, seed {seed}")
-                self.run_arm(arm, seed)
-
-    def write_corpora(self) -> None:
-        write_part(self.corpus, self.division, self.division.training, self.whole)
-        write_part(self.corpus, self.division, self.division.photographed, self.photographed)
-
-    def run_arm(self, arm: str, seed: int) -> None:
-        folder, model = self.out / arm / f"seed-{seed}", self.model_of(arm)
-        features = self.features if model == PICTURE_MODEL else []
-        # Even for a finished run, this checks that it was made with these settings.
-        train(
-            self.photographed,
-            model,
-            self.recipe,
-            folder,
-            features,
-            self.settings_of(arm) | {"seed": seed},
-            allow_missing_pictures=self.allow_missing,
-            device=self.device,
-            start_from=self.start,
-        )
-        exam, outputs = (
-            Exam(folder, [self.split], device=self.device),
-            self.outputs.setdefault(arm, {}),
-        )
-        outputs.setdefault("right", []).append(exam.translate_once(self.split))
-        if features:
-            pictures, name = (
-                wrong_pictures(exam.texts[self.split].pictures),
-                f"{self.split}.wrong-pictures",
-            )
-            outputs.setdefault("wrong", []).append(exam.translate_once(self.split, pictures, name))
+        parts = divide(self.corpus, self.features)
+        whole = write_part(self.corpus, parts, parts.training, self.out / "corpus")
+        folder = self.out / "corpus-photographed"
+        self.corpus = write_part(self.corpus, parts, parts.photographed, folder)
+        self.train_row(START, 1, whole)
+        super().run()
 
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
-        corpus = Corpus(self.photographed)
-        measured = {arm: self.measure(corpus, arm) for arm in self.arms}
-        rows = [{"arm": arm, **_figures(arm, measured)} for arm in self.arms]
+        measured = {row.label: self.measure(row.label) for row in self.table.rows}
+        rows = [{"arm": arm, **_figures(arm, measured)} for arm in measured]
         words = int(measured["text"]["right"].statistics[0, :, 1].sum())
         title = (
-            f"{self.split}: {words:,} hidden words in {corpus.sizes[self.split]:,} sentences; "
+            f"{FINAL}: {words:,} hidden words in {self.corpus.sizes[FINAL]:,} sentences; "
             f"{self.recipe}, the mean of {len(self.seeds)} run(s)"
         )
         return rows, _tables(rows, title)
 
-    def measure(self, corpus: Corpus, arm: str) -> dict[str, Measured]:
-        references = corpus.column(self.split, corpus.target_language)
-        outputs = self.outputs[arm]
-        hidden = {key: measure_hidden(corpus, self.split, runs) for key, runs in outputs.items()}
-        return {condition: found["hidden_relaxed"] for condition, found in hidden.items()} | {
-            "exact_form": hidden["right"]["hidden_strict"],
-            "bleu": Metric("BLEU", references).measure(outputs["right"]),
-        }
+    def measure(self, arm: str) -> dict[str, Measured]:
+        corpus, outputs = self.corpus, self.outputs[arm, FINAL]
+        right = measure_hidden(corpus, FINAL, outputs)
+        measured = {"right": right["hidden_relaxed"], "exact_form": right["hidden_strict"]}
+        if wrong := self.outputs.get((arm, WRONG)):
+            measured["wrong"] = measure_hidden(corpus, FINAL, wrong)["hidden_relaxed"]
+        return measured | {"bleu": Metric("BLEU", corpus.read(FINAL).target).measure(outputs)}
 
 
 def _figures(arm: str, measured: Mapping[str, Mapping[str, Measured]]) -> dict[str, Any]:
     """The arm's scores. Routing also gets its lead over each other arm, and over wrong pictures."""
-    ours = measured[arm]
-    figures: dict[str, Any] = {
-        key: {"score": value.score, "interval": interval(value), "by_run": value.by_run.tolist()}
-        for key, value in ours.items()
-    }
+    ours, others = measured[arm], [other for other in measured if other != arm]
+    figures = {key: summarize(x) | {"by_run": x.by_run.tolist()} for key, x in ours.items()}
     if arm == "routing":
-        pairs = {
-            f"routing - {other}": (theirs["right"], ours["right"])
-            for other, theirs in measured.items()
-            if other != arm
-        }
+        pairs = {f"routing - {x}": (measured[x]["right"], ours["right"]) for x in others}
         pairs["routing - routing with wrong pictures"] = ours["wrong"], ours["right"]
         pairs["routing with wrong pictures - text"] = measured["text"]["right"], ours["wrong"]
-        figures["differences"] = {
-            name: {
-                "score": system.score - baseline.score,
-                "interval": interval_of_difference(baseline, system),
-                "p_value": approximate_randomisation(baseline, system),
-            }
-            for name, (baseline, system) in pairs.items()
-        }
+        figures["differences"] = {name: compare(*pair) for name, pair in pairs.items()}
     return figures
 
 
 def _tables(rows: list[dict[str, Any]], title: str) -> list[Table]:
-    def cell(entry: dict[str, Any] | None, sign: str = "") -> str:
-        if entry is None:
-            return ""
-        score, low, high = (f"{x:{sign}.1f}" for x in (entry["score"], *entry["interval"]))
-        return f"{score} ({low} to {high})"
-
-    scores = [
-        [
-            row["arm"],
-            cell(row["right"]),
-            ", ".join(f"{x:.1f}" for x in row["right"]["by_run"]),
-            cell(row.get("wrong")),
-            *(f"{row[key]['score']:.1f}" for key in ("exact_form", "bleu")),
-        ]
-        for row in rows
-    ]
+    scores, differences = [], []
+    for row in rows:
+        by_seed = ", ".join(f"{x:.1f}" for x in row["right"]["by_run"])
+        wrong = describe(row["wrong"]) if "wrong" in row else ""
+        others = (f"{row[key]['score']:.1f}" for key in ("exact_form", "bleu"))
+        scores.append([row["arm"], describe(row["right"]), by_seed, wrong, *others])
+        for name, entry in row.get("differences", {}).items():
+            differences.append([name, describe(entry, "+.1f"), marked(entry["p_value"])])
     headers = ["arm", "named (%)", "by seed", "with wrong pictures", "in the exact form", "BLEU"]
-    tables = [Table(headers, scores, [title, "In brackets: 95% intervals, over sentences."])]
-    differences = [
-        [name, cell(entry, "+"), f"{entry['p_value']:.4f}{marks(entry['p_value'])}"]
-        for row in rows
-        for name, entry in row.get("differences", {}).items()
+    legend = "p: paired randomisation test, in which a sentence changes sides for all seeds."
+    return [
+        Table(headers, scores, [title, "In brackets: 95% intervals, over sentences."]),
+        Table(["difference", "points", "p"], differences, [legend]),
     ]
-    if differences:
-        legend = "p: paired randomisation test, in which a sentence changes sides for all seeds."
-        tables.append(Table(["difference", "points", "p"], differences, [legend]))
-    return tables

@@ -7,17 +7,16 @@ import numpy as np
 
 from mmt_models.analysis.significance import SEED
 from mmt_models.common.errors import UserError
-from mmt_models.data.batches import Stores, has_picture
 from mmt_models.data.corpus import (
     HIDDEN,
     IMAGES,
     REFERENCES,
     TRAIN,
     VALIDATION,
-    Columns,
     Corpus,
     write_corpus,
 )
+from mmt_models.data.feature_set import FeatureSet
 from mmt_models.data.names import picture_key
 
 FINAL = "final"
@@ -34,10 +33,10 @@ class Division(NamedTuple):
     final: list[int]
 
 
-def divide(corpus: Corpus, stores: Stores) -> Division:
+def divide(corpus: Corpus, features: FeatureSet) -> Division:
     """Depends on the pictures' names alone. At most half of the pictures are set aside."""
     names = corpus.column(TRAIN, IMAGES)
-    keys = {line: picture_key(n) for line, n in enumerate(names) if has_picture(n, stores)}
+    keys = {line: picture_key(n) for line, n in enumerate(names) if n in features}
     pictures = np.random.default_rng(SEED).permutation(sorted(set(keys.values()))).tolist()
     if len(pictures) < FEWEST_PICTURES:
         raise UserError(
@@ -58,10 +57,6 @@ def write_part(corpus: Corpus, division: Division, training: list[int], out: Pat
     """A corpus that trains on these lines, and has the tuning sentences as its validation set."""
     languages = corpus.source_language, corpus.target_language
     whole = {s: corpus.column(TRAIN, s) for s in (*languages, IMAGES, REFERENCES, HIDDEN)}
-
-    def columns(lines: list[int]) -> Columns:
-        return {suffix: [column[line] for line in lines] for suffix, column in whole.items()}
-
     parts = {TRAIN: training, VALIDATION: division.tuning, FINAL: division.final}
-    splits = {name: columns(lines) for name, lines in parts.items()}
-    return write_corpus(out, *languages, splits, corpus.hidden, corpus.tokenizer)
+    splits = {k: {s: [whole[s][n] for n in lines] for s in whole} for k, lines in parts.items()}
+    return write_corpus(out, *languages, splits, corpus.hidden, corpus.manifest.tokenizer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, make_dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +17,7 @@ from mmt_models.data.store import KINDS, Features
 from mmt_models.models.base import DataSpec, EncoderOut, RoutingTrace, State
 from mmt_models.models.layers import Residual
 from mmt_models.models.readers import READERS, Reader
-from mmt_models.models.registry import Part, add_system
+from mmt_models.models.registry import Part, add_system, check_section
 from mmt_models.models.transformer import Transformer
 
 PLACES = ("decoder", "encoder", "encoder-sublayer", "decoder-sublayers")
@@ -69,7 +69,9 @@ class PictureReader(nn.Module):
     class_tokens: Tensor
     class_offsets: Tensor
 
-    def __init__(self, settings: Settings, data: DataSpec, width: int, reader: type[Reader] | None = None) -> None:
+    def __init__(
+        self, settings: Settings, data: DataSpec, width: int, reader: type[Reader] | None = None
+    ) -> None:
         """Without a `reader`, the settings name one for each kind."""
         super().__init__()
         self.readers: dict[str, Reader] = {}
@@ -94,7 +96,9 @@ class PictureReader(nn.Module):
     def calibrate(self, features: Mapping[str, Features]) -> None:
         for kind in self.readers.keys() - self.class_kinds:  # A class's embedding is learnt.
             _, values, mask, _ = features[kind]
-            self.readers[kind].calibrate_items(values.flatten(0, 1) if mask is None else values[mask])
+            self.readers[kind].calibrate_items(
+                values.flatten(0, 1) if mask is None else values[mask]
+            )
 
     def look(self, batch: Batch, embeddings: Tensor) -> PictureCache:
         """`embeddings` is the source's table, from which a region's class names get meaning."""
@@ -134,20 +138,22 @@ class PictureReader(nn.Module):
         return RoutingTrace(maps, self._read_each(states, cache)[1]) if maps else None
 
     def _read_each(self, states: Tensor, cache: PictureCache) -> tuple[list[Tensor], Tensor | None]:
-        results = [_read(self.readers[kind], states, view) for kind, view in cache.views.items()]
+        results = [self._read(self.readers[kind], states, x) for kind, x in cache.views.items()]
         return results, self.gate(torch.cat(results, dim=-1)).sigmoid() if self.gate else None
 
+    def _read(self, reader: Reader, states: Tensor, view: View) -> Tensor:
+        has_picture, seen, mask = view
+        if len(mask) == len(states):
+            return reader(states, seen, mask)
+        # The reader runs even on no rows, so that each parameter has a gradient in every process.
+        read = reader(states[has_picture], seen, mask)
+        result = read.new_empty(states.shape)
+        result[has_picture] = read
+        result[~has_picture] = self.without_picture(reader, states[~has_picture]).to(read.dtype)
+        return result
 
-def _read(reader: Reader, states: Tensor, view: View) -> Tensor:
-    has_picture, seen, mask = view
-    if len(mask) == len(states):
-        return reader(states, seen, mask)
-    # The reader runs even on no rows, so that each parameter has a gradient in every process.
-    read = reader(states[has_picture], seen, mask)
-    result = read.new_empty(states.shape)
-    result[has_picture] = read
-    result[~has_picture] = reader.without_picture(states[~has_picture]).to(read.dtype)
-    return result
+    def without_picture(self, reader: Reader, states: Tensor) -> Tensor:
+        return reader.without_picture(states)
 
 
 class PictureSublayer(PictureReader):
@@ -164,25 +170,39 @@ class PictureSublayer(PictureReader):
     def trace(self, states: Tensor, cache: PictureCache) -> RoutingTrace | None:
         return super().trace(self.around.before(states), cache)
 
+    def without_picture(self, reader: Reader, states: Tensor) -> Tensor:
+        return torch.zeros_like(states)
+
 
 class MultimodalTransformer(Transformer):
     """The Transformer with readers at the sites of one `place`, as `add_reader` describes it."""
 
     def __init__(
-        self, settings: Settings, data: DataSpec, reader: type[Reader] | None = None, place: str = "decoder"
+        self,
+        settings: Settings,
+        data: DataSpec,
+        reader: type[Reader] | None = None,
+        place: str = "decoder",
     ) -> None:
         super().__init__(settings, data)
         own, last = self.settings, self.settings.layers - 1
         reading = settings, data, own.width, reader
         # The readers' names, and the order in which they are added, are part of the saved format.
         if place == "encoder-sublayer":
-            around, projection = replace(own, prenorm=False).residual(), nn.Linear(own.width, own.width)
-            self.picture: PictureReader = PictureSublayer(*reading, around=around, projection=projection)
+            around, projection = (
+                replace(own, prenorm=False).residual(),
+                nn.Linear(own.width, own.width),
+            )
+            self.picture: PictureReader = PictureSublayer(
+                *reading, around=around, projection=projection
+            )
             site, by_layer = "encoder", {last: self.picture}
         elif place == "decoder-sublayers":
             site, by_layer = "sublayer", {}
             for i in range(own.layers):
-                by_layer[i] = PictureSublayer(*reading, around=own.residual(), projection=nn.Identity())
+                by_layer[i] = PictureSublayer(
+                    *reading, around=own.residual(), projection=nn.Identity()
+                )
             self.pictures = nn.ModuleList(by_layer.values())
         else:
             chosen = section(PlacementSettings, settings)
@@ -208,7 +228,9 @@ class MultimodalTransformer(Transformer):
         if site != self.site or layer not in self.readers:
             return states
         # The search need not carry what only the encoder reads.
-        return self.readers[layer](states, extras.pop(layer) if site == "encoder" else extras[layer])
+        return self.readers[layer](
+            states, extras.pop(layer) if site == "encoder" else extras[layer]
+        )
 
     def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
         encoded, state = super().start(batch, beams)
@@ -229,7 +251,9 @@ class MultimodalTransformer(Transformer):
         return trace and trace._replace(side="source" if self.site == "encoder" else "target")
 
 
-def add_reader(name: str, reader: type[Reader], reads: Sequence[str], *, place: str = "decoder") -> None:
+def add_reader(
+    name: str, reader: type[Reader], reads: Sequence[str], *, place: str = "decoder"
+) -> None:
     """Adds the system `name`: the Transformer, with one `reader` for each kind that it `reads`.
 
     At the `place` "decoder", the settings `placement` and `reading_layers` choose the site; by
@@ -243,6 +267,7 @@ def add_reader(name: str, reader: type[Reader], reads: Sequence[str], *, place: 
         raise UserError(f"reads must list one or two of {', '.join(KINDS)}, not {reads!r}.")
     if place not in PLACES:
         raise UserError(f"place must be one of {', '.join(PLACES)}, not {place!r}.")
+    check_section(reader.settings_class)
     part = reader.settings_class, *([PlacementSettings] if place == "decoder" else [])
     # A reader may ask for any key of the Transformer systems, whether or not its run uses it.
     defaults = resolve([TrainingSettings, PlacementSettings, *map(reader_choice, KINDS)], {})

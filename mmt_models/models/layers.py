@@ -72,7 +72,11 @@ class Residual(nn.Module):
 
 
 def sentence_losses(
-    logits_of: Callable[[Tensor], Tensor], states: Tensor, batch: Batch, vocabulary: int, smoothing: float
+    logits_of: Callable[[Tensor], Tensor],
+    states: Tensor,
+    batch: Batch,
+    vocabulary: int,
+    smoothing: float,
 ) -> Losses:
     """The label-smoothed cross-entropy of the target, from the decoder's states [B, T, width]."""
     is_real = batch.target_mask
@@ -111,5 +115,7 @@ class SmoothedLoss(torch.autograd.Function):
         (log_p, target), d_uniform = ctx.saved_tensors, ctx.smoothing * d_loss
         d_logits = log_p.exp().mul_((d_loss + d_nll)[:, None])
         d_logits -= d_uniform[:, None] / log_p.shape[1]
-        d_logits[torch.arange(len(target), device=target.device), target] -= d_loss + d_nll - d_uniform
+        d_logits[torch.arange(len(target), device=target.device), target] -= (
+            d_loss + d_nll - d_uniform
+        )
         return d_logits, None, None

@@ -72,7 +72,7 @@ class Reader(nn.Module):
         raise NotImplementedError
 
     def without_picture(self, states: Tensor) -> Tensor:
-        """What stands for the result of `forward` in the sentences that have no picture."""
+        """The new states of the sentences that have no picture."""
         return states
 
     def calibrate_items(self, items: Tensor) -> None:
@@ -161,6 +161,7 @@ class RoutingReader(CapsuleReader):
             width,
             self.settings.num_outputs,
             bias=self.settings.bias,
+            fuse=not ones,
             iterations=self.settings.iterations,
             softmax_over=self.settings.softmax_over,
             scale=self.settings.scale,
@@ -170,14 +171,14 @@ class RoutingReader(CapsuleReader):
         self.routing.vote_weight.detach().mul_(self.settings.init_gain)
         if ones:
             self.routing.query_weight.detach()[:, width:] = 0
-            self.routing.add_module("fuse", nn.Identity())
             self.output = nn.Linear(self.settings.num_outputs * ones, width, bias=False)
 
     def look(self, features: Tensor, mask: Tensor) -> Tensor:
         return self.capsules(features)
 
     def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
-        read = self.route(states, seen, mask if torch.is_tensor(seen) else None)  # or it has one
+        # Prepared capsules hold their mask.
+        read = self.route(states, seen, mask if torch.is_tensor(seen) else None)
         return read.where(mask.any(1)[:, None, None], states) if self.needs_items else read
 
     def without_picture(self, states: Tensor) -> Tensor:
@@ -199,8 +200,7 @@ class RoutingReader(CapsuleReader):
         m = self.routing(self.context_of(states), capsules, mask)
         if not (ones := self.settings.gated_ones):
             return m
-        gates = m.unflatten(2, (self.settings.num_outputs, -1))[..., -ones:]
-        return states + self.output(gates.flatten(2) - 1)
+        return states + self.output(m[..., -ones:].flatten(2) - 1)
 
     def context_of(self, states: Tensor) -> Tensor:
         ones = self.settings.gated_ones
@@ -214,7 +214,7 @@ class CrossAttentionReader(CapsuleReader):
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
-        heads = self.settings.reader_heads or settings["heads"]
+        heads = self.settings.reader_heads or settings.get("heads", 1)
         if width % heads:
             raise UserError(f"width ({width}) must be a multiple of reader_heads ({heads}).")
         self.attention = Attention(width, heads)
@@ -228,16 +228,10 @@ class CrossAttentionReader(CapsuleReader):
         context = self.attention.context(states, seen, mask | is_empty)
         return self.attention.output(context).masked_fill(is_empty[..., None], 0)
 
-    def without_picture(self, states: Tensor) -> Tensor:
-        return torch.zeros_like(states)
-
 
 class AttentionReader(CrossAttentionReader):
     def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
         return states + super().forward(states, seen, mask)
-
-    def without_picture(self, states: Tensor) -> Tensor:
-        return states
 
 
 class MeanReader(CapsuleReader):

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath
-from mmt_models.common.settings import RUN_TIME_KEYS, TYPES, SearchSettings, Settings, TrainingSettings, keys_of, resolve, section
+from mmt_models.common.settings import (
+    RUN_TIME_KEYS,
+    TYPES,
+    SearchSettings,
+    Settings,
+    TrainingSettings,
+    keys_of,
+    resolve,
+    section,
+)
 from mmt_models.data.store import KINDS
 from mmt_models.data.tokenizer import SentencePiece, Tokenizer
 from mmt_models.models.base import DataSpec, Model
@@ -43,7 +52,9 @@ class System:
         return [*((kind,) for kind in fixed), *self.parts(values, self.reads)]
 
     def sections(self, values: Settings) -> list[type]:
-        return [*dict.fromkeys(chain([TrainingSettings, SearchSettings], *self.model_parts(values)))]
+        return [
+            *dict.fromkeys(chain([TrainingSettings, SearchSettings], *self.model_parts(values)))
+        ]
 
     def resolve(self, values: Settings) -> dict[str, Any]:
         """Every setting that has an effect, with its value there or else its default."""
@@ -55,7 +66,9 @@ class System:
     def accepts(self, kinds: Iterable[str]) -> bool:
         return sorted(kinds) in map(sorted, (self.reads, *self.also_reads))
 
-    def check_kinds(self, given: Collection[str], trained_on: Collection[str] | None = None) -> None:
+    def check_kinds(
+        self, given: Collection[str], trained_on: Collection[str] | None = None
+    ) -> None:
         """Refuses other kinds of feature than it reads, or than a run of it was trained on."""
         if self.accepts(given) if trained_on is None else set(given) == set(trained_on):
             return
@@ -123,8 +136,8 @@ def add_system(
         raise UserError(f"The model {name} is built in. Choose another name.")
     if not set(chain(reads or (), *(also_reads or ()))) <= set(KINDS):
         raise UserError(f"reads must list some of {', '.join(KINDS)}, not {reads!r}.")
-    for kind in settings:
-        _check_section(kind)
+    for kind in (*settings, (tokenizer or SentencePiece).settings_class):
+        check_section(kind)
     system = find_system(base) if base else System(name, build, family=name)
     known = dict(system.recipes)
     for recipe, content in (recipes or {}).items():
@@ -148,7 +161,7 @@ def add_system(
     )
 
 
-def _check_section(kind: type) -> None:
+def check_section(kind: type) -> None:
     keys = keys_of(kind).values() if is_dataclass(kind) else None
     if keys is None or any(key.default is MISSING or key.value_type not in TYPES for key in keys):
         raise UserError(
@@ -193,14 +206,19 @@ def choose_settings(
 ) -> dict[str, Any]:
     """The user's value, or else the system's own, the parent's, the recipe's or the default."""
     values = recipe.values(system.name, is_fine_tuning=bool(parent))
-    own = {key: values[key] for key in recipe.keys_for(system.name)} | {**system.preset, **overrides}
+    own = {key: values[key] for key in recipe.keys_for(system.name)} | {
+        **system.preset,
+        **overrides,
+    }
     chosen = system.resolve(values | own)
     if parent:
         theirs = parent.system.model_parts(parent.settings)
         before = parent.system.recipes.get(parent.recipe, recipe)
         not_kept = {*parent.system.preset, *before.keys_for(parent.system.name), *RUN_TIME_KEYS}
         for _ in range(2):  # The first round settles which parts this model has.
-            shared = keys_of(*chain(*(part for part in system.model_parts(chosen) if part in theirs)))
+            shared = keys_of(
+                *chain(*(part for part in system.model_parts(chosen) if part in theirs))
+            )
             kept = {key: parent.settings[key] for key in shared.keys() - not_kept}
             chosen = system.resolve(values | kept | own)
     check_used(system, overrides, chosen.keys() - ([] if parent else ["inherited_rate"]))

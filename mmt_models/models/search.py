@@ -41,7 +41,11 @@ class BeamSearch:
     @torch.no_grad()
     def __call__(self, model: Model, batch: Batch) -> list[list[Hypothesis]]:
         limits, beams, device = self.max_lengths(batch), self.settings.beam, batch.source.device
-        start, end, penalty = self.tokenizer.start_id, self.tokenizer.end_id, self.settings.length_penalty
+        start, end, penalty = (
+            self.tokenizer.start_id,
+            self.tokenizer.end_id,
+            self.settings.length_penalty,
+        )
         encoded, state = model.start(batch, beams)
         sentences, ranks = (torch.arange(n, device=device) for n in (len(limits), beams))
         tokens = torch.full((len(limits), beams, 1), start, device=device)

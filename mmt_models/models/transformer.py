@@ -69,7 +69,12 @@ class DecoderLayer(nn.Module):
         self.around_feedforward = settings.residual()
 
     def forward(
-        self, x: Tensor, source: Tensor, mask: Tensor, past: Tensor | None, at_site: Callable[[str, Tensor], Tensor]
+        self,
+        x: Tensor,
+        source: Tensor,
+        mask: Tensor,
+        past: Tensor | None,
+        at_site: Callable[[str, Tensor], Tensor],
     ) -> tuple[Tensor, Tensor]:
         """x is [B, T, width] in training, and [B beams, 1, width] after the keys in `past`."""
         y = self.around_self.before(x)
@@ -144,7 +149,9 @@ class Transformer(Model):
         keys = [layer.source_attention.key_value(x) for layer in self.decoder]
         return EncoderOut(x, batch.source_mask, keys, extras)
 
-    def decode(self, tokens: Tensor, encoded: EncoderOut, state: State | None = None) -> tuple[Tensor, State]:
+    def decode(
+        self, tokens: Tensor, encoded: EncoderOut, state: State | None = None
+    ) -> tuple[Tensor, State]:
         """The final states, and each layer's keys and values up to these tokens."""
         x = self.embed(tokens, self.target_embeddings, state[0].shape[1] if state else 0)
         new_state = []
@@ -168,4 +175,9 @@ class Transformer(Model):
         return linear(states, self.target_embeddings if own is None else own)
 
 
-add_system("transformer", Transformer, settings=[TransformerSettings], recipes=built_in_recipes("transformer"))
+add_system(
+    "transformer",
+    Transformer,
+    settings=[TransformerSettings],
+    recipes=built_in_recipes("transformer"),
+)

@@ -3,9 +3,8 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import first_few, read_lines
@@ -110,5 +109,3 @@ def _association(both: int, first: int, second: int, total: int) -> float:
         (total - first - second + both, total - first, total - second),
     )
     return 2 * sum(n * math.log(n * total / (row * column)) for n, row, column in cells if n)
-
-

@@ -6,14 +6,32 @@ from pathlib import Path
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath, align, describe_folder, read_lines
 from mmt_models.common.progress import progress_bar
-from mmt_models.data.corpus import CORPUS, HIDDEN, IMAGES, REFERENCES, TRAIN, VALIDATION, Columns, Split, write_corpus
-from mmt_models.data.moses import detokenize, looks_tokenized, normalize, split_words, warn_of_subword_marks
+from mmt_models.data.corpus import (
+    CORPUS,
+    HIDDEN,
+    IMAGES,
+    REFERENCES,
+    TRAIN,
+    VALIDATION,
+    Columns,
+    Split,
+    write_corpus,
+)
+from mmt_models.data.moses import (
+    detokenize,
+    looks_tokenized,
+    normalize,
+    split_words,
+    warn_of_subword_marks,
+)
 from mmt_models.preprocess.hiding import find_words, hide_words
 
 log = logging.getLogger(__name__)
 
 
-def prepare(data: StrPath, source: str, target: str, out: StrPath, *, hide: StrPath | None = None) -> None:
+def prepare(
+    data: StrPath, source: str, target: str, out: StrPath, *, hide: StrPath | None = None
+) -> None:
     """Normalises and tokenises the parallel text under `data` into a corpus at `out`.
 
     `hide` names source words to hide: "colours", "people", "nouns", or a file that lists them.

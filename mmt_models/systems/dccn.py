@@ -6,7 +6,9 @@ BOTH = "grid", "regions"
 
 add_reader("encoder-attention", CrossAttentionReader, BOTH, place="encoder-sublayer")
 add_reader("doubly-attention", CrossAttentionReader, BOTH, place="decoder-sublayers")
-add_system("dccn", MultimodalTransformer, base="transformer", parts=MultimodalTransformer.parts, reads=BOTH)
+add_system(
+    "dccn", MultimodalTransformer, base="transformer", parts=MultimodalTransformer.parts, reads=BOTH
+)
 add_system("dccn-global", MultimodalTransformer, base="dccn", reads=["grid"])
 add_system("dccn-regional", MultimodalTransformer, base="dccn", reads=["regions"])
 for name, preset in {

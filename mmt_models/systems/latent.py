@@ -16,7 +16,19 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mmt_models import Batch, BidirectionalGRU, DataSpec, EncoderOut, Losses, RecurrentModel, Settings, UserError, add_system, masked_mean, section
+from mmt_models import (
+    Batch,
+    BidirectionalGRU,
+    DataSpec,
+    EncoderOut,
+    Losses,
+    RecurrentModel,
+    Settings,
+    UserError,
+    add_system,
+    masked_mean,
+    section,
+)
 
 ACTIVE_KL = 0.01  # A latent dimension is in use if its mean KL is above this many nats.
 
@@ -76,7 +88,9 @@ class VNMT(RecurrentModel):
         self.prior, self.posterior = GaussianLayer(2 * H, Z), GaussianLayer(D, Z)
         self.W_g = nn.Linear(Z, D) if own.project_latent else None
         self.V = nn.Linear(D if own.project_latent else Z, 3 * H, bias=False)
-        gaussians = (x.weight for one in (self.prior, self.posterior) for x in (one.A, one.M, one.L))
+        gaussians = (
+            x.weight for one in (self.prior, self.posterior) for x in (one.A, one.M, one.L)
+        )
         self.init_weights([self.V.weight.detach()[: 2 * H], *gaussians])
         if self.settings.init == "scaled":  # A large V would upset a trained decoder.
             nn.init.normal_(self.V.weight, 0, 0.01)
@@ -93,7 +107,9 @@ class VNMT(RecurrentModel):
         z = q.mean + (q.log_variance / 2).exp() * self.noise(q.mean)
         objective, terms, tokens = self.translation_losses(batch, self.given(z, encoded))
         share = min(1, self.num_updates / own.kl_annealing_steps) if own.kl_annealing_steps else 1
-        cost = own.kl_weight * share * (kl.clamp(min=own.free_bits) if own.free_bits else kl).sum(-1)
+        cost = (
+            own.kl_weight * share * (kl.clamp(min=own.free_bits) if own.free_bits else kl).sum(-1)
+        )
         return Losses(objective + cost, terms | {"kl": kl.sum(-1)}, tokens)
 
     def encode(self, batch: Batch) -> EncoderOut:
@@ -196,18 +212,38 @@ class ObjectsAsWords(AveragedObjects):
     def add_picture_layers(self, settings: Settings, data: DataSpec) -> int:
         size, E = super().add_picture_layers(settings, data), self.settings.embedding_size
         if size != E:
-            raise UserError(f"In g+o-txt, picture_size must be the embedding_size, {E}, not {size}.")
+            raise UserError(
+                f"In g+o-txt, picture_size must be the embedding_size, {E}, not {size}."
+            )
         return 0
 
     def evidence(self, batch: Batch, h_f: Tensor) -> list[Tensor]:
         w, present = self.embed_picture(batch)
         source = self.source_embeddings(batch.source), batch.source_mask
         target = self.posterior_embeddings(batch.target), batch.target_mask
-        return [self.summary(torch.cat([w, x], 1), torch.cat([present, mask], 1)) for x, mask in (source, target)]
+        return [
+            self.summary(torch.cat([w, x], 1), torch.cat([present, mask], 1))
+            for x, mask in (source, target)
+        ]
 
 
-add_system("vnmt", VNMT, base="nmt", settings=[LatentSettings], starts_from="nmt", translates_with_pictures=False)
-add_system("g", WholePicture, base="vnmt", settings=[PictureSettings], reads=["pooled"], also_reads=[["crops"]], starts_from="vnmt")
+add_system(
+    "vnmt",
+    VNMT,
+    base="nmt",
+    settings=[LatentSettings],
+    starts_from="nmt",
+    translates_with_pictures=False,
+)
+add_system(
+    "g",
+    WholePicture,
+    base="vnmt",
+    settings=[PictureSettings],
+    reads=["pooled"],
+    also_reads=[["crops"]],
+    starts_from="vnmt",
+)
 for name, model in (("avg", AveragedObjects), ("rnn", RecurrentObjects), ("txt", ObjectsAsWords)):
     own = PictureSettings, ObjectSettings
     add_system(f"g+o-{name}", model, base="vnmt", settings=own, reads=["crops"], starts_from="vnmt")

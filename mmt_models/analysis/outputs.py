@@ -1,12 +1,13 @@
 """The translations that a run keeps, each tied to its inputs. None is ever overwritten."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmt_models.common.folders import digest, encode_json, has_type, locked
+import msgspec
+
+from mmt_models.common.folders import digest, encode_json, locked
 from mmt_models.common.writing import encode_lines, write_file
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class Outputs:
         return None
 
     def keep(self, inputs: str, lines: Sequence[str], is_own: bool) -> None:
-        """The run's own corpus and features get the plain name, and others only if it is free."""
+        """The run's own inputs get the plain name, and others get it only if it is free."""
         content, name = encode_lines(lines), self._name()
         with locked(self.run, f"{FOLDER}/.lock", timeout=60):
             if (old := self._read(name)) not in (None, content):
@@ -43,6 +44,14 @@ class Outputs:
                 write_file(self.run, f"{FOLDER}/{INDEX}", encode_json(index))
         log.info(f"Wrote {self.run / name}")
 
+    def export(self, folder: Path, lines: Sequence[str]) -> None:
+        """Into a folder of the user's, where another file may have the plain name."""
+        content, path = encode_lines(lines), folder / Path(self._name()).name
+        if path.exists() and not (path.is_file() and path.read_bytes() == content):
+            path = folder / Path(self._name(digest(content))).name
+        write_file(folder, path.name, content)
+        log.info(f"Wrote {path}")
+
     def _name(self, content_digest: str = "") -> str:
         parts = self.name, content_digest[:12], self.language
         return f"{FOLDER}/{'.'.join(filter(None, parts))}"
@@ -54,7 +63,6 @@ class Outputs:
     def _index(self) -> dict[str, str]:
         """A damaged one costs only the time to translate again."""
         try:
-            index = json.loads(self._read(f"{FOLDER}/{INDEX}") or "{}")
-        except ValueError:
+            return msgspec.json.decode(self._read(f"{FOLDER}/{INDEX}") or "{}", type=dict[str, str])
+        except (msgspec.DecodeError, UnicodeDecodeError):
             return {}
-        return index if has_type(index, dict[str, str]) else {}

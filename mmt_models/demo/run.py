@@ -4,18 +4,15 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
 import capsroute
-from mmt_models.analysis.page import write_page
-from mmt_models.analysis.traces import trace_split
-from mmt_models.data.corpus import prepare_corpus
+from mmt_models import load, prepare, train
+from mmt_models.analysis.page import sentences_of_split, write_page
+from mmt_models.common.devices import find_device
 from mmt_models.demo.scenes import COLOURS, SAVED_PICTURES, colour_accuracy, generate
-from mmt_models.engine.run import find_device
-from mmt_models.engine.setup import train
-from mmt_models.engine.translator import load
-from mmt_models.splits import Exam
 
 TEXT_ONLY_STEPS = 400  # It has learnt all that it can well before this.
 
@@ -26,8 +23,9 @@ def run_demo(out: Path | None, device_name: str | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, page = out or Path(scratch), (out or Path()) / "mmt-demo.html"
         show_translation(folder, device)
-        exam = Exam(folder / "dccn", device=device_name)
-        write_page(page, exam.run, trace_split(exam, "test", folder / "pictures", SAVED_PICTURES))
+        translator = load(folder / "dccn", device=device)
+        sentences = sentences_of_split(translator, None, "test")
+        write_page(page, translator, sentences, folder / "pictures", SAVED_PICTURES)
     print(f"\nOpen {page} to see where the model looked for each word.")
 
 
@@ -36,8 +34,8 @@ def show_speed(device: torch.device) -> None:
     routing = capsroute.ContextRouting(D, D, device=device)
     torch.nn.init.xavier_uniform_(routing.gate_weight)
     context, capsules = (torch.randn(B, n, D, device=device, requires_grad=True) for n in (T, N))
-    chosen = routing.prepare(capsules[:0]).backend
-    times: dict[str, list[float]] = {chosen: [], "reference": []}
+    chosen = routing.chosen_backend()
+    times: dict[Any, list[float]] = {chosen: [], "reference": []}
     for _ in range(6):
         for routing.backend, record in times.items():
             start = time.perf_counter()
@@ -55,11 +53,9 @@ def show_speed(device: torch.device) -> None:
 
 def show_translation(folder: Path, device: torch.device) -> None:
     print("The sentences and pictures below are generated. Each picture holds 3 to 5 coloured")
-    print(
-        "shapes. The English leaves the colours out, and the German must name them.\n", flush=True
-    )
+    print("shapes. The English leaves the colours out, and the German names them.\n", flush=True)
     scenes = generate(folder)["test"]
-    corpus = prepare_corpus(folder / "text", "en", "de", folder / "corpus").folder
+    prepare(folder / "text", "en", "de", corpus := folder / "corpus")
     stores = [folder / "grid", folder / "regions"]
     short = {"max_steps": TEXT_ONLY_STEPS}
     train(corpus, "transformer", "demo", folder / "transformer", settings=short, device=device)

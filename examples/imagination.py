@@ -1,0 +1,53 @@
+"""Imagination (Elliott and Kádár 2017), as a plug-in.
+
+mmt train --plugin examples/imagination.py --model imagination --features POOLED ...
+
+A text-only Transformer whose encoder also learns to predict the picture's vector v. With h_i the
+encoder's states, and v' each other picture of the batch:
+
+    v_hat = tanh(W mean_i h_i)
+    loss = NLL + imagination_weight * mean over v' of max(0, margin - cos(v_hat, v) + cos(v_hat, v'))
+
+The paper has a recurrent model, sums over v', and alternates between the two losses. Here they are
+added, and the mean keeps their balance the same at every batch size.
+"""
+
+from dataclasses import dataclass
+
+from torch import nn
+from torch.nn.functional import normalize
+
+from mmt_models import Batch, DataSpec, Losses, Settings, Transformer, add_system, masked_mean
+
+
+@dataclass(frozen=True)
+class ImaginationSettings:
+    imagination_weight: float = 10.0
+    margin: float = 0.1
+
+
+class Imagination(Transformer):
+    def __init__(self, settings: Settings, data: DataSpec) -> None:
+        super().__init__(settings, data)
+        self.loss_weight, self.margin = settings["imagination_weight"], settings["margin"]
+        self.imagine = nn.Linear(settings["width"], data.features["pooled"].width)
+
+    def forward(self, batch: Batch) -> Losses:
+        encoded = self.encode(batch)
+        rows, values, _, _ = batch.features["pooled"]  # of the P sentences that have a picture
+        v_hat = self.imagine(masked_mean(encoded.states, encoded.mask)[rows]).tanh()
+        cosines = normalize(v_hat.float()) @ normalize(values[:, 0].float()).T  # [P, P]
+        hinges = (self.margin - cosines.diagonal()[:, None] + cosines).relu().float()
+        others = (hinges.sum(1) - hinges.diagonal()) / max(len(rows) - 1, 1)
+        loss = others.new_zeros(len(batch.source)).index_copy(0, rows, others)
+        return self.translation_losses(batch, encoded).add("imagination", loss, self.loss_weight)
+
+
+add_system(
+    "imagination",
+    Imagination,
+    base="transformer",
+    settings=[ImaginationSettings],
+    reads=["pooled"],
+    translates_with_pictures=False,
+)

@@ -1,0 +1,152 @@
+"""A paper's table: its cost, our departures from its setting, and our scores beside its own."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from mmt_models.analysis.evaluation import Evaluation
+from mmt_models.analysis.significance import marked
+from mmt_models.analysis.splits import as_scored
+from mmt_models.analysis.tables import Table
+from mmt_models.common.devices import find_device
+from mmt_models.data.corpus import TRAIN, VALIDATION
+from mmt_models.engine.distributed import World
+from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.run import RUN, Run
+from mmt_models.engine.train import Job, make_trainer
+from mmt_models.experiments.study import Study
+from mmt_models.experiments.table import Row
+from mmt_models.models.recipes import Layer, Recipe
+from mmt_models.models.registry import choose_settings, find_system
+
+TIMED_UPDATES = 3
+
+
+class PublishedStudy(Study):
+    def announcement(self) -> str:
+        # A corpus with none of the table's test sets is scored on those that it has.
+        found = [split for split in self.table.splits if split in self.corpus.sizes]
+        if self.table.splits != (VALIDATION,) and set(found) <= {VALIDATION}:
+            found += self.corpus.test_splits
+        self.splits = tuple(found or [VALIDATION])
+        if self.meteor:
+            self.meteor.score(["a"], ["a"], normalised=False)
+        with _only_errors():
+            updates, seconds = map(sum, zip(*map(self.cost, self.table.rows), strict=True))
+        hours = f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{seconds / 60:,.0f} minutes"
+        return (
+            f"{self.table.title}: {len(self.table.rows) * len(self.seeds)} runs of the recipe "
+            f"{self.recipe}, in {self.out}.\nCost: at most {updates:,} more updates, or about "
+            f"{hours} on {find_device(self.device)} at the pace of {TIMED_UPDATES} updates of each "
+            "system. Validation and translation come on top.\nDepartures from the paper:"
+        ) + "".join(f"\n- {departure}" for departure in self.departures())
+
+    def cost(self, row: Row) -> tuple[int, float]:
+        """The updates and seconds that the row's unfinished runs may take. It also checks them."""
+        system, settings = find_system(row.model), self.settings_of(row)
+        splits = {split: self.corpus.read(split) for split in self.splits}
+        for split, text in splits.items() if system.translates_with_pictures else ():
+            self.features.check_listed(split, text.pictures)
+        folders = (self.folder_of(row.label, seed) for seed in self.seeds)
+        runs = sum(not (RUN.is_at(one) and Run.open(one).is_finished) for one in folders)
+        if not (updates := runs * settings["max_steps"]):
+            return 0, 0
+        recipe, unwritten = Recipe(self.recipe, (Layer(settings),)), self.out / ".timing"
+        choices = self.features_of(row), {}, self.features.allow_missing
+        job = Job(self.corpus, system, recipe, unwritten, *choices)
+        trainer = make_trainer(job, World(find_device(self.device)))
+        for split, text in splits.items():
+            name = str(self.corpus.path(split, self.corpus.source_language))
+            tokens = trainer.run.source_tokenizer.encode(text.source)
+            Inputs(text, self.features, name).check_lengths(tokens)
+        return updates, updates * trainer.seconds_per_update(TIMED_UPDATES)
+
+    def departures(self) -> Iterator[str]:
+        table, corpus, changed = self.table, self.corpus, {}
+        for row in table.rows:
+            system = find_system(row.model)
+            theirs = choose_settings(system, system.recipe(table.recipe), row.settings)
+            for key, value in self.settings_of(replace(row, parent=None)).items():
+                if value != theirs.get(key, value):
+                    changed[f"{key} {value} (not {theirs[key]})"] = True
+        if changed:
+            yield f"Settings other than the recipe {table.recipe}'s: {', '.join(changed)}."
+        if len(self.seeds) != table.seeds:
+            yield f"Runs of each system: {len(self.seeds)}, not {table.seeds}."
+        if (corpus.languages, corpus.sizes[TRAIN]) != (table.languages, table.training_pairs):
+            yield (
+                f"The corpus is {corpus.languages} with {corpus.sizes[TRAIN]:,} training pairs, "
+                f"not Multi30K's {table.languages} with {table.training_pairs:,}."
+            )
+        if corpus.hidden:
+            yield "Words of the source are hidden."
+        if self.splits != table.splits:
+            yield f"Scores are on {', '.join(self.splits)}, not on {', '.join(table.splits)}."
+        for split in (TRAIN, *self.splits):
+            covered = sum(name in self.features for name in corpus.read(split).pictures)
+            if covered < corpus.sizes[split]:
+                yield f"{split}: {covered:,} of {corpus.sizes[split]:,} sentences have a picture."
+        for kind, spec in self.features.specs.items():
+            keys = "backbone", "detector", "format", "generator"
+            origin = ", ".join(str(spec.origin[key]) for key in keys if key in spec.origin)
+            yield (
+                f"The {kind} features are {spec.items:,} x {spec.width:,}, from {origin}. The "
+                f"paper's are {table.features[kind]}."
+            )
+        yield "Subwords come from SentencePiece's BPE, learnt for each language where not joint."
+        yield "BLEU and its tests come from sacrebleu's statistics, not from MultEval."
+        if not self.meteor:
+            yield "There is no METEOR without --meteor."
+        yield from table.departures
+
+    def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
+        figures, tables = [], []
+        is_comparable = self.corpus.languages == self.table.languages
+        for split in self.splits:
+            evaluation = self.evaluate(split)
+            for row, ours in zip(self.table.rows, evaluation.rows, strict=True):
+                for key, published in (("bleu", row.bleu), ("meteor", row.meteor)):
+                    by_split = dict(zip(self.table.splits, published, strict=False))
+                    ours[f"published_{key}"] = by_split.get(split) if is_comparable else None
+                figures.append({"split": split, **ours})
+            tables.append(self.beside_published(split, evaluation))
+        return figures, tables
+
+    def evaluate(self, split: str) -> Evaluation:
+        systems = []
+        for row in self.table.rows:
+            run, outputs = Run.open(self.folder_of(row.label, 1)), self.outputs[row.label, split]
+            scored = [as_scored(run, self.corpus, split, output) for output in outputs]
+            systems.append((row.label, [output for output, _ in scored]))
+        evaluation = Evaluation(systems, scored[0][1])
+        evaluation.add_tests(self.table.baselines, "randomisation")
+        evaluation.notes.insert(0, f"Lower-cased and {run.settings['scoring']}")
+        if self.meteor:
+            evaluation.add_meteor(self.meteor)
+        return evaluation
+
+    def beside_published(self, split: str, evaluation: Evaluation) -> Table:
+        columns, baselines = {"bleu": "BLEU", "published_bleu": "published"}, self.table.baselines
+        if self.meteor:
+            columns |= {"meteor": "METEOR", "published_meteor": "published"}
+        digits, rows = {key: 1 if key.startswith("published") else 2 for key in columns}, []
+        for row in evaluation.rows:
+            scores = ["" if row[key] is None else f"{row[key]:.{digits[key]}f}" for key in columns]
+            rows.append([row["hyp"], *scores, *(marked(row["p_values"].get(b)) for b in baselines)])
+        headers = [split, *columns.values(), *(f"p against {name}" for name in baselines)]
+        title = f"{self.table.title}; ours with {self.recipe}, the mean of {len(self.seeds)} run(s)"
+        return Table(headers, rows, [title, *evaluation.notes])
+
+
+@contextmanager
+def _only_errors() -> Iterator[None]:
+    """The real runs will say all that the timed ones would."""
+    package = logging.getLogger("mmt_models")
+    level = package.level
+    package.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        package.setLevel(level)
