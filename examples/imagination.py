@@ -6,7 +6,8 @@ A text-only Transformer whose encoder also learns to predict the picture's vecto
 encoder's states, and v' each other picture of the batch:
 
     v_hat = tanh(W mean_i h_i)
-    loss = NLL + imagination_weight * mean over v' of max(0, margin - cos(v_hat, v) + cos(v_hat, v'))
+    imagination = mean over v' of max(0, margin - cos(v_hat, v) + cos(v_hat, v'))
+    loss = NLL + imagination_weight * imagination
 
 The paper has a recurrent model, sums over v', and alternates between the two losses. Here they are
 added, and the mean keeps their balance the same at every batch size.

@@ -60,8 +60,8 @@ def probe(translator: Translator, corpus: Corpus, split: str, inputs: Inputs) ->
     text, features = inputs.text, inputs.features
     if not features.stores and not corpus.hidden:
         raise UserError(
-            f"{translator.run.why_no_pictures}, so no picture can change its translations. To count "
-            "the hidden words that it guesses, train it on a corpus from `mmt prepare --hide`."
+            f"{translator.run.why_no_pictures}, so no picture can change its translations. To "
+            "count the hidden words that it guesses, train it on a corpus of `mmt prepare --hide`."
         )
     pictured = [line for line, name in enumerate(text.pictures) if name in features]
     right, conditions = inputs.only(pictured), {}

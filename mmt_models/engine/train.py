@@ -142,7 +142,7 @@ def _choose_settings(job: Job) -> dict[str, Any]:
     if (parent.system.family, parent.system.tokenizer) != (system.family, system.tokenizer):
         raise UserError(
             f"{parent.folder} is a run of {parent.record.model}, which shares no weights with "
-            f"{system.name}. Start from a model that is built on {system.family}, with its tokenizer."
+            f"{system.name}. Start from one built on {system.family}, with the same tokenizer."
         )
     parent.check_languages(job.corpus, "Start from a run of the same languages.")
     before = Parent(parent.system, parent.record.recipe, parent.settings)

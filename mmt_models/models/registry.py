@@ -189,7 +189,7 @@ def check_used(system: System, names: Iterable[str], used: Iterable[str]) -> Non
     if idle := sorted(set(names).difference(used)):
         check_known(idle)
         raise UserError(
-            f"The setting {idle[0]} has no effect on {system.name} as it is set up here. Leave it out."
+            f"The setting {idle[0]} has no effect on {system.name} as set up here. Leave it out."
         )
 
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
-from mmt_models import train, write_features
+from mmt_models import Batch, DataSpec, prepare, train, write_features
 from mmt_models.cli import main
 from mmt_models.common.tensors import load_tensors, save_tensors
 from mmt_models.common.writing import write_lines
-from mmt_models.data.corpus import prepare_corpus
 from mmt_models.demo.scenes import generate
-from mmt_models.models.base import SYSTEMS
+from mmt_models.models.registry import SYSTEMS
 from tests.programs import ROOT
 
 SMALL = {"layers": 1, "width": 32, "feedforward": 32, "batch_size": 256, "warmup_steps": 10}
@@ -23,7 +23,39 @@ SMALL_RECURRENT = {"embedding_size": 16, "hidden_size": 16, "batch_size": 256}
 # Adam would magnify the rounding of a gradient that is near 0.
 PLAIN_STEPS = {"optimizer": "adadelta", "learning_rate": 1, "warmup_steps": 0}
 TRANSFORMERS = [name for name, system in SYSTEMS.items() if system.family == "transformer"]
-RECURRENT = [name for name, system in SYSTEMS.items() if system.family == "recurrent"]
+RECURRENT = [name for name, system in SYSTEMS.items() if system.family == "nmt"]
+PAD, START, END = 0, 2, 3
+
+
+class Vocabulary:
+    """All that a model or a search asks of a tokenizer."""
+
+    pad_id, start_id, end_id, suppressed_ids = PAD, START, END, range(END)
+
+    def __init__(self, size, blank_ids=()):
+        self.size, self.blank_ids = size, blank_ids
+
+    def __len__(self):
+        return self.size
+
+
+def build_model(name, recipe, sizes, specs, **settings):
+    """Settings that have no effect on the system are passed over."""
+    system = SYSTEMS[name]
+    values = system.resolve(system.recipe(recipe).values(name, False) | system.preset | settings)
+    return system.build(values, DataSpec(*map(Vocabulary, sizes), specs, [[5], [6, 7]]))
+
+
+def batch_of(source, target, features):
+    source, target = torch.as_tensor(source), torch.as_tensor(target)
+    return Batch(source, source != PAD, target, target != PAD, features)
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins():
+    yield
+    for name in [name for name, system in SYSTEMS.items() if system.plugin]:
+        del SYSTEMS[name]
 
 
 class Outcome(NamedTuple):
@@ -74,7 +106,7 @@ def data(tmp_path_factory):
     """A small generated `corpus`, with its `text` and a store of each kind."""
     folder = tmp_path_factory.mktemp("generated data")
     generate(folder, {"train": 400, "val": 20, "test": 12})
-    prepare_corpus(folder / "text", "en", "de", folder / "corpus")
+    prepare(folder / "text", "en", "de", folder / "corpus")
     return folder
 
 

@@ -10,15 +10,13 @@ from mmt_models.cli import main
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
-from mmt_models.data.store import FeatureStore
+from mmt_models.data.feature_set import FeatureSet
 from mmt_models.engine.trainer import Trainer
-from mmt_models.experiments.arms import ARMS, TRIALS
 from mmt_models.experiments.holdout import divide
-from mmt_models.models.base import find_system
-from mmt_models.models.registry import choose_settings
 from tests.translation.conftest import SMALL, metrics
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
+ARMS = ["text", "mean", "attention", "routing"]
 PICTURES, PHOTOGRAPHED = 160, 120
 
 
@@ -43,7 +41,7 @@ def task(tmp_path_factory):
 @pytest.fixture
 def study(mmt, task, tmp_path):
     def run(table, *options, steps=2, corpus=task / "corpus", store="grid"):
-        settings = SMALL | {"layers": 4, "max_steps": steps, "beam": 1}
+        settings = SMALL | {"layers": 2, "max_steps": steps, "beam": 1}
         sets = [f"--set={key}={value}" for key, value in settings.items()]
         inputs = "--corpus", corpus, "--features", task / store, "--allow-missing-pictures"
         fixed = "--recipe=demo", "--device=cpu", "--out", tmp_path
@@ -54,7 +52,7 @@ def study(mmt, task, tmp_path):
 
 def test_no_picture_is_on_both_sides(task):
     corpus = Corpus(task / "corpus")
-    division = divide(corpus, {"grid": FeatureStore(task / "grid")})
+    division = divide(corpus, FeatureSet.open([task / "grid"]))
     names = corpus.column("train", "images")
     training, photographed, tuning, final = ({names[i] for i in lines} for lines in division)
     assert list(map(len, (training, photographed, tuning, final))) == [100, 60, 20, 40]
@@ -65,7 +63,7 @@ def test_no_picture_is_on_both_sides(task):
 def test_readers_name_the_colours_and_lose_them_with_wrong_pictures(study, tmp_path):
     outcome = study("colours", "--seeds=1", "--json", steps=60)
     rows = {row["arm"]: row for row in json.loads(outcome.out)}
-    assert list(rows) == list(ARMS) and "wrong" not in rows["text"]
+    assert list(rows) == ARMS and "wrong" not in rows["text"]
     assert rows["text"]["right"]["score"] < 45 and rows["routing"]["wrong"]["score"] < 45
     assert [rows[arm]["right"]["score"] for arm in ("mean", "attention", "routing")] == [100] * 3
     differences = rows["routing"]["differences"]
@@ -93,14 +91,6 @@ def test_it_resumes_and_refuses_other_settings(study, tmp_path, monkeypatch):
     assert study("colours", "--seeds=2").out == first.out
 
 
-@pytest.mark.slow
-def test_the_trials_never_touch_the_final_sentences(study, tmp_path):
-    rows = json.loads(study("colour-trials", "--json").out)
-    assert [row["arm"] for row in rows] == list(TRIALS)
-    translated = {path.name for path in tmp_path.glob("*/*/translations/*.de")}
-    assert translated == {"val.de", "val.wrong-pictures.de"}
-
-
 def test_what_it_refuses_before_writing_anything(study, data, tmp_path):
     assert "12 runs of 2 updates" in study("colours", "--dry-run").out
     assert study("colours", corpus=data / "corpus").is_refusal("hides no words", "--hide colours")
@@ -108,7 +98,3 @@ def test_what_it_refuses_before_writing_anything(study, data, tmp_path):
     assert study("colours", "--set=grid_reader=mean").is_refusal("varies grid_reader")
     assert study("colours", "--meteor=meteor.jar").is_refusal("--meteor plays no part")
     assert not list(tmp_path.iterdir())
-
-
-def test_quick_reads_as_the_routing_arm_does():
-    assert ARMS["routing"].items() <= choose_settings(find_system("dccn"), "quick", {}).items()

@@ -13,7 +13,8 @@ import pytest
 from tests.programs import ROOT, python
 from tests.translation.conftest import edit_json, put
 
-COMMANDS = "demo prepare features import train test translate score evaluate probe show reproduce"
+COMMANDS = "demo list prepare features import train test translate score evaluate probe show"
+COMMANDS += " reproduce"
 REPEATABLE = {"--set", "--features", "--plugin", "--hyp", "--system", "--baseline", "--ref"}
 
 

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from mmt_models import UserError, load, train, write_features
+from mmt_models.common.files import read_lines
 from mmt_models.data.corpus import Corpus, Split
 from mmt_models.data.store import FeatureStore
 from tests.programs import ROOT
@@ -124,7 +125,9 @@ def test_a_run_gives_its_scores_and_goes_on_from_its_checkpoint(mmt, saved, mode
     out = mmt("score", saved / model, *features, *lines, "--hyp", saved / "text/val.de").out
     wanted = (saved / f"{model}.scores").read_text().split()
     assert list(map(float, out.split())) == pytest.approx(list(map(float, wanted)), rel=1e-3)
-    assert load(saved / model, stores).translate(["A dog."], ["a"])[0]
+    columns = (read_lines(saved / f"text/val.{suffix}") for suffix in ("en", "de", "images"))
+    found = [one.log_probability for one in load(saved / model, stores).score(*columns)]
+    assert found == pytest.approx(list(map(float, wanted[::3])), rel=1e-3)
 
     sizes = {"layers": 1, "width": 4, "feedforward": 4, "heads": 1}
     if model != "dccn":

@@ -234,7 +234,7 @@ def test_a_project_may_be_renamed(project, tmp_path):
 
 
 def test_the_demo_overwrites_none_of_the_users_text(project, monkeypatch):
-    monkeypatch.setattr("mmt_models.demo.show.show_speed", lambda device: None)
+    monkeypatch.setattr("mmt_models.demo.run.show_speed", lambda device: None)
     shutil.rmtree("grid")
     before = contents("text")
     outcome = project("demo --out . --device cpu")

@@ -9,20 +9,24 @@ from torch.distributions import Normal
 from torch.distributions import kl_divergence as pytorchs_kl
 from torch.nn.functional import pad
 
-from mmt_models import load, train
+from mmt_models import BidirectionalGRU, load, train
 from mmt_models.common.files import read_lines
 from mmt_models.common.settings import SearchSettings
-from mmt_models.data.batches import Batch, collate
 from mmt_models.data.corpus import Corpus
 from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.tokenizer import END, PAD, START
-from mmt_models.engine.run import Run
-from mmt_models.models.base import SYSTEMS, DataShape
-from mmt_models.models.recurrent import BidirectionalGRU
-from mmt_models.models.registry import applicable, choose_settings
-from mmt_models.models.search import beam_search
+from mmt_models.models.registry import SYSTEMS
+from mmt_models.models.search import BeamSearch
 from mmt_models.systems.latent import Gaussian, kl_divergence
-from tests.translation.conftest import RECURRENT, metrics
+from tests.translation.conftest import (
+    END,
+    PAD,
+    RECURRENT,
+    START,
+    Vocabulary,
+    batch_of,
+    build_model,
+    metrics,
+)
 
 WITH_PICTURES = RECURRENT[2:]
 SIZES = {"embedding_size": 6, "hidden_size": 5, "latent_size": 4}
@@ -31,9 +35,7 @@ NOISE = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 
 def build(name, recipe="toyama", vocabularies=(20, 21), **overrides):
     features = {"crops": FeatureSpec("crops", 4, 7)} if SYSTEMS[name].reads else {}
-    overrides = applicable(SYSTEMS[name], recipe, overrides, has_parent=False)
-    settings = choose_settings(SYSTEMS[name], recipe, overrides)
-    return SYSTEMS[name].build(settings, DataShape(*vocabularies, features))
+    return build_model(name, recipe, vocabularies, features, **overrides)
 
 
 def trained(name, **overrides):
@@ -51,7 +53,7 @@ def make_batch():
     source = torch.tensor([[5, 6, 7, END], [8, END, PAD, PAD], [9, 10, END, PAD]])
     target = torch.tensor([[11, END, PAD], [12, 13, END], [14, 15, END]])
     mask = torch.tensor([[True] * 4, [True, True, False, False]])
-    return Batch(
+    return batch_of(
         source, target, {"crops": Features(torch.tensor([0, 2]), torch.randn(2, 4, 7), mask, None)}
     )
 
@@ -60,10 +62,9 @@ def with_crops(batch, **changes):
     return replace(batch, features={"crops": batch.features["crops"]._replace(**changes)})
 
 
-def translations(model, batch, beam=3, **settings):
-    limits = torch.full((len(batch.source),), 6)
-    settings = SearchSettings(beam, "shrinking", length_penalty=0.0, **settings)
-    return [best for (best,) in beam_search(model.eval(), batch, limits, settings)]
+def translations(model, batch, beam=3):
+    settings = SearchSettings(beam, "shrinking", length_penalty=0.0, max_output_length=6)
+    return [best for (best,) in model.eval().generate(batch, BeamSearch(Vocabulary(21), settings))]
 
 
 def assert_translate_alike(first, second, batch, other_batch=None):
@@ -89,7 +90,7 @@ def test_the_encoder_is_pytorchs_gru_without_the_hidden_bias():
 
 def test_the_decoder_follows_its_equations():
     model, batch = trained("vnmt").eval(), make_batch()
-    d, h = model.decoder, model.encode(batch.source[:1])[0][0]
+    d, h = model.decoder, model.encode(batch).states[0]
     g = model.W_g(model.prior.M(model.prior.A(h.mean(0)).tanh())).tanh()
     s, e, nll = d.W_0(h.mean(0)).tanh(), torch.zeros(6), 0
     for y in (11, END):
@@ -139,7 +140,7 @@ def test_a_picture_model_starts_as_its_vnmt(name, project_latent):
     ],
 )
 def test_a_new_stage_draws_only_what_it_should(name, drawn):
-    before, model = trained(SYSTEMS[name].parent).state_dict(), trained(name)
+    before, model = trained(SYSTEMS[name].starts_from).state_dict(), trained(name)
     fresh = {key: x.clone() for key, x in model.state_dict().items()}
     model.inherit(before)
     for key, x in model.state_dict().items():
@@ -167,7 +168,7 @@ def test_neither_padding_nor_other_sentences_matter(name):
     wanted, crops = model(batch).terms, batch.features["crops"]
     mask = pad(crops.mask, (0, 2))
     values = pad(crops.values, (0, 0, 0, 2)).masked_fill(~mask[..., None], torch.nan)
-    longer = Batch(
+    longer = batch_of(
         pad(batch.source, (0, 3), value=PAD),
         pad(batch.target, (0, 2), value=PAD),
         {"crops": crops._replace(values=values, mask=mask)},
@@ -178,7 +179,7 @@ def test_neither_padding_nor_other_sentences_matter(name):
     torch.testing.assert_close(model(longer).terms, wanted)
 
     last = Features(torch.tensor([0]), crops.values[1:], crops.mask[1:], None)
-    alone = Batch(batch.source[2:, :3], batch.target[2:], {"crops": last})
+    alone = batch_of(batch.source[2:, :3], batch.target[2:], {"crops": last})
     model.noise = lambda like: NOISE[2:]
     torch.testing.assert_close(model(alone).terms, {key: x[2:] for key, x in wanted.items()})
     assert_translate_alike(model, model, batch, longer)
@@ -243,7 +244,7 @@ def test_the_search_scores_by_the_teacher_forced_likelihood(name):
     model, batch = trained(name).eval(), make_batch()
     model.W_o.bias.data[END] += 4
     for line, best in enumerate(translations(model, batch)):
-        one = Batch(batch.source[line : line + 1], torch.tensor([[*best.tokens, END]]), {})
+        one = batch_of(batch.source[line : line + 1], torch.tensor([[*best.tokens, END]]), {})
         assert best.score == pytest.approx(-model(one).terms["nll"].item(), abs=1e-4)
 
         greedy, (memory, state) = [START], model.start(one, beams=1)
@@ -258,7 +259,7 @@ def test_repeating_every_sentence_leaves_the_loss_unchanged():
     model, batch = trained("vnmt"), make_batch()
     once = model(batch).objective.mean()
     model.noise = lambda like: NOISE.repeat(2, 1)
-    twice = Batch(batch.source.repeat(2, 1), batch.target.repeat(2, 1), {})
+    twice = batch_of(batch.source.repeat(2, 1), batch.target.repeat(2, 1), {})
     torch.testing.assert_close(model(twice).objective.mean(), once)
 
 
@@ -282,7 +283,7 @@ def test_the_number_of_parameters_and_the_first_weights():
 
 def test_annealing_and_free_bits():
     model, batch = trained("vnmt", kl_annealing_steps=8, kl_weight=2), make_batch()
-    for model.update, weight in ((2, 0.5), (20, 2)):
+    for model.num_updates, weight in ((2, 0.5), (20, 2)):
         losses = model(batch)
         torch.testing.assert_close(
             losses.objective, losses.terms["nll"] + weight * losses.terms["kl"]
@@ -338,15 +339,13 @@ def test_the_papers_stages_run_and_their_loss_falls(mmt, command, data, tmp_path
 def test_with_free_bits_the_latent_is_alive(data, run):
     train(data / "corpus", "vnmt", "demo", run, settings={"max_steps": 400, "free_bits": 1})
     assert metrics(run)[-1]["active_dimensions"] == 16
-    opened, text, cpu = Run.open(run), Corpus(data / "corpus").read("val"), torch.device("cpu")
-    model, batch = (
-        opened.load_model(cpu),
-        collate(opened.encode(text.source, text.target, text.pictures), {}, cpu),
-    )
-    h, mask, h_f = model.encode(batch.source)
-    z = model.infer(batch, h_f)[0].mean
+    translator, text = load(run, device="cpu"), Corpus(data / "corpus").read("val")
+    model, examples = translator.model, translator.run.encode(text)
+    batch = translator.run.collate(examples, translator.features, translator.device)
+    encoded = model.encode(batch)
+    z = model.infer(batch, encoded)[0].mean
     own, shuffled = (
-        model.teacher_forced(batch.target, *model.begin(h, mask, h_f, x))[1].mean()
+        model.translation_losses(batch, model.given(x, encoded)).terms["nll"].mean()
         for x in (z, z.roll(1, 0))
     )
     assert shuffled > own + 1

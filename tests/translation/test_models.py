@@ -4,17 +4,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.nn.functional import cross_entropy
 
-from mmt_models.common.errors import UserError
-from mmt_models.data.batches import Batch
+from mmt_models import Attention, UserError
 from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.tokenizer import END, PAD, START
-from mmt_models.models.base import SYSTEMS, DataShape
-from mmt_models.models.layers import Attention, Dropout, SmoothedLoss
+from mmt_models.engine.runtime import PooledDropout
+from mmt_models.models.layers import SmoothedLoss
 from mmt_models.models.readers import READERS
-from mmt_models.models.registry import applicable, choose_settings
-from tests.translation.conftest import SMALL, TRANSFORMERS
+from mmt_models.models.registry import SYSTEMS
+from tests.translation.conftest import END, PAD, SMALL, START, TRANSFORMERS, batch_of, build_model
 
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
 MULTIMODAL = [name for name in TRANSFORMERS if SYSTEMS[name].reads]
@@ -28,10 +26,8 @@ VARIANTS = [
 
 
 def build(name, recipe="quick", vocabulary=20, specs=SPECS, **overrides):
-    system = SYSTEMS[name]
-    settings = choose_settings(system, recipe, applicable(system, recipe, overrides, False))
-    features = {kind: specs[kind] for kind in system.reads}
-    return system.build(settings, DataShape(vocabulary, vocabulary, features, [[5], [6, 7]]))
+    features = {kind: specs[kind] for kind in SYSTEMS[name].reads}
+    return build_model(name, recipe, (vocabulary, vocabulary), features, **overrides)
 
 
 def trained(name, recipe="quick", **overrides):
@@ -48,7 +44,7 @@ def make_batch():
     target = torch.tensor([[11, END, PAD], [12, 13, END], [14, 15, END]])
     rows, mask = torch.tensor([0, 2]), torch.tensor([[True, True, False], [True, False, False]])
     grid = Features(rows, torch.randn(2, 4, 6), None, None)
-    return Batch(
+    return batch_of(
         source, target, {"grid": grid, "regions": Features(rows, torch.rand(2, 3, 2), mask, None)}
     )
 
@@ -69,7 +65,7 @@ def assert_steps_follow_teacher_forcing(model, batch):
         previous = batch.target[alive, position]
         found[alive] -= log_p[torch.arange(len(alive)), :, previous]
         goes_on = previous != END
-        memory, state = memory.keep(goes_on), [x[goes_on.repeat_interleave(2)] for x in state]
+        memory, state = memory.select(goes_on), [x[goes_on.repeat_interleave(2)] for x in state]
         alive, previous = alive[goes_on], previous[goes_on]
     torch.testing.assert_close(found, wanted[:, None].expand(-1, 2), rtol=1e-4, atol=1e-4)
 
@@ -200,29 +196,30 @@ def test_each_ablation_has_the_readers_of_its_name():
     assert readers("dccn-unguided") == ["Agreement", "Agreement"]
 
 
-def test_attention_on_a_cpu_stays_in_float32_under_autocast():
-    attention, x = Attention(8, 2), torch.randn(2, 3, 8)
-    with torch.autocast("cpu", torch.bfloat16):
-        query, remembered = attention.query(x), attention.remember(x)
-        context = attention.context(x, remembered)
-    parts = (
-        part.float().view(2, 3, 2, 4).transpose(1, 2) for part in (query, *remembered.chunk(2, 2))
-    )
-    expected = scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
-    assert torch.equal(context, expected.bfloat16())
+@pytest.mark.parametrize("is_half", [False, True])
+def test_attention_is_pytorchs(is_half):
+    ours, theirs = Attention(8, 2), torch.nn.MultiheadAttention(8, 2, batch_first=True)
+    theirs.out_proj = ours.output
+    theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key_value.weight])
+    theirs.in_proj_bias.data = torch.cat([ours.query.bias, ours.key_value.bias])
+    x, y, mask = torch.randn(2, 3, 8), torch.randn(2, 2, 8), torch.tensor([[1, 1], [1, 0]]).bool()
+    with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
+        found = ours.output(ours.context(x, ours.key_value(y), mask))
+    tolerance = {"atol": 0.02, "rtol": 0} if is_half else {}
+    torch.testing.assert_close(found.float(), theirs(x, y, y, ~mask)[0], **tolerance)
+    assert (found.dtype == torch.bfloat16) == is_half
 
 
-def test_the_loss_is_pytorchs():
-    logits, target, weights = torch.randn(5, 9, requires_grad=True), torch.arange(5), torch.rand(5)
-    loss, nll = SmoothedLoss.apply(logits, target, 0.1)
-    wanted = cross_entropy(logits, target, label_smoothing=0.1, reduction="none")
-    torch.testing.assert_close(loss, wanted)
-    torch.testing.assert_close(nll, cross_entropy(logits, target, reduction="none"))
-    torch.testing.assert_close(*(torch.autograd.grad(x, logits, weights) for x in (loss, wanted)))
+def test_both_losses_and_their_gradients_are_pytorchs():
+    logits, target = torch.randn(5, 9, requires_grad=True), torch.arange(5)
+    found, weights = SmoothedLoss.apply(logits, target, 0.1), [*torch.rand(2, 5)]
+    wanted = [cross_entropy(logits, target, label_smoothing=x, reduction="none") for x in (0.1, 0)]
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(x, logits, weights) for x in (found, wanted)))
 
 
 def test_dropout_keeps_the_mean_and_changes_its_mask():
-    dropout, ones = Dropout(0.2), torch.ones(300, 300)
+    dropout, ones = PooledDropout(0.2), torch.ones(300, 300)
     first, second = dropout(ones), dropout(ones)
     assert first.unique().tolist() == [0, 1.25] and first.mean().item() == pytest.approx(
         1, abs=0.01

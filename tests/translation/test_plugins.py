@@ -1,19 +1,38 @@
-"""A user's own reader. Gated fusion, in examples/, is the one that is tested."""
+"""The seams: a user's own reader, system and tokenizer. Two of them are in examples/."""
+
+import ast
+import json
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
 
-from mmt_models.models.base import SYSTEMS
-from tests.programs import ROOT
-from tests.translation.conftest import metrics
+import mmt_models
+from mmt_models import (
+    Hypothesis,
+    Losses,
+    Model,
+    Reader,
+    Tokenizer,
+    Transformer,
+    UserError,
+    add_reader,
+    add_system,
+    load,
+)
+from mmt_models.analysis.plots import plot_curve
+from mmt_models.common.files import read_lines
+from mmt_models.data.store import Features, FeatureSpec
+from mmt_models.models.registry import SYSTEMS
+from tests.programs import ROOT, python
+from tests.translation.conftest import END, NAMES, PAIRS, batch_of, build_model, metrics
 
 PLUGIN = "--plugin", ROOT / "examples/gated_fusion.py"
-
-
-@pytest.fixture(autouse=True)
-def forget_plugins():
-    yield
-    SYSTEMS.pop("gated-fusion", None)
-    SYSTEMS.pop("mine", None)
+IMAGINATION = ROOT / "examples/imagination.py"
 
 
 def test_gated_fusion_learns_and_works_in_every_command(mmt, command, data, run):
@@ -35,23 +54,190 @@ def test_gated_fusion_learns_and_works_in_every_command(mmt, command, data, run)
     )
 
 
-def test_a_decoder_reader_of_two_kinds_with_tied_weights_and_a_counter(mmt, command, run, tmp_path):
-    (tmp_path / "my reader.py").write_text("""
-import torch, mmt_models
-class Mine(mmt_models.Reader):
+def test_imagination_learns_the_picture_and_translates_without_it(mmt, command, data, run):
+    plugin = "--plugin", IMAGINATION
+    pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02}
+    assert command("imagination", "pooled", options=plugin, margin=0.2, **pace).status == 0
+    first, *_, last = metrics(run)
+    assert last["val_imagination"] < 0.8 * first["val_imagination"]
+    assert last["train_nll"] < first["train_nll"] / 2
+    assert [axes.get_title() for axes in plot_curve(metrics(run)).axes] == ["nll", "imagination"]
+    source = "--input", data / "text/test.en"
+    without = mmt("translate", run, *source, *plugin)
+    seeing = mmt("translate", run, *source, "--image-list", data / "text/test.images", *plugin)
+    assert without.out == seeing.out and len(set(without.out.splitlines())) > 3
+    assert "picture" not in without.err and "in training only" in seeing.err
+
+
+def test_imaginations_loss_worked_by_hand():
+    """v_hat is (1, 0), and so its cosines with the three pictures are 1, 0 and 0.6."""
+    runpy.run_path(str(IMAGINATION))
+    model = build_model("imagination", "demo", (9, 9), {"pooled": FeatureSpec("pooled", 1, 2)})
+    model.imagine.load_state_dict({"weight": torch.zeros(2, 64), "bias": torch.tensor([1.0, 0])})
+    values = torch.tensor([[[2.0, 0]], [[0, 1]], [[3, 4]]])
+    pooled = Features(torch.tensor([0, 1, 3]), values, None, None)
+    losses = model(batch_of([[5, END]] * 4, [[6, END]] * 4, {"pooled": pooled}))
+    assert losses.terms["imagination"].tolist() == pytest.approx([0, (1.1 + 0.7) / 2, 0, 0.5 / 2])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [IMAGINATION, *(ROOT / "mmt_models/systems").glob("[!_]*.py")],
+    ids=lambda path: path.stem,
+)
+def test_a_system_imports_only_public_names(path):
+    imports = [x for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.ImportFrom)]
+    ours = [(x.module, one.name) for x in imports if "mmt_models" in x.module for one in x.names]
+    assert ours and set(ours) <= {("mmt_models", name) for name in mmt_models.__all__}
+
+
+def test_every_public_name_is_there_and_the_systems_come_with_the_first():
+    assert all(getattr(mmt_models, name) for name in mmt_models.__all__)
+    python("-c", "from mmt_models import add_system; add_system('mine', print, base='g+o-rnn')")
+
+
+@dataclass(frozen=True)
+class ShiftSettings:
+    shift: float = 0.0
+    note: str = "any text"
+
+
+class Shift(Reader):
+    """It has tied weights and a whole-number buffer, which a run must save and average."""
+
+    settings_class = ShiftSettings
+
     def __init__(self, feature_width, width, settings):
         super().__init__(feature_width, width, settings)
-        self.project = self.again = torch.nn.Linear(feature_width, width)
-        self.register_buffer("calls", torch.tensor(0))
+        self.project = self.again = nn.Linear(feature_width, width)
+        self.shift, self.note = settings["shift"], settings["note"]
+        self.register_buffer("updates", torch.tensor(0))
+        self.register_buffer("items", torch.tensor(0))
+
+    def calibrate_items(self, items):
+        self.items += len(items)
+
     def forward(self, states, seen, mask):
-        return states + self.project(seen).sum(1, keepdim=True)
-mmt_models.add_reader("mine", Mine, ["grid", "regions"])
-""")
-    plugin = "--plugin", tmp_path / "my reader.py"
-    assert (
-        command("mine", "grid", "regions", options=plugin, average=2, validate_every=2).status == 0
-    )
-    assert mmt("translate", run, *plugin, stdin=b"a man\n").out.strip()
+        self.updates += self.training
+        return states + self.shift * self.project(seen).sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("place", ["decoder", "encoder", "encoder-sublayer", "decoder-sublayers"])
+def test_a_reader_with_settings_of_its_own_at_each_place(project, place):
+    add_reader("mine", Shift, ["grid"], place=place)
+    mine, pace = ("--model", "mine", "--features=grid"), {"average": 2, "validate_every": 1}
+    assert project.train("run", *mine, iterations=2).is_refusal("iterations", "no effect")
+    assert project.train("run", *mine, shift="far").is_refusal("shift", "a number")
+    assert project.train("run", *mine, shift=0.5, note="a/b c", **pace).status == 0
+    translator = load("run")
+    (reader,) = (module for module in translator.model.modules() if isinstance(module, Shift))
+    assert (reader.shift, reader.note, reader.updates, reader.items) == (0.5, "a/b c", 2, 16)
+    scores = translator.score(["A dog."] * 3, ["Ein Hund."] * 3, [*NAMES[:2], None])
+    assert len(set(scores)) == 3
+
+
+def test_a_reader_that_declares_no_settings_may_read_any_of_the_transformers(project):
+    class Curious(Reader):
+        def __init__(self, feature_width, width, settings):
+            super().__init__(feature_width, width, settings)
+            seen.update(settings)
+
+        def forward(self, states, seen, mask):
+            return states
+
+    seen = {}
+    add_reader("mine", Curious, ["grid"], place="encoder")
+    assert project.train("run", "--model", "mine", "--features=grid", iterations=2).status == 0
+    wanted = {"iterations": 2, "heads": 1, "placement": "context", "grid_reader": "routing"}
+    assert wanted.items() <= seen.items()
+
+
+class Letters(Tokenizer):
+    """Its special ids are T5's: padding also starts a sentence."""
+
+    pad_id, start_id, end_id, suppressed_ids = 0, 0, 1, [0]
+
+    def __init__(self, letters):
+        self.letters, self.blank_ids = letters, [2 + letters.index(" ")]
+
+    @classmethod
+    def learn(cls, source, target, settings):
+        return tuple(cls("".join(sorted(set("".join(lines))))) for lines in (source, target))
+
+    @classmethod
+    def from_bytes(cls, content):
+        return cls(content.decode())
+
+    def to_bytes(self):
+        return self.letters.encode()
+
+    def __len__(self):
+        return 2 + len(self.letters)
+
+    def encode(self, lines):
+        return [[2 + self.letters.index(letter) for letter in line] for line in lines]
+
+    def decode(self, tokens):
+        return "".join(self.letters[token - 2] for token in tokens)
+
+
+def test_a_tokenizer_with_other_special_ids_and_a_recipe_of_the_systems_own(project):
+    sizes = {"layers": 1, "width": 32, "max_steps": 120, "warmup_steps": 5, "learning_rate": 0.01}
+    recipes = {"by-heart": {"extends": "demo", "max_output_length": 40, **sizes}}
+    add_system("mine", Transformer, base="transformer", tokenizer=Letters, recipes=recipes)
+    train = "train --corpus corpus --model mine --recipe by-heart --out run"
+    assert project(train, "--set=merges=5").is_refusal("merges", "no effect")
+    assert project(train).status == 0
+    assert load("run").translate(list(PAIRS)) == [line.lower() for line in PAIRS.values()]
+    assert project.train("next", "--model", "transformer", "--from=run").is_refusal("tokenizer")
+
+
+class Copier(Model):
+    """It has a frozen part, which a run need not store, and translates without a beam search."""
+
+    def __init__(self, settings, data):
+        super().__init__()
+        self.frozen = nn.Parameter(torch.ones(1_000), requires_grad=False)
+        self.trained = nn.Parameter(torch.ones(1))
+
+    def forward(self, batch):
+        loss = (self.trained * self.frozen.mean()).square().expand(len(batch.source))
+        return Losses(loss, {"nll": loss}, batch.target_mask.sum(1))
+
+    def saved_state(self):
+        return {"trained": self.trained.detach()}
+
+    def generate(self, batch, search):
+        rows = zip(batch.source, batch.source_mask, strict=True)
+        return [[Hypothesis(-search.settings.beam, x[mask][:-1].tolist())] for x, mask in rows]
+
+
+def test_a_system_from_nothing_with_its_own_generate_and_a_frozen_part(project):
+    add_system("mine", Copier, recipes={"short": {"max_steps": 2, "validate_bleu": True}})
+    train = "train --corpus corpus --model mine --recipe short --out run"
+    assert project(train).status == project(train, "--set=max_steps=3").status == 0
+    weights = load_file("run/model.safetensors")
+    assert list(weights) == ["trained"] and weights["trained"] < 1
+    assert load("run", beam=7).n_best(list(PAIRS)[:1], n=1) == [[("a dog runs.", -7)]]
+    assert project("test run").status == 0
+    assert read_lines(Path("run/translations/test.de")) == read_lines(Path("corpus/test.en"))
+    assert json.loads(Path("run/run.json").read_text())["plugin"] == "test_plugins.py"
+
+
+def test_what_add_system_refuses():
+    @dataclass
+    class Listed:
+        sizes: tuple = ()
+
+    for options, message in (
+        ({"settings": [dict]}, "must be a dataclass"),
+        ({"settings": [Listed]}, "bool, int, float or str"),
+        ({"reads": ["cells"]}, "reads must list"),
+        ({"base": "lstm"}, "no model lstm"),
+        ({"recipes": {"a": {"extends": "b"}}}, "extends b"),
+    ):
+        with pytest.raises(UserError, match=message):
+            add_system("mine", Copier, **options)
 
 
 @pytest.mark.parametrize(

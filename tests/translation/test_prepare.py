@@ -11,7 +11,7 @@ import pytest
 from mmt_models.common.files import read_lines
 from mmt_models.data.corpus import Corpus, Split
 from mmt_models.data.moses import tokenize
-from mmt_models.data.tokenizer import Subwords
+from mmt_models.data.tokenizer import SentencePiece
 from tests.translation.conftest import unless_given
 
 FILES = {
@@ -123,7 +123,7 @@ def test_subword_marks_are_mentioned(prepare, text):
 
 def test_subwords_give_the_text_back():
     lines = [*WANTED.source, *WANTED.target, "a@@ b ß ř"]
-    subwords = Subwords.learn(lines, merges=20)
+    subwords, _ = SentencePiece.learn(lines[:3], lines[3:], {"merges": 20})
     assert [subwords.decode(tokens) for tokens in subwords.encode(lines)] == lines
 
 

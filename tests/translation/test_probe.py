@@ -5,13 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from mmt_models import train, write_features
+from mmt_models import prepare, train, write_features
+from mmt_models.analysis.hidden import mark
 from mmt_models.analysis.probe import wrong_pictures
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
-from mmt_models.data.corpus import Corpus, prepare_corpus
+from mmt_models.data.corpus import Corpus
 from mmt_models.demo.scenes import COLOURS, generate
-from mmt_models.preprocess.hiding import GAP, find_words, learn_forms, mark
+from mmt_models.preprocess.hiding import GAP, find_words, learn_forms
 from tests.translation.conftest import SMALL, changed_corpus, switch_off
 
 
@@ -23,7 +24,7 @@ def seeing_run(tmp_path_factory):
         write_lines(folder / f"{split}.en", ["he sees the ring."] * 60)
         write_lines(folder / f"{split}.de", [f"er sieht den {name} ring." for name in colours] * 10)
         write_lines(folder / f"{split}.images", colours * 10)
-    prepare_corpus(folder, "en", "de", folder / "corpus")
+    prepare(folder, "en", "de", folder / "corpus")
     write_features(folder / "grid", "grid", colours, 4 * np.eye(6)[:, None])
     train(
         folder / "corpus",

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from mmt_models.data.corpus import prepare_corpus
+from mmt_models import prepare
 from mmt_models.engine.trainer import Trainer
-from mmt_models.experiments.tables import TABLES
+from mmt_models.experiments.table import TABLES, read_table
 from tests.translation.conftest import SMALL, SMALL_RECURRENT, unless_given
 
 
@@ -47,14 +47,14 @@ def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
     text = shutil.copytree(data / "text", tmp_path / "text")
     for path in text.glob("test.*"):
         path.rename(path.with_stem("test_2016_flickr"))
-    corpus = prepare_corpus(text, "en", "de", tmp_path / "corpus").folder
+    prepare(text, "en", "de", corpus := tmp_path / "corpus")
     options, train, trained = ("--recipe=demo", "--corpus", corpus), Trainer.train, []
 
-    def stop_at_the_fifth(self):
+    def stop_at_the_fifth(self, *arguments):
         trained.append(self.run.record.model)
         if len(trained) == 5:
             raise KeyboardInterrupt
-        train(self)
+        train(self, *arguments)
 
     monkeypatch.setattr(Trainer, "train", stop_at_the_fifth)
     assert reproduce("toyama-1", *options).status == 130
@@ -80,12 +80,12 @@ def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("table", sorted(TABLES.keys() - {"colours"}))
 def test_every_table_end_to_end(reproduce, tmp_path, table):
     seeds = 2 if table == "lin-1" else 1
     outcome = reproduce(table, "--recipe=demo", f"--seeds={seeds}", "--format=markdown", steps=20)
     assert outcome.status == 0 and "Departures from the paper" in outcome.err
-    assert all(f"| {entry.label} " in outcome.out for entry in TABLES[table].entries)
+    assert all(f"| {entry.label} " in outcome.out for entry in read_table(table).rows)
     assert len(list(tmp_path.glob("out/*/seed-*/translations"))) == seeds * len(
-        TABLES[table].entries
+        read_table(table).rows
     )

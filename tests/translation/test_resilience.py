@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -22,7 +21,7 @@ from tests.translation.conftest import PLAIN_STEPS, SMALL, changed_corpus, metri
 NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_every": 2, "average": 2}
 # It forks once for each line in, so that a new trainer need not import PyTorch again.
 SERVER = """
-import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.engine.setup
+import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.api
 from mmt_models.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 for _ in sys.stdin:
@@ -55,7 +54,7 @@ def assert_same_run(found, wanted):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_run_killed_at_random_moments(data, run, tmp_path):
+def test_a_run_killed_at_several_moments(data, run, tmp_path):
     command = sys.executable, "-c", SERVER, *arguments(data, run, "dccn-global", "grid", **NOISY)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     with subprocess.Popen(command, **pipes, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
@@ -70,7 +69,7 @@ def test_a_run_killed_at_random_moments(data, run, tmp_path):
 
         start()
         assert int(server.stdout.readline()) == 0
-        straight, chance, steps = run.rename(tmp_path / "straight"), random.Random(), []
+        straight, delays, steps = run.rename(tmp_path / "straight"), [0.1, 1.3, 0.5, 0.9, 0.0], []
         interval = min(entry["seconds"] for entry in metrics(straight))
         for kill in (signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
             before, child, deadline = stamp(), start(), time.monotonic() + 60
@@ -79,7 +78,7 @@ def test_a_run_killed_at_random_moments(data, run, tmp_path):
                 stamp() == before if steps else not run.exists()
             ) and time.monotonic() < deadline:
                 time.sleep(0.001)
-            time.sleep(chance.uniform(0, 1.5 * interval if steps else 0.005))
+            time.sleep(delays[len(steps)] * (interval if steps else 0.02))
             os.kill(child, kill)
             assert int(server.stdout.readline()) != 0
             steps.append(len(metrics(run)) if (run / "metrics.jsonl").exists() else 0)

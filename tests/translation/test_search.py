@@ -6,29 +6,31 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from mmt_models import EncoderOut
 from mmt_models.common.settings import SearchSettings
-from mmt_models.data.tokenizer import END, START
-from mmt_models.models.search import beam_search
+from mmt_models.models.search import BeamSearch
+from tests.translation.conftest import END, START, Vocabulary, batch_of
 
 WORDS, VOCABULARY = (4, 5, 6), 7
 
 
-class Tables(NamedTuple):
-    log_p: torch.Tensor  # [sentence, token before last, last token, next token]
-
-    def keep(self, sentences):
-        return Tables(self.log_p[sentences])
-
-
-class Trigrams:
+class Trigrams(NamedTuple):
     """Its state is the token before last, so the search must reorder it rightly."""
 
-    def start(self, batch, beams):
-        return Tables(batch), [torch.full((len(batch) * beams,), START)]
+    log_p: torch.Tensor  # [sentence, token before last, last token, next token]
 
-    def step(self, tokens, memory, state):
-        sentences = torch.arange(len(tokens))[:, None]
-        return memory.log_p[sentences, state[0].view(tokens.shape), tokens], [tokens.flatten()]
+    def start(self, batch, beams):
+        encoded = EncoderOut(batch.source, batch.source_mask, [], {"log_p": self.log_p})
+        return encoded, [torch.full((len(self.log_p) * beams,), START)]
+
+    def step(self, tokens, encoded, state):
+        sentences, before = torch.arange(len(tokens))[:, None], state[0].view(tokens.shape)
+        return encoded.extras["log_p"][sentences, before, tokens], [tokens.flatten()]
+
+
+class SearchWithLimits(BeamSearch):
+    def max_lengths(self, batch):
+        return batch.source[:, 0]
 
 
 def random_tables(sentences):
@@ -38,8 +40,10 @@ def random_tables(sentences):
 
 
 def search_all(tables, limits, blank_tokens=(), count=1, **settings):
-    limits, settings = torch.tensor(limits), SearchSettings(**settings)
-    return beam_search(Trigrams(), tables, limits, settings, blank_tokens, count)
+    search = SearchWithLimits(
+        Vocabulary(VOCABULARY, blank_tokens), SearchSettings(**settings), count
+    )
+    return search(Trigrams(tables), batch_of(torch.tensor(limits)[:, None], [], {}))
 
 
 def search(*arguments, **settings):

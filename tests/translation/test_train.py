@@ -1,37 +1,34 @@
 """`mmt train`."""
 
+import json
 import re
 import shutil
 
 import pytest
 import torch
 from filelock import FileLock
-from PIL import Image
 from safetensors.torch import load_file
 
-from mmt_models import load, train
+from mmt_models import load, prepare, train
+from mmt_models.analysis.plots import plot_curve
 from mmt_models.common.files import read_lines
 from mmt_models.common.settings import TrainingSettings
 from mmt_models.data.batches import Example, training_batches
-from mmt_models.data.corpus import prepare_corpus
 from mmt_models.engine.checkpoint import Checkpoints
 from mmt_models.engine.trainer import Trainer, learning_rate
-from mmt_models.models.base import SYSTEMS
-from mmt_models.models.registry import RECIPES
+from mmt_models.models.registry import SYSTEMS
 from tests.programs import python
 from tests.translation.conftest import (
     PLAIN_STEPS,
     SMALL,
     TRANSFORMERS,
     changed_corpus,
+    contents,
     metrics,
     switch_off,
 )
 
-PRINTED = {
-    key: RECIPES["transformer"]["paper"][key]
-    for key in ("softmax_over", "scale", "bias", "placement")
-}
+PRINTED = {"softmax_over": "outputs", "scale": "none", "bias": False, "placement": "output"}
 
 
 @pytest.mark.parametrize(
@@ -42,20 +39,29 @@ PRINTED = {
         ("dccn-global", {"grid_reader": "mean"}),
     ],
 )
-def test_the_loss_halves_within_100_steps(mmt, command, data, run, model, settings):
-    pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02, "batch_size": 128}
+def test_it_learns_to_read_the_source(command, data, run, model, settings):
+    """A model of the target's language alone would score the wrong sources as well as the right."""
+    pace = {"max_steps": 100, "learning_rate": 0.02, "batch_size": 128}
     outcome = command(model, *SYSTEMS[model].reads, **pace, **settings)
     assert outcome.status == 0 and "Device: " in outcome.err
-    assert metrics(run)[-1]["train_nll"] < metrics(run)[0]["train_nll"] / 2
-    score = "score", run, "--input", data / "text/val.en", "--hyp", data / "text/val.de"
-    without, seeing = mmt(*score), mmt(*score, "--image-list", data / "text/val.images")
-    assert (without.out != seeing.out) == (model in TRANSFORMERS[1:]) and seeing.out
+    source, target, pictures = (read_lines(data / f"text/val.{x}") for x in ("en", "de", "images"))
+    translator = load(run, device="cpu")
+    right, wrong, blind = (
+        sum(one.log_probability for one in translator.score(lines, target, names)) / len(source)
+        for lines, names in (
+            (source, pictures),
+            (source[1:] + source[:1], pictures),
+            (source, None),
+        )
+    )
+    assert right > wrong + 1
+    assert (blind != right) == (model in TRANSFORMERS[1:])
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"dropout": 0.1, "routing_dropout": 0.2, "feature_dropout": 0.3},
+        {"dropout": 0.1, "routing_dropout": 0.2, "feature_dropout": 0.3, "fast_dropout": True},
         {
             "optimizer": "adadelta",
             "batch_unit": "sentences",
@@ -95,6 +101,19 @@ def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, monkeypatch, s
     assert [entry["step"] for entry in metrics(tmp_path / "resumed")] == [8, 16]
     torch.testing.assert_close(train_into("resumed"), straight, rtol=0, atol=0)
     assert [entry["step"] for entry in metrics(tmp_path / "resumed")] == [8, 16, 24, 30]
+
+
+def test_max_steps_may_be_raised_and_the_search_changed(command, run, tmp_path):
+    pace = {"schedule": "constant", "dropout": 0.1, "validate_every": 2}
+    assert command("transformer", **pace).status == 0
+    assert "has done 4 of 6 steps" in command("transformer", max_steps=6, beam=2, **pace).err
+    assert (
+        command("transformer", options=["--out", tmp_path / "6"], max_steps=6, **pace).status == 0
+    )
+    weights = (load_file(folder / "model.safetensors") for folder in (run, tmp_path / "6"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert command("transformer", **pace).is_refusal("max_steps (6, not 4)")
+    assert json.loads((run / "run.json").read_text())["settings"]["beam"] == 2
 
 
 def test_the_final_weights_are_the_mean_of_the_kept_ones(command, run, monkeypatch):
@@ -202,7 +221,7 @@ def test_a_run_folder_is_complete_in_itself(dccn_run, data, tmp_path):
 
 
 def test_a_corpus_of_other_languages_than_the_runs(mmt, command, text_run, data, tmp_path):
-    corpus = prepare_corpus(data / "text", "de", "en", tmp_path / "reversed").folder
+    prepare(data / "text", "de", "en", corpus := tmp_path / "reversed")
     words = "is de-en", "translates en-de"
     assert mmt("test", text_run, "--corpus", corpus).is_refusal(*words)
     options = "--corpus", corpus, "--from", text_run
@@ -212,7 +231,9 @@ def test_a_corpus_of_other_languages_than_the_runs(mmt, command, text_run, data,
 def test_weights_without_a_checkpoint_are_not_trained_over(command, run):
     assert command("transformer").status == 0
     (run / "checkpoint.safetensors").unlink()
-    assert command("transformer").is_refusal("no checkpoint", "--from")
+    before = contents(run)
+    assert command("transformer", max_steps=9).is_refusal("no checkpoint", "--from")
+    assert contents(run) == before
 
 
 def test_early_stopping_keeps_the_best_and_stays_stopped(command, run, monkeypatch):
@@ -234,8 +255,10 @@ def test_the_log_has_bleu_on_request_and_a_curve(command, run):
     assert [list(entry) for entry in metrics(run)] == 2 * [
         ["step", "train_nll", "val_nll", "val_bleu", "tokens", "seconds"]
     ]
-    with Image.open(run / "curve.png") as curve:
-        assert curve.size == (800, 340)
+    assert (run / "curve.png").read_bytes().startswith(b"\x89PNG")
+    nll, bleu = plot_curve(metrics(run)).axes
+    assert [line.get_label() for line in nll.lines] == ["train_nll", "val_nll"]
+    assert list(bleu.lines[0].get_ydata()) == [entry["val_bleu"] for entry in metrics(run)]
 
 
 def trained_weights(command, folder, *arguments, **settings):

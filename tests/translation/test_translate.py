@@ -7,14 +7,13 @@ import shutil
 from itertools import count, groupby, islice
 
 import pytest
-import torch
 
 from mmt_models import UserError, load
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
-from mmt_models.engine.run import Run
-from mmt_models.engine.translator import PORTION, Line, Pipeline
+from mmt_models.engine.inputs import Line
+from mmt_models.engine.translator import BUFFER_SIZE
 from tests.programs import python
 from tests.translation.test_prepare import SAVED_AS
 
@@ -128,15 +127,18 @@ def test_score_gives_what_the_search_found(mmt, dccn_run, data, tmp_path):
 
 
 def test_output_comes_long_before_the_input_ends(text_run):
-    pipeline, lines = Pipeline(Run.open(text_run), [], torch.device("cpu")), count()
+    translator, lines = load(text_run), count()
     endless = (Line(SENTENCE if number % 100 == 0 else "") for number in lines)
-    first, second = islice(pipeline.translate(endless, 1, False, False), 2)
-    assert first[0].text and not second and next(lines) == PORTION
+    first, second = islice(translator.search_lines(endless, 1, False), 2)
+    assert first[0].text and not second and next(lines) == BUFFER_SIZE
 
 
 def test_the_command_streams_and_counts_lines_across_portions(mmt, text_run):
-    outcome = mmt("translate", text_run, stdin=b"\n" * (PORTION + 5) + b"ring " * 600)
-    assert outcome.out == "\n" * PORTION and f"Line {PORTION + 6} of the input has" in outcome.err
+    outcome = mmt("translate", text_run, stdin=b"\n" * (BUFFER_SIZE + 5) + b"ring " * 600)
+    assert (
+        outcome.out == "\n" * BUFFER_SIZE
+        and f"Line {BUFFER_SIZE + 6} of the input has" in outcome.err
+    )
 
 
 def test_a_run_translates_text_where_its_features_are_gone(dccn_run, tmp_path):
