@@ -57,12 +57,13 @@ def extract_features(
     """
     if kind not in OPTIONS_OF_KIND:
         raise UserError(f"kind must be one of {', '.join(OPTIONS_OF_KIND)}, not {kind!r}.")
-    given = {k: str(v) if isinstance(v, Path) else v for k, v in options.items() if v}
+    given = {key: value for key, value in options.items() if value}
     for key in given:
         if key not in OPTIONS_OF_KIND[kind] or ("regions" in given and "detector" in key):
             other = "--regions" if key in OPTIONS_OF_KIND[kind] else f"--kind {kind}"
             raise UserError(f"--{key.replace('_', '-')} plays no part with {other}. Leave it out.")
     regions = Path(given.pop("regions")) if "regions" in given else None
+    given |= {key: str(given[key]) for key in ("backbone", "detector") if key in given}  # or a Path
     with explain_missing_extra():
         from mmt_models.features.extract import extract_into_store
         from mmt_models.features.extractors import Method

@@ -41,11 +41,9 @@ class Evaluation:
         for name, measured in zip(self.names, self.bleu, strict=True):
             if not measured.statistics[..., -1].any(1).all():  # each line's number of 4-grams
                 self.notes.append(f"BLEU is 0 for an output of {name}: no line has four words.")
-        self.rows: list[Row] = [
-            {"hyp": name, "runs": len(runs), "p_value": None, "p_values": {}}
-            for name, runs in systems
-        ]
+        self.rows: list[Row] = [{"hyp": name, "runs": len(runs)} for name, runs in systems]
         for row, measured in zip(self.rows, self.bleu, strict=True):
+            row |= {"p_value": None, "p_values": {}}
             row |= {"bleu": measured.score, "bleu_by_run": measured.by_run.tolist()}
             row["intervals"] = {"bleu": interval(measured)}
 
@@ -155,9 +153,8 @@ def evaluate(
     if len(set(counts.values())) > 1:
         raise line_counts_differ(counts)
     cleaned = [(name, [[*map(clean_line, run)] for run in runs[name]]) for name in runs]
-    evaluation = Evaluation(
-        cleaned, *([*map(clean_line, x)] for x in references), tokenize=tokenize
-    )
+    wanted = ([*map(clean_line, lines)] for lines in references)
+    evaluation = Evaluation(cleaned, *wanted, tokenize=tokenize)
     evaluation.add_tests(baselines, test)
     evaluation.add_chrf_and_ter()
     return {row["hyp"]: row for row in evaluation.rows}
@@ -185,9 +182,7 @@ def warn_of_misfits(
     for path in files:
         split, joined = count(path, r" [.!?]$"), count(path, r"\w[.!?]$")
         if tokenize in (None, "none") and joined > split:
-            log.warning(
-                f"{path} does not look tokenised, but is scored as if it were. See --tokenize."
-            )
+            log.warning(f"{path} does not look tokenised, but is scored as such. See --tokenize.")
         if tokenize not in (None, "none") and split > joined:
             log.warning(f"{path} looks tokenised, but is scored as raw text. See --tokenize.")
         if is_cased(path) != is_cased(reference):

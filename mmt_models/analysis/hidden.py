@@ -40,9 +40,7 @@ def measure_hidden(
 ) -> dict[str, Measured]:
     """The percentage of the hidden words that each run's output names."""
     keys = corpus.column(split, HIDDEN), corpus.column(split, corpus.target_language)
-    answers = [
-        [mark(*line, corpus.hidden) for line in zip(*keys, output, strict=True)] for output in runs
-    ]
+    answers = [[mark(*x, corpus.hidden) for x in zip(*keys, run, strict=True)] for run in runs]
     asked, strict, relaxed = np.moveaxis(np.array(answers), -1, 0)
     return {
         "hidden_relaxed": ratio(relaxed, asked, 100),

@@ -66,13 +66,9 @@ class Metric:
 
     def measure(self, runs: Sequence[Sequence[str]]) -> Measured:
         # sacrebleu's own significance tests are built on these two methods.
-        statistics = [
-            self._metric._extract_corpus_statistics(self._prepare(run), None) for run in runs
-        ]
-        return Measured(
-            np.array(statistics, dtype=float),
-            lambda sums: self._metric._compute_score_from_stats(sums).score,
-        )
+        extract = self._metric._extract_corpus_statistics
+        statistics = np.array([extract(self._prepare(run), None) for run in runs], dtype=float)
+        return Measured(statistics, lambda x: self._metric._compute_score_from_stats(x).score)
 
 
 def ratio(totals: ArrayLike, counts: ArrayLike, factor: float = 1) -> Measured:

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -59,7 +59,8 @@ def write_page(
     if not translator.run.translates_with_pictures:
         raise UserError(NO_ROUTING)
     shown = []
-    with find_pictures(images) if images else nullcontext({}) as found:
+    with ExitStack() as stack:
+        found = stack.enter_context(find_pictures(images)) if images else {}
         for inputs, picture in islice(sentences, count):
             copies = found.get(picture_key(picture)) if isinstance(picture, str) else [picture]
             photo = load_or_leave_out(copies[0]) if copies else None

@@ -1,6 +1,7 @@
 """The training curve, and scores by length."""
 
 import io
+import math
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -41,7 +42,7 @@ def plot_curve(metrics: Sequence[Mapping[str, Any]]) -> "Figure":
     for place, (title, keys) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(1, len(panels), place, title=title, xlabel="update")
         for key in keys:
-            axes.plot(steps, [entry.get(key) for entry in metrics], marker=".", label=key)
+            axes.plot(steps, [entry.get(key, math.nan) for entry in metrics], marker=".", label=key)
         axes.legend()
     return figure
 

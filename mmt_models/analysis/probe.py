@@ -8,13 +8,7 @@ import numpy as np
 
 from mmt_models.analysis.hidden import measure_hidden
 from mmt_models.analysis.metrics import Measured, Metric, ratio
-from mmt_models.analysis.significance import (
-    SEED,
-    approximate_randomisation,
-    describe,
-    marked,
-    summarize,
-)
+from mmt_models.analysis.significance import SEED, TESTS, describe, marked, summarize
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
 from mmt_models.data.corpus import Corpus
@@ -121,7 +115,7 @@ def _figures(
                 entry["words"] = int(part.statistics[..., 1].sum())
             if is_tested and condition != "right":
                 right = measured["right"][key].only(sentences)
-                entry["p_value"] = approximate_randomisation(right, part)
+                entry["p_value"] = TESTS["randomisation"](right, part)
             figures[condition][key] = entry
     return figures
 

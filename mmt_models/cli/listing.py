@@ -4,21 +4,18 @@ import json
 
 import mmt_models.systems  # noqa: F401
 from mmt_models.analysis.tables import Table
-from mmt_models.common.errors import UserError
 from mmt_models.common.settings import keys_of
 from mmt_models.models.recipes import Recipe
 from mmt_models.models.registry import SYSTEMS, choose_settings, find_system
 
 
-def list_systems(recipe: str | None) -> list[Table]:
-    if recipe:
-        raise UserError("--recipe needs a system, as in `mmt list dccn --recipe quick`.")
+def list_systems() -> Table:
     rows = [
         [name, ", ".join(system.reads), system.starts_from or "", ", ".join(system.recipes)]
         for name, system in SYSTEMS.items()
     ]
     note = "`mmt list MODEL` shows a system's settings, with their defaults."
-    return [Table(["model", "features", "starts from", "recipes"], rows, [note])]
+    return Table(["model", "features", "starts from", "recipes"], rows, [note])
 
 
 def list_settings(model: str, recipe: str | None) -> Table:

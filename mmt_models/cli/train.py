@@ -5,6 +5,7 @@ from argparse import Namespace
 
 import mmt_models
 from mmt_models.cli import arguments as a
+from mmt_models.common.errors import UserError
 
 
 @a.command(a.path("--out", "keep the corpus, features and runs in this folder"), a.DEVICE)
@@ -25,11 +26,9 @@ def list_(args: Namespace) -> None:
     from mmt_models.analysis.tables import render
     from mmt_models.cli.listing import list_settings, list_systems
 
-    print(
-        render(
-            [list_settings(args.model, args.recipe)] if args.model else list_systems(args.recipe)
-        )
-    )
+    if args.recipe and not args.model:
+        raise UserError("--recipe needs a system, as in `mmt list dccn --recipe quick`.")
+    print(render([list_settings(args.model, args.recipe) if args.model else list_systems()]))
 
 
 @a.command(

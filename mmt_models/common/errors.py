@@ -3,23 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-EXTRAS = {
-    "mmt": (
-        "filelock",
-        "matplotlib",
-        "msgspec",
-        "PIL",
-        "regex",
-        "sacrebleu",
-        "sacremoses",
-        "safetensors",
-        "sentencepiece",
-        "tabulate",
-        "tqdm",
-    ),
-    "vision": ("timm", "torchvision"),
-    "regions": ("transformers",),
-    "hdf5": ("tables",),
+EXTRAS = {  # each one's packages
+    "mmt": "filelock matplotlib msgspec PIL regex sacrebleu sacremoses safetensors sentencepiece "
+    "tabulate tqdm",
+    "vision": "timm torchvision",
+    "regions": "transformers",
+    "hdf5": "tables",
 }
 
 
@@ -34,7 +23,7 @@ def explain_missing_extra() -> Iterator[None]:
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         for extra, packages in EXTRAS.items():
-            if package in packages:
+            if package in packages.split():
                 raise UserError(
                     f"This needs {package}, which comes with the extra capsroute[{extra}]. "
                     f'In a clone of capsroute, run: pip install ".[{extra}]"'

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -96,7 +96,7 @@ class Key(NamedTuple):
         text = str(value).strip()
         with suppress(ValueError, msgspec.ValidationError):
             # msgspec reads numbers as JSON does, which refuses .5 and 1_000.
-            read = self.value_type(text) if self.value_type in (int, float) else text
+            read: Any = self.value_type(text) if self.value_type in (int, float) else text
             if self.value_type is not float or math.isfinite(read):
                 return msgspec.convert(read, self.annotation, strict=False)
         raise UserError(f"The setting {self.name} must be {self.describe()}, not {text!r}.")
@@ -104,8 +104,12 @@ class Key(NamedTuple):
 
 @cache
 def _keys(kind: Any) -> dict[str, Key]:
-    hints = get_type_hints(kind, include_extras=True)
-    return {key.name: Key(key.name, hints[key.name], key.default) for key in fields(kind)}
+    if is_dataclass(kind):
+        hints = get_type_hints(kind, include_extras=True)
+        keys = {key.name: Key(key.name, hints[key.name], key.default) for key in fields(kind)}
+        if all(key.default is not MISSING and key.value_type in TYPES for key in keys.values()):
+            return keys
+    raise UserError(f"{kind!r} must be a dataclass of bool, int, float or str with defaults.")
 
 
 def keys_of(*sections: type) -> dict[str, Key]:

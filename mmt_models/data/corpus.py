@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 CORPUS = Format("corpus", "corpus.json", 2, "mmt prepare")
 TRAIN, VALIDATION = "train", "val"
-IMAGES, REFERENCES, HIDDEN = "images", "references", "hidden"
+IMAGES, REFERENCES, HIDDEN = SUFFIXES = "images", "references", "hidden"
 MAX_TOKENIZED = 8 * MAX_CHARACTERS  # Moses' escapes and spaces lengthen a line.
 Columns = dict[str, list[str]]  # a split's lines, by the suffix of their file
 

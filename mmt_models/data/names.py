@@ -28,12 +28,8 @@ def is_from(name: str, folders: Collection[str]) -> bool:
     """Whether the name's folder ends as one of these does. An unknown folder fits any."""
     claimed = f"/{picture_folder(name)}"
     known = [f"/{folder}" for folder in folders]
-    return (
-        claimed == "/"
-        or not known
-        or any(map(claimed.endswith, known))
-        or any(folder.endswith(claimed) for folder in known)
-    )
+    fits = (claimed.endswith(folder) or folder.endswith(claimed) for folder in known)
+    return claimed == "/" or not known or any(fits)
 
 
 def check_folder(name: str, folders: Collection[str], owner: object) -> None:

@@ -84,11 +84,8 @@ class Shard:
         """A picture's file identifies it better than its features, which vary with the device."""
         if source := self.record.sources.get(self.record.pictures[row]):
             return source
-        return (
-            self.record.checksums[row]
-            if self.record.checksums
-            else checksum(self.read(row).values())
-        )
+        known = self.record.checksums
+        return known[row] if known else checksum(self.read(row).values())
 
     def damaged(self, cause: object) -> UserError:
         return STORE.damaged(self.folder, f"shard {self.number}: {cause}")

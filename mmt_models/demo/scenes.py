@@ -70,23 +70,16 @@ class Scene(NamedTuple):
 
 def invent_scene(random: np.random.Generator) -> Scene:
     count = random.integers(3, MOST_OBJECTS + 1)
-    shapes, colours = (
-        random.permutation(list(names))[:count].tolist() for names in (SHAPES, COLOURS)
-    )
+    shapes, colours = (random.permutation(list(x))[:count].tolist() for x in (SHAPES, COLOURS))
     cells = random.permutation(CELLS_ACROSS**2)[:count].tolist()
-    subject, verb, adverb = (
-        str(random.choice(list(words))) for words in (SUBJECTS, VERBS, ADVERBS)
-    )
+    subject, verb, adverb = (str(random.choice(list(x))) for x in (SUBJECTS, VERBS, ADVERBS))
     mentioned = list(zip(colours, shapes, strict=True))[: random.integers(1, 3)]
     things = " and ".join(f"the {shape}" for _, shape in mentioned)
-    dinge = " und ".join(
-        f"den {COLOURS[colour][0]} {SHAPES[shape][0]}" for colour, shape in mentioned
-    )
+    dinge = " und ".join(f"den {COLOURS[c][0]} {SHAPES[shape][0]}" for c, shape in mentioned)
     english = f"{subject} {verb} {things} {adverb}".strip() + "."
     german = " ".join(f"{SUBJECTS[subject]} {VERBS[verb]} {ADVERBS[adverb]} {dinge}.".split())
-    return Scene(
-        english, german, sorted(zip(colours, shapes, cells, strict=True), key=lambda o: o[2])
-    )
+    objects = sorted(zip(colours, shapes, cells, strict=True), key=lambda one: one[2])
+    return Scene(english, german, objects)
 
 
 def draw_grid(scene: Scene, random: np.random.Generator) -> np.ndarray:

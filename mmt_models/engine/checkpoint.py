@@ -125,12 +125,8 @@ class Checkpoints:
 
     def _mean(self) -> dict[str, Tensor]:
         kept = [self.kept[step] for step in sorted(self.kept)]
-        return {
-            name: torch.stack([weights[name] for weights in kept]).mean(0)
-            if x.is_floating_point()
-            else x
-            for name, x in kept[-1].items()
-        }
+        floats = [name for name, x in kept[-1].items() if x.is_floating_point()]
+        return kept[-1] | {name: torch.stack([x[name] for x in kept]).mean(0) for name in floats}
 
     def _save(self, name: str, tensors: dict[str, Tensor], **metadata: str) -> None:
         owner = {"run": self.run.record.id} if self.run.record.id else {}

@@ -86,7 +86,7 @@ class Run:
             settings = system.resolve(recorded(record.settings))
         except UserError as error:
             raise RUN.damaged(folder, error) from None
-        return cls(folder, replace(record, settings=settings), *tokenizers)
+        return cls(folder, replace(record, settings=settings), tokenizers[0], tokenizers[1])
 
     def save(self) -> None:
         digests, tokenizers = {}, (self.source_tokenizer, self.target_tokenizer)
@@ -126,10 +126,8 @@ class Run:
         return moses.detokenize(lines, self.record.target_language)
 
     def encode(self, text: Split) -> list[Example]:
-        source, target = (
-            self.source_tokenizer.encode(text.source),
-            self.target_tokenizer.encode(text.target),
-        )
+        source = self.source_tokenizer.encode(text.source)
+        target = self.target_tokenizer.encode(text.target)
         return [Example(*row) for row in zip(source, target, text.pictures, strict=True)]
 
     def collate(

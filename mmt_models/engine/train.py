@@ -123,9 +123,8 @@ def make_trainer(job: Job, world: World) -> Trainer:
     with autocast(run, world.device):
         model = build_model(run, world.device)
     log.info(f"{system.name}: {sum(p.numel() for p in model.parameters()):,} parameters")
-    model.calibrate(
-        features.lookup(_sample([e.picture for e in examples if e.picture in features]))
-    )
+    pictures = [example.picture for example in examples if example.picture in features]
+    model.calibrate(features.lookup(_sample(pictures)))
     inherited = _inherit(model, first_weights) if first_weights else set()
     held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.source_language)))
     return Trainer(run, model, examples, held_out, world, inherited)
@@ -135,9 +134,7 @@ def _choose_settings(job: Job) -> dict[str, Any]:
     system, parent = job.system, job.parent
     if parent is None:
         if system.starts_from:
-            log.warning(
-                f"{system.name} is meant to start from a run of {system.starts_from}: see --from."
-            )
+            log.warning(f"{system.name} is meant to start from {system.starts_from}: see --from.")
         return choose_settings(system, job.recipe, job.overrides)
     if (parent.system.family, parent.system.tokenizer) != (system.family, system.tokenizer):
         raise UserError(
@@ -170,11 +167,9 @@ def _is_finished(run: Run) -> bool:
 
 def _check_features(trainer: Trainer) -> None:
     """Reads each picture once, which also verifies its checksum."""
-    names = dict.fromkeys(
-        [*(e.picture for e in trainer.examples), *trainer.validation.text.pictures]
-    )
+    names = [example.picture for example in trainer.examples] + trainer.validation.text.pictures
     for kind, store in trainer.features.stores.items():
-        for name in progress_bar(names, desc=f"check {kind}", leave=False, delay=1):
+        for name in progress_bar(dict.fromkeys(names), desc=f"check {kind}", leave=False, delay=1):
             _, values, mask, _ = store.lookup([name])
             if not (values if mask is None else values[mask]).isfinite().all():
                 raise UserError(f"The features of {name} in {store.folder} are not finite.")
@@ -235,9 +230,8 @@ def started_otherwise(folder: Path, changes: Sequence[str]) -> UserError:
 def _identity(record: RunRecord) -> dict[str, Any]:
     """All that must stay the same for a run to be resumed."""
     data = {title: getattr(record, name) for title, name in UNPRINTED.items()}
-    settings = {
-        k: v for k, v in recorded(record.settings).items() if k not in keys_of(SearchSettings)
-    }
+    search = keys_of(SearchSettings)
+    settings = {key: value for key, value in recorded(record.settings).items() if key not in search}
     return {"model": record.model, "features": asdict(record)["features"], **data, **settings}
 
 

@@ -167,10 +167,8 @@ class Trainer:
         limit = settings.clip_norm or math.inf
         if not torch.nn.utils.clip_grad_norm_(parameters, limit).isfinite():
             # In fp16 a finite loss may just have been scaled too far; the scaler skips the update.
-            is_overflow = self.scaler.get_scale() > 1 and all(
-                self.world.all_gather(bool(loss.isfinite()))
-            )
-            if not is_overflow:
+            is_scaled = self.scaler.get_scale() > 1
+            if not (is_scaled and all(self.world.all_gather(bool(loss.isfinite())))):
                 raise self.divergence(step, "the gradient")
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(step, settings) * group["share"]
@@ -221,9 +219,8 @@ class Trainer:
         self.model.eval()
         settings, totals, examples = self.settings, Totals(), self.run.encode(inputs.text)
         size = -(-settings.batch_size // settings.accumulate // self.world.size)
-        groups = [
-            [examples[i] for i in g] for g in group_by_length(examples, size, settings.batch_unit)
-        ]
+        lines = group_by_length(examples, size, settings.batch_unit)
+        groups = [[examples[line] for line in group] for group in lines]
         with torch.no_grad(), autocast(self.run, self.device):
             for group in groups:
                 totals.add(self.model(self.collate(group)))

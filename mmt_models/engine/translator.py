@@ -66,9 +66,8 @@ class Translator:
         allow_missing_pictures: bool = False,
     ) -> list[str]:
         """One lower-cased translation for each sentence. A blank one stays blank."""
-        found = self.search_lines(
-            as_lines(sentences, pictures), 1, tokenized, allow_missing_pictures
-        )
+        lines = as_lines(sentences, pictures)
+        found = self.search_lines(lines, 1, tokenized, allow_missing_pictures)
         return [candidates[0].text if candidates else "" for candidates in found]
 
     def n_best(
@@ -133,10 +132,8 @@ class Translator:
             stored = self.features if is_named else FeatureSet(run.record.features)
             stored = replace(stored, allow_missing=allow_missing or self.allow_missing)
             with with_files(stored, pictures, lambda: self._extractors) as (features, names):
-                yield (
-                    some,
-                    Inputs(Split(source, [""] * len(some), names), features, first_line=done + 1),
-                )
+                text = Split(source, [""] * len(some), names)
+                yield some, Inputs(text, features, first_line=done + 1)
                 covered += sum(name in features for name in names)
             done, listed = done + len(some), listed + sum(map(bool, pictures))
         if run.translates_with_pictures:
@@ -144,15 +141,12 @@ class Translator:
 
     @cached_property
     def features(self) -> FeatureSet:
-        return replace(
-            self._features or self.run.open_features([]), allow_missing=self.allow_missing
-        )
+        features = self._features or self.run.open_features([])
+        return replace(features, allow_missing=self.allow_missing)
 
     @cached_property
     def _extractors(self) -> dict[str, Fill]:
-        return {
-            k: load_extractor(spec, self.device) for k, spec in self.run.record.features.items()
-        }
+        return {k: load_extractor(x, self.device) for k, x in self.run.record.features.items()}
 
     def best(self, inputs: Inputs) -> list[str]:
         return [found[0].text if found else "" for found in self.search(inputs, 1)]

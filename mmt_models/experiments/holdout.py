@@ -7,15 +7,7 @@ import numpy as np
 
 from mmt_models.analysis.significance import SEED
 from mmt_models.common.errors import UserError
-from mmt_models.data.corpus import (
-    HIDDEN,
-    IMAGES,
-    REFERENCES,
-    TRAIN,
-    VALIDATION,
-    Corpus,
-    write_corpus,
-)
+from mmt_models.data.corpus import IMAGES, SUFFIXES, TRAIN, VALIDATION, Corpus, write_corpus
 from mmt_models.data.feature_set import FeatureSet
 from mmt_models.data.names import picture_key
 
@@ -56,7 +48,7 @@ def divide(corpus: Corpus, features: FeatureSet) -> Division:
 def write_part(corpus: Corpus, division: Division, training: list[int], out: Path) -> Corpus:
     """A corpus that trains on these lines, and has the tuning sentences as its validation set."""
     languages = corpus.source_language, corpus.target_language
-    whole = {s: corpus.column(TRAIN, s) for s in (*languages, IMAGES, REFERENCES, HIDDEN)}
+    whole = {s: corpus.column(TRAIN, s) for s in (*languages, *SUFFIXES)}
     parts = {TRAIN: training, VALIDATION: division.tuning, FINAL: division.final}
     splits = {k: {s: [whole[s][n] for n in lines] for s in whole} for k, lines in parts.items()}
     return write_corpus(out, *languages, splits, corpus.hidden, corpus.manifest.tokenizer)

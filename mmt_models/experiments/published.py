@@ -54,8 +54,8 @@ class PublishedStudy(Study):
         if not (updates := runs * settings["max_steps"]):
             return 0, 0
         recipe, unwritten = Recipe(self.recipe, (Layer(settings),)), self.out / ".timing"
-        choices = self.features_of(row), {}, self.features.allow_missing
-        job = Job(self.corpus, system, recipe, unwritten, *choices)
+        stores, allow_missing = self.features_of(row), self.features.allow_missing
+        job = Job(self.corpus, system, recipe, unwritten, stores, {}, allow_missing)
         trainer = make_trainer(job, World(find_device(self.device)))
         for split, text in splits.items():
             name = str(self.corpus.path(split, self.corpus.source_language))

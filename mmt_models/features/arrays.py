@@ -46,12 +46,8 @@ def write_features(
     if kind == "pooled" and arrays["values"].ndim == 2:
         arrays["values"] = arrays["values"][:, None]
     shape = arrays["values"].shape
-    if (
-        len(shape) != 3
-        or shape[0] != len(names)
-        or 0 in shape
-        or (kind == "pooled" and shape[1] > 1)
-    ):
+    is_valid = len(shape) == 3 and shape[0] == len(names) and 0 not in shape
+    if not is_valid or (kind == "pooled" and shape[1] > 1):
         axes = "width" if kind == "pooled" else "items, width"
         raise UserError(f"values must have the shape [{len(names)}, {axes}], not {list(shape)}.")
     for part, wanted in (("mask", shape[:2]), ("boxes", (*shape[:2], 4))):

@@ -58,17 +58,12 @@ def open_hdf5(file: Path, kind: str) -> Iterator[Any]:
         try:
             with tables.open_file(str(file)) as content:
                 array = content.get_node(NODES[kind])
-                if (
-                    not isinstance(array, tables.Array)
-                    or array.ndim != 2
-                    or array.dtype.kind != "f"
-                ):
+                is_matrix = isinstance(array, tables.Array) and array.ndim == 2
+                if not is_matrix or array.dtype.kind != "f":
                     raise UserError(f"{NODES[kind]} in {file} is not a matrix of floats.")
                 yield array
         except tables.NoSuchNodeError:
-            raise UserError(
-                f"{file} has no {NODES[kind]}, as a file of MultimodalNMT has."
-            ) from None
+            raise UserError(f"{file} has no {NODES[kind]}, as MultimodalNMT's have.") from None
         except (tables.HDF5ExtError, pickle.UnpicklingError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise UserError(f"{file} is not a whole HDF5 file ({cause}).") from None
@@ -86,9 +81,8 @@ class Detections(NamedTuple):
 
     def padded(self, items: int) -> dict[str, np.ndarray]:
         kept = min(items, len(self.boxes))
-        values, boxes = (
-            np.pad(x[:kept], ((0, items - kept), (0, 0))) for x in (self.features, self.boxes)
-        )
+        padding = (0, items - kept), (0, 0)
+        values, boxes = (np.pad(x[:kept], padding) for x in (self.features, self.boxes))
         return {"values": values, "mask": np.arange(items) < kept, "boxes": boxes}
 
 
@@ -119,9 +113,7 @@ def _detections(row: Sequence[str]) -> Detections:
     width, height, count = map(int, row[1:4])
     if min(width, height, count) < 1:
         raise ValueError("its sizes must be positive")
-    boxes, features = (
-        np.frombuffer(base64.b64decode(field, validate=True), "<f4") for field in row[4:]
-    )
+    boxes, features = (np.frombuffer(base64.b64decode(x, validate=True), "<f4") for x in row[4:])
     corners = boxes.reshape(count, 4) / np.array([width, height] * 2, np.float32)
     return Detections(image_id(row[0]), corners.clip(0, 1), features.reshape(count, -1))
 

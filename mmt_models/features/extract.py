@@ -37,13 +37,9 @@ def extract_into_store(
         sources = {name: found for name, file in reading if (found := file_digest(file))}
         for holder in (store, boxes) if boxes else (store,):
             held = (name for name in sources if name in holder)
-            if others := [
-                name for name in held if holder.source(name) not in (None, sources[name])
-            ]:
+            if others := [n for n in held if holder.source(n) not in (None, sources[n])]:
                 raise name_conflict(holder.folder, others)
-        unknown = {
-            name: files[name] for name in sources if name in store and not store.source(name)
-        }
+        unknown = {n: files[n] for n in sources if n in store and not store.source(n)}
         _compare_features(store, extractor, unknown)
         fill(store, {n: files[n] for n in sources if n not in store}, extractor, device, sources)
         read = (copies for copies in pictures.values() if copies[0].listed_as in sources)

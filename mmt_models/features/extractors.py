@@ -54,10 +54,9 @@ class Extractor(Protocol):
 
 class BackboneExtractor:
     def __init__(self, method: Method, device: torch.device) -> None:
-        network = Backbone(
-            method.backbone, method.size, method.kind == "pooled", device, method.norm
-        )
-        self.network = network
+        is_pooled = method.kind == "pooled"
+        self.network = Backbone(method.backbone, method.size, is_pooled, device, method.norm)
+        network = self.network
         self.short_side = max(SHORT_SIDE, 2 * network.origin["input_size"][-1])
         self.spec = FeatureSpec(method.kind, network.items, network.width, origin=network.origin)
 
@@ -101,26 +100,18 @@ class CropExtractor:
         self.regions = regions
         self.network = Backbone(method.backbone, method.size, pooled=True, device=device)
         origin = self.network.origin | regions.spec.origin
-        self.short_side = max(
-            regions.short_side, 4 * origin["input_size"][-1]
-        )  # Objects are small.
+        self.short_side = max(regions.short_side, 4 * origin["input_size"][-1])  # for small objects
         self.spec = FeatureSpec("crops", 1 + MOST_OBJECTS, self.network.width, origin=origin)
 
     def __call__(self, pictures: Pictures) -> dict[str, Tensor]:
         found = self.regions(pictures)
-        boxes = [
-            object_boxes(Regions(classes[present], corners[present]))
-            for classes, corners, present in zip(
-                found["values"], found["boxes"], found["mask"], strict=True
-            )
-        ]
+        rows = zip(found["values"], found["boxes"], found["mask"], strict=True)
+        boxes = [object_boxes(Regions(classes[mask], box[mask])) for classes, box, mask in rows]
         side, crops = self.spec.origin["input_size"][-1], []
         for picture, corners in zip(pictures.values(), boxes, strict=True):
             # An object is stretched to a square, so that the backbone's centre crop keeps its ends.
-            crops += [
-                picture,
-                *(_crop(picture, box).resize((side, side)) for box in corners[1:].tolist()),
-            ]
+            objects = [_crop(picture, box).resize((side, side)) for box in corners[1:].tolist()]
+            crops += [picture, *objects]
         vectors = self.network(crops)[:, 0].split([len(corners) for corners in boxes])
         return _padded(list(zip(vectors, boxes, strict=True)), self.spec.items)
 
@@ -130,9 +121,7 @@ def make_extractor(
 ) -> Extractor:
     if method.kind in ("grid", "pooled"):
         return BackboneExtractor(method, device)
-    detector: Extractor = (
-        RegionExtractor(method, device) if regions is None else StoredRegions(regions)
-    )
+    detector = RegionExtractor(method, device) if regions is None else StoredRegions(regions)
     return CropExtractor(method, detector, device) if method.kind == "crops" else detector
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -47,22 +47,13 @@ class Known(NamedTuple):
     axes: dict[int, str]  # by the number of axes
     description: str
     kind: str | None = None
-    mask: Callable[[Path], Path] | None = None  # where the format keeps it; 1 is padding
+    has_mask: bool = False  # as <name>_mask beside the file, in which 1 is padding
 
 
 FORMATS = {
     "multi30k": Known({4: "nchw", 2: "nc"}, "(pictures, channels, 14, 14) or (pictures, channels)"),
-    "mm-dccn": Known(
-        {4: "ntcp"},
-        "(pictures, regions, classes, 2)",
-        "regions",
-        lambda file: file.with_stem(f"{file.stem}_mask"),
-    ),
-    "fairseq-mmt": Known(
-        {3: "ntc", 2: "nc"},
-        "(pictures, tokens, channels)",
-        mask=lambda file: file.with_stem(f"{file.stem}_mask"),
-    ),
+    "mm-dccn": Known({4: "ntcp"}, "(pictures, regions, classes, 2)", "regions", has_mask=True),
+    "fairseq-mmt": Known({3: "ntc", 2: "nc"}, "(pictures, tokens, channels)", has_mask=True),
 }
 
 
@@ -94,13 +85,9 @@ def _multimodal_nmt(source: Source, image_list: Path, out: Path) -> FeatureStore
         spec = FeatureSpec(kind, items, numbers // items, origin={"format": "multimodal-nmt"})
         store = FeatureStore(out, spec)
         unfold = converters.cells_by_row if kind == "grid" else np.atleast_2d
-        named = progress_bar(
-            [pair for pair in enumerate(names) if pair[1]], unit="picture", delay=1
-        )
-        converters.copy_rows(
-            store,
-            ((name, {"values": unfold(array[row]).astype(np.float32)}) for row, name in named),
-        )
+        named = progress_bar([x for x in enumerate(names) if x[1]], unit="picture", delay=1)
+        pictures = ((name, {"values": unfold(array[n]).astype(np.float32)}) for n, name in named)
+        converters.copy_rows(store, pictures)
     return store
 
 
@@ -126,17 +113,9 @@ def _bottom_up(source: Source, image_list: Path, out: Path) -> FeatureStore:
     most = max(count for count, _ in shapes.values())
     is_fixed = all(count == FIXED_BOXES for count, _ in shapes.values())
     items = source.items or (FIXED_BOXES if is_fixed else max(most, MOST_BOXES))
-    store = FeatureStore(
-        out, FeatureSpec(kind, items, widths.pop(), origin={"format": "bottom-up"})
-    )
-    converters.copy_rows(
-        store,
-        (
-            (name, row.padded(items))
-            for row in wanted("copy")
-            for name in names[row.image_id].values()
-        ),
-    )
+    spec = FeatureSpec(kind, items, widths.pop(), origin={"format": "bottom-up"})
+    rows = ((name, x.padded(items)) for x in wanted("copy") for name in names[x.image_id].values())
+    converters.copy_rows(store := FeatureStore(out, spec), rows)
     return store
 
 
@@ -208,11 +187,12 @@ def _as_known(source: Source, format_name: str, shape: tuple[int, ...]) -> Sourc
             "--format npy; MultimodalNMT's order is --axes nwhc."
         )
     source = replace(source, axes=axes, kind=source.kind or known.kind)
-    if not known.mask:
+    if not known.has_mask:
         return source
-    if not source.mask and (known.mask(source.file).exists() or "p" in axes):
-        source = replace(source, mask=known.mask(source.file))
-        if not known.mask(source.file).exists():
+    beside = source.file.with_stem(f"{source.file.stem}_mask")
+    if not source.mask and (beside.exists() or "p" in axes):
+        source = replace(source, mask=beside)
+        if not beside.exists():
             raise UserError(f"The objects' mask is not at {source.mask}. Name it with --mask.")
         log.info(f"The mask is {source.mask}.")
     return replace(source, mask_means="padding")

@@ -17,7 +17,7 @@ from mmt_models.data.store import KINDS, Features
 from mmt_models.models.base import DataSpec, EncoderOut, RoutingTrace, State
 from mmt_models.models.layers import Residual
 from mmt_models.models.readers import READERS, Reader
-from mmt_models.models.registry import Part, add_system, check_section
+from mmt_models.models.registry import Part, add_system
 from mmt_models.models.transformer import Transformer
 
 PLACES = ("decoder", "encoder", "encoder-sublayer", "decoder-sublayers")
@@ -33,7 +33,7 @@ class PlacementSettings:
 def reader_choice(kind: str) -> type:
     """The section whose one key, such as `grid_reader`, names the reader of a kind."""
     key = f"{kind}_reader", Literal[tuple(READERS)], "routing"
-    return make_dataclass("ReaderChoice", [key], frozen=True)  # type: ignore[list-item]
+    return make_dataclass("ReaderChoice", [key], frozen=True)
 
 
 def chosen_reader(kind: str, settings: Settings) -> type[Reader]:
@@ -96,9 +96,8 @@ class PictureReader(nn.Module):
     def calibrate(self, features: Mapping[str, Features]) -> None:
         for kind in self.readers.keys() - self.class_kinds:  # A class's embedding is learnt.
             _, values, mask, _ = features[kind]
-            self.readers[kind].calibrate_items(
-                values.flatten(0, 1) if mask is None else values[mask]
-            )
+            items = values.flatten(0, 1) if mask is None else values[mask]
+            self.readers[kind].calibrate_items(items)
 
     def look(self, batch: Batch, embeddings: Tensor) -> PictureCache:
         """`embeddings` is the source's table, from which a region's class names get meaning."""
@@ -159,7 +158,7 @@ class PictureReader(nn.Module):
 class PictureSublayer(PictureReader):
     """Adds what was read to the states, as any sub-layer of the Transformer does."""
 
-    def __init__(self, *arguments: Any, around: Residual, projection: nn.Module) -> None:
+    def __init__(self, around: Residual, projection: nn.Module, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.around, self.projection = around, projection
 
@@ -188,21 +187,15 @@ class MultimodalTransformer(Transformer):
         own, last = self.settings, self.settings.layers - 1
         reading = settings, data, own.width, reader
         # The readers' names, and the order in which they are added, are part of the saved format.
+        by_layer: dict[int, PictureReader]
         if place == "encoder-sublayer":
-            around, projection = (
-                replace(own, prenorm=False).residual(),
-                nn.Linear(own.width, own.width),
-            )
-            self.picture: PictureReader = PictureSublayer(
-                *reading, around=around, projection=projection
-            )
-            site, by_layer = "encoder", {last: self.picture}
+            around = replace(own, prenorm=False).residual()
+            project = nn.Linear(own.width, own.width)
+            site, by_layer = "encoder", {last: PictureSublayer(around, project, *reading)}
+            self.picture = by_layer[last]
         elif place == "decoder-sublayers":
-            site, by_layer = "sublayer", {}
-            for i in range(own.layers):
-                by_layer[i] = PictureSublayer(
-                    *reading, around=own.residual(), projection=nn.Identity()
-                )
+            site, layers = "sublayer", range(own.layers)
+            by_layer = {i: PictureSublayer(own.residual(), nn.Identity(), *reading) for i in layers}
             self.pictures = nn.ModuleList(by_layer.values())
         else:
             chosen = section(PlacementSettings, settings)
@@ -228,9 +221,8 @@ class MultimodalTransformer(Transformer):
         if site != self.site or layer not in self.readers:
             return states
         # The search need not carry what only the encoder reads.
-        return self.readers[layer](
-            states, extras.pop(layer) if site == "encoder" else extras[layer]
-        )
+        cache = extras.pop(layer) if site == "encoder" else extras[layer]
+        return self.readers[layer](states, cache)
 
     def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
         encoded, state = super().start(batch, beams)
@@ -267,7 +259,6 @@ def add_reader(
         raise UserError(f"reads must list one or two of {', '.join(KINDS)}, not {reads!r}.")
     if place not in PLACES:
         raise UserError(f"place must be one of {', '.join(PLACES)}, not {place!r}.")
-    check_section(reader.settings_class)
     part = reader.settings_class, *([PlacementSettings] if place == "decoder" else [])
     # A reader may ask for any key of the Transformer systems, whether or not its run uses it.
     defaults = resolve([TrainingSettings, PlacementSettings, *map(reader_choice, KINDS)], {})

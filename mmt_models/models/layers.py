@@ -97,7 +97,7 @@ class SmoothedLoss(torch.autograd.Function):
     """Each token's label-smoothed loss and its plain negative log-likelihood, from logits.
 
     It equals `cross_entropy`, whose backward takes several more passes over the [tokens, V] logits.
-    benchmarks/results/loss-cpu.csv has the times.
+    benchmarks/loss.py times both.
     """
 
     @staticmethod
@@ -115,7 +115,6 @@ class SmoothedLoss(torch.autograd.Function):
         (log_p, target), d_uniform = ctx.saved_tensors, ctx.smoothing * d_loss
         d_logits = log_p.exp().mul_((d_loss + d_nll)[:, None])
         d_logits -= d_uniform[:, None] / log_p.shape[1]
-        d_logits[torch.arange(len(target), device=target.device), target] -= (
-            d_loss + d_nll - d_uniform
-        )
+        rows = torch.arange(len(target), device=target.device)
+        d_logits[rows, target] -= d_loss + d_nll - d_uniform
         return d_logits, None, None

@@ -124,10 +124,9 @@ class CapsuleReader(Reader):
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
         self.settings: Any = section(self.settings_class, settings)
-        kind = StandardizedLinear if self.settings.standardize else nn.Linear
-        self.to_capsules: Any = nn.Sequential(
-            nn.Dropout(self.settings.feature_dropout), kind(feature_width, width), nn.ReLU()
-        )
+        kind: Any = StandardizedLinear if self.settings.standardize else nn.Linear
+        layers = nn.Dropout(self.settings.feature_dropout), kind(feature_width, width), nn.ReLU()
+        self.to_capsules: Any = nn.Sequential(*layers)
 
     def calibrate_items(self, items: Tensor) -> None:
         if self.settings.standardize:

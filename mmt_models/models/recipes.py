@@ -57,9 +57,7 @@ def built_in_recipes(family: str) -> dict[str, dict[str, Any]]:
 def make_recipe(name: str, content: Mapping[str, Any], known: Mapping[str, Recipe]) -> Recipe:
     """It extends the recipe that it names, or else the known one of its own name, if any."""
     settings = dict(content)
-    tables = {
-        key: settings.pop(key) for key in ("extends", "fine_tuning", "models") if key in content
-    }
+    tables = {k: settings.pop(k) for k in ("extends", "fine_tuning", "models") if k in content}
     try:
         layer = msgspec.convert({"settings": settings, **tables}, Layer)
     except msgspec.ValidationError as error:

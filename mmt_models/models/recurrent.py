@@ -131,9 +131,8 @@ class RecurrentModel(Model):
             states.append(s)
             contexts.append(c)
         o = self.dropout(self.decoder.readout(torch.cat(states, 1), e, torch.cat(contexts, 1)))
-        return sentence_losses(
-            self.W_o, o, batch, self.W_o.out_features, self.settings.label_smoothing
-        )
+        vocabulary, smoothing = self.W_o.out_features, self.settings.label_smoothing
+        return sentence_losses(self.W_o, o, batch, vocabulary, smoothing)
 
     def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
         encoded = self.encode(batch)

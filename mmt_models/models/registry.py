@@ -3,7 +3,7 @@
 import difflib
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath
 from mmt_models.common.settings import (
     RUN_TIME_KEYS,
-    TYPES,
     SearchSettings,
     Settings,
     TrainingSettings,
@@ -52,9 +51,7 @@ class System:
         return [*((kind,) for kind in fixed), *self.parts(values, self.reads)]
 
     def sections(self, values: Settings) -> list[type]:
-        return [
-            *dict.fromkeys(chain([TrainingSettings, SearchSettings], *self.model_parts(values)))
-        ]
+        return [TrainingSettings, SearchSettings, *chain(*self.model_parts(values))]
 
     def resolve(self, values: Settings) -> dict[str, Any]:
         """Every setting that has an effect, with its value there or else its default."""
@@ -136,8 +133,6 @@ def add_system(
         raise UserError(f"The model {name} is built in. Choose another name.")
     if not set(chain(reads or (), *(also_reads or ()))) <= set(KINDS):
         raise UserError(f"reads must list some of {', '.join(KINDS)}, not {reads!r}.")
-    for kind in (*settings, (tokenizer or SentencePiece).settings_class):
-        check_section(kind)
     system = find_system(base) if base else System(name, build, family=name)
     known = dict(system.recipes)
     for recipe, content in (recipes or {}).items():
@@ -147,7 +142,7 @@ def add_system(
     # `add_reader` stands between this function and the file that the user wrote.
     callers = [x for x in traceback.extract_stack() if x.name not in ("add_system", "add_reader")]
     caller = Path(callers[-1].filename)
-    SYSTEMS[name] = replace(
+    system = replace(
         system,
         name=name,
         build=build,
@@ -159,14 +154,8 @@ def add_system(
         plugin=None if caller.is_relative_to(Path(__file__).parents[1]) else caller.name,
         **{key: value for key, value in given.items() if value is not None},
     )
-
-
-def check_section(kind: type) -> None:
-    keys = keys_of(kind).values() if is_dataclass(kind) else None
-    if keys is None or any(key.default is MISSING or key.value_type not in TYPES for key in keys):
-        raise UserError(
-            f"{kind!r} must be a dataclass whose fields are bool, int, float or str, with defaults."
-        )
+    system.resolve(system.preset)  # It refuses settings that are declared wrongly.
+    SYSTEMS[name] = system
 
 
 def find_system(name: str) -> System:
@@ -206,19 +195,15 @@ def choose_settings(
 ) -> dict[str, Any]:
     """The user's value, or else the system's own, the parent's, the recipe's or the default."""
     values = recipe.values(system.name, is_fine_tuning=bool(parent))
-    own = {key: values[key] for key in recipe.keys_for(system.name)} | {
-        **system.preset,
-        **overrides,
-    }
+    own = {key: values[key] for key in recipe.keys_for(system.name)}
+    own |= {**system.preset, **overrides}
     chosen = system.resolve(values | own)
     if parent:
         theirs = parent.system.model_parts(parent.settings)
         before = parent.system.recipes.get(parent.recipe, recipe)
         not_kept = {*parent.system.preset, *before.keys_for(parent.system.name), *RUN_TIME_KEYS}
         for _ in range(2):  # The first round settles which parts this model has.
-            shared = keys_of(
-                *chain(*(part for part in system.model_parts(chosen) if part in theirs))
-            )
+            shared = keys_of(*chain(*(x for x in system.model_parts(chosen) if x in theirs)))
             kept = {key: parent.settings[key] for key in shared.keys() - not_kept}
             chosen = system.resolve(values | kept | own)
     check_used(system, overrides, chosen.keys() - ([] if parent else ["inherited_rate"]))

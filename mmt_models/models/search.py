@@ -41,14 +41,10 @@ class BeamSearch:
     @torch.no_grad()
     def __call__(self, model: Model, batch: Batch) -> list[list[Hypothesis]]:
         limits, beams, device = self.max_lengths(batch), self.settings.beam, batch.source.device
-        start, end, penalty = (
-            self.tokenizer.start_id,
-            self.tokenizer.end_id,
-            self.settings.length_penalty,
-        )
+        end, penalty = self.tokenizer.end_id, self.settings.length_penalty
         encoded, state = model.start(batch, beams)
         sentences, ranks = (torch.arange(n, device=device) for n in (len(limits), beams))
-        tokens = torch.full((len(limits), beams, 1), start, device=device)
+        tokens = torch.full((len(limits), beams, 1), self.tokenizer.start_id, device=device)
         scores = torch.full((len(limits), beams), IMPOSSIBLE, device=device)
         scores[:, 0] = 0
         best_scores = torch.full((len(limits), self.n_best), IMPOSSIBLE, device=device)

@@ -175,9 +175,5 @@ class Transformer(Model):
         return linear(states, self.target_embeddings if own is None else own)
 
 
-add_system(
-    "transformer",
-    Transformer,
-    settings=[TransformerSettings],
-    recipes=built_in_recipes("transformer"),
-)
+RECIPES = built_in_recipes("transformer")
+add_system("transformer", Transformer, settings=[TransformerSettings], recipes=RECIPES)

@@ -6,24 +6,8 @@ from pathlib import Path
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath, align, describe_folder, read_lines
 from mmt_models.common.progress import progress_bar
-from mmt_models.data.corpus import (
-    CORPUS,
-    HIDDEN,
-    IMAGES,
-    REFERENCES,
-    TRAIN,
-    VALIDATION,
-    Columns,
-    Split,
-    write_corpus,
-)
-from mmt_models.data.moses import (
-    detokenize,
-    looks_tokenized,
-    normalize,
-    split_words,
-    warn_of_subword_marks,
-)
+from mmt_models.data import corpus, moses
+from mmt_models.data.corpus import IMAGES, REFERENCES, TRAIN, VALIDATION, Columns, Split
 from mmt_models.preprocess.hiding import find_words, hide_words
 
 log = logging.getLogger(__name__)
@@ -36,30 +20,31 @@ def prepare(
 
     `hide` names source words to hide: "colours", "people", "nouns", or a file that lists them.
     """
-    CORPUS.check_usable(Path(out))
+    corpus.CORPUS.check_usable(Path(out))
     words = None if hide is None else find_words(str(hide), source)
     splits = tokenize_splits(Path(data), source, target)
     hidden = None if words is None else hide_words(splits, source, target, words)
-    write_corpus(Path(out), source, target, splits, hidden)
+    corpus.write_corpus(Path(out), source, target, splits, hidden)
 
 
 def tokenize_splits(data: Path, source: str, target: str) -> dict[str, Columns]:
     if source == target:
         raise UserError(f"The source and the target are both {source}. Name two languages.")
-    if reserved := {source, target} & {IMAGES, REFERENCES, HIDDEN}:
+    if reserved := {source, target} & set(corpus.SUFFIXES):
         raise UserError(f"A language cannot be called {reserved.pop()}. Rename its files.")
     raw = {name: _read_split(paths) for name, paths in _find_splits(data, source, target).items()}
     splits = {}
     for name, split in raw.items():
         splits[name] = {IMAGES: split.pictures}
         for language, lines in ((source, split.source), (target, split.target)):
-            if is_tokenized := looks_tokenized(lines):
+            if is_tokenized := moses.looks_tokenized(lines):
                 log.info(f"{name}.{language} is tokenised already.")
-            lines = normalize(lines, language, is_tokenized=is_tokenized)
+            lines = moses.normalize(lines, language, is_tokenized=is_tokenized)
             progress = progress_bar(lines, desc=f"{name}.{language}", leave=False, delay=1)
-            tokens = splits[name][language] = split_words(progress, language)
+            tokens = splits[name][language] = moses.split_words(progress, language)
             if language == target:
-                splits[name][REFERENCES] = detokenize(tokens, target) if is_tokenized else lines
+                references = moses.detokenize(tokens, target) if is_tokenized else lines
+                splits[name][REFERENCES] = references
     return splits
 
 
@@ -67,8 +52,8 @@ def _read_split(paths: list[Path]) -> Split:
     source, target, *pictures = align({str(path): read_lines(path) for path in paths})
     if not any(s and t for s, t in zip(source, target, strict=True)):
         raise UserError(f"{paths[0]} and {paths[1]} hold no pair of sentences.")
-    warn_of_subword_marks(source, str(paths[0]))
-    warn_of_subword_marks(target, str(paths[1]))
+    moses.warn_of_subword_marks(source, str(paths[0]))
+    moses.warn_of_subword_marks(target, str(paths[1]))
     return Split(source, target, pictures[0] if pictures else [""] * len(source))
 
 
@@ -90,9 +75,7 @@ def _find_splits(data: Path, source: str, target: str) -> dict[str, list[Path]]:
         for language in (source, target):
             if (name, language) not in files:
                 others = f"Its training languages: {', '.join(languages)}."
-                remedy = (
-                    others if languages and language not in languages else describe_folder(data)
-                )
+                remedy = describe_folder(data) if language in languages or not languages else others
                 raise UserError(f"{data} has no {name}.{language}, plain or gzipped. {remedy}")
     splits = {}
     named = sorted(name for name, suffix in files if suffix in (source, target))

@@ -9,6 +9,7 @@ prior's mean for z, so only training needs a picture.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import torch
@@ -16,19 +17,8 @@ from msgspec import Meta
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mmt_models import (
-    Batch,
-    BidirectionalGRU,
-    DataSpec,
-    EncoderOut,
-    Losses,
-    RecurrentModel,
-    Settings,
-    UserError,
-    add_system,
-    masked_mean,
-    section,
-)
+import mmt_models as mmt
+from mmt_models import Batch, DataSpec, EncoderOut, Losses, Settings, UserError
 
 ACTIVE_KL = 0.01  # A latent dimension is in use if its mean KL is above this many nats.
 
@@ -76,21 +66,19 @@ class GaussianLayer(nn.Module):
         return Gaussian(mean.to(dtype), log_variance.to(dtype))
 
 
-class VNMT(RecurrentModel):
+class VNMT(mmt.RecurrentModel):
     """h_e = [h_f; h_g], where h_g is the mean of the target's annotations."""
 
     def __init__(self, settings: Settings, data: DataSpec) -> None:
         super().__init__(settings, data)
-        own = self.latent = section(LatentSettings, settings)
+        own = self.latent = mmt.section(LatentSettings, settings)
         H, Z = self.settings.hidden_size, own.latent_size
         D = 4 * H + self.add_picture_layers(settings, data)
         self.posterior_embeddings = nn.Embedding(len(data.target), self.settings.embedding_size)
         self.prior, self.posterior = GaussianLayer(2 * H, Z), GaussianLayer(D, Z)
         self.W_g = nn.Linear(Z, D) if own.project_latent else None
         self.V = nn.Linear(D if own.project_latent else Z, 3 * H, bias=False)
-        gaussians = (
-            x.weight for one in (self.prior, self.posterior) for x in (one.A, one.M, one.L)
-        )
+        gaussians = (x.weight for g in (self.prior, self.posterior) for x in (g.A, g.M, g.L))
         self.init_weights([self.V.weight.detach()[: 2 * H], *gaussians])
         if self.settings.init == "scaled":  # A large V would upset a trained decoder.
             nn.init.normal_(self.V.weight, 0, 0.01)
@@ -107,9 +95,8 @@ class VNMT(RecurrentModel):
         z = q.mean + (q.log_variance / 2).exp() * self.noise(q.mean)
         objective, terms, tokens = self.translation_losses(batch, self.given(z, encoded))
         share = min(1, self.num_updates / own.kl_annealing_steps) if own.kl_annealing_steps else 1
-        cost = (
-            own.kl_weight * share * (kl.clamp(min=own.free_bits) if own.free_bits else kl).sum(-1)
-        )
+        charged = kl.clamp(min=own.free_bits) if own.free_bits else kl
+        cost = own.kl_weight * share * charged.sum(-1)
         return Losses(objective + cost, terms | {"kl": kl.sum(-1)}, tokens)
 
     def encode(self, batch: Batch) -> EncoderOut:
@@ -131,7 +118,7 @@ class VNMT(RecurrentModel):
         return [h_f, self.summary(self.posterior_embeddings(batch.target), batch.target_mask)]
 
     def summary(self, x: Tensor, mask: Tensor) -> Tensor:
-        return masked_mean(self.encoder(x, mask), mask)
+        return mmt.masked_mean(self.encoder(x, mask), mask)
 
     def noise(self, like: Tensor) -> Tensor:
         return torch.randn_like(like)
@@ -152,11 +139,11 @@ class AveragedObjects(VNMT):
         (spec,) = data.features.values()
         size = settings["picture_size"] or self.embeddings_wide * self.settings.embedding_size
         self.W_pi = nn.Linear(spec.width, size)
-        self.blank_object = section(ObjectSettings, settings).blank_object
+        self.blank_object = mmt.section(ObjectSettings, settings).blank_object
         return size
 
     def evidence(self, batch: Batch, h_f: Tensor) -> list[Tensor]:
-        return [*super().evidence(batch, h_f), masked_mean(*self.embed_picture(batch))]
+        return [*super().evidence(batch, h_f), mmt.masked_mean(*self.embed_picture(batch))]
 
     def embed_picture(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """w_0..w_K and their mask. Without a picture, pi_0 is zero and there are no objects."""
@@ -198,7 +185,7 @@ class RecurrentObjects(AveragedObjects):
     def add_picture_layers(self, settings: Settings, data: DataSpec) -> int:
         if (size := super().add_picture_layers(settings, data)) % 2:
             raise UserError(f"In g+o-rnn, picture_size must be even, not {size}.")
-        self.picture_encoder = BidirectionalGRU(size, size // 2)
+        self.picture_encoder = mmt.BidirectionalGRU(size, size // 2)
         return size
 
     def embed_picture(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -227,23 +214,8 @@ class ObjectsAsWords(AveragedObjects):
         ]
 
 
-add_system(
-    "vnmt",
-    VNMT,
-    base="nmt",
-    settings=[LatentSettings],
-    starts_from="nmt",
-    translates_with_pictures=False,
-)
-add_system(
-    "g",
-    WholePicture,
-    base="vnmt",
-    settings=[PictureSettings],
-    reads=["pooled"],
-    also_reads=[["crops"]],
-    starts_from="vnmt",
-)
+mmt.add_system("vnmt", VNMT, base="nmt", settings=[LatentSettings], starts_from="nmt")
+add_stage = partial(mmt.add_system, base="vnmt", starts_from="vnmt", translates_with_pictures=False)
+add_stage("g", WholePicture, settings=[PictureSettings], reads=["pooled"], also_reads=[["crops"]])
 for name, model in (("avg", AveragedObjects), ("rnn", RecurrentObjects), ("txt", ObjectsAsWords)):
-    own = PictureSettings, ObjectSettings
-    add_system(f"g+o-{name}", model, base="vnmt", settings=own, reads=["crops"], starts_from="vnmt")
+    add_stage(f"g+o-{name}", model, settings=[PictureSettings, ObjectSettings], reads=["crops"])

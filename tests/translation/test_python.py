@@ -18,10 +18,8 @@ def test_prepare_and_extract_features(project):
     assert sorted(contents("again").values()) == sorted(contents("corpus").values())
     backbone("test_resnet", 32)
     save("photos/a.png", photo(0))
-    mmt_models.extract_features("photos", "pooled", "ours", backbone="local-dir:net", device="cpu")
-    project(
-        "features --images photos --kind pooled --backbone local-dir:net --out its --device cpu"
-    )
+    mmt_models.extract_features("photos", "grid", "ours", backbone="local-dir:net", device="cpu")
+    project("features --images photos --kind grid --backbone local-dir:net --out its --device cpu")
     assert np.array_equal(stored("ours")["a"], stored("its")["a"])
     with pytest.raises(UserError, match="not 'cells'"):
         mmt_models.extract_features("photos", "cells", "other")

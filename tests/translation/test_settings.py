@@ -97,7 +97,7 @@ def test_the_search_and_the_back_end_are_chosen_for_each_command(project):
     )
     assert project(translate, 1, "--length-penalty=nan").is_refusal("length_penalty", "at least 0")
     assert "back end: reference" in project("probe run --beam 2 --backend reference").err
-    assert project(translate, 1, "--backend=fast").is_refusal("backend", "auto, reference")
+    assert project(translate, 1, "--backend=fast").is_refusal("backend", "auto", "reference")
     assert len(load("run", beam=4).n_best(["A dog."], n=4)[0]) == 4
     assert contents("run") == before
 

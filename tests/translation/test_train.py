@@ -41,8 +41,10 @@ PRINTED = {"softmax_over": "outputs", "scale": "none", "bias": False, "placement
 )
 def test_it_learns_to_read_the_source(command, data, run, model, settings):
     """A model of the target's language alone would score the wrong sources as well as the right."""
-    pace = {"max_steps": 100, "learning_rate": 0.02, "batch_size": 128}
-    outcome = command(model, *SYSTEMS[model].reads, **pace, **settings)
+    # The norm that follows encoder-attention's sub-layer makes it learn slowly.
+    usual = (80, 0.01) if model in TRANSFORMERS else (130, 0.03)
+    steps, rate = (250, 0.005) if model == "encoder-attention" else usual
+    outcome = command(model, *SYSTEMS[model].reads, max_steps=steps, learning_rate=rate, **settings)
     assert outcome.status == 0 and "Device: " in outcome.err
     source, target, pictures = (read_lines(data / f"text/val.{x}") for x in ("en", "de", "images"))
     translator = load(run, device="cpu")

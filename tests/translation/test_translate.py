@@ -31,13 +31,15 @@ def test_the_same_by_file_standard_input_python_and_one_by_one(mmt, dccn_run, da
 
 
 def test_a_blank_line_keeps_its_place_and_its_picture(mmt, dccn_run, tmp_path):
-    translator = load(dccn_run)
-    outputs = {translator.translate([SENTENCE], [f"train-{i}"])[0]: f"train-{i}" for i in range(40)}
-    (first, first_picture), (third, third_picture), *_ = outputs.items()
-    write_lines(tmp_path / "list", [first_picture, first_picture, third_picture])
+    first, third = load(dccn_run).n_best([SENTENCE] * 2, ["train-0", "train-1"], n=1)
+    write_lines(tmp_path / "list", ["train-0", "train-0", "train-1"])
     stdin = f"{SENTENCE}\n\n{SENTENCE}\n\n".encode()
-    outcome = mmt("translate", dccn_run, "--image-list", tmp_path / "list", stdin=stdin)
-    assert outcome.out == f"{first}\n\n{third}\n"
+    out = mmt(
+        "translate", dccn_run, "--image-list", tmp_path / "list", "--n-best=1", stdin=stdin
+    ).out
+    _, scores, texts = zip(*(line.split("\t") for line in out.splitlines()), strict=True)
+    assert texts == (first[0].text, "", third[0].text) and scores[0] != scores[2]
+    assert list(map(float, scores)) == pytest.approx([first[0].score, 0, third[0].score], abs=1e-4)
 
 
 def test_pictures_are_never_ignored_without_a_word(mmt, dccn_run, text_run, data, tmp_path):
