@@ -12,24 +12,28 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 from benchmarks.report import write_csv
+from mmt_models import prepare
 from mmt_models.common.files import read_lines
-from mmt_models.common.settings import TrainingSettings
 from mmt_models.common.writing import write_lines
 from mmt_models.data.batches import training_batches
-from mmt_models.data.corpus import Corpus, prepare_corpus
-from mmt_models.engine.setup import Plan
-from mmt_models.models.base import SYSTEMS
+from mmt_models.data.corpus import Corpus
+from mmt_models.engine.distributed import World
+from mmt_models.engine.train import Job, make_trainer
+from mmt_models.models.registry import SYSTEMS
 
 
 def measure(step: str, folder: Path) -> dict[str, float]:
     imports, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     if step == "prepare":
-        prepare_corpus(folder, "en", "de", folder / "corpus")
+        prepare(folder, "en", "de", folder / "corpus")
     else:
         corpus, system = Corpus(folder / "corpus"), SYSTEMS["transformer"]
-        plan = Plan(corpus, system, "quick", folder / "run", [], {}, False)
-        next(training_batches(plan.examples, TrainingSettings(), 0))
+        job = Job(corpus, system, system.recipe("quick"), folder / "run", [], {})
+        trainer = make_trainer(job, World(torch.device("cpu")))
+        next(training_batches(trainer.examples, trainer.settings, 0))
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {"seconds": seconds, "peak_megabytes": peak / 1e3, "imports_megabytes": imports / 1e3}
 

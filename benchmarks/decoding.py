@@ -13,20 +13,23 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.report import write_csv
-from mmt_models.data.batches import has_picture
-from mmt_models.splits import Exam
+from mmt_models import Translator, load
+from mmt_models.analysis.splits import read_splits
+from mmt_models.engine.inputs import Inputs
 
 ROUNDS = 3
 
 
-def seconds(exam: Exam, split: str) -> float:
-    text, stores = exam.texts[split], exam.engine.stores
-    spare = cycle(
-        [name for name in exam.corpus.read("train").pictures if has_picture(name, stores)]
-    )
-    pictures = [name if has_picture(name, stores) else next(spare, "") for name in text.pictures]
+def with_every_picture(translator: Translator, split: str) -> Inputs:
+    corpus, splits = read_splits(translator, None, [split])
+    features, names = translator.features, splits[split].text.pictures
+    spare = cycle([name for name in corpus.read("train").pictures if name in features])
+    return splits[split].with_pictures([x if x in features else next(spare, "") for x in names])
+
+
+def seconds(translator: Translator, inputs: Inputs) -> float:
     start = time.perf_counter()
-    exam.engine.translate(text.source, pictures)
+    translator.best(inputs)
     return time.perf_counter() - start
 
 
@@ -36,19 +39,20 @@ def main() -> None:
     parser.add_argument("split")
     parser.add_argument("runs", type=Path, nargs="+", help="the first is the baseline")
     args = parser.parse_args()
-    exams = [Exam(run, [args.split], allow_missing_pictures=True) for run in args.runs]
-    rounds = [[seconds(exam, args.split) for exam in exams] for _ in range(ROUNDS)]
+    translators = [load(run, allow_missing_pictures=True) for run in args.runs]
+    inputs = [with_every_picture(translator, args.split) for translator in translators]
+    rounds = [list(map(seconds, translators, inputs)) for _ in range(ROUNDS)]
     medians = [median(times) for times in zip(*rounds, strict=True)]
     rows = [
         {
-            "model": exam.run.record.model,
-            "sentences": len(exam.texts[args.split].source),
+            "model": translator.run.record.model,
+            "sentences": len(inputs[0].text.source),
             "seconds": taken,
             "speed_against_first": medians[0] / taken,
         }
-        for exam, taken in zip(exams, medians, strict=True)
+        for translator, taken in zip(translators, medians, strict=True)
     ]
-    path = args.folder / f"decoding-{exams[0].engine.device.type}.csv"
+    path = args.folder / f"decoding-{translators[0].device.type}.csv"
     write_csv(path, rows)
     print(path.read_text(encoding="utf-8"))
 

@@ -16,14 +16,14 @@ import capsroute
 from benchmarks.measure import Timed
 from benchmarks.report import write_csv
 from capsroute.backends import BACKENDS
+from mmt_models import Batch, DataSpec, Model
 from mmt_models.common.settings import SearchSettings, TrainingSettings
-from mmt_models.data.batches import Batch
 from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.tokenizer import END
+from mmt_models.data.tokenizer import SentencePiece
+from mmt_models.engine.runtime import use_pooled_dropout
 from mmt_models.engine.trainer import make_optimizer
-from mmt_models.models.base import SYSTEMS, DataShape, Model
-from mmt_models.models.registry import choose_settings
-from mmt_models.models.search import beam_search
+from mmt_models.models.registry import SYSTEMS, choose_settings
+from mmt_models.models.search import BeamSearch
 
 SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
 PAPERS_READER = {
@@ -39,29 +39,44 @@ SPECS = {
 }
 
 
+class Vocabulary(SentencePiece):
+    """Its size and special ids, without any text."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __len__(self) -> int:
+        return VOCABULARY
+
+
 def build(name: str, backend: str, device: torch.device) -> Model:
     system = SYSTEMS[name]
     settings = choose_settings(
-        system, "quick", PAPERS_READER | {"backend": backend} if system.reads else {}
+        system, system.recipe("quick"), PAPERS_READER | {"backend": backend} if system.reads else {}
     )
-    class_subwords = [[END + 1 + number] for number in range(CLASSES)]
-    data = DataShape(VOCABULARY, VOCABULARY, {k: SPECS[k] for k in system.reads}, class_subwords)
+    class_tokens = [[Vocabulary.end_id + 1 + number] for number in range(CLASSES)]
+    data = DataSpec(Vocabulary(), Vocabulary(), {k: SPECS[k] for k in system.reads}, class_tokens)
     model = system.build(settings, data)
     for module in model.modules():
         if isinstance(module, capsroute.ContextRouting):
             torch.nn.init.xavier_uniform_(module.gate_weight, gain=0.1)
+    if device.type == "cpu":
+        use_pooled_dropout(model)
     return model.to(device)
 
 
 def random_batch(device: torch.device) -> Batch:
-    source, target = torch.randint(END + 1, VOCABULARY, (2, SENTENCES, LENGTH), device=device)
+    source, target = torch.randint(
+        Vocabulary.end_id + 1, VOCABULARY, (2, SENTENCES, LENGTH), device=device
+    )
     features = {
         kind: Features(
             torch.arange(SENTENCES), torch.rand(SENTENCES, s.items, s.width).half(), None, None
         )
         for kind, s in SPECS.items()
     }
-    return Batch(source, target, {kind: part.to(device) for kind, part in features.items()})
+    mask = torch.ones_like(source, dtype=torch.bool)
+    return Batch(source, mask, target, mask, {k: part.to(device) for k, part in features.items()})
 
 
 def train_step(model: Model, optimizer: torch.optim.Optimizer, batch: Batch) -> float:
@@ -73,9 +88,9 @@ def train_step(model: Model, optimizer: torch.optim.Optimizer, batch: Batch) -> 
 
 
 def decode(model: Model, batch: Batch) -> None:
-    limits = torch.full_like(batch.source[:, 0], LENGTH)
     # So large a penalty makes the longest translation win, whatever the weights.
-    beam_search(model.eval(), batch, limits, SearchSettings(length_penalty=8))
+    settings = SearchSettings(length_penalty=8, max_output_length=LENGTH)
+    model.eval().generate(batch, BeamSearch(Vocabulary(), settings))
 
 
 def main() -> None:

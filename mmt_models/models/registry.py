@@ -154,7 +154,7 @@ def add_system(
         plugin=None if caller.is_relative_to(Path(__file__).parents[1]) else caller.name,
         **{key: value for key, value in given.items() if value is not None},
     )
-    system.resolve(system.preset)  # It refuses settings that are declared wrongly.
+    check_used(system, system.preset, system.resolve(system.preset))
     SYSTEMS[name] = system
 
 
