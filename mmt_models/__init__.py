@@ -3,27 +3,38 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-# ruff: noqa: F401  (It cannot read an __all__ that is computed.)
-from mmt_models.common.errors import UserError, explain_missing_extra
+from mmt_models.common.errors import UserError as UserError
+from mmt_models.common.errors import explain_missing_extra
 
 if TYPE_CHECKING:
-    from mmt_models.analysis.evaluation import evaluate
-    from mmt_models.analysis.traces import routing_weights
-    from mmt_models.api import extract_features, train
-    from mmt_models.common.settings import Settings, section
-    from mmt_models.data.batches import Batch
-    from mmt_models.data.tokenizer import Tokenizer
-    from mmt_models.engine.translator import Translator, load
-    from mmt_models.features.arrays import write_features
-    from mmt_models.models.base import DataSpec, EncoderOut, Losses, Model
-    from mmt_models.models.fusion import MultimodalTransformer, PictureReader, add_reader
-    from mmt_models.models.layers import Attention, masked_mean
-    from mmt_models.models.readers import CrossAttentionReader, Reader
-    from mmt_models.models.recurrent import BidirectionalGRU, RecurrentModel
-    from mmt_models.models.registry import add_system
-    from mmt_models.models.search import Hypothesis
-    from mmt_models.models.transformer import Transformer
-    from mmt_models.preprocess.prepare import prepare
+    from mmt_models.analysis.evaluation import evaluate as evaluate
+    from mmt_models.analysis.traces import routing_weights as routing_weights
+    from mmt_models.api import extract_features as extract_features
+    from mmt_models.api import train as train
+    from mmt_models.common.settings import Settings as Settings
+    from mmt_models.common.settings import section as section
+    from mmt_models.data.batches import Batch as Batch
+    from mmt_models.data.tokenizer import Tokenizer as Tokenizer
+    from mmt_models.engine.translator import Translator as Translator
+    from mmt_models.engine.translator import load as load
+    from mmt_models.features.arrays import write_features as write_features
+    from mmt_models.models.base import DataSpec as DataSpec
+    from mmt_models.models.base import EncoderOut as EncoderOut
+    from mmt_models.models.base import Losses as Losses
+    from mmt_models.models.base import Model as Model
+    from mmt_models.models.fusion import MultimodalTransformer as MultimodalTransformer
+    from mmt_models.models.fusion import PictureReader as PictureReader
+    from mmt_models.models.fusion import add_reader as add_reader
+    from mmt_models.models.layers import Attention as Attention
+    from mmt_models.models.layers import masked_mean as masked_mean
+    from mmt_models.models.readers import CrossAttentionReader as CrossAttentionReader
+    from mmt_models.models.readers import Reader as Reader
+    from mmt_models.models.recurrent import BidirectionalGRU as BidirectionalGRU
+    from mmt_models.models.recurrent import RecurrentModel as RecurrentModel
+    from mmt_models.models.registry import add_system as add_system
+    from mmt_models.models.search import Hypothesis as Hypothesis
+    from mmt_models.models.transformer import Transformer as Transformer
+    from mmt_models.preprocess.prepare import prepare as prepare
 
 _EXPORTS = {
     "analysis.evaluation": ["evaluate"],

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,6 +95,20 @@ def test_a_system_imports_only_public_names(path):
 def test_every_public_name_is_there_and_the_systems_come_with_the_first():
     assert all(getattr(mmt_models, name) for name in mmt_models.__all__)
     python("-c", "from mmt_models import add_system; add_system('mine', print, base='g+o-rnn')")
+
+
+@pytest.mark.parametrize(
+    ("number", "options", "term"),
+    [
+        (0, ["my-reader", "--features=grid", "--set=strength=0.1"], "nll"),
+        (1, ["penalised"], "size"),
+    ],
+)
+def test_the_plugins_in_the_manual(project, number, options, term):
+    manual = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
+    Path("mine.py").write_text(re.findall(r"(?s)```python\n(.*?)```", manual)[number])
+    assert project.train("run", "--plugin=mine.py", "--model", *options).status == 0
+    assert metrics(Path("run"))[0][f"val_{term}"] > 0 and "BLEU" in project("test run").out
 
 
 @dataclass(frozen=True)
