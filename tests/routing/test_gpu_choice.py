@@ -10,6 +10,7 @@ from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
 from capsroute.backends.cuda import CudaBackend
+from capsroute.backends.plain import TorchBackend
 from capsroute.backends.triton import TritonBackend
 from capsroute.clock import Timing
 from tests.routing.cases import (
@@ -50,7 +51,7 @@ def card(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card.capability)
-    for backend in (TritonBackend(), CudaBackend()):
+    for backend in (TritonBackend(), CudaBackend(), TorchBackend()):
         backend.missing_kernels = lambda _, name=backend.name: (
             "No." if name in card.unbuilt else None
         )
@@ -76,6 +77,12 @@ def test_the_default_has_been_measured_and_plain_pytorch_is_always_tried(card):
     paired = card.first_use(operator=PAIRED, J=10, Dm=16, Du=8)
     assert paired == ["triton.per_sample", "torch", "triton.paired", "triton.split"]
     assert all(name.startswith("triton.") for name in card.first_use("triton"))
+
+
+def test_past_the_limits_sixteen_bits_keep_their_tensor_cores(card):
+    assert card.choose(Du=1_024) == ("triton",)
+    (chosen, warning), (exact, _) = card.choose(Du=1_025), card.choose(J=9, dtype=torch.float32)
+    assert (chosen, exact) == ("torch", "reference") and "route_dim" in warning
 
 
 def test_one_missing_back_end_costs_no_warning(card):
