@@ -33,9 +33,10 @@ class Recipe(NamedTuple):
             values |= layer.models.get(model, {})
         return values
 
-    def keys_for(self, model: str) -> set[str]:
-        """Those that it sets for this system alone."""
-        return {key for layer in self.layers for key in layer.models.get(model, {})}
+    def keys_for(self, model: str, is_fine_tuning: bool = False) -> set[str]:
+        """Those that it sets for this system or this stage alone, which no parent overrules."""
+        stage = {key for layer in self.layers for key in layer.fine_tuning if is_fine_tuning}
+        return stage | {key for layer in self.layers for key in layer.models.get(model, {})}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -56,7 +57,8 @@ def built_in_recipes(family: str) -> dict[str, dict[str, Any]]:
 
 def make_recipe(name: str, content: Mapping[str, Any], known: Mapping[str, Recipe]) -> Recipe:
     """It extends the recipe that it names, or else the known one of its own name, if any."""
-    settings = dict(content)
+    if not (settings := dict(content)):
+        raise UserError(f'The recipe {name} is empty. Begin it with a line like extends = "quick".')
     tables = {k: settings.pop(k) for k in ("extends", "fine_tuning", "models") if k in content}
     try:
         layer = msgspec.convert({"settings": settings, **tables}, Layer)

@@ -195,7 +195,7 @@ def choose_settings(
 ) -> dict[str, Any]:
     """The user's value, or else the system's own, the parent's, the recipe's or the default."""
     values = recipe.values(system.name, is_fine_tuning=bool(parent))
-    own = {key: values[key] for key in recipe.keys_for(system.name)}
+    own = {key: values[key] for key in recipe.keys_for(system.name, bool(parent))}
     own |= {**system.preset, **overrides}
     chosen = system.resolve(values | own)
     if parent:

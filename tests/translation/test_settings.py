@@ -19,6 +19,7 @@ iterations = 2
 
 [fine_tuning]
 learning_rate = 0.001
+label_smoothing = 0.2
 
 [models.transformer]
 dropout = 0.25
@@ -34,6 +35,7 @@ def test_a_recipe_file(project, encoding, newline):
     first, second = settings_of("text-only"), settings_of("tuned")
     assert (first["learning_rate"], first["dropout"], first["schedule"]) == (3e-3, 0.25, "linear")
     assert (second["learning_rate"], second["iterations"]) == (1e-3, 2)
+    assert (first["label_smoothing"], second["label_smoothing"]) == (0.1, 0.2)
     Path("my recipe.toml").unlink()
     assert project("test tuned").status == 0
 
@@ -50,6 +52,7 @@ def test_a_recipe_file(project, encoding, newline):
         (b"fine_tuning = 3", ["mine.toml", "fine_tuning"]),
         (b"[models.dcnn]\nseed = 2", ["no model dcnn"]),
         ("# für".encode("cp1252"), ["mine.toml", "UTF-8"]),
+        (b"# nothing", ["mine.toml is empty"]),
         (None, ["mine.toml does not exist"]),
     ],
 )
