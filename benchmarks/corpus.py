@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.report import write_csv
-from mmt_models import prepare
+from mmt_models import prepare, systems  # noqa: F401  (It fills SYSTEMS.)
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.batches import training_batches

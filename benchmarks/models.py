@@ -102,7 +102,7 @@ def main() -> None:
         name
         for name, backend in BACKENDS.items()
         if backend.device_type == device.type
-        and torch.float32 in backend.dtypes
+        and any(torch.float32 in plan.dtypes for plan in backend.plans)
         and not backend.missing()
     ]
     torch.manual_seed(0)

@@ -15,6 +15,9 @@ from mmt_models.common.devices import find_device
 from mmt_models.demo.scenes import COLOURS, SAVED_PICTURES, colour_accuracy, generate
 
 TEXT_ONLY_STEPS = 400  # It has learnt all that it can well before this.
+# The loss rests on a plateau until routing finds the objects, and how long depends on the seed.
+# With these settings, the validation loss has left it after 300 updates.
+DCCN_SETTINGS = {"gated_ones": 32, "seed": 3, "max_steps": 1_000}
 
 
 def run_demo(out: Path | None, device_name: str | None) -> None:
@@ -59,7 +62,7 @@ def show_translation(folder: Path, device: torch.device) -> None:
     stores = [folder / "grid", folder / "regions"]
     short = {"max_steps": TEXT_ONLY_STEPS}
     train(corpus, "transformer", "demo", folder / "transformer", settings=short, device=device)
-    train(corpus, "dccn", "demo", folder / "dccn", stores, device=device)
+    train(corpus, "dccn", "demo", folder / "dccn", stores, DCCN_SETTINGS, device=device)
 
     sentences, pictures = [s.english for s in scenes], [f"test-{i}" for i in range(len(scenes))]
     outputs = {
