@@ -3,5 +3,6 @@
 import mmt_models.systems  # noqa: F401
 from mmt_models.experiments.colours import ColourStudy
 from mmt_models.experiments.published import PublishedStudy
+from mmt_models.experiments.study import Study
 
-STUDIES = {"published": PublishedStudy, "colours": ColourStudy}  # by a table's `kind`
+STUDIES: dict[str, type[Study]] = {"published": PublishedStudy, "colours": ColourStudy}
