@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from mmt_models.errors import UserError
+from mmt_models.common.errors import UserError
 
 LATER_SUFFIXES = "jpe|jfif|jp2|avif|p[bgpn]m|tga"  # Stores of format 1 kept these in their keys.
 PICTURE_SUFFIX = re.compile(rf"\.(jpe?g|png|webp|bmp|gif|tiff?|{LATER_SUFFIXES})$", re.IGNORECASE)
@@ -28,12 +28,8 @@ def is_from(name: str, folders: Collection[str]) -> bool:
     """Whether the name's folder ends as one of these does. An unknown folder fits any."""
     claimed = f"/{picture_folder(name)}"
     known = [f"/{folder}" for folder in folders]
-    return (
-        claimed == "/"
-        or not known
-        or any(map(claimed.endswith, known))
-        or any(folder.endswith(claimed) for folder in known)
-    )
+    fits = (claimed.endswith(folder) or folder.endswith(claimed) for folder in known)
+    return claimed == "/" or not known or any(fits)
 
 
 def check_folder(name: str, folders: Collection[str], owner: object) -> None:

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -15,14 +14,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmt_models.files import read_lines
+from mmt_models.common.files import read_lines
 from tests.programs import ROOT, python
 from tests.translation.conftest import PLAIN_STEPS, SMALL, changed_corpus, metrics
 
 NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_every": 2, "average": 2}
 # It forks once for each line in, so that a new trainer need not import PyTorch again.
 SERVER = """
-import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.training
+import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.api
 from mmt_models.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 for _ in sys.stdin:
@@ -55,7 +54,7 @@ def assert_same_run(found, wanted):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_run_killed_at_random_moments(data, run, tmp_path):
+def test_a_run_killed_at_several_moments(data, run, tmp_path):
     command = sys.executable, "-c", SERVER, *arguments(data, run, "dccn-global", "grid", **NOISY)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     with subprocess.Popen(command, **pipes, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
@@ -70,7 +69,7 @@ def test_a_run_killed_at_random_moments(data, run, tmp_path):
 
         start()
         assert int(server.stdout.readline()) == 0
-        straight, chance, steps = run.rename(tmp_path / "straight"), random.Random(), []
+        straight, delays, steps = run.rename(tmp_path / "straight"), [0.1, 1.3, 0.5, 0.9, 0.0], []
         interval = min(entry["seconds"] for entry in metrics(straight))
         for kill in (signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGKILL):
             before, child, deadline = stamp(), start(), time.monotonic() + 60
@@ -79,7 +78,7 @@ def test_a_run_killed_at_random_moments(data, run, tmp_path):
                 stamp() == before if steps else not run.exists()
             ) and time.monotonic() < deadline:
                 time.sleep(0.001)
-            time.sleep(chance.uniform(0, 1.5 * interval if steps else 0.005))
+            time.sleep(delays[len(steps)] * (interval if steps else 0.02))
             os.kill(child, kill)
             assert int(server.stdout.readline()) != 0
             steps.append(len(metrics(run)) if (run / "metrics.jsonl").exists() else 0)
@@ -197,7 +196,7 @@ def test_two_processes_make_the_updates_of_one(mmt, data, tmp_path, model, setti
 def test_two_processes_resume_with_their_own_dropout(data, tmp_path):
     (tmp_path / "die.py").write_text("""
 import os, mmt_models
-from mmt_models.trainer import Trainer
+from mmt_models.engine.trainer import Trainer
 update = Trainer.update
 Trainer.update = lambda self, batch, step: os._exit(9) if step == 6 else update(self, batch, step)
 mmt_models.add_reader("unused", mmt_models.Reader, ["grid"])

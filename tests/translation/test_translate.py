@@ -7,14 +7,13 @@ import shutil
 from itertools import count, groupby, islice
 
 import pytest
-import torch
 
 from mmt_models import UserError, load
+from mmt_models.common.files import read_lines
+from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
-from mmt_models.files import read_lines
-from mmt_models.run import Run
-from mmt_models.translate import PORTION, Line, Pipeline
-from mmt_models.writing import write_lines
+from mmt_models.engine.inputs import Line
+from mmt_models.engine.translator import BUFFER_SIZE
 from tests.programs import python
 from tests.translation.test_prepare import SAVED_AS
 
@@ -32,13 +31,15 @@ def test_the_same_by_file_standard_input_python_and_one_by_one(mmt, dccn_run, da
 
 
 def test_a_blank_line_keeps_its_place_and_its_picture(mmt, dccn_run, tmp_path):
-    translator = load(dccn_run)
-    outputs = {translator.translate([SENTENCE], [f"train-{i}"])[0]: f"train-{i}" for i in range(40)}
-    (first, first_picture), (third, third_picture), *_ = outputs.items()
-    write_lines(tmp_path / "list", [first_picture, first_picture, third_picture])
+    first, third = load(dccn_run).n_best([SENTENCE] * 2, ["train-0", "train-1"], n=1)
+    write_lines(tmp_path / "list", ["train-0", "train-0", "train-1"])
     stdin = f"{SENTENCE}\n\n{SENTENCE}\n\n".encode()
-    outcome = mmt("translate", dccn_run, "--image-list", tmp_path / "list", stdin=stdin)
-    assert outcome.out == f"{first}\n\n{third}\n"
+    out = mmt(
+        "translate", dccn_run, "--image-list", tmp_path / "list", "--n-best=1", stdin=stdin
+    ).out
+    _, scores, texts = zip(*(line.split("\t") for line in out.splitlines()), strict=True)
+    assert texts == (first[0].text, "", third[0].text) and scores[0] != scores[2]
+    assert list(map(float, scores)) == pytest.approx([first[0].score, 0, third[0].score], abs=1e-4)
 
 
 def test_pictures_are_never_ignored_without_a_word(mmt, dccn_run, text_run, data, tmp_path):
@@ -128,15 +129,18 @@ def test_score_gives_what_the_search_found(mmt, dccn_run, data, tmp_path):
 
 
 def test_output_comes_long_before_the_input_ends(text_run):
-    pipeline, lines = Pipeline(Run.open(text_run), [], torch.device("cpu")), count()
+    translator, lines = load(text_run), count()
     endless = (Line(SENTENCE if number % 100 == 0 else "") for number in lines)
-    first, second = islice(pipeline.translate(endless, 1, False, False), 2)
-    assert first[0].text and not second and next(lines) == PORTION
+    first, second = islice(translator.search_lines(endless, 1, False), 2)
+    assert first[0].text and not second and next(lines) == BUFFER_SIZE
 
 
 def test_the_command_streams_and_counts_lines_across_portions(mmt, text_run):
-    outcome = mmt("translate", text_run, stdin=b"\n" * (PORTION + 5) + b"ring " * 600)
-    assert outcome.out == "\n" * PORTION and f"Line {PORTION + 6} of the input has" in outcome.err
+    outcome = mmt("translate", text_run, stdin=b"\n" * (BUFFER_SIZE + 5) + b"ring " * 600)
+    assert (
+        outcome.out == "\n" * BUFFER_SIZE
+        and f"Line {BUFFER_SIZE + 6} of the input has" in outcome.err
+    )
 
 
 def test_a_run_translates_text_where_its_features_are_gone(dccn_run, tmp_path):

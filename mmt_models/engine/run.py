@@ -1,0 +1,232 @@
+"""The run folder: all that a trained model needs, with nothing in it a pickle."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmt_models.common.errors import UserError
+from mmt_models.common.folders import Format, digest
+from mmt_models.common.settings import RUN_TIME_KEYS, Settings
+from mmt_models.common.tensors import Saved, load_tensors
+from mmt_models.common.writing import write_file
+from mmt_models.data import moses
+from mmt_models.data.batches import Batch, Example, pad
+from mmt_models.data.corpus import TRAIN, Corpus, Split
+from mmt_models.data.feature_set import FeatureSet
+from mmt_models.data.store import FeatureSpec
+from mmt_models.data.tokenizer import Tokenizer
+from mmt_models.models.registry import SYSTEMS, System, check_used, find_system
+
+log = logging.getLogger(__name__)
+
+RUN = Format("run", "run.json", 2, "mmt train")
+WEIGHTS = "model.safetensors"
+UNFINISHED = "unfinished_at_step"  # in its metadata
+TOKENIZERS = "source.subwords", "target.subwords"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The content of run.json."""
+
+    model: str
+    recipe: str
+    settings: dict[str, Any]
+    source_language: str
+    target_language: str
+    features: dict[str, FeatureSpec]
+    data_digest: str
+    corpus_path: str  # from the run's folder, as are the features'
+    feature_paths: list[str]
+    plugin: str | None  # the name of the file that adds the model
+    started_from: str | None  # a digest of the weights
+    tokenizer: int  # the version of our Moses rules
+    allow_missing_pictures: bool
+    validation_digest: str | None = None
+    pictures_digest: str | None = None
+    id: str | None = None  # which its weights and checkpoint carry; None if it began in format 1
+    digests: dict[str, str] | None = None  # of the tokenizers' files
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: RunRecord
+    source_tokenizer: Tokenizer
+    target_tokenizer: Tokenizer
+    choices: Settings = field(default_factory=dict)  # of one command, which the folder never holds
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        content = RUN.read(folder)
+        is_old = content["format"] == 1
+        later = {"tokenizer": 1, "allow_missing_pictures": False} if is_old else {}
+        record = RUN.parse(folder, content | later, RunRecord)
+        record = _find_moved_data(folder, record) if is_old else record
+        RUN.check_names(folder, record.source_language, record.target_language, *record.features)
+        if record.plugin and record.model not in SYSTEMS:
+            raise UserError(
+                f"{folder} needs the plug-in {record.plugin}, which adds the model {record.model}. "
+                "Name the file with --plugin, or in Python import it first."
+            )
+        system, tokenizers = find_system(record.model), []
+        for name in TOKENIZERS:
+            wanted = None if is_old else (record.digests or {}).get(name, "")
+            try:
+                tokenizers.append(system.tokenizer.from_bytes(RUN.read_file(folder, name, wanted)))
+            except ValueError as error:
+                raise RUN.damaged(folder, f"{name}: {error}") from None
+        try:  # A setting that is younger than the run takes its default.
+            settings = system.resolve(recorded(record.settings))
+        except UserError as error:
+            raise RUN.damaged(folder, error) from None
+        return cls(folder, replace(record, settings=settings), tokenizers[0], tokenizers[1])
+
+    def save(self) -> None:
+        digests, tokenizers = {}, (self.source_tokenizer, self.target_tokenizer)
+        for name, tokenizer in zip(TOKENIZERS, tokenizers, strict=True):
+            write_file(self.folder, name, content := tokenizer.to_bytes())
+            digests[name] = digest(content)
+        record = replace(self.record, settings=recorded(self.record.settings), digests=digests)
+        RUN.write(self.folder, asdict(record))
+
+    @property
+    def system(self) -> System:
+        return find_system(self.record.model)
+
+    @property
+    def settings(self) -> Settings:
+        return {**self.record.settings, **self.choices}
+
+    def with_choices(self, choices: Settings) -> "Run":
+        check_used(self.system, choices, self.settings)
+        settings = self.system.resolve({**self.settings, **choices})
+        return replace(self, choices={key: settings[key] for key in choices})
+
+    @property
+    def translates_with_pictures(self) -> bool:
+        return bool(self.record.features) and self.system.translates_with_pictures
+
+    @property
+    def why_no_pictures(self) -> str:
+        why = "sees pictures in training only" if self.record.features else "reads text only"
+        return f"{self.record.model} {why}"
+
+    def tokenize(self, lines: Sequence[str], language: str) -> list[str]:
+        """From raw text to lines like those of the corpus."""
+        return moses.tokenize(lines, language, self.record.tokenizer)
+
+    def detokenize(self, lines: Sequence[str]) -> list[str]:
+        return moses.detokenize(lines, self.record.target_language)
+
+    def encode(self, text: Split) -> list[Example]:
+        source = self.source_tokenizer.encode(text.source)
+        target = self.target_tokenizer.encode(text.target)
+        return [Example(*row) for row in zip(source, target, text.pictures, strict=True)]
+
+    def collate(
+        self, examples: Sequence[Example], features: FeatureSet, device: torch.device
+    ) -> Batch:
+        source, target, pictures = zip(*examples, strict=True)
+        return Batch(
+            *pad(source, self.source_tokenizer, device),
+            *pad(target, self.target_tokenizer, device),
+            {kind: found.to(device) for kind, found in features.lookup(pictures).items()},
+        )
+
+    def load(self, name: str) -> Saved:
+        """The weights or the checkpoint, if they are this run's."""
+        saved = load_tensors(self.folder / name)
+        if saved.metadata.get("run") != self.record.id:
+            raise UserError(f"{self.folder / name} belongs to another run. Put this run's back.")
+        return saved
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / WEIGHTS).exists() and UNFINISHED not in self.load(WEIGHTS).metadata
+
+    def load_weights(self) -> dict[str, Tensor]:
+        if not (self.folder / WEIGHTS).exists():
+            raise UserError(f"{self.folder} has no {WEIGHTS} yet. Run `mmt train` on it again.")
+        weights, metadata = self.load(WEIGHTS)
+        if UNFINISHED in metadata:
+            log.warning(f"{self.folder} is unfinished, at step {metadata[UNFINISHED]}.")
+        return weights
+
+    def locate(self, path: str) -> Path:
+        """A path of run.json."""
+        return Path(os.path.normpath(self.folder.resolve() / path))
+
+    def open_corpus(self, folder: Path | None) -> Corpus:
+        """The given corpus, or else that of training."""
+        if folder is None:
+            folder = self.locate(self.record.corpus_path)
+            if (
+                not folder.exists()
+                or Corpus(folder).read(TRAIN).digest() != self.record.data_digest
+            ):
+                raise UserError(
+                    f"The corpus of {self.folder} is no longer at {folder}. Name it with --corpus."
+                )
+        corpus = Corpus(folder)
+        self.check_languages(corpus)
+        return corpus
+
+    def check_languages(self, corpus: Corpus, remedy: str = "") -> None:
+        ours = f"{self.record.source_language}-{self.record.target_language}"
+        if corpus.languages != ours:
+            cause = f"{corpus.folder} is {corpus.languages}, but {self.folder} translates {ours}."
+            raise UserError(f"{cause} {remedy}".rstrip())
+
+    def open_features(self, paths: Sequence[Path]) -> FeatureSet:
+        """For translating: the given ones, or else those of training."""
+        if not self.translates_with_pictures:
+            if paths:
+                log.warning(f"{self.why_no_pictures}, so the features are not used.")
+            return FeatureSet(self.record.features)
+        if not paths:
+            paths = list(map(self.locate, self.record.feature_paths))
+            if gone := [path for path in paths if not path.exists()]:
+                raise UserError(
+                    f"The features of {self.folder} are no longer at {gone[0]}. Name them with "
+                    "--features."
+                )
+        features = FeatureSet.open(paths)
+        self.system.check_kinds(features.specs, self.record.features)
+        for kind, store in features.stores.items():
+            for key in ("width", "class_names", "origin"):
+                found, wanted = getattr(store.spec, key), getattr(self.record.features[kind], key)
+                if found != wanted:
+                    raise UserError(
+                        f"{store.folder} has {key} {found!s:.300}, but {self.folder} was trained "
+                        f"on {wanted!s:.300}. Make the features as they were made for training."
+                    )
+        return features
+
+
+def recorded(settings: Settings) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in RUN_TIME_KEYS}
+
+
+def path_from(run: Path, folder: Path) -> str:
+    """Relative, so that both can move together, unless all that they share is the root."""
+    run, folder = run.resolve(), folder.resolve()
+    is_near = run.parts[:2] == folder.parts[:2]
+    return Path(os.path.relpath(folder, run) if is_near else folder).as_posix()
+
+
+def _find_moved_data(folder: Path, record: RunRecord) -> RunRecord:
+    """Format 1 has absolute paths. If they are gone, the run's whole project may have moved."""
+
+    def found(path: str) -> str:
+        beside = folder.resolve().parent / Path(path).name
+        return str(beside) if not os.path.exists(path) and beside.exists() else path  # noqa: PTH110
+
+    features = list(map(found, record.feature_paths))
+    return replace(record, corpus_path=found(record.corpus_path), feature_paths=features)

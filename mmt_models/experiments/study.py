@@ -1,0 +1,113 @@
+"""Trains and translates the rows of a table. Whatever is done already is not done again."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mmt_models.analysis.meteor import Meteor
+from mmt_models.analysis.splits import read_splits, translate_once
+from mmt_models.analysis.tables import Table
+from mmt_models.api import train
+from mmt_models.common.errors import UserError
+from mmt_models.common.settings import Settings
+from mmt_models.data.corpus import Corpus
+from mmt_models.data.feature_set import FeatureSet
+from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.run import RUN, Run
+from mmt_models.engine.train import started_otherwise
+from mmt_models.engine.translator import load
+from mmt_models.experiments.table import Row, TableSpec
+from mmt_models.models.registry import find_system
+
+log = logging.getLogger(__name__)
+
+
+class Study(ABC):
+    """A subclass checks its inputs, says what the work will cost, and scores the outputs."""
+
+    def __init__(
+        self,
+        table: TableSpec,
+        corpus: Path,
+        out: Path,
+        features: Sequence[Path],
+        overrides: Settings,
+        *,
+        recipe: str | None,
+        seeds: int | None,
+        allow_missing_pictures: bool,
+        device: str | None,
+        meteor: Path | None,
+    ) -> None:
+        self.table, self.corpus, self.out, self.device = table, Corpus(corpus), out, device
+        self.recipe, self.overrides, self.splits = recipe or table.recipe, overrides, table.splits
+        self.seeds = range(1, (seeds or table.seeds) + 1)
+        if meteor and table.kind != "published":
+            raise UserError("--meteor plays no part in this table. Leave it out.")
+        self.meteor = Meteor(meteor, self.corpus.target_language) if meteor else None
+        begun = (RUN.read(path.parent) for path in out.glob(f"*/seed-*/{RUN.manifest}"))
+        allow = allow_missing_pictures or any(run.get("allow_missing_pictures") for run in begun)
+        self.features = FeatureSet.open(features, allow)
+        if fixed := {"seed", *(key for row in table.rows for key in row.settings)} & set(overrides):
+            raise UserError(f"The table itself varies {min(fixed)}. Leave it out of --set.")
+        if unused := set(features).difference(*map(self.features_of, table.rows)):
+            raise UserError(f"No system of this table reads {min(unused)}. Leave it out.")
+        if idle := set(overrides).difference(*map(self.overrides_of, table.rows)):
+            raise UserError(f"The setting {min(idle)} has no effect on this table. Leave it out.")
+        self.outputs: dict[tuple[str, str], list[list[str]]] = {}  # by row and set, then by seed
+
+    @abstractmethod
+    def announcement(self) -> str:
+        """What the work will be. It first refuses whatever would stop that work at its end."""
+
+    @abstractmethod
+    def results(self) -> tuple[list[dict[str, Any]], list[Table]]: ...
+
+    def settings_of(self, row: Row) -> dict[str, Any]:
+        """All that have an effect on the row, without those that its parent would hand on."""
+        system = find_system(row.model)
+        values = system.recipe(self.recipe).values(row.model, is_fine_tuning=bool(row.parent))
+        return system.resolve({**values, **system.preset, **self.overrides, **row.settings})
+
+    def overrides_of(self, row: Row) -> dict[str, Any]:
+        used = self.settings_of(row).keys() - ([] if row.parent else ["inherited_rate"])
+        return {k: v for k, v in {**self.overrides, **row.settings}.items() if k in used}
+
+    def features_of(self, row: Row) -> list[Path]:
+        system, stores = find_system(row.model), self.features.stores
+        for kinds in (system.reads, *system.also_reads):
+            if set(kinds) <= set(stores):
+                return [stores[kind].folder for kind in kinds]
+        wanted = " and ".join(system.reads)
+        raise UserError(f"{row.model} reads {wanted} features. Give them with --features.")
+
+    def folder_of(self, label: str, seed: int) -> Path:
+        return self.out / label / f"seed-{seed}"
+
+    def test_sets(self, splits: dict[str, Inputs]) -> dict[str, Inputs]:
+        """What each run translates."""
+        return splits
+
+    def run(self) -> None:
+        for seed in self.seeds:
+            for row in self.table.rows:
+                log.info(f"\n{row.label}, seed {seed}")
+                translator = load(self.train_row(row, seed, self.corpus), device=self.device)
+                corpus, splits = read_splits(translator, self.corpus.folder, self.splits)
+                for name, inputs in self.test_sets(splits).items():
+                    output = translate_once(translator, corpus, name, inputs)
+                    self.outputs.setdefault((row.label, name), []).append(output)
+
+    def train_row(self, row: Row, seed: int, corpus: Corpus) -> Path:
+        """Even for a finished run, this checks that it was made with these settings."""
+        folder, steps = self.folder_of(row.label, seed), self.settings_of(row)["max_steps"]
+        # Training it on would cut off the rows that started from it, and the tables that share it.
+        if RUN.is_at(folder) and (before := Run.open(folder).settings["max_steps"]) != steps:
+            raise started_otherwise(folder, [f"max_steps ({before}, not {steps})"])
+        parent = self.folder_of(row.parent, seed) if row.parent else None
+        choices = self.features_of(row), self.overrides_of(row) | {"seed": seed}
+        given, allow = (corpus.folder, row.model, self.recipe, folder), self.features.allow_missing
+        train(*given, *choices, allow_missing_pictures=allow, device=self.device, start_from=parent)
+        return folder

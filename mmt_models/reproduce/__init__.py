@@ -1,1 +1,0 @@
-"""`mmt reproduce`: the papers' tables, beside our own figures."""
