@@ -10,13 +10,20 @@ GPU_BACKENDS ?= reference,torch,triton,cuda
 # Two workers share the cores, so their idle threads must sleep rather than spin.
 RUN_TESTS = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest --backends=$(BACKENDS) -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks gpu-measure
+.PHONY: demo test test-fast test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks gpu-measure
 
 demo: .venv/with-mmt kernels
 	$(BIN)/mmt demo
 
 test: lint kernels
 	$(RUN_TESTS)
+
+# Without emulation, compilers, downloads, or the tests that train many models.
+LONG := translation/test_resilience translation/test_reproduce translation/test_colours
+LONG += translation/test_train translation/test_latent routing/test_hugging_face
+test-fast: BACKENDS = reference,cpu
+test-fast: .venv/with-dev kernels
+	$(RUN_TESTS) tests/routing tests/translation $(LONG:%=--ignore=tests/%.py) -k "not (compile or inductor or export or onnx)"
 
 test-slow: .venv/with-dev kernels
 	$(RUN_TESTS) -m slow
@@ -25,6 +32,7 @@ lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Without build isolation, so that ninja rebuilds only what has changed.
 .venv/with-tools:

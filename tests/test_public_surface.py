@@ -66,7 +66,23 @@ SIGNATURES = {
     mmt_models.Reader: "(feature_width, width, settings)",
     mmt_models.Reader.look: "(self, features, mask)",
     mmt_models.Reader.forward: "(self, states, seen, mask)",
-    mmt_models.load: "(run, features=(), *, device=None)",
+    mmt_models.load: (
+        "(run, features=(), *, device=None, beam=None, length_penalty=None, backend=None, "
+        "allow_missing_pictures=False)"
+    ),
+    mmt_models.Translator.n_best: "(self, sentences, pictures=None, *, n, tokenized=False)",
+    mmt_models.Translator.score: (
+        "(self, sentences, translations, pictures=None, *, tokenized=False)"
+    ),
+    mmt_models.add_system: (
+        "(name, build, *, base=None, settings=(), parts=None, preset=None, recipes=None, "
+        "reads=None, also_reads=None, translates_with_pictures=None, tokenizer=None, "
+        "starts_from=None)"
+    ),
+    mmt_models.prepare: "(data, source, target, out, *, hide=None)",
+    mmt_models.extract_features: "(images, kind, out, *, device=None, **options)",
+    mmt_models.evaluate: "(systems, *references, baselines=(), test=None, tokenize=None)",
+    mmt_models.routing_weights: "(translator, sentences, pictures)",
     mmt_models.Translator.translate: (
         "(self, sentences, pictures=None, *, tokenized=False, allow_missing_pictures=False)"
     ),
@@ -86,11 +102,33 @@ def test_names():
         "squash",
     ]
     assert mmt_models.__all__ == [
+        "Attention",
+        "Batch",
+        "BidirectionalGRU",
+        "CrossAttentionReader",
+        "DataSpec",
+        "EncoderOut",
+        "Hypothesis",
+        "Losses",
+        "Model",
+        "MultimodalTransformer",
+        "PictureReader",
         "Reader",
+        "RecurrentModel",
+        "Settings",
+        "Tokenizer",
+        "Transformer",
         "Translator",
         "UserError",
         "add_reader",
+        "add_system",
+        "evaluate",
+        "extract_features",
         "load",
+        "masked_mean",
+        "prepare",
+        "routing_weights",
+        "section",
         "train",
         "write_features",
     ]

@@ -30,13 +30,23 @@ def check(site):
     return python("-W", "always", "-c", CHECK, site, cwd=site.parent, PYTHONPATH=str(site))
 
 
+def assert_t5_example_runs(site):
+    example = shutil.copy(ROOT / "examples/t5_adapter.py", site.parent)
+    out = python(example, "t5", "--steps=2", cwd=site.parent, PYTHONPATH=str(site)).stdout
+    assert out.endswith("routed by cpu\n")
+
+
 @pytest.mark.slow
 def test_the_source_archive_and_the_wheel_built_from_it(tmp_path):
     python("-m", "build", "--outdir", tmp_path / "dist", copy_sources(tmp_path / "clone"))
     site = install(next((tmp_path / "dist").glob("*.whl")), tmp_path)
     assert check(site).stdout == "cpu\n"
     assert (site / "mmt_models/analysis/page.html").exists()
+    assert (site / "mmt_models/recipes/transformer/quick.toml").exists()
+    assert (site / "mmt_models/experiments/tables/lin-1.toml").exists()
     assert any(site.glob("capsroute-*.dist-info/licenses/LICENSE"))
+
+    assert_t5_example_runs(site)
 
     tests = tmp_path / "outside"
     for name in ("tests", "examples"):
@@ -53,7 +63,9 @@ def test_from_git(tmp_path):
     author = "-c", "user.name=test", "-c", "user.email=test@example.com"
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
         run("git", *command, cwd=clone)
-    assert check(install(f"git+{clone.as_uri()}", tmp_path, **NO_NVCC)).stdout == "cpu\n"
+    site = install(f"git+{clone.as_uri()}", tmp_path, **NO_NVCC)
+    assert check(site).stdout == "cpu\n"
+    assert_t5_example_runs(site)
 
 
 @pytest.mark.slow
