@@ -28,7 +28,8 @@ def moments(x: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     offset = centred.mean(-1, keepdim=True)
     centred -= offset
     squares = torch.linalg.vector_norm(centred.detach(), dim=-1, keepdim=True).square()
-    if centred.requires_grad or tracing.is_traced():  # A norm's second derivative at 0 is NaN.
+    if centred.requires_grad or tracing.is_traced() or tracing.is_transformed(centred):
+        # The value stays the norm's, but not the derivatives, of which the second is NaN at 0.
         smooth = centred.square().sum(-1, keepdim=True)
         squares = squares + (smooth - smooth.detach())
     is_constant = squares <= eps

@@ -215,5 +215,5 @@ def test_a_missing_or_unknown_member_raises(require, monkeypatch, name, dropped,
         self.inputs.update({added: None} if added else {})
 
     monkeypatch.setattr(Problem, "__init__", spoilt)
-    with pytest.raises(TypeError, match=f"InputsOf.*{message}"):
+    with pytest.raises(TypeError, match=f"Inputs.*{message}"):
         plan_named(name).forward(make_call(), [])

@@ -81,8 +81,9 @@ def test_beams_on_the_batch_axis(backend, options):
 
     found = with_gradients(lambda c, u: module(c, module.prepare(u, mask)), [context, capsules])
     assert_close(found, with_gradients(repeated, [context, capsules]))
-    c, _ = module.trace(context, module.prepare(capsules, mask))
-    assert is_near(c[:, 4:8], module.trace(context[4:8], capsules[[1] * 4], mask[[1] * 4]).c)
+    prepared = module.prepare(capsules, mask)
+    c, _ = module.trace(context, prepared)
+    assert is_near(c[:, 4:8], module.trace(context[4:8], prepared[[1] * 4]).c)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])

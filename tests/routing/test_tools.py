@@ -9,9 +9,8 @@ from torch import nn
 from torch.autograd.functional import jacobian
 from torch.utils.flop_counter import FlopCounterMode
 
-import capsroute
 from capsroute import ContextRouting, DynamicRouting, RoutingAttention, tracing
-from tests.routing.cases import assert_close, is_near, make_module, with_gradients
+from tests.routing.cases import agree_on, assert_close, is_near, make_module, with_gradients
 from tests.routing.test_module import make_data
 
 
@@ -102,7 +101,7 @@ def test_exported_attention_takes_two_views_of_its_key():
         (partial(ContextRouting, 64, 48), [(1, 2, 64), (1, 100, 48)]),  # few rows
         (partial(DynamicRouting, 32, 16, 4), [(8, 100, 32)]),
         (partial(DynamicRouting, 8, 16, 4, 100), [(8, 100, 8)]),
-        (lambda backend: partial(capsroute.dynamic_routing, backend=backend), [(4, 100, 10, 16)]),
+        (lambda backend: agree_on(backend, mask=torch.ones(4, 100).bool()), [(4, 100, 10, 16)]),
     ],
 )
 def test_the_flop_counter_counts_the_kernels_as_it_counts_the_reference(require, make, shapes):
