@@ -8,8 +8,9 @@ from benchmarks.contest import FOR_SCALE, Contest
 from benchmarks.measure import DTYPES, measure_hardware
 from benchmarks.report import Row, describe_machine, format_table, write_results
 from benchmarks.shapes import DEFAULT_SHAPES, PREPARED, SHAPES
+from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT
+from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
 
 ROWS = pytest.StashKey[list[Row]]()
 
@@ -71,6 +72,9 @@ def skip_what_cannot_run(contest, contender):
             pytest.skip(f"{contender} has no routing by agreement")
         return
     B, T, N, D, _ = contest[1].shape
+    request = Request(CONTEXT, contest[1].device, contest[1].dtype, 1, D, D, 3, False)
+    if contender in BACKENDS and not dispatch.covering(contender, request):
+        pytest.skip(f"{contender} does not take this width or dtype")
     if contender in FOR_SCALE and contest[1].mode == PREPARED:
         pytest.skip(f"{contender} has no prepared form")
     if contender == "broadcast" and B * T * N * D > 1 << 30:
