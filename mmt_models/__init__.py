@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from mmt_models.models.fusion import PictureReader as PictureReader
     from mmt_models.models.fusion import add_reader as add_reader
     from mmt_models.models.layers import Attention as Attention
+    from mmt_models.models.layers import Standardize as Standardize
+    from mmt_models.models.layers import StandardizedLinear as StandardizedLinear
     from mmt_models.models.layers import masked_mean as masked_mean
     from mmt_models.models.readers import CrossAttentionReader as CrossAttentionReader
     from mmt_models.models.readers import Reader as Reader
@@ -48,7 +50,7 @@ _EXPORTS = {
     "features.arrays": ["write_features"],
     "models.base": ["DataSpec", "EncoderOut", "Losses", "Model"],
     "models.fusion": ["MultimodalTransformer", "PictureReader", "add_reader"],
-    "models.layers": ["Attention", "masked_mean"],
+    "models.layers": ["Attention", "Standardize", "StandardizedLinear", "masked_mean"],
     "models.readers": ["CrossAttentionReader", "Reader"],
     "models.recurrent": ["BidirectionalGRU", "RecurrentModel"],
     "models.registry": ["add_system"],

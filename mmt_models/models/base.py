@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.distributions import Normal
 
 from mmt_models.common.errors import UserError
 from mmt_models.data.batches import Batch
@@ -91,6 +92,14 @@ class Model(nn.Module, ABC):
     def trace(self, batch: Batch) -> RoutingTrace | None:
         """For `mmt show`, if the model routes by context."""
         return None
+
+    def latent_distributions(self, batch: Batch) -> tuple[Normal, Normal]:
+        """For `mmt probe`, if the model has a latent z [B, Z]: its posterior and its prior."""
+        raise NotImplementedError
+
+    def losses_given(self, batch: Batch, z: Tensor) -> Losses:
+        """For `mmt probe`: the losses when the decoder gets this z."""
+        raise NotImplementedError
 
     def saved_state(self) -> dict[str, Tensor]:
         """What a run stores. Leave out the weights that building the model brings back."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, scaled_dot_product_attention
 
 from mmt_models.data.batches import Batch
 from mmt_models.models.base import Losses
@@ -69,6 +69,45 @@ class Residual(nn.Module):
     def after(self, x: Tensor, change: Tensor) -> Tensor:
         x = x + self.dropout(change)
         return x if self.prenorm else self.norm(x)
+
+
+class Standardize(nn.Module):
+    """(x - mean) / deviation, with a mean for each channel and one deviation for all.
+
+    A network's features share a large positive part. Along it, a few updates can push a channel
+    below 0 for every item, where a ReLU keeps it, or drown what tells the items apart.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(()))
+
+    def calibrate(self, items: Tensor) -> None:
+        """From [items, channels]. Training reports one that is not finite, with its picture."""
+        items = items[items.isfinite().all(1)].float()
+        if len(items):
+            variance, mean = torch.var_mean(items, dim=0, correction=0)
+            self.mean.copy_(mean)
+            self.deviation.fill_(variance.mean().sqrt().item() or 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.deviation
+
+
+class StandardizedLinear(Standardize):
+    """W (x - mean) / deviation + b."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs)
+        self.weight, self.bias = nn.Linear(inputs, outputs).parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight / self.deviation  # The features are far larger than the weights.
+        return linear(x, weight, self.bias - weight @ self.mean)
 
 
 def sentence_losses(

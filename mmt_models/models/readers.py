@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from capsroute import ContextRouting, DynamicRouting
 from mmt_models.common.errors import UserError
 from mmt_models.common.settings import Count, Positive, Probability, Settings, Weight, section
-from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention
+from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention, StandardizedLinear
 
 
 @dataclass(frozen=True)
@@ -85,34 +85,6 @@ class Reader(nn.Module):
     def trace_routing(self, states: Tensor, seen: Any, mask: Tensor) -> dict[str, Tensor]:
         """For `mmt show`: "weights", "c" and "rho", each [iterations, P, T, J, items]."""
         return {}
-
-
-class StandardizedLinear(nn.Linear):
-    """W (x - mean) / deviation + b, with a mean for each channel and one deviation for all.
-
-    A network's features share a large positive part. Along it, a few updates can push a channel
-    below 0 for every item, where the ReLU keeps it, or drown what tells the items apart.
-    """
-
-    mean: Tensor
-    deviation: Tensor
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs)
-        self.register_buffer("mean", torch.zeros(inputs))
-        self.register_buffer("deviation", torch.ones(()))
-
-    def calibrate(self, items: Tensor) -> None:
-        """From [items, channels]. Training reports one that is not finite, with its picture."""
-        items = items[items.isfinite().all(1)].float()
-        if len(items):
-            variance, mean = torch.var_mean(items, dim=0, correction=0)
-            self.mean.copy_(mean)
-            self.deviation.fill_(variance.mean().sqrt().item() or 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight / self.deviation  # The features are far larger than the weights.
-        return linear(x, weight, self.bias - weight @ self.mean)
 
 
 class CapsuleReader(Reader):

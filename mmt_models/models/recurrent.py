@@ -1,6 +1,6 @@
 """The recurrent translator: a bidirectional GRU, and a conditional GRU decoder with attention."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -78,13 +78,15 @@ class ConditionalGRU(nn.Module):
         scores = self.v((self.W_a(t)[:, :, None] + source.keys[0][:, None]).tanh_())[..., 0]
         return scores.masked_fill(~source.mask[:, None], -torch.inf).softmax(-1)
 
-    def forward(self, word: Tensor, s: Tensor, source: EncoderOut) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, word: Tensor, s: Tensor, source: EncoderOut, at_context: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """The next state s and its context c. `word` is `first.W` of the last word's embedding.
 
         The second GRU's inputs gain `source.extras["bias"]`, [B, 1, 3 H], if there is one.
         """
         t = gru(word, self.first.U(s), s)
-        c = self.attend(t, source) @ source.states
+        c = at_context(self.attend(t, source) @ source.states, t, s, source)
         inputs = self.Q(c) + source.extras["bias"] if "bias" in source.extras else self.Q(c)
         return gru(inputs, self.R(t), t), c
 
@@ -123,11 +125,15 @@ class RecurrentModel(Model):
         """From [B, K] to [B, K, E], where K counts a sentence's words or its beams."""
         return self.dropout(self.target_embeddings(tokens))
 
+    def at_context(self, c: Tensor, t: Tensor, s: Tensor, encoded: EncoderOut) -> Tensor:
+        """Changes the source context [B, K, 2 H]. t is the first GRU's state, and s the last."""
+        return c
+
     def translation_losses(self, batch: Batch, encoded: EncoderOut) -> Losses:
         e = pad(self.embed_target(batch.target[:, :-1], encoded), (0, 0, 1, 0))
         s, states, contexts = self.first_state(encoded), [], []
         for word in self.decoder.first.W(e).split(1, dim=1):
-            s, c = self.decoder(word, s, encoded)
+            s, c = self.decoder(word, s, encoded, self.at_context)
             states.append(s)
             contexts.append(c)
         o = self.dropout(self.decoder.readout(torch.cat(states, 1), e, torch.cat(contexts, 1)))
@@ -140,7 +146,8 @@ class RecurrentModel(Model):
 
     def step(self, tokens: Tensor, encoded: EncoderOut, state: State) -> tuple[Tensor, State]:
         e = self.embed_target(tokens, encoded) * (tokens != self.start_id)[..., None]
-        s, c = self.decoder(self.decoder.first.W(e), state[0].unflatten(0, tokens.shape), encoded)
+        s = state[0].unflatten(0, tokens.shape)
+        s, c = self.decoder(self.decoder.first.W(e), s, encoded, self.at_context)
         return self.W_o(self.decoder.readout(s, e, c)).float().log_softmax(-1), [s.flatten(0, 1)]
 
     @torch.no_grad()

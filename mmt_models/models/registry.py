@@ -70,7 +70,8 @@ class System:
         if self.accepts(given) if trained_on is None else set(given) == set(trained_on):
             return
         wanted, found = (" and ".join(kinds) or "no" for kinds in (trained_on or self.reads, given))
-        fitting = [s.name for s in SYSTEMS.values() if s.family == self.family and s.accepts(given)]
+        family = [system for system in SYSTEMS.values() if system.family == self.family]
+        fitting = [system.name for system in family if set(system.reads) == set(given)]
         raise UserError(
             f"{self.name} reads {wanted} features, but --features gives {found} features. Change "
             "--features" + (f", or train the model {fitting[0]}." if fitting else ".")

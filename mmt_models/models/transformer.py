@@ -146,8 +146,10 @@ class Transformer(Model):
             x = layer(x, batch.source_mask)
         extras = self.extras(batch)
         x = self.at_site(extras, len(self.encoder) - 1, "encoder", self.encoder_norm(x))
-        keys = [layer.source_attention.key_value(x) for layer in self.decoder]
-        return EncoderOut(x, batch.source_mask, keys, extras)
+        return EncoderOut(x, batch.source_mask, self.source_keys(x), extras)
+
+    def source_keys(self, states: Tensor) -> list[Tensor]:
+        return [layer.source_attention.key_value(states) for layer in self.decoder]
 
     def decode(
         self, tokens: Tensor, encoded: EncoderOut, state: State | None = None

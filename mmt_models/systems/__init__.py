@@ -1,5 +1,9 @@
 """The papers' systems. Each file adds its own as a plug-in would, with public names alone."""
 
-from mmt_models.systems import dccn, latent
+from importlib import import_module
 
-__all__ = ["dccn", "latent"]
+# In the order in which `mmt list` shows them.
+for name in ("dccn", "imagination", "deliberation"):
+    import_module(f"{__name__}.{name}")
+for name in ("latent", "latent_mmt", "trg_mul", "fusion_conv", "stochastic_attention", "huang"):
+    import_module(f"{__name__}.{name}")

@@ -1,12 +1,21 @@
 """The systems of Lin et al. 2020: two attention baselines, DCCN, and its ablations."""
 
-from mmt_models import CrossAttentionReader, add_reader, add_system
+from functools import partial
+
+from mmt_models import CrossAttentionReader, add_system
 from mmt_models import MultimodalTransformer as DCCN
 
 BOTH = "grid", "regions"
 
-add_reader("encoder-attention", CrossAttentionReader, BOTH, place="encoder-sublayer")
-add_reader("doubly-attention", CrossAttentionReader, BOTH, place="decoder-sublayers")
+for name, place in (("encoder", "encoder-sublayer"), ("doubly", "decoder-sublayers")):
+    add_system(
+        f"{name}-attention",
+        partial(DCCN, reader=CrossAttentionReader, place=place),
+        base="transformer",
+        settings=[CrossAttentionReader.settings_class],
+        reads=BOTH,
+        also_reads=[["grid"]],
+    )
 add_system("dccn", DCCN, base="transformer", parts=DCCN.parts, reads=BOTH)
 add_system("dccn-global", DCCN, base="dccn", reads=["grid"])
 add_system("dccn-regional", DCCN, base="dccn", reads=["regions"])

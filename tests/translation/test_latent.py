@@ -20,7 +20,6 @@ from mmt_models.systems.latent import Gaussian, kl_divergence
 from tests.translation.conftest import (
     END,
     PAD,
-    RECURRENT,
     START,
     Vocabulary,
     batch_of,
@@ -28,7 +27,7 @@ from tests.translation.conftest import (
     metrics,
 )
 
-WITH_PICTURES = RECURRENT[2:]
+WITH_PICTURES = ["g", "g+o-avg", "g+o-rnn", "g+o-txt"]
 SIZES = {"embedding_size": 6, "hidden_size": 5, "latent_size": 4}
 NOISE = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 
@@ -162,7 +161,7 @@ def test_the_kl_is_pytorchs():
     assert kl_divergence(unit, unit, epsilon=2).item() == -0.25
 
 
-@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("name", ["nmt", "vnmt", *WITH_PICTURES])
 def test_neither_padding_nor_other_sentences_matter(name):
     model, batch = trained(name), make_batch()
     wanted, crops = model(batch).terms, batch.features["crops"]

@@ -15,7 +15,8 @@ from mmt_models.models.registry import SYSTEMS
 from tests.translation.conftest import END, PAD, SMALL, START, TRANSFORMERS, batch_of, build_model
 
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
-MULTIMODAL = [name for name in TRANSFORMERS if SYSTEMS[name].reads]
+OF_LIN = [name for name in TRANSFORMERS if name not in ("imagination", "deliberation")]
+MULTIMODAL = [name for name in OF_LIN if SYSTEMS[name].reads]
 VARIANTS = [
     {},
     {"placement": "encoder"},
@@ -50,7 +51,7 @@ def make_batch():
 
 
 @pytest.mark.parametrize("recipe", ["quick", "tiny", "paper"])
-@pytest.mark.parametrize("name", TRANSFORMERS)
+@pytest.mark.parametrize("name", OF_LIN)
 def test_cached_steps_give_the_teacher_forced_probabilities(name, recipe):
     assert_steps_follow_teacher_forcing(trained(name, recipe), make_batch())
 

@@ -1,9 +1,8 @@
-"""The seams: a user's own reader, system and tokenizer. Two of them are in examples/."""
+"""The seams: a user's own reader, system and tokenizer. One of them is in examples/."""
 
 import ast
 import json
 import re
-import runpy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,15 +24,12 @@ from mmt_models import (
     add_system,
     load,
 )
-from mmt_models.analysis.plots import plot_curve
 from mmt_models.common.files import read_lines
-from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.models.registry import SYSTEMS
 from tests.programs import ROOT, python
-from tests.translation.conftest import END, NAMES, PAIRS, batch_of, build_model, metrics
+from tests.translation.conftest import NAMES, PAIRS, metrics
 
 PLUGIN = "--plugin", ROOT / "examples/gated_fusion.py"
-IMAGINATION = ROOT / "examples/imagination.py"
 
 
 def test_gated_fusion_learns_and_works_in_every_command(mmt, command, data, run):
@@ -55,35 +51,9 @@ def test_gated_fusion_learns_and_works_in_every_command(mmt, command, data, run)
     )
 
 
-def test_imagination_learns_the_picture_and_translates_without_it(mmt, command, data, run):
-    plugin = "--plugin", IMAGINATION
-    pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02}
-    assert command("imagination", "pooled", options=plugin, margin=0.2, **pace).status == 0
-    first, *_, last = metrics(run)
-    assert last["val_imagination"] < 0.8 * first["val_imagination"]
-    assert last["train_nll"] < first["train_nll"] / 2
-    assert [axes.get_title() for axes in plot_curve(metrics(run)).axes] == ["nll", "imagination"]
-    source = "--input", data / "text/test.en"
-    without = mmt("translate", run, *source, *plugin)
-    seeing = mmt("translate", run, *source, "--image-list", data / "text/test.images", *plugin)
-    assert without.out == seeing.out and len(set(without.out.splitlines())) > 3
-    assert "picture" not in without.err and "in training only" in seeing.err
-
-
-def test_imaginations_loss_worked_by_hand():
-    """v_hat is (1, 0), and so its cosines with the three pictures are 1, 0 and 0.6."""
-    runpy.run_path(str(IMAGINATION))
-    model = build_model("imagination", "demo", (9, 9), {"pooled": FeatureSpec("pooled", 1, 2)})
-    model.imagine.load_state_dict({"weight": torch.zeros(2, 64), "bias": torch.tensor([1.0, 0])})
-    values = torch.tensor([[[2.0, 0]], [[0, 1]], [[3, 4]]])
-    pooled = Features(torch.tensor([0, 1, 3]), values, None, None)
-    losses = model(batch_of([[5, END]] * 4, [[6, END]] * 4, {"pooled": pooled}))
-    assert losses.terms["imagination"].tolist() == pytest.approx([0, (1.1 + 0.7) / 2, 0, 0.5 / 2])
-
-
 @pytest.mark.parametrize(
     "path",
-    [IMAGINATION, *(ROOT / "mmt_models/systems").glob("[!_]*.py")],
+    sorted((ROOT / "mmt_models/systems").glob("[!_]*.py")),
     ids=lambda path: path.stem,
 )
 def test_a_system_imports_only_public_names(path):

@@ -70,10 +70,10 @@ def rows_of(outcome):
 
 
 def test_list_shows_systems_recipes_and_settings(mmt):
-    systems = rows_of(mmt("list", "--plugin", ROOT / "examples/imagination.py"))
+    systems = rows_of(mmt("list", "--plugin", ROOT / "examples/gated_fusion.py"))
     assert systems["g"] == ["pooled", "vnmt", "demo, quick, toyama, toyama-code"]
-    assert systems["imagination"][0] == "pooled"
-    assert rows_of(mmt("list", "imagination"))["margin"] == ["0.1", "a number"]
+    assert systems["gated-fusion"][0] == "pooled"
+    assert rows_of(mmt("list", "imagination"))["margin"] == ["0.1", "a number, at least 0"]
     quick = rows_of(mmt("list", "dccn-attend-grid", "--recipe=quick"))
     assert quick["max_steps"][:2] == ["8000", "6400"] and quick["grid_reader"][0] == "attention"
     assert "iterations" in quick and "iterations" not in rows_of(mmt("list", "transformer"))

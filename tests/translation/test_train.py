@@ -57,7 +57,8 @@ def test_it_learns_to_read_the_source(command, data, run, model, settings):
         )
     )
     assert right > wrong + 1
-    assert (blind != right) == (model in TRANSFORMERS[1:])
+    system = SYSTEMS[model]
+    assert (blind != right) == bool(system.reads and system.translates_with_pictures)
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,19 @@
-"""Imagination (Elliott and Kádár 2017), as a plug-in.
+"""Imagination (Elliott and Kádár 2017): a text-only model whose encoder predicts the picture.
 
-mmt train --plugin examples/imagination.py --model imagination --features POOLED ...
-
-A text-only Transformer whose encoder also learns to predict the picture's vector v. With h_i the
-encoder's states, and v' each other picture of the batch:
+With v the picture's vector, h_i the encoder's states, and v' each other picture of the batch:
 
     v_hat = tanh(W mean_i h_i)
     imagination = mean over v' of max(0, margin - cos(v_hat, v) + cos(v_hat, v'))
     loss = NLL + imagination_weight * imagination
 
-The paper has a recurrent model, sums over v', and alternates between the two losses. Here they are
-added, and the mean keeps their balance the same at every batch size.
+The paper has a recurrent model, sums over v', and alternates between the two losses. Ours is the
+Transformer, and adds them. The mean keeps their balance the same at every batch size.
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from msgspec import Meta
 from torch import nn
 from torch.nn.functional import normalize
 
@@ -23,8 +22,8 @@ from mmt_models import Batch, DataSpec, Losses, Settings, Transformer, add_syste
 
 @dataclass(frozen=True)
 class ImaginationSettings:
-    imagination_weight: float = 10.0
-    margin: float = 0.1
+    imagination_weight: Annotated[float, Meta(ge=0)] = 10.0
+    margin: Annotated[float, Meta(ge=0)] = 0.1
 
 
 class Imagination(Transformer):

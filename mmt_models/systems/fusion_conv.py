@@ -1,0 +1,78 @@
+"""fusion-conv (Caglayan et al. 2017): the decoder attends to the grid as it does to the source.
+
+With t_j the state of the decoder's first GRU, and c_j its source context:
+
+    a_l = W_v grid_l + b_v
+    d_j = sum_l softmax_l(v . tanh(W t_j + U a_l + b)) a_l
+    f_j = W_f [c_j; d_j] + b_f      which takes the place of c_j in the second GRU and the readout
+
+Without a picture, d_j = 0. Unlike the paper, we standardise the grid, and keep the readout of
+`nmt`, which has a matrix for the last word's embedding.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mmt_models import (
+    Batch,
+    DataSpec,
+    EncoderOut,
+    PictureReader,
+    Reader,
+    RecurrentModel,
+    Settings,
+    StandardizedLinear,
+    add_system,
+)
+
+
+class AdditiveAttention(Reader):
+    """From W t_j to d_j."""
+
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        super().__init__(feature_width, width, settings)
+        self.W_v = StandardizedLinear(feature_width, width)
+        self.U, self.v = nn.Linear(width, width), nn.Linear(width, 1, bias=False)
+
+    def calibrate_items(self, items: Tensor) -> None:
+        self.W_v.calibrate(items)
+
+    def look(self, features: Tensor, mask: Tensor) -> Tensor:
+        a = self.W_v(features)
+        return torch.stack([a * mask[..., None], self.U(a)], dim=1)
+
+    def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        a, keys = seen.unbind(1)
+        scores = self.v((states[:, :, None] + keys[:, None]).tanh_())[..., 0]
+        return scores.masked_fill(~mask[:, None], torch.finfo(scores.dtype).min).softmax(-1) @ a
+
+    def without_picture(self, states: Tensor) -> Tensor:
+        return torch.zeros_like(states)
+
+
+class FusionConv(RecurrentModel):
+    def __init__(self, settings: Settings, data: DataSpec) -> None:
+        super().__init__(settings, data)
+        H = settings["hidden_size"]
+        self.picture = PictureReader(settings, data, 2 * H, AdditiveAttention)
+        self.W, self.W_f = nn.Linear(H, 2 * H, bias=False), nn.Linear(4 * H, 2 * H)
+        nn.init.eye_(self.W_f.weight)  # f_j starts as c_j, so a trained `nmt` is left as it is.
+        nn.init.zeros_(self.W_f.bias)
+
+    def calibrate(self, features: Mapping[str, Any]) -> None:
+        self.picture.calibrate(features)
+
+    def encode(self, batch: Batch) -> EncoderOut:
+        encoded = super().encode(batch)
+        encoded.extras["picture"] = self.picture.look(batch, self.source_embeddings.weight)
+        return encoded
+
+    def at_context(self, c: Tensor, t: Tensor, s: Tensor, encoded: EncoderOut) -> Tensor:
+        d = self.picture(self.W(t), encoded.extras["picture"])
+        return self.W_f(torch.cat([c, d], dim=-1))
+
+
+add_system("fusion-conv", FusionConv, base="nmt", reads=["grid"])
