@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmt_models.analysis.hidden import measure_hidden
+from mmt_models.analysis.latent import has_latent, latent_table, probe_latent
 from mmt_models.analysis.metrics import Measured, Metric, ratio
 from mmt_models.analysis.significance import SEED, TESTS, describe, marked, summarize
 from mmt_models.analysis.tables import Table
@@ -27,6 +28,7 @@ TITLES = {
 VERDICTS = {
     "uses": "The model uses the picture: it translates better with the right one than a wrong one.",
     "notices": "The model notices the picture, but its translations are not shown to gain by it.",
+    "hurts": "The picture hurts this model: its BLEU is higher with none than with the right one.",
     "ignores": "There is no sign that the picture helps this model.",
     "blind": "This model translates without pictures.",
     "no pictures": "Too few of these sentences have a picture to tell.",
@@ -51,19 +53,21 @@ def wrong_pictures(pictures: Sequence[str]) -> list[str]:
 
 def probe(translator: Translator, corpus: Corpus, split: str, inputs: Inputs) -> dict[str, Any]:
     """Scores under each condition, for all sentences and for those that have a picture."""
-    text, features = inputs.text, inputs.features
-    if not features.stores and not corpus.hidden:
+    text, features, is_latent = inputs.text, inputs.features, has_latent(translator.model)
+    if not (features.stores or corpus.hidden or is_latent):
         raise UserError(
             f"{translator.run.why_no_pictures}, so no picture can change its translations. To "
             "count the hidden words that it guesses, train it on a corpus of `mmt prepare --hide`."
         )
     pictured = [line for line, name in enumerate(text.pictures) if name in features]
-    right, conditions = inputs.only(pictured), {}
+    right, wrong, conditions = inputs.only(pictured), None, {}
     if len(set(map(picture_key, right.text.pictures))) > 1:
+        wrong = right.with_pictures(wrong_pictures(right.text.pictures))
+    if wrong and translator.run.translates_with_pictures:
         blank = {kind: BlankStore(store.folder) for kind, store in features.stores.items()}
         conditions = {
             "right": right,
-            "wrong": right.with_pictures(wrong_pictures(right.text.pictures)),
+            "wrong": wrong,
             "blank": replace(right, features=replace(features, stores=blank)),
         }
     lines = range(len(text.source))
@@ -73,18 +77,28 @@ def probe(translator: Translator, corpus: Corpus, split: str, inputs: Inputs) ->
 
     report: dict[str, Any] = {"split": split, "sentences": len(lines), "pictured": len(pictured)}
     report["all"] = _figures(measured, slice(None), is_tested=False)
+    if is_latent:
+        report["latent"] = probe_latent(translator, inputs, pictured, wrong)
     if not conditions:
-        return report | {"verdict": "no pictures" if features.stores else "blind"}
+        is_blind = not translator.run.translates_with_pictures
+        return report | {"verdict": "blind" if is_blind else "no pictures"}
     figures = report["with_picture"] = _figures(measured, pictured, is_tested=True)
+    return report | judge(figures, "hidden_relaxed" if corpus.hidden else "bleu")
 
-    def is_better(key: str) -> bool:
-        ours, wrong = figures["right"][key], figures["wrong"][key]
-        return ours["score"] > wrong["score"] and wrong["p_value"] < LEVEL
 
-    # One measure decides, chosen beforehand: two would have two chances to pass by luck.
-    if is_better("hidden_relaxed" if corpus.hidden else "bleu"):
-        return report | {"verdict": "uses"}
-    return report | {"verdict": "notices" if is_better("log_probability") else "ignores"}
+def judge(figures: dict[str, Any], key: str) -> dict[str, Any]:
+    """One measure decides, chosen beforehand: two would have two chances to pass by luck."""
+
+    def lead(condition: str, measure: str) -> float:
+        """Of the right picture, or 0 if it may be chance."""
+        ours, theirs = figures["right"][measure], figures[condition][measure]
+        return ours["score"] - theirs["score"] if theirs["p_value"] < LEVEL else 0
+
+    hurts = lead("none", "bleu") < 0
+    if lead("wrong", key) > 0:
+        return {"verdict": "uses", "hurts": hurts}
+    otherwise = "notices" if lead("wrong", "log_probability") > 0 else "ignores"
+    return {"verdict": "hurts" if hurts else otherwise, "hurts": hurts}
 
 
 Results = dict[int, tuple[str, float, int]]  # by line: output; the reference's log p and tokens
@@ -137,6 +151,11 @@ def probe_tables(report: dict[str, Any]) -> list[Table]:
         words = f", {hidden['words']:,} hidden words" if hidden else ""
         note = f"{report['split']}, {title}{words}"
         tables.append(Table(["picture", *(TITLES[key] for key in figures["none"])], rows, [note]))
-    legend = "In brackets: 95% intervals. p: paired randomisation test against the right picture."
+    if "latent" in report:
+        tables.append(latent_table(report["split"], report["latent"]))
+    against = "the posterior's own z" if "latent" in report else "the right picture"
+    legend = f"In brackets: 95% intervals. p: paired randomisation test against {against}."
     verdict = f"Verdict: {VERDICTS[report['verdict']]}"
+    if report["verdict"] == "uses" and report["hurts"]:
+        verdict += " Yet the picture hurts: BLEU is higher with none."
     return [*tables[:-1], tables[-1]._replace(notes=[*tables[-1].notes, legend, verdict])]

@@ -86,10 +86,14 @@ def _perplexity(log_p: float, tokens: int) -> float:
 @a.command(*a.RUN, *a.SPLITS, *a.SEARCH, *a.FORMAT)
 def probe(args: Namespace) -> None:
     """find out whether a model uses the picture"""
+    from mmt_models.analysis.latent import has_latent
     from mmt_models.analysis.probe import probe, probe_tables
     from mmt_models.analysis.splits import read_splits
 
+    # Given no stores, `load` does not call those of a latent model's posterior unused.
+    stores, args.features = args.features, []
     with loaded(args) as translator:
+        translator.use_features(stores, as_in_training=has_latent(translator.model))
         corpus, splits = read_splits(translator, args.corpus, args.split)
         reports = [probe(translator, corpus, name, inputs) for name, inputs in splits.items()]
         a.print_results(args, reports, [table for one in reports for table in probe_tables(one)])

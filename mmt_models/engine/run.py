@@ -184,9 +184,9 @@ class Run:
             cause = f"{corpus.folder} is {corpus.languages}, but {self.folder} translates {ours}."
             raise UserError(f"{cause} {remedy}".rstrip())
 
-    def open_features(self, paths: Sequence[Path]) -> FeatureSet:
-        """For translating: the given ones, or else those of training."""
-        if not self.translates_with_pictures:
+    def open_features(self, paths: Sequence[Path], as_in_training: bool = False) -> FeatureSet:
+        """The given ones, or else those of training. By default, only if translation uses them."""
+        if not (self.record.features if as_in_training else self.translates_with_pictures):
             if paths:
                 log.warning(f"{self.why_no_pictures}, so the features are not used.")
             return FeatureSet(self.record.features)

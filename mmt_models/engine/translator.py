@@ -144,6 +144,10 @@ class Translator:
         features = self._features or self.run.open_features([])
         return replace(features, allow_missing=self.allow_missing)
 
+    def use_features(self, paths: Sequence[Path], as_in_training: bool) -> None:
+        features = self.run.open_features(paths, as_in_training)
+        self.features = replace(features, allow_missing=self.allow_missing)
+
     @cached_property
     def _extractors(self) -> dict[str, Fill]:
         return {k: load_extractor(x, self.device) for k, x in self.run.record.features.items()}
@@ -159,7 +163,7 @@ class Translator:
             raise UserError(f"n-best must be from 1 to the beam, {settings.beam}, not {n}.")
         output: list[list[Candidate]] = [[] for _ in inputs.text.source]
         unanswered = replace(inputs, text=replace(inputs.text, target=[""] * len(output)))
-        for lines, batch in self._batches(unanswered, "translate", with_blank=False):
+        for lines, batch in self.batches(unanswered, "translate", with_blank=False):
             with decoding_autocast(self.run, self.device):
                 found = self.model.generate(batch, BeamSearch(tokenizer, settings, n))
             for line, hypotheses in zip(lines, found, strict=True):
@@ -171,7 +175,7 @@ class Translator:
     @torch.no_grad()
     def likelihoods(self, inputs: Inputs) -> list[Likelihood]:
         found = {}
-        for lines, batch in self._batches(inputs, "score", with_blank=True):
+        for lines, batch in self.batches(inputs, "score", with_blank=True):
             with decoding_autocast(self.run, self.device):
                 losses = self.model(batch)
             for line, nll, tokens in zip(lines, losses.terms["nll"], losses.tokens, strict=True):
@@ -180,7 +184,7 @@ class Translator:
                 found[line] = Likelihood(-nll.item(), int(tokens))
         return [found[line] for line in range(len(found))]
 
-    def _batches(
+    def batches(
         self, inputs: Inputs, task: str, with_blank: bool
     ) -> Iterator[tuple[list[int], Batch]]:
         examples = self.run.encode(inputs.text)

@@ -15,6 +15,7 @@ from typing import Annotated, NamedTuple
 import torch
 from msgspec import Meta
 from torch import Tensor, nn
+from torch.distributions import Normal
 from torch.nn.functional import pad
 
 import mmt_models as mmt
@@ -109,9 +110,19 @@ class VNMT(mmt.RecurrentModel):
 
     def infer(self, batch: Batch, encoded: EncoderOut) -> tuple[Gaussian, Tensor]:
         """The posterior, and its KL from the prior in each dimension."""
-        h_f = encoded.extras["mean"]
-        q = self.posterior(torch.cat(self.evidence(batch, h_f), dim=-1))
-        return q, kl_divergence(q, self.prior(h_f), self.latent.kl_epsilon)
+        q, p = self.gaussians(batch, encoded.extras["mean"])
+        return q, kl_divergence(q, p, self.latent.kl_epsilon)
+
+    def gaussians(self, batch: Batch, h_f: Tensor) -> tuple[Gaussian, Gaussian]:
+        return self.posterior(torch.cat(self.evidence(batch, h_f), dim=-1)), self.prior(h_f)
+
+    def latent_distributions(self, batch: Batch) -> tuple[Normal, Normal]:
+        both = self.gaussians(batch, super().encode(batch).extras["mean"])
+        q, p = (Normal(mean, (log_variance / 2).exp()) for mean, log_variance in both)
+        return q, p
+
+    def losses_given(self, batch: Batch, z: Tensor) -> Losses:
+        return self.translation_losses(batch, self.given(z, super().encode(batch)))
 
     def evidence(self, batch: Batch, h_f: Tensor) -> list[Tensor]:
         """The parts of h_e."""

@@ -1,5 +1,6 @@
 """The recurrent and latent-variable systems."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -335,16 +336,9 @@ def test_the_papers_stages_run_and_their_loss_falls(mmt, command, data, tmp_path
     assert outcome.out.splitlines() == load(tmp_path / "g").translate(["a man"])
 
 
-def test_with_free_bits_the_latent_is_alive(data, run):
+def test_with_free_bits_the_latent_is_alive(mmt, data, run):
     train(data / "corpus", "vnmt", "demo", run, settings={"max_steps": 400, "free_bits": 1})
     assert metrics(run)[-1]["active_dimensions"] == 16
-    translator, text = load(run, device="cpu"), Corpus(data / "corpus").read("val")
-    model, examples = translator.model, translator.run.encode(text)
-    batch = translator.run.collate(examples, translator.features, translator.device)
-    encoded = model.encode(batch)
-    z = model.infer(batch, encoded)[0].mean
-    own, shuffled = (
-        model.translation_losses(batch, model.given(x, encoded)).terms["nll"].mean()
-        for x in (z, z.roll(1, 0))
-    )
-    assert shuffled > own + 1
+    (report,) = json.loads(mmt("probe", run, "--split=val", "--json").out)
+    rise = report["latent"]["rise_shuffled"]
+    assert rise["score"] > 1 and rise["p_value"] < 0.05

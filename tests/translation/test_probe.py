@@ -1,18 +1,22 @@
 """`mmt probe`, and the hidden words of `mmt prepare --hide`."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+import torch
 
-from mmt_models import prepare, train, write_features
+from mmt_models import load, prepare, train, write_features
 from mmt_models.analysis.hidden import mark
-from mmt_models.analysis.probe import wrong_pictures
+from mmt_models.analysis.probe import judge, probe_tables, wrong_pictures
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
+from mmt_models.data.feature_set import FeatureSet
 from mmt_models.demo.scenes import COLOURS, generate
 from mmt_models.preprocess.hiding import GAP, find_words, learn_forms
+from mmt_models.systems.latent import kl_divergence
 from tests.translation.conftest import SMALL, changed_corpus, switch_off
 
 
@@ -59,6 +63,77 @@ def test_sentences_with_a_picture_are_also_scored_apart(mmt, dccn_run, text_run,
     corpus = changed_corpus(data, tmp_path / "one", test_images=["test-0"] * 12)
     assert "Too few" in mmt("probe", dccn_run, "--corpus", corpus).out
     assert mmt("probe", text_run).is_refusal("reads text only", "--hide")
+
+
+def test_a_picture_that_misleads_hurts(mmt, seeing_run, tmp_path):
+    """Every reference is what the model says without a picture, so a picture can only harm."""
+    folder, plain = tmp_path / "text", load(seeing_run).translate(["he sees the ring."])
+    folder.mkdir()
+    for path in seeing_run.parent.glob("*.*"):
+        shutil.copy(path, folder)
+    write_lines(folder / "test.de", plain * 60)
+    prepare(folder, "en", "de", tmp_path / "corpus")
+    outcome = mmt("probe", seeing_run, "--corpus", tmp_path / "corpus", "--json")
+    (report,) = json.loads(outcome.out)
+    assert (report["verdict"], report["hurts"]) == ("hurts", True)
+    assert "The picture hurts" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("wrong", "none", "verdict", "hurts"),
+    [
+        ((38, 0.9), (40, 0.01), "hurts", True),
+        ((38, 0.9), (40, 0.2), "ignores", False),
+        ((38, 0.9), (30, 0.01), "ignores", False),
+        ((30, 0.01), (40, 0.01), "uses", True),
+    ],
+)
+def test_harm_must_be_significant_and_is_told_beside_use(wrong, none, verdict, hurts):
+    figures = {
+        name: {
+            key: {"score": score, "interval": (0, 99), "p_value": p}
+            for key in ("bleu", "log_probability")
+        }
+        for name, (score, p) in {"right": (38, 1), "wrong": wrong, "none": none}.items()
+    }
+    report = judge(figures, "bleu")
+    assert report == {"verdict": verdict, "hurts": hurts}
+    report |= {"split": "test", "sentences": 9, "pictured": 9, "with_picture": figures}
+    assert ("hurts" in probe_tables(report)[-1].notes[-1]) == hurts
+
+
+def test_the_figures_of_a_latent_model(mmt, command, data, run, tmp_path):
+    assert command("g", "pooled", beam=1, max_output_length=4).status == 0
+    corpus = changed_corpus(data, tmp_path / "two", test_images=["test-0", "test-1"] + [""] * 10)
+    moved = shutil.copytree(data / "pooled", tmp_path / "moved")
+    outcome = mmt("probe", run, "--corpus", corpus, "--features", moved, "--json")
+    (report,) = json.loads(outcome.out)
+    assert report["verdict"] == "blind" and "not used" not in outcome.err
+    found = {key: entry["score"] for key, entry in report["latent"].items()}
+
+    translator, text = load(run, device="cpu"), Corpus(corpus).read("test")
+    model, features = translator.model, FeatureSet.open([moved])
+    batch = translator.run.collate(translator.run.encode(text), features, translator.device)
+    q, kl = model.infer(batch, model.encode(batch))
+    nll = model.losses_given(batch, q.mean).terms["nll"].mean().item()
+    batch.features["pooled"].rows.copy_(torch.tensor([1, 0]))
+    swapped, _ = model.infer(batch, model.encode(batch))
+    assert found["kl"] == pytest.approx(kl.sum(1).mean().item(), rel=1e-3)
+    assert found["nll"] == pytest.approx(nll)
+    assert found["nll"] + found["rise_prior"] == pytest.approx(
+        model(batch).terms["nll"].mean().item()
+    )
+    shift = kl_divergence(q, swapped)[:2].sum(1).mean().item()
+    assert shift > 0.01 and found["kl_wrong_picture"] == pytest.approx(shift, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", [["vnmt"], ["latent-mmt", "pooled"]], ids=str)
+def test_a_posterior_that_never_sees_the_picture(mmt, command, run, model):
+    assert command(*model, beam=1, max_output_length=4).status == 0
+    outcome = mmt("probe", run)
+    assert "z from another sentence" in outcome.out
+    moves = [line for line in outcome.out.splitlines() if "that with a wrong picture" in line]
+    assert ["0.000 (0.000 to 0.000)" in line for line in moves] == [True] * len(model[1:])
 
 
 def test_no_sentence_keeps_its_picture():
