@@ -61,7 +61,8 @@ class Evaluation:
             for key, normalised in zip(METEORS, (False, True), strict=True):
                 if meteor.can_normalise or not normalised:
                     score = partial(meteor.score, normalised=normalised)
-                    row[key] = fmean(score(run, *self.references) for run in runs)
+                    by_run = [score(run, *self.references) for run in runs]
+                    row[key], row[f"{key}_by_run"] = fmean(by_run), by_run
 
     def add_tests(self, baselines: Sequence[str] = (), test: str | None = None) -> None:
         """Of each system's BLEU against each baseline's; by default against the first system."""

@@ -57,7 +57,11 @@ TESTS = {"bootstrap": paired_bootstrap, "randomisation": approximate_randomisati
 
 
 def marked(p_value: float | None) -> str:
-    return "" if p_value is None else f"{p_value:.4f}" + "*" * ((p_value < 0.05) + (p_value < 0.01))
+    return "" if p_value is None else f"{p_value:.4f}{stars(p_value)}"
+
+
+def stars(p_value: float) -> str:
+    return "*" * ((p_value < 0.05) + (p_value < 0.01))
 
 
 def _resampled(system: Measured) -> np.ndarray:

@@ -49,11 +49,11 @@ def train(args: Namespace) -> None:
 
 
 @a.command(
-    a.required("--table", "lin-1, lin-2, lin-3, lin-sweep or toyama-1; or our own, colours"),
+    a.required("--table", "a .toml file, or lin-1, lin-2, lin-3, lin-sweep, toyama-1 or colours"),
     a.required_path("--corpus", "from `mmt prepare`"),
     a.required_path("--out", "the folder for all runs"),
-    a.option("--recipe", "a name or a .toml file; by default the paper's"),
-    a.option("--seeds", "runs of each system; by default as in the paper", type=a.count),
+    a.option("--recipe", "a name or a .toml file; by default the table's"),
+    a.option("--seeds", "runs of each system; by default the table's", type=a.count),
     a.flag("--dry-run", "only say the cost and the departures"),
     *(a.SET, a.METEOR, *a.MODEL, *a.FORMAT),
 )

@@ -1,13 +1,15 @@
-"""A paper's table: its cost, our departures from its setting, and our scores beside its own."""
+"""A table of systems: its cost and its scores. A paper's also has our departures from it."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
+from msgspec.structs import replace
+
 from mmt_models.analysis.evaluation import Evaluation
-from mmt_models.analysis.significance import marked
+from mmt_models.analysis.significance import TESTS, marked
 from mmt_models.analysis.splits import as_scored
 from mmt_models.analysis.tables import Table
 from mmt_models.common.devices import find_device
@@ -17,6 +19,7 @@ from mmt_models.engine.inputs import Inputs
 from mmt_models.engine.run import RUN, Run
 from mmt_models.engine.train import Job, make_trainer
 from mmt_models.experiments.study import Study
+from mmt_models.experiments.summary import summary_table
 from mmt_models.experiments.table import Row
 from mmt_models.models.recipes import Layer, Recipe
 from mmt_models.models.registry import choose_settings, find_system
@@ -26,22 +29,41 @@ TIMED_UPDATES = 3
 
 class PublishedStudy(Study):
     def announcement(self) -> str:
-        # A corpus with none of the table's test sets is scored on those that it has.
-        found = [split for split in self.table.splits if split in self.corpus.sizes]
-        if self.table.splits != (VALIDATION,) and set(found) <= {VALIDATION}:
-            found += self.corpus.test_splits
-        self.splits = tuple(found or [VALIDATION])
+        is_papers = bool(self.table.languages)
+        if is_papers or not self.splits:
+            # A corpus with none of the paper's test sets is scored on those that it has.
+            found = [split for split in self.table.splits if split in self.corpus.sizes]
+            if self.table.splits != (VALIDATION,) and set(found) <= {VALIDATION}:
+                found += self.corpus.test_splits
+            self.splits = tuple(found or [VALIDATION])
         if self.meteor:
             self.meteor.score(["a"], ["a"], normalised=False)
         with _only_errors():
             updates, seconds = map(sum, zip(*map(self.cost, self.table.rows), strict=True))
         hours = f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{seconds / 60:,.0f} minutes"
+        lines = [*self.remarks(), *(["Departures from the paper:"] if is_papers else [])]
+        lines += [f"- {departure}" for departure in self.departures()] if is_papers else []
         return (
             f"{self.table.title}: {len(self.table.rows) * len(self.seeds)} runs of the recipe "
             f"{self.recipe}, in {self.out}.\nCost: at most {updates:,} more updates, or about "
             f"{hours} on {find_device(self.device)} at the pace of {TIMED_UPDATES} updates of each "
-            "system. Validation and translation come on top.\nDepartures from the paper:"
-        ) + "".join(f"\n- {departure}" for departure in self.departures())
+            "system. Validation and translation come on top."
+        ) + "".join(f"\n{line}" for line in lines)
+
+    def remarks(self) -> Iterator[str]:
+        """Whatever sets some rows apart."""
+        groups: dict[str, list[str]] = {}
+        for row in self.table.rows:
+            if (recipe := self.recipe_of(row)) != self.recipe:
+                groups.setdefault(f"With the recipe {recipe}", []).append(row.label)
+            if (kinds := set(self.kinds_of(row) or ())) != set(find_system(row.model).reads):
+                groups.setdefault(f"With {' and '.join(sorted(kinds))} features", []).append(
+                    row.label
+                )
+        for row in self.left_out:
+            wanted = " and ".join(row.features or find_system(row.model).reads)
+            groups.setdefault(f"Left out for lack of {wanted} features", []).append(row.label)
+        return (f"{remark}: {', '.join(labels)}." for remark, labels in groups.items())
 
     def cost(self, row: Row) -> tuple[int, float]:
         """The updates and seconds that the row's unfinished runs may take. It also checks them."""
@@ -65,7 +87,7 @@ class PublishedStudy(Study):
 
     def departures(self) -> Iterator[str]:
         table, corpus, changed = self.table, self.corpus, {}
-        for row in table.rows:
+        for row in (row for row in table.rows if not row.recipe):
             system = find_system(row.model)
             theirs = choose_settings(system, system.recipe(table.recipe), row.settings)
             for key, value in self.settings_of(replace(row, parent=None)).items():
@@ -91,10 +113,8 @@ class PublishedStudy(Study):
         for kind, spec in self.features.specs.items():
             keys = "backbone", "detector", "format", "generator"
             origin = ", ".join(str(spec.origin[key]) for key in keys if key in spec.origin)
-            yield (
-                f"The {kind} features are {spec.items:,} x {spec.width:,}, from {origin}. The "
-                f"paper's are {table.features[kind]}."
-            )
+            papers = f" The paper's are {table.features[kind]}." if kind in table.features else ""
+            yield f"The {kind} features are {spec.items:,} x {spec.width:,}, from {origin}.{papers}"
         yield "Subwords come from SentencePiece's BPE, learnt for each language where not joint."
         yield "BLEU and its tests come from sacrebleu's statistics, not from MultEval."
         if not self.meteor:
@@ -103,41 +123,57 @@ class PublishedStudy(Study):
 
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
         figures, tables = [], []
-        is_comparable = self.corpus.languages == self.table.languages
+        is_comparable = self.table.languages in ("", self.corpus.languages)
         for split in self.splits:
             evaluation = self.evaluate(split)
             for row, ours in zip(self.table.rows, evaluation.rows, strict=True):
                 for key, published in (("bleu", row.bleu), ("meteor", row.meteor)):
-                    by_split = dict(zip(self.table.splits, published, strict=False))
+                    pairs = zip(self.table.splits, published, strict=False)
+                    by_split = {name: score for name, score in pairs if math.isfinite(score)}
                     ours[f"published_{key}"] = by_split.get(split) if is_comparable else None
                 figures.append({"split": split, **ours})
             tables.append(self.beside_published(split, evaluation))
-        return figures, tables
+        baselines = {row.label: row.baseline or self.table.baselines[0] for row in self.table.rows}
+        summary = summary_table(figures, baselines, self.title())
+        return figures, [summary._replace(notes=[*summary.notes, *self.remarks()]), *tables]
+
+    def title(self) -> str:
+        return f"{self.table.title}; ours with {self.recipe}, the mean of {len(self.seeds)} run(s)"
 
     def evaluate(self, split: str) -> Evaluation:
-        systems = []
+        """Every row is scored as the first row's recipe says, so that they can be compared."""
+        systems, run = [], Run.open(self.folder_of(self.table.rows[0].label, 1))
         for row in self.table.rows:
-            run, outputs = Run.open(self.folder_of(row.label, 1)), self.outputs[row.label, split]
+            outputs = self.outputs[row.label, split]
             scored = [as_scored(run, self.corpus, split, output) for output in outputs]
             systems.append((row.label, [output for output, _ in scored]))
         evaluation = Evaluation(systems, scored[0][1])
         evaluation.add_tests(self.table.baselines, "randomisation")
+        bleu = dict(zip(evaluation.names, evaluation.bleu, strict=True))
+        for row, ours in zip(self.table.rows, evaluation.rows, strict=True):
+            if row.baseline and row.baseline not in (row.label, *self.table.baselines):
+                test = TESTS["randomisation"]
+                ours["p_values"][row.baseline] = test(bleu[row.baseline], bleu[row.label])
         evaluation.notes.insert(0, f"Lower-cased and {run.settings['scoring']}")
         if self.meteor:
             evaluation.add_meteor(self.meteor)
         return evaluation
 
     def beside_published(self, split: str, evaluation: Evaluation) -> Table:
-        columns, baselines = {"bleu": "BLEU", "published_bleu": "published"}, self.table.baselines
+        own = (row.baseline for row in self.table.rows if row.baseline)
+        baselines = dict.fromkeys([*self.table.baselines, *own])
+        columns = {"bleu": "BLEU", "published_bleu": "published"}
         if self.meteor:
             columns |= {"meteor": "METEOR", "published_meteor": "published"}
+        columns = {
+            k: v for k, v in columns.items() if any(x[k] is not None for x in evaluation.rows)
+        }
         digits, rows = {key: 1 if key.startswith("published") else 2 for key in columns}, []
         for row in evaluation.rows:
             scores = ["" if row[key] is None else f"{row[key]:.{digits[key]}f}" for key in columns]
             rows.append([row["hyp"], *scores, *(marked(row["p_values"].get(b)) for b in baselines)])
         headers = [split, *columns.values(), *(f"p against {name}" for name in baselines)]
-        title = f"{self.table.title}; ours with {self.recipe}, the mean of {len(self.seeds)} run(s)"
-        return Table(headers, rows, [title, *evaluation.notes])
+        return Table(headers, rows, [self.title(), *evaluation.notes])
 
 
 @contextmanager

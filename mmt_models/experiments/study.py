@@ -3,8 +3,11 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from mmt_models.analysis.meteor import Meteor
 from mmt_models.analysis.splits import read_splits, translate_once
@@ -19,7 +22,7 @@ from mmt_models.engine.run import RUN, Run
 from mmt_models.engine.train import started_otherwise
 from mmt_models.engine.translator import load
 from mmt_models.experiments.table import Row, TableSpec
-from mmt_models.models.registry import find_system
+from mmt_models.models.registry import check_used, find_system
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class Study(ABC):
     ) -> None:
         self.table, self.corpus, self.out, self.device = table, Corpus(corpus), out, device
         self.recipe, self.overrides, self.splits = recipe or table.recipe, overrides, table.splits
+        self.is_recipe_given = recipe is not None
         self.seeds = range(1, (seeds or table.seeds) + 1)
         if meteor and table.kind != "published":
             raise UserError("--meteor plays no part in this table. Leave it out.")
@@ -50,6 +54,12 @@ class Study(ABC):
         begun = (RUN.read(path.parent) for path in out.glob(f"*/seed-*/{RUN.manifest}"))
         allow = allow_missing_pictures or any(run.get("allow_missing_pictures") for run in begun)
         self.features = FeatureSet.open(features, allow)
+        self.left_out = [row for row in table.rows if row.optional and self.kinds_of(row) is None]
+        table = self.table = replace(table, rows=[x for x in table.rows if x not in self.left_out])
+        if recipe and recipe not in map(self.recipe_of, table.rows):
+            find_system(table.rows[0].model).recipe(recipe)  # It says why no row can take it.
+        for row in table.rows:
+            check_used(find_system(row.model), row.settings, self.overrides_of(row))
         if fixed := {"seed", *(key for row in table.rows for key in row.settings)} & set(overrides):
             raise UserError(f"The table itself varies {min(fixed)}. Leave it out of --set.")
         if unused := set(features).difference(*map(self.features_of, table.rows)):
@@ -65,23 +75,37 @@ class Study(ABC):
     @abstractmethod
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]: ...
 
+    def recipe_of(self, row: Row) -> str:
+        """`--recipe` overrules the row's own, unless it does not fit the row's system."""
+        if row.recipe and self.is_recipe_given:
+            with suppress(UserError):
+                find_system(row.model).recipe(self.recipe)
+                return self.recipe
+        return row.recipe or self.recipe
+
     def settings_of(self, row: Row) -> dict[str, Any]:
         """All that have an effect on the row, without those that its parent would hand on."""
         system = find_system(row.model)
-        values = system.recipe(self.recipe).values(row.model, is_fine_tuning=bool(row.parent))
+        values = system.recipe(self.recipe_of(row)).values(
+            row.model, is_fine_tuning=bool(row.parent)
+        )
         return system.resolve({**values, **system.preset, **self.overrides, **row.settings})
 
     def overrides_of(self, row: Row) -> dict[str, Any]:
         used = self.settings_of(row).keys() - ([] if row.parent else ["inherited_rate"])
         return {k: v for k, v in {**self.overrides, **row.settings}.items() if k in used}
 
+    def kinds_of(self, row: Row) -> Sequence[str] | None:
+        """Its first choice among the given features."""
+        system = find_system(row.model)
+        choices = [row.features] if row.features else [system.reads, *system.also_reads]
+        return next((kinds for kinds in choices if set(kinds) <= set(self.features.stores)), None)
+
     def features_of(self, row: Row) -> list[Path]:
-        system, stores = find_system(row.model), self.features.stores
-        for kinds in (system.reads, *system.also_reads):
-            if set(kinds) <= set(stores):
-                return [stores[kind].folder for kind in kinds]
-        wanted = " and ".join(system.reads)
-        raise UserError(f"{row.model} reads {wanted} features. Give them with --features.")
+        if (kinds := self.kinds_of(row)) is None:
+            wanted = " and ".join(row.features or find_system(row.model).reads)
+            raise UserError(f"{row.label} reads {wanted} features. Give them with --features.")
+        return [self.features.stores[kind].folder for kind in kinds]
 
     def folder_of(self, label: str, seed: int) -> Path:
         return self.out / label / f"seed-{seed}"
@@ -108,6 +132,7 @@ class Study(ABC):
             raise started_otherwise(folder, [f"max_steps ({before}, not {steps})"])
         parent = self.folder_of(row.parent, seed) if row.parent else None
         choices = self.features_of(row), self.overrides_of(row) | {"seed": seed}
-        given, allow = (corpus.folder, row.model, self.recipe, folder), self.features.allow_missing
+        given = corpus.folder, row.model, self.recipe_of(row), folder
+        allow = self.features.allow_missing
         train(*given, *choices, allow_missing_pictures=allow, device=self.device, start_from=parent)
         return folder

@@ -16,6 +16,7 @@ def reproduce(mmt, data, tmp_path):
     def run(table, *options, steps=2, **settings):
         is_latent = table.startswith("toyama")
         kinds, sizes = (["crops"], SMALL_RECURRENT) if is_latent else (["grid", "regions"], SMALL)
+        kinds += ["pooled"] if table in ("lin-1", "lin-3") and "--dry-run" not in options else []
         sizes = sizes | {"max_steps": steps, "beam": 2} | settings
         sets = [f"--set={key}={value}" for key, value in sizes.items()]
         stores = [f"--features={data / kind}" for kind in kinds]
@@ -28,8 +29,10 @@ def reproduce(mmt, data, tmp_path):
 def test_it_first_says_the_cost_and_the_departures(reproduce, tmp_path):
     out = reproduce("lin-1", "--dry-run", steps=1_000, batch_size=64).out
     for part in (
-        "12 runs of the recipe paper",
-        "12,000 more updates",
+        "30 runs of the recipe paper",
+        "30,000 more updates",
+        "With the recipe quick: nmt, nmt+1, fusion-conv, stochastic-attention.",
+        "Left out for lack of pooled features: trg-mul, latent-mmt, imagination.",
         "layers 1 (not 4)",
         "400 training pairs",
         "16 x 192",
@@ -59,7 +62,7 @@ def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
     monkeypatch.setattr(Trainer, "train", stop_at_the_fifth)
     assert reproduce("toyama-1", *options).status == 130
     outcome = reproduce("toyama-1", *options, "--json")
-    assert "at most 8 more updates" in outcome.err
+    assert "at most 10 more updates" in outcome.err
     rows = {(row["split"], row["hyp"]): row for row in json.loads(outcome.out)}
     assert (
         rows["test_2016_flickr", "g"]["published_bleu"] == 36.5
@@ -68,6 +71,10 @@ def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
     assert rows["val", "nmt+2"]["published_bleu"] is None and list(
         rows["val", "g"]["p_values"]
     ) == ["nmt", "nmt+2"]
+    assert [rows[x, "huang"]["published_meteor"] for x in ("val", "test_2016_flickr")] == [
+        None,
+        54.1,
+    ]
     starts = {
         path.parts[-3]: json.loads(path.read_text())["started_from"]
         for path in tmp_path.glob("out/*/*/run.json")
