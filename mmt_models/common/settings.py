@@ -36,6 +36,7 @@ class TrainingSettings:
     accumulate: Positive = 1
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     fast_dropout: bool = False
+    picture_dropout: Probability = 0.0
     max_length: Positive = 256
     loss_per: Literal["token", "sentence"] = "token"
     optimizer: Literal["adamw", "adadelta"] = "adamw"

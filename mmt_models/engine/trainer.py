@@ -63,6 +63,13 @@ def make_optimizer(
     return torch.optim.AdamW(groups, betas=betas, weight_decay=settings.weight_decay, fused=True)
 
 
+def drop_pictures(examples: Sequence[Example], rate: float) -> Sequence[Example]:
+    if not rate:  # Nothing is drawn, so the other random numbers stay as they are.
+        return examples
+    draws = zip(examples, torch.rand(len(examples)).tolist(), strict=True)
+    return [example._replace(picture="") if draw < rate else example for example, draw in draws]
+
+
 class Totals:
     """Sums of the loss terms, and of the tokens and sentences that they are means over."""
 
@@ -159,7 +166,7 @@ class Trainer:
         settings, parameters = self.settings, list(self.model.parameters())
         self.model.num_updates = step
         self.optimizer.zero_grad()
-        loss = self.add_gradients(examples)
+        loss = self.add_gradients(drop_pictures(examples, settings.picture_dropout))
         self.scaler.unscale_(self.optimizer)
         for parameter in parameters if settings.l2 else ():
             if parameter.grad is not None:  # Unlike weight decay, this term is clipped.

@@ -58,6 +58,8 @@ class System:
         settings = resolve(self.sections(values), values)
         if settings["optimizer"] != "adamw":
             del settings["beta2"]
+        if not self.reads:
+            del settings["picture_dropout"]
         return settings
 
     def accepts(self, kinds: Iterable[str]) -> bool:

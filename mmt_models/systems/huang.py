@@ -33,13 +33,13 @@ class ParallelPasses(RecurrentModel):
     def __init__(self, settings: Settings, data: DataSpec) -> None:
         super().__init__(settings, data)
         (spec,) = data.features.values()
-        self.W_pi = StandardizedLinear(spec.width, settings["embedding_size"])
-        nn.init.zeros_(self.W_pi.weight)  # A random word would upset a trained encoder.
-        nn.init.zeros_(self.W_pi.bias)
+        self.to_word = StandardizedLinear(spec.width, settings["embedding_size"])
+        nn.init.zeros_(self.to_word.weight)  # A random word would upset a trained encoder.
+        nn.init.zeros_(self.to_word.bias)
 
     def calibrate(self, features: Mapping[str, Any]) -> None:
         ((_, pi, mask, _),) = features.values()
-        self.W_pi.calibrate(pi.flatten(0, 1) if mask is None else pi[mask])
+        self.to_word.calibrate(pi.flatten(0, 1) if mask is None else pi[mask])
 
     def encode(self, batch: Batch) -> EncoderOut:
         ((rows, pi, present, _),) = batch.features.values()
@@ -48,7 +48,7 @@ class ParallelPasses(RecurrentModel):
         words = self.source_embeddings(batch.source)
         has_item = present.new_zeros(len(words), pi.shape[1]).index_copy(0, rows, present)
         w = words.new_zeros(*has_item.shape, words.shape[-1])
-        w[rows] = self.W_pi(pi.to(w.dtype).masked_fill(~present[..., None], 0)).to(w.dtype)
+        w[rows] = self.to_word(pi.to(w.dtype).masked_fill(~present[..., None], 0)).to(w.dtype)
         has_pass = has_item.clone()
         has_pass[:, 0] |= ~has_item.any(1)
 

@@ -5,18 +5,24 @@
 
 h_f is the mean of the source's annotations, and each system has its own h_e. Translation takes the
 prior's mean for z, so only training needs a picture.
+
+The paper has none of these cures for a posterior that collapses onto the prior. Each is a setting:
+
+    bag_of_words_weight         adds -sum_j log softmax(MLP([z; h_f]))[y_j]     (Zhao et al. 2017)
+    picture_prediction_weight   adds the mean of (MLP(z) - standardised pi_0)^2 over the channels
+    posterior_batch_norm        mu_q = mu_p + gamma BatchNorm(the posterior layer's mean)
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from msgspec import Meta
 from torch import Tensor, nn
 from torch.distributions import Normal
-from torch.nn.functional import pad
+from torch.nn.functional import batch_norm, pad
 
 import mmt_models as mmt
 from mmt_models import Batch, DataSpec, EncoderOut, Losses, Settings, UserError
@@ -32,11 +38,14 @@ class LatentSettings:
     kl_epsilon: Annotated[float, Meta(ge=0)] = 0.0
     kl_annealing_steps: Annotated[int, Meta(ge=0)] = 0
     free_bits: Annotated[float, Meta(ge=0)] = 0.0  # nats that each dimension has at no cost
+    bag_of_words_weight: Annotated[float, Meta(ge=0)] = 0.0
+    posterior_batch_norm: Annotated[float, Meta(ge=0)] = 0.0  # gamma
 
 
 @dataclass(frozen=True)
 class PictureSettings:
     picture_size: Annotated[int, Meta(ge=0)] = 0  # 0 is the embeddings' size, and twice that in G
+    picture_prediction_weight: Annotated[float, Meta(ge=0)] = 0.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,25 @@ class GaussianLayer(nn.Module):
         return Gaussian(mean.to(dtype), log_variance.to(dtype))
 
 
+class BatchNorm(nn.Module):
+    """Without a learnt scale or shift. Unlike PyTorch's, it also trains on a batch of one."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return batch_norm(x, self.mean, self.variance, training=self.training and len(x) > 1)
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, outputs))
+
+
 class VNMT(mmt.RecurrentModel):
     """h_e = [h_f; h_g], where h_g is the mean of the target's annotations."""
 
@@ -79,6 +107,8 @@ class VNMT(mmt.RecurrentModel):
         self.prior, self.posterior = GaussianLayer(2 * H, Z), GaussianLayer(D, Z)
         self.W_g = nn.Linear(Z, D) if own.project_latent else None
         self.V = nn.Linear(D if own.project_latent else Z, 3 * H, bias=False)
+        self.bag = mlp(Z + 2 * H, H, len(data.target)) if own.bag_of_words_weight else None
+        self.batch_norm = BatchNorm(Z) if own.posterior_batch_norm else None
         gaussians = (x.weight for g in (self.prior, self.posterior) for x in (g.A, g.M, g.L))
         self.init_weights([self.V.weight.detach()[: 2 * H], *gaussians])
         if self.settings.init == "scaled":  # A large V would upset a trained decoder.
@@ -98,7 +128,16 @@ class VNMT(mmt.RecurrentModel):
         share = min(1, self.num_updates / own.kl_annealing_steps) if own.kl_annealing_steps else 1
         charged = kl.clamp(min=own.free_bits) if own.free_bits else kl
         cost = own.kl_weight * share * charged.sum(-1)
-        return Losses(objective + cost, terms | {"kl": kl.sum(-1)}, tokens)
+        losses = Losses(objective + cost, terms | {"kl": kl.sum(-1)}, tokens)
+        return self.add_predictions(losses, batch, z, encoded.extras["mean"])
+
+    def add_predictions(self, losses: Losses, batch: Batch, z: Tensor, h_f: Tensor) -> Losses:
+        """The terms that give z a job of its own."""
+        if self.bag is None:
+            return losses
+        log_p = self.bag(torch.cat([z, h_f], dim=-1)).float().log_softmax(-1)
+        nll = -(log_p.gather(1, batch.target) * batch.target_mask).sum(1)
+        return losses.add("bag_of_words", nll, self.latent.bag_of_words_weight)
 
     def encode(self, batch: Batch) -> EncoderOut:
         encoded = super().encode(batch)
@@ -114,7 +153,10 @@ class VNMT(mmt.RecurrentModel):
         return q, kl_divergence(q, p, self.latent.kl_epsilon)
 
     def gaussians(self, batch: Batch, h_f: Tensor) -> tuple[Gaussian, Gaussian]:
-        return self.posterior(torch.cat(self.evidence(batch, h_f), dim=-1)), self.prior(h_f)
+        q, p = self.posterior(torch.cat(self.evidence(batch, h_f), dim=-1)), self.prior(h_f)
+        if self.batch_norm:  # A learnt prior could follow a mean that was only normalised.
+            q = q._replace(mean=p.mean + self.latent.posterior_batch_norm * self.batch_norm(q.mean))
+        return q, p
 
     def latent_distributions(self, batch: Batch) -> tuple[Normal, Normal]:
         both = self.gaussians(batch, super().encode(batch).extras["mean"])
@@ -151,7 +193,31 @@ class AveragedObjects(VNMT):
         size = settings["picture_size"] or self.embeddings_wide * self.settings.embedding_size
         self.W_pi = nn.Linear(spec.width, size)
         self.blank_object = mmt.section(ObjectSettings, settings).blank_object
+        self.prediction_weight = settings["picture_prediction_weight"]
+        if self.prediction_weight:
+            self.picture_decoder = mlp(self.latent.latent_size, size, spec.width)
+            self.standardize = mmt.Standardize(spec.width)
         return size
+
+    def calibrate(self, features: Mapping[str, Any]) -> None:
+        if self.prediction_weight:
+            ((_, values, _, _),) = features.values()
+            self.standardize.calibrate(values[:, 0])
+
+    def add_predictions(self, losses: Losses, batch: Batch, z: Tensor, h_f: Tensor) -> Losses:
+        losses = super().add_predictions(losses, batch, z, h_f)
+        if not self.prediction_weight:
+            return losses
+        ((rows, values, present, _),) = batch.features.values()
+        if present is not None:
+            rows, values = rows[present[:, 0]], values[present[:, 0]]
+        error = (
+            (self.picture_decoder(z[rows]) - self.standardize(values[:, 0].float()))
+            .square()
+            .mean(-1)
+        )
+        by_sentence = error.new_zeros(len(z)).index_copy(0, rows, error)
+        return losses.add("picture", by_sentence, self.prediction_weight)
 
     def evidence(self, batch: Batch, h_f: Tensor) -> list[Tensor]:
         return [*super().evidence(batch, h_f), mmt.masked_mean(*self.embed_picture(batch))]

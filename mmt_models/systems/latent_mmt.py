@@ -60,7 +60,7 @@ class LatentMMT(mmt.RecurrentModel):
         self.p = None if is_fixed else NormalLayer(2 * H, Z)
         self.q = NormalLayer(2 * H if is_fixed else 4 * H + F, Z)
         self.target_encoder = None if is_fixed else mmt.BidirectionalGRU(E, H)
-        self.gate, self.imagine = nn.Linear(Z, 1), mlp(Z, Z, F)
+        self.z_gate, self.imagine = nn.Linear(Z, 1), mlp(Z, Z, F)
         self.standardize = mmt.Standardize(F)
         self.V_z = nn.Linear(Z, 3 * H, bias=False)
         nn.init.zeros_(self.V_z.weight)  # A trained `nmt` is left as it is.
@@ -79,7 +79,7 @@ class LatentMMT(mmt.RecurrentModel):
             kl.mean() > own.kl_floor, kl, own.kl_floor
         )
         pi, has_picture = self.picture(batch)
-        error = (pi - self.imagine(z * self.gate(z).sigmoid())).square().sum(-1) / 2
+        error = (pi - self.imagine(z * self.z_gate(z).sigmoid())).square().sum(-1) / 2
         losses = Losses(objective, terms | {"kl": kl}, tokens)
         return losses.add("picture", error * has_picture, own.picture_weight)
 

@@ -342,3 +342,42 @@ def test_with_free_bits_the_latent_is_alive(mmt, data, run):
     (report,) = json.loads(mmt("probe", run, "--split=val", "--json").out)
     rise = report["latent"]["rise_shuffled"]
     assert rise["score"] > 1 and rise["p_value"] < 0.05
+
+
+def test_z_can_be_made_to_predict_the_words_and_the_picture():
+    model = trained("g+o-avg", bag_of_words_weight=2, picture_prediction_weight=3)
+    batch = make_batch()
+    model.calibrate(batch.features)
+    objective, terms, _ = model(batch)
+    q, _ = model.latent_distributions(batch)
+    z, h_f = q.mean + q.stddev * NOISE, model.encode(batch).extras["mean"]
+    log_p = model.bag(torch.cat([z[0], h_f[0]])).log_softmax(0)
+    torch.testing.assert_close(terms["bag_of_words"][0], -log_p[11] - log_p[END])
+    pi = batch.features["crops"].values[:, 0]
+    pi = (pi - pi.mean(0)) / pi.var(0, correction=0).mean().sqrt()
+    error = (model.picture_decoder(z[[0, 2]]) - pi).square().mean(1)
+    torch.testing.assert_close(terms["picture"], torch.stack([error[0], 0 * error[0], error[1]]))
+    added = 2 * terms["bag_of_words"] + 3 * terms["picture"]
+    torch.testing.assert_close(objective, terms["nll"] + terms["kl"] + added)
+    for name in ("bag_of_words", "picture"):
+        (grad,) = torch.autograd.grad(terms[name].sum(), model.W_pi.weight, retain_graph=True)
+        assert grad.any()
+
+
+def test_batch_norm_holds_the_posteriors_mean_away_from_the_priors():
+    model, batch = trained("vnmt", posterior_batch_norm=0.5), make_batch()
+    model.posterior.M.weight.data *= 100  # So that the norm's epsilon plays no part.
+    q, p = model.latent_distributions(batch)
+    torch.testing.assert_close((q.mean - p.mean).square().mean(0), torch.full((4,), 0.25))
+    model.noise = torch.zeros_like
+    assert model(batch_of([[5, END]], [[6, END]], {})).objective.isfinite().all()
+
+
+def test_a_later_stage_can_add_every_cure(command, run, tmp_path):
+    short = {"beam": 1, "max_output_length": 4}
+    assert command("vnmt", options=["--out", tmp_path / "vnmt"], **short).status == 0
+    cures = {"bag_of_words_weight": 1, "picture_prediction_weight": 1, "posterior_batch_norm": 0.5}
+    options = ["--from", tmp_path / "vnmt"]
+    assert command("g", "pooled", options=options, average=2, validate_every=2, **cures).status == 0
+    assert metrics(run)[-1]["train_bag_of_words"] > 0 and metrics(run)[-1]["train_picture"] > 0
+    assert load(run).model.batch_norm.mean.any()

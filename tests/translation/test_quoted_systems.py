@@ -115,7 +115,8 @@ def test_fusion_conv_follows_its_equations():
 
 
 def test_the_mean_of_the_reinforce_gradient_is_the_gradient_of_the_expected_loss():
-    model, reader = (model := trained("stochastic-attention").train()), model.picture.grid
+    model = trained("stochastic-attention").train()
+    reader = model.picture.grid
     grid = Features(torch.tensor([0]), torch.randn(1, 3, 7), None, None)
     batch = batch_of([[5, END]], [[6, END, PAD]], {"grid": grid})
     chosen, estimate, expected = [], 0, 0
@@ -151,7 +152,7 @@ def test_soft_attention_draws_nothing():
 def test_huang_makes_one_pass_for_each_item():
     model, batch = trained("huang"), batch_for("huang")
     encoded, words = model.encode(batch), model.source_embeddings(batch.source[2, :3])
-    w = model.W_pi(batch.features["crops"].values[1, :2])
+    w = model.to_word(batch.features["crops"].values[1, :2])
     x = torch.stack([torch.cat([w_k[None], words]) for w_k in w])
     passes = model.encoder(x, torch.ones(2, 4, dtype=torch.bool)).flatten(0, 1)
     assert encoded.mask.sum(1).tolist() == [3 * 5, 2, 2 * 4]
@@ -174,7 +175,7 @@ def test_the_loss_of_latent_mmt(prior):
         z = q.sample()
     objective, terms, _ = model.train()(batch)
     pi = (pi - pi.mean(0)) / pi.var(0, correction=0).mean().sqrt()
-    error = (pi - model.imagine(z * model.gate(z).sigmoid())[[0, 2]]).square().sum(1) / 2
+    error = (pi - model.imagine(z * model.z_gate(z).sigmoid())[[0, 2]]).square().sum(1) / 2
     torch.testing.assert_close(terms["picture"], torch.stack([error[0], 0 * error[0], error[1]]))
     torch.testing.assert_close(terms["kl"], kl_divergence(q, p).sum(1))
     torch.testing.assert_close(objective, terms["nll"] + 3 * terms["picture"] + 2 * terms["kl"])

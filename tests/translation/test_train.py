@@ -16,6 +16,7 @@ from mmt_models.common.settings import TrainingSettings
 from mmt_models.data.batches import Example, training_batches
 from mmt_models.engine.checkpoint import Checkpoints
 from mmt_models.engine.trainer import Trainer, learning_rate
+from mmt_models.models.fusion import MultimodalTransformer
 from mmt_models.models.registry import SYSTEMS
 from tests.programs import python
 from tests.translation.conftest import (
@@ -64,7 +65,8 @@ def test_it_learns_to_read_the_source(command, data, run, model, settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"dropout": 0.1, "routing_dropout": 0.2, "feature_dropout": 0.3, "fast_dropout": True},
+        {"dropout": 0.1, "routing_dropout": 0.2, "feature_dropout": 0.3, "fast_dropout": True}
+        | {"picture_dropout": 0.5},
         {
             "optimizer": "adadelta",
             "batch_unit": "sentences",
@@ -166,6 +168,7 @@ def test_schedules(schedule, rates):
         (["transformer"], {"dropout": "1"}, ["dropout", "below 1"]),
         (["transformer"], {"seed": "one"}, ["seed", "whole number"]),
         (["transformer"], {"prenorm": "perhaps"}, ["true or false"]),
+        (["transformer"], {"picture_dropout": 0.5}, ["picture_dropout", "no effect"]),
         (["transformer"], {"heads": 5}, ["multiple of heads"]),
         (["dccn-global", "grid"], {"precision": "fp16", "scale": "none"}, ["overflows fp16"]),
         (["g+o-txt", "crops"], {"picture_size": 5}, ["picture_size", "16"]),
@@ -330,3 +333,18 @@ def test_the_demo(tmp_path):
         )
         verdict = python("-m", "mmt_models", "probe", run).stdout.splitlines()[-1]
         assert ("uses the picture" in verdict) == (name == "dccn")
+
+
+def test_picture_dropout_takes_whole_pictures_from_training_alone(command, monkeypatch):
+    counts, forward = {True: torch.zeros(2), False: torch.zeros(2)}, MultimodalTransformer.forward
+
+    def count(self, batch):
+        rows = batch.features["grid"].rows
+        assert torch.equal(rows, batch.features["regions"].rows)
+        counts[self.training] += torch.tensor([len(rows), len(batch.source)])
+        return forward(self, batch)
+
+    monkeypatch.setattr(MultimodalTransformer, "forward", count)
+    assert command("dccn", "grid", "regions", picture_dropout=0.25, max_steps=20).status == 0
+    training, validation = (float(pictures / sentences) for pictures, sentences in counts.values())
+    assert training == pytest.approx(0.75, abs=0.07) and validation == 1
