@@ -1,5 +1,6 @@
 """The seven systems whose scores the two papers quote."""
 
+import math
 from dataclasses import replace
 from itertools import product
 
@@ -232,3 +233,21 @@ def test_imaginations_loss_worked_by_hand():
     pooled = Features(torch.tensor([0, 1, 3]), values, None, None)
     losses = model(batch_of([[5, END]] * 4, [[6, END]] * 4, {"pooled": pooled}))
     assert losses.terms["imagination"].tolist() == pytest.approx([0, (1.1 + 0.7) / 2, 0, 0.5 / 2])
+
+
+@pytest.mark.parametrize("name", SEEING)
+def test_it_learns_a_word_that_only_the_picture_tells(name):
+    """One of a picture's items says which of two words is meant, and the others are blank."""
+    (kind,), answers = SYSTEMS[name].reads, torch.arange(12) % 2
+    values = torch.zeros(12, ITEMS[kind], 7)
+    values[torch.arange(12), torch.arange(12) % ITEMS[kind], answers] = 1
+    features = {kind: Features(torch.arange(12), values, None, None)}
+    batch = batch_of([[5, END]] * 12, [[6, 7 + x, END] for x in answers.tolist()], features)
+    model = build_model(name, "demo", (9, 9), {kind: FeatureSpec(kind, ITEMS[kind], 7)}, **SIZES)
+    model.calibrate(features)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(100):
+        optimizer.zero_grad()
+        model(batch).objective.mean().backward()
+        optimizer.step()
+    assert nll(model.eval(), batch).max() < math.log(2)  # what a guess would cost
