@@ -18,21 +18,26 @@ NORMALISED = (  # the languages for which the jar has -norm
     *("en", "cs", "cz", "fr", "es", "de", "ru"),
     *("english", "czech", "french", "spanish", "german", "russian"),
 )
+STEM_WEIGHTS = {"de": 0.8, "fr": 0.2}  # the jar's own for each language
 
 
 @dataclass(frozen=True)
 class Meteor:
     jar: Path
     language: str
+    paraphrases: bool = True
 
     def __post_init__(self) -> None:
         check_exists(self.jar)
+        if not self.paraphrases and self.language not in STEM_WEIGHTS:
+            raise UserError(f"--no-paraphrases is for de and fr, not for {self.language}.")
         if not shutil.which("java"):
             raise UserError("METEOR needs Java, and there is no `java` on the PATH. Install it.")
 
     @property
     def signature(self) -> str:
-        return f"METEOR|version:{VERSION}|language:{self.language}"
+        without = "" if self.paraphrases else "|without paraphrases"
+        return f"METEOR|version:{VERSION}|language:{self.language}{without}"
 
     @property
     def can_normalise(self) -> bool:
@@ -49,6 +54,8 @@ class Meteor:
             java = "java", "-Xmx2G", "-Duser.language=en", "-Duser.country=US", "-jar", self.jar
             several = ["-r", str(len(references))] if len(references) > 1 else []
             options = *several, "-l", self.language, *(["-norm"] if normalised else [])
+            if not self.paraphrases:
+                options += "-m", "exact stem", "-w", f"1.0 {STEM_WEIGHTS[self.language]}"
             result = subprocess.run(
                 [*java, *files, *options], capture_output=True, encoding="utf-8", errors="replace"
             )
@@ -62,6 +69,6 @@ class Meteor:
             cause = (result.stderr.strip() or result.stdout.strip()).partition("\n")[0]
             raise UserError(
                 f"{self.jar} gave no METEOR score for the language {self.language}: {cause:.300}. "
-                f"Give meteor-{VERSION}.jar, with its data folder beside it."
+                f"Give meteor-{VERSION}.jar, with its data folder beside it or --no-paraphrases."
             )
         return 100 * float(score[1])

@@ -63,7 +63,10 @@ def key_value(text: str) -> tuple[str, str]:
 DEVICE = option("--device", "cpu, cuda, cuda:1, ...; by default a GPU if there is one")
 PLUGIN = repeated("--plugin", "a Python file of yours that adds a model", type=Path, metavar="FILE")
 SET = repeated("--set", "change a setting, such as seed", type=key_value, metavar="KEY=VALUE")
-METEOR = path("--meteor", "the official meteor-1.5.jar", metavar="JAR")
+METEOR = (
+    path("--meteor", "the official meteor-1.5.jar", metavar="JAR"),
+    flag("--no-paraphrases", "METEOR matches only words and stems, and needs no data folder"),
+)
 MODEL = (
     repeated("--features", "a store for each kind of feature; a run knows its own", type=Path),
     flag("--allow-missing-pictures", "go on without the listed pictures that the features lack"),
@@ -96,6 +99,15 @@ def overrides(args: Namespace) -> dict[str, str]:
 
 def keywords(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if hasattr(args, name)}
+
+
+def meteor(args: Namespace, language: str) -> Any:
+    """The scorer, or None without --meteor."""
+    from mmt_models.analysis.meteor import Meteor
+
+    if args.no_paraphrases and not args.meteor:
+        raise UserError("--no-paraphrases is an option of METEOR. Name its jar with --meteor.")
+    return args.meteor and Meteor(args.meteor, language, not args.no_paraphrases)
 
 
 def print_results(args: Namespace, figures: Any, tables: Sequence[Any]) -> None:

@@ -28,12 +28,11 @@ TOKENIZERS = ["none", "13a", "intl", "char", "zh", "ja-mecab", "ko-mecab"]
     a.path("--plot", "draw those scores into a .png, .svg or .pdf"),
     a.option("--differences", "list so many sentences where two systems differ most", type=a.count),
     a.option("--language", "for METEOR: the target language, such as de"),
-    *(a.METEOR, *a.FORMAT),
+    *(*a.METEOR, *a.FORMAT),
 )
 def evaluate(args: Namespace) -> None:
     """score translations, with intervals and paired tests"""
     from mmt_models.analysis.evaluation import Evaluation, read_files, warn_of_misfits
-    from mmt_models.analysis.meteor import Meteor
     from mmt_models.analysis.plots import check_plot_path, plot_by_length
 
     given = [[system, system] if isinstance(system, str) else system for system in args.systems]
@@ -46,6 +45,7 @@ def evaluate(args: Namespace) -> None:
     outputs = [Path(file) for _, *files in given for file in files]
     if args.meteor and not args.language:
         raise UserError("METEOR needs the target language. Name it with --language.")
+    meteor = a.meteor(args, args.language)
     if args.plot:
         check_plot_path(args.plot)
         check_output(args.plot, [*args.ref, *outputs, args.source])
@@ -57,8 +57,8 @@ def evaluate(args: Namespace) -> None:
     evaluation = Evaluation(systems, *(lines[path] for path in args.ref), tokenize=args.tokenize)
     evaluation.add_tests(args.baseline, args.test)
     evaluation.add_chrf_and_ter()
-    if args.meteor:
-        evaluation.add_meteor(Meteor(args.meteor, args.language))
+    if meteor:
+        evaluation.add_meteor(meteor)
     tables, source = [evaluation.scores_table()], lines.get(args.source)
     if source:
         tables.append(evaluation.by_length(source))

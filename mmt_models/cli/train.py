@@ -55,17 +55,19 @@ def train(args: Namespace) -> None:
     a.option("--recipe", "a name or a .toml file; by default the table's"),
     a.option("--seeds", "runs of each system; by default the table's", type=a.count),
     a.flag("--dry-run", "only say the cost and the departures"),
-    *(a.SET, a.METEOR, *a.MODEL, *a.FORMAT),
+    *(a.SET, *a.METEOR, *a.MODEL, *a.FORMAT),
 )
 def reproduce(args: Namespace) -> None:
     """train and score the systems of a table"""
+    from mmt_models.data.corpus import Corpus
     from mmt_models.experiments import STUDIES
     from mmt_models.experiments.table import read_table
 
     table = read_table(args.table)
-    options = a.keywords(args, "recipe", "seeds", "allow_missing_pictures", "device", "meteor")
+    options = a.keywords(args, "recipe", "seeds", "allow_missing_pictures", "device")
+    meteor = a.meteor(args, Corpus(args.corpus).target_language)
     given = table, args.corpus, args.out, args.features, a.overrides(args)
-    study = STUDIES[table.kind](*given, **options)
+    study = STUDIES[table.kind](*given, **options, meteor=meteor)
     print(study.announcement(), file=sys.stdout if args.dry_run else sys.stderr, flush=True)
     if not args.dry_run:
         study.run()

@@ -119,6 +119,8 @@ class PublishedStudy(Study):
         yield "BLEU and its tests come from sacrebleu's statistics, not from MultEval."
         if not self.meteor:
             yield "There is no METEOR without --meteor."
+        elif not self.meteor.paraphrases:
+            yield "METEOR is without paraphrases, so it cannot be compared with the paper's."
         yield from table.departures
 
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
@@ -135,7 +137,8 @@ class PublishedStudy(Study):
             tables.append(self.beside_published(split, evaluation))
         baselines = {row.label: row.baseline or self.table.baselines[0] for row in self.table.rows}
         summary = summary_table(figures, baselines, self.title())
-        return figures, [summary._replace(notes=[*summary.notes, *self.remarks()]), *tables]
+        notes = [*summary.notes, *([self.meteor.signature] if self.meteor else []), *self.remarks()]
+        return figures, [summary._replace(notes=notes), *tables]
 
     def title(self) -> str:
         return f"{self.table.title}; ours with {self.recipe}, the mean of {len(self.seeds)} run(s)"

@@ -42,7 +42,7 @@ class Study(ABC):
         seeds: int | None,
         allow_missing_pictures: bool,
         device: str | None,
-        meteor: Path | None,
+        meteor: Meteor | None,
     ) -> None:
         self.table, self.corpus, self.out, self.device = table, Corpus(corpus), out, device
         self.recipe, self.overrides, self.splits = recipe or table.recipe, overrides, table.splits
@@ -50,7 +50,7 @@ class Study(ABC):
         self.seeds = range(1, (seeds or table.seeds) + 1)
         if meteor and table.kind != "published":
             raise UserError("--meteor plays no part in this table. Leave it out.")
-        self.meteor = Meteor(meteor, self.corpus.target_language) if meteor else None
+        self.meteor = meteor
         begun = (RUN.read(path.parent) for path in out.glob(f"*/seed-*/{RUN.manifest}"))
         allow = allow_missing_pictures or any(run.get("allow_missing_pictures") for run in begun)
         self.features = FeatureSet.open(features, allow)

@@ -149,6 +149,8 @@ def test_meteor_comes_from_the_jar_or_not_at_all(evaluate, tmp_path, monkeypatch
 read version < "$5"; echo "Meteor version: $version"
 case "$*" in
   *"-l de -norm") echo "Final score:            0.561";;
+  *"-l de -m exact stem -w 1.0 0.8") echo "Final score:            0.5";;
+  *"-l de -norm -m exact stem -w 1.0 0.8") echo "Final score:            0.54";;
   *"-l de") echo "Final score:            0.525";;
   *) echo "Unknown language" >&2; exit 1;;
 esac
@@ -159,6 +161,10 @@ esac
     options = "--hyp=ref", "--meteor=jar"
     (row,) = json.loads(evaluate(*options, "--language=de", "--json", jar=["1.5"]).out)
     assert (row["meteor"], row["meteor_norm"]) == pytest.approx((52.5, 56.1))
+    plain = evaluate(*options, "--language=de", "--no-paraphrases").out
+    assert "50.00" in plain and "54.00" in plain and "without paraphrases" in plain
+    assert evaluate(*options, "--language=cs", "--no-paraphrases").is_refusal("de and fr")
+    assert evaluate("--hyp=ref", "--no-paraphrases").is_refusal("--meteor")
     assert evaluate(*options).is_refusal("--language")
     assert evaluate(*options, "--language=xx").is_refusal("Unknown language")
     assert evaluate(*options, "--language=de", jar=["1.4"]).is_refusal("METEOR 1.4")
