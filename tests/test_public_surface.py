@@ -116,6 +116,8 @@ def test_names():
         "Reader",
         "RecurrentModel",
         "Settings",
+        "Standardize",
+        "StandardizedLinear",
         "Tokenizer",
         "Transformer",
         "Translator",
