@@ -14,11 +14,13 @@ from torch.autograd.forward_ad import unpack_dual
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
 _is_in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", None)
 _assert_async = getattr(torch, "_assert_async", None)
+# PyTorch is removing TorchScript, and `torch.jit.trace` has gone already.
+_is_jit_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 
 
 def is_traced() -> bool:
     """If so, what is done now will be done for other values of B, T and N too."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or _is_jit_tracing()
 
 
 def is_eager(tensors: Sequence[Tensor | None]) -> bool:
@@ -45,19 +47,19 @@ def is_exporting_to_onnx() -> bool:
 
 def prefers_plain_pytorch() -> bool:
     """TorchScript is made to run without Python, and so without the kernels."""
-    return torch.jit.is_tracing() or _is_in_torch_func is None
+    return _is_jit_tracing() or _is_in_torch_func is None
 
 
 def quiet_jit() -> AbstractContextManager[Any]:
     """torch.jit.trace warns of each size that is compared, but we compare them only to check."""
-    if not torch.jit.is_tracing():
+    if not _is_jit_tracing():
         return nullcontext()
     return warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning)
 
 
 def read_flag(value: Any) -> Any:
     """The older ONNX exporter passes every default of `forward` by position, a flag as a tensor."""
-    if not (isinstance(value, Tensor) and torch.jit.is_tracing()):
+    if not (isinstance(value, Tensor) and _is_jit_tracing()):
         return value
     with quiet_jit():
         return bool(value)

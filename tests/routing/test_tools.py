@@ -80,6 +80,7 @@ def test_the_older_exporter_takes_each_module_on_its_own(tmp_path):
 
 @each_model
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_trace_needs_no_python_and_takes_other_sizes(kind):
     model, data = MODELS[kind]().eval(), other_data(kind)
     traced = torch.jit.trace(model, make_data("cpu"))
