@@ -22,6 +22,7 @@ if not torch.cuda.is_available():
 # These test the kernels themselves. The other files test what all plans of a back end share.
 KERNEL_TESTS = "test_results", "test_edges", "test_agreement", "test_layer", "test_plans"
 LONG_IN_EMULATION = "half_precision", "same_bits", "many_iterations", "opcheck", "compiled"
+LONG_IN_EMULATION += ("large_sizes",)
 
 
 def is_quick(plan, test):

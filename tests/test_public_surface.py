@@ -215,6 +215,5 @@ capsroute.ContextRouting(4, 4, scale="men")
 capsroute.RoutingAttention(4, iteratons=2)
 capsroute.DynamicRouting(4, 4, 2, backend="gpu")
 """
-    arguments = "--config-file=", "--follow-imports=silent", "--ignore-missing-imports"
-    report = python("-m", "mypy", *arguments, "-c", program, check=False).stdout
+    report = python("-m", "mypy", "-c", program, check=False).stdout
     assert re.findall(r"<string>:(\d+): error", report) == ["3", "4", "5"], report

@@ -65,6 +65,8 @@ def reproduce(args: Namespace) -> None:
 
     table = read_table(args.table)
     options = a.keywords(args, "recipe", "seeds", "allow_missing_pictures", "device")
+    if args.meteor and table.kind != "published":
+        raise UserError("--meteor plays no part in this table. Leave it out.")
     meteor = a.meteor(args, Corpus(args.corpus).target_language)
     given = table, args.corpus, args.out, args.features, a.overrides(args)
     study = STUDIES[table.kind](*given, **options, meteor=meteor)

@@ -48,8 +48,6 @@ class Study(ABC):
         self.recipe, self.overrides, self.splits = recipe or table.recipe, overrides, table.splits
         self.is_recipe_given = recipe is not None
         self.seeds = range(1, (seeds or table.seeds) + 1)
-        if meteor and table.kind != "published":
-            raise UserError("--meteor plays no part in this table. Leave it out.")
         self.meteor = meteor
         begun = (RUN.read(path.parent) for path in out.glob(f"*/seed-*/{RUN.manifest}"))
         allow = allow_missing_pictures or any(run.get("allow_missing_pictures") for run in begun)

@@ -137,8 +137,15 @@ def test_the_warning_of_auto_breaks_no_graph(monkeypatch):
     assert is_near(out, on("reference")(*inputs))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("with_grad", [False, True])
+@pytest.mark.parametrize(
+    ("strict", "with_grad"),
+    [
+        (False, False),
+        (True, True),
+        pytest.param(False, True, marks=pytest.mark.slow),
+        pytest.param(True, False, marks=pytest.mark.slow),
+    ],
+)
 def test_export_with_dynamic_shapes(backend, strict, with_grad):
     module = make_module(backend, num_outputs=2).eval()
     B, T, N = torch.export.dims("B", "T", "N")

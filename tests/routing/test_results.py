@@ -78,6 +78,15 @@ def test_worked_case_in_float64(function, softmax_over, scale):
         ({"B": 1, "T": 130, "N": 20}, True, {}),
         ({"B": 3, "T": 60, "N": 9, "J": 2}, False, {"iterations": 2, "eps": 0.5}),
         ({"B": 13, "T": 1, "Dm": 1, "Du": 3}, False, {"iterations": 2}),
+    ],
+)
+def test_sizes_and_options(backend, sizes, masked, options):
+    check_sizes(backend, sizes, masked, options)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "masked", "options"),
+    [
         ({"B": 1, "Dm": 512, "Du": 512, "Dv": 512, "N": 36}, False, {}),
         ({"B": 1, "Dm": 300, "Du": 257, "Dv": 600, "N": 300, "T": 30}, True, {"iterations": 2}),
         ({"B": 1, "Dm": 1_024, "Du": 768, "N": 20}, True, {"iterations": 2}),
@@ -86,9 +95,13 @@ def test_worked_case_in_float64(function, softmax_over, scale):
         ({"B": 1, "N": 1_300, "J": 3}, False, {"softmax_over": "outputs"}),
     ],
 )
-def test_sizes_and_options(backend, sizes, masked, options):
+def test_large_sizes(backend, sizes, masked, options):
     if backend == "cuda" and max(sizes.get("Dm", 0), sizes.get("Du", 0)) > 512:
         pytest.skip("cuda leaves widths over 512 to triton")
+    check_sizes(backend, sizes, masked, options)
+
+
+def check_sizes(backend, sizes, masked, options):
     J = outputs_for(backend, sizes.get("J", 1), options.get("softmax_over"))
     inputs = make_inputs(backend, **sizes | {"J": J})
     assert_matches_definition(

@@ -336,6 +336,7 @@ def test_the_papers_stages_run_and_their_loss_falls(mmt, command, data, tmp_path
     assert outcome.out.splitlines() == load(tmp_path / "g").translate(["a man"])
 
 
+@pytest.mark.slow
 def test_with_free_bits_the_latent_is_alive(mmt, data, run):
     train(data / "corpus", "vnmt", "demo", run, settings={"max_steps": 400, "free_bits": 1})
     assert metrics(run)[-1]["active_dimensions"] == 16
