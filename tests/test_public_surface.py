@@ -208,12 +208,13 @@ def test_the_examples_in_each_docstring(name):
     assert not any(doctest.DocTestRunner().run(test).failed for test in found)
 
 
-def test_mypy_finds_a_misspelt_option():
+def test_mypy_finds_a_misspelt_option(tmp_path):
     program = """import capsroute
 capsroute.ContextRouting(4, 4, scale="mean", iterations=2)
 capsroute.ContextRouting(4, 4, scale="men")
 capsroute.RoutingAttention(4, iteratons=2)
 capsroute.DynamicRouting(4, 4, 2, backend="gpu")
 """
-    report = python("-m", "mypy", "-c", program, check=False).stdout
-    assert re.findall(r"<string>:(\d+): error", report) == ["3", "4", "5"], report
+    (tmp_path / "program.py").write_text(program)
+    report = python("-m", "mypy", tmp_path / "program.py", check=False).stdout
+    assert re.findall(r"program\.py:(\d+): error", report) == ["3", "4", "5"], report
