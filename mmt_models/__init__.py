@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from mmt_models.analysis.traces import routing_weights as routing_weights
     from mmt_models.api import extract_features as extract_features
     from mmt_models.api import train as train
+    from mmt_models.common.hub import explain_load as explain_load
+    from mmt_models.common.hub import from_pretrained as from_pretrained
     from mmt_models.common.settings import Settings as Settings
     from mmt_models.common.settings import section as section
     from mmt_models.data.batches import Batch as Batch
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from mmt_models.models.fusion import PictureReader as PictureReader
     from mmt_models.models.fusion import add_reader as add_reader
     from mmt_models.models.layers import Attention as Attention
+    from mmt_models.models.layers import ChangeLimit as ChangeLimit
     from mmt_models.models.layers import Standardize as Standardize
     from mmt_models.models.layers import StandardizedLinear as StandardizedLinear
     from mmt_models.models.layers import masked_mean as masked_mean
@@ -43,6 +46,7 @@ _EXPORTS = {
     "analysis.traces": ["routing_weights"],
     "api": ["extract_features", "train"],
     "common.errors": ["UserError"],
+    "common.hub": ["explain_load", "from_pretrained"],
     "common.settings": ["Settings", "section"],
     "data.batches": ["Batch"],
     "data.tokenizer": ["Tokenizer"],
@@ -50,7 +54,13 @@ _EXPORTS = {
     "features.arrays": ["write_features"],
     "models.base": ["DataSpec", "EncoderOut", "Losses", "Model"],
     "models.fusion": ["MultimodalTransformer", "PictureReader", "add_reader"],
-    "models.layers": ["Attention", "Standardize", "StandardizedLinear", "masked_mean"],
+    "models.layers": [
+        "Attention",
+        "ChangeLimit",
+        "Standardize",
+        "StandardizedLinear",
+        "masked_mean",
+    ],
     "models.readers": ["CrossAttentionReader", "Reader"],
     "models.recurrent": ["BidirectionalGRU", "RecurrentModel"],
     "models.registry": ["add_system"],

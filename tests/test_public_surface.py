@@ -67,8 +67,8 @@ SIGNATURES = {
     mmt_models.Reader.look: "(self, features, mask)",
     mmt_models.Reader.forward: "(self, states, seen, mask)",
     mmt_models.load: (
-        "(run, features=(), *, device=None, beam=None, length_penalty=None, backend=None, "
-        "allow_missing_pictures=False)"
+        "(run, features=(), *, device=None, beam=None, length_penalty=None, guidance=None, "
+        "backend=None, allow_missing_pictures=False)"
     ),
     mmt_models.Translator.n_best: "(self, sentences, pictures=None, *, n, tokenized=False)",
     mmt_models.Translator.score: (
@@ -79,7 +79,10 @@ SIGNATURES = {
         "reads=None, also_reads=None, translates_with_pictures=None, tokenizer=None, "
         "starts_from=None)"
     ),
-    mmt_models.prepare: "(data, source, target, out, *, hide=None)",
+    mmt_models.prepare: (
+        "(data, source, target, out, *, raw=False, hide=None, source_captions=None, "
+        "target_captions=None)"
+    ),
     mmt_models.extract_features: "(images, kind, out, *, device=None, **options)",
     mmt_models.evaluate: "(systems, *references, baselines=(), test=None, tokenize=None)",
     mmt_models.routing_weights: "(translator, sentences, pictures)",
@@ -105,6 +108,7 @@ def test_names():
         "Attention",
         "Batch",
         "BidirectionalGRU",
+        "ChangeLimit",
         "CrossAttentionReader",
         "DataSpec",
         "EncoderOut",
@@ -125,7 +129,9 @@ def test_names():
         "add_reader",
         "add_system",
         "evaluate",
+        "explain_load",
         "extract_features",
+        "from_pretrained",
         "load",
         "masked_mean",
         "prepare",

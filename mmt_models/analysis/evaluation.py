@@ -29,13 +29,18 @@ Row = dict[str, Any]  # a system's figures, as --json prints them
 
 class Evaluation:
     def __init__(
-        self, systems: Sequence[tuple[str, Runs]], *references: Lines, tokenize: str | None = None
+        self,
+        systems: Sequence[tuple[str, Runs]],
+        *references: Lines,
+        tokenize: str | None = None,
+        raw: bool = False,
     ) -> None:
         self.systems, self.references = systems, references
         self.names = [name for name, _ in systems]
         texts = *references, *(run for _, runs in systems for run in runs)
-        self.lowercase = all(line == line.lower() for lines in texts for line in lines)
-        metric = Metric("BLEU", *references, tokenize=tokenize, lowercase=self.lowercase)
+        lowercase = not raw and all(line == line.lower() for lines in texts for line in lines)
+        self.metric = partial(Metric, lowercase=lowercase, raw=raw)
+        metric = self.metric("BLEU", *references, tokenize=tokenize)
         self.bleu = [metric.measure(runs) for _, runs in systems]
         self.notes = [metric.signature]
         for name, measured in zip(self.names, self.bleu, strict=True):
@@ -49,7 +54,7 @@ class Evaluation:
 
     def add_chrf_and_ter(self) -> None:
         for key in ("chrf", "ter"):
-            metric = Metric(METRICS[key], *self.references, lowercase=self.lowercase)
+            metric = self.metric(METRICS[key], *self.references)
             self.notes.append(metric.signature)
             for row, (_, runs) in zip(self.rows, self.systems, strict=True):
                 measured = metric.measure(runs)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mmt_models.analysis.metrics import Measured, ratio
 from mmt_models.data.corpus import HIDDEN, Corpus
-from mmt_models.preprocess.hiding import parts
+from mmt_models.preprocess.hiding import bare_words, parts
 
 
 class Answers(NamedTuple):
@@ -36,10 +36,15 @@ def mark(hidden: str, reference: str, output: str, forms: Mapping[str, list[str]
 
 
 def measure_hidden(
-    corpus: Corpus, split: str, runs: Sequence[Sequence[str]]
+    corpus: Corpus, split: str, runs: Sequence[Sequence[str]], lines: Sequence[int] | None = None
 ) -> dict[str, Measured]:
-    """The percentage of the hidden words that each run's output names."""
-    keys = corpus.column(split, HIDDEN), corpus.column(split, corpus.target_language)
+    """The percentage of the hidden words that each run's output names, in all or some lines."""
+    hidden, references = (corpus.column(split, x) for x in (HIDDEN, corpus.target_language))
+    if lines is not None:
+        hidden, references = ([column[n] for n in lines] for column in (hidden, references))
+    if corpus.is_raw:
+        references, runs = bare_words(references), list(map(bare_words, runs))
+    keys = hidden, references
     answers = [[mark(*x, corpus.hidden) for x in zip(*keys, run, strict=True)] for run in runs]
     asked, strict, relaxed = np.moveaxis(np.array(answers), -1, 0)
     return {

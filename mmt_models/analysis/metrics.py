@@ -41,11 +41,12 @@ class Metric:
         *references: Sequence[str],
         tokenize: str | None = None,
         lowercase: bool = False,
+        raw: bool = False,
     ) -> None:
-        """Moses' escapes are undone first, or chrF would count the letters of `&apos;`."""
-        needed = bleu_tokenizer(references[0])
+        """Unless the text is `raw`, Moses' escapes are undone, or chrF would count `&apos;`."""
+        needed, self._raw = bleu_tokenizer(references[0], raw), raw
         self._split: Callable[[str], str] = str
-        if name == "TER" and needed != "none":  # TER's own tokeniser would see one word a line.
+        if name == "TER" and needed not in ("none", "13a"):  # Its own would see one word a line.
             self._split = BLEU(tokenize=needed).tokenizer
         options: Any = {"references": list(map(self._prepare, references))}
         if name != "TER":  # TER always ignores case.
@@ -62,7 +63,7 @@ class Metric:
             self.signature = self.signature.replace("tok:", f"tok:{needed}+")
 
     def _prepare(self, lines: Sequence[str]) -> list[str]:
-        return [self._split(unescape(line)) for line in lines]
+        return [self._split(line if self._raw else unescape(line)) for line in lines]
 
     def measure(self, runs: Sequence[Sequence[str]]) -> Measured:
         # sacrebleu's own significance tests are built on these two methods.

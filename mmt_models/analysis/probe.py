@@ -111,7 +111,8 @@ def _results(translator: Translator, inputs: Inputs, lines: Sequence[int]) -> Re
 
 def _measure(corpus: Corpus, split: str, results: Results) -> dict[str, Measured]:
     output, log_p, tokens = zip(*results.values(), strict=True)
-    bleu = Metric("BLEU", corpus.column(split, corpus.target_language)).measure([output])
+    references = corpus.column(split, corpus.target_language)
+    bleu = Metric("BLEU", references, raw=corpus.is_raw).measure([output])
     hidden = measure_hidden(corpus, split, [output]) if corpus.hidden else {}
     return {"bleu": bleu, "log_probability": ratio(log_p, tokens), **hidden}
 

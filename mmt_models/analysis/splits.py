@@ -14,6 +14,7 @@ from mmt_models.common.settings import SearchSettings, section
 from mmt_models.common.tensors import tensors_digest
 from mmt_models.data.corpus import REFERENCES, VALIDATION, Corpus
 from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.mixtures import Ensemble
 from mmt_models.engine.run import Run
 from mmt_models.engine.translator import Translator
 
@@ -45,34 +46,39 @@ def score_splits(
             if out:
                 outputs.export(out, output)
             else:
-                outputs.keep(_digest(translator, inputs), output, _is_own(run, corpus, inputs))
+                is_own = _is_own(translator, corpus, inputs)
+                outputs.keep(_digest(translator, inputs), output, is_own)
         except UserError as error:
             log.warning(f"The translation of {name} is scored, but not kept. {error}")
         output, references = as_scored(run, corpus, name, output)
-        evaluation = Evaluation([(name, [output])], references)
+        evaluation = Evaluation([(name, [output])], references, raw=run.is_raw)
         evaluation.add_chrf_and_ter()
         rows += evaluation.rows
         tables.append(evaluation.scores_table("split"))
-    notes = [f"Lower-cased and {run.settings['scoring']}", *(n for t in tables for n in t.notes)]
+    notes = [scoring_note(run), *(n for t in tables for n in t.notes)]
     return rows, [Table(tables[0].headers, [t.rows[0] for t in tables], [*dict.fromkeys(notes)])]
 
 
 def translate_once(translator: Translator, corpus: Corpus, name: str, inputs: Inputs) -> list[str]:
     """What the run keeps for just these inputs, or else a translation that it then keeps."""
-    run, key = translator.run, _digest(translator, inputs)
-    outputs = Outputs(run.folder, name, corpus.target_language)
+    key = _digest(translator, inputs)
+    outputs = Outputs(translator.run.folder, name, corpus.target_language)
     if (output := outputs.find(key)) is None:
-        outputs.keep(key, output := translator.best(inputs), _is_own(run, corpus, inputs))
+        outputs.keep(key, output := translator.best(inputs), _is_own(translator, corpus, inputs))
     return output
 
 
 def as_scored(
     run: Run, corpus: Corpus, split: str, output: list[str]
 ) -> tuple[list[str], list[str]]:
-    """Tokenised output and its references, in the form that the run's recipe scores."""
-    if run.settings["scoring"] == "tokenized":
+    """A run's output and its references, in the form that its recipe scores."""
+    if run.is_raw or run.settings["scoring"] == "tokenized":
         return output, corpus.column(split, corpus.target_language)
     return run.detokenize(output), corpus.column(split, REFERENCES)
+
+
+def scoring_note(run: Run) -> str:
+    return "Cased, as written" if run.is_raw else f"Lower-cased and {run.settings['scoring']}"
 
 
 def _digest(translator: Translator, inputs: Inputs) -> str:
@@ -83,8 +89,11 @@ def _digest(translator: Translator, inputs: Inputs) -> str:
     return digest([weights, asdict(search), text.source, features])
 
 
-def _is_own(run: Run, corpus: Corpus, inputs: Inputs) -> bool:
-    """Whether the corpus, the features and the search are those that the run records."""
+def _is_own(translator: Translator, corpus: Corpus, inputs: Inputs) -> bool:
+    """Whether the model, corpus, features and search are those that the run records."""
+    if isinstance(translator.model, Ensemble):
+        return False
+    run = translator.run
     own = {run.locate(p).resolve() for p in (run.record.corpus_path, *run.record.feature_paths)}
     used = corpus.folder, *(store.folder for store in inputs.features.stores.values())
     now, recorded = (section(SearchSettings, x) for x in (run.settings, run.record.settings))

@@ -73,11 +73,13 @@ MODEL = (
     PLUGIN,
     DEVICE,
 )
-RUN = (
-    path("run", "from `mmt train`"),
+DECODER = (
     *MODEL,
     option("--backend", "the routing back end; by default the best for the device"),
+    option("--guidance", "text + G (picture - text); by default 1", type=float, metavar="G"),
 )
+RUN = path("run", "from `mmt train`"), *DECODER
+RUNS = path("run", "from `mmt train`; several make an ensemble", nargs="+"), *DECODER
 SEARCH = (
     option("--beam", "the beam's width; by default the run's", type=count),
     option("--length-penalty", "scores are divided by the length to this power", type=float),

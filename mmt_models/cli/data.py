@@ -22,17 +22,21 @@ def pixels(text: str) -> int:
     a.required("--target", "language, such as de"),
     a.required_path("--out", "the corpus folder to make"),
     a.option("--hide", "source words to hide: colours, people, nouns or a file", metavar="WORDS"),
+    a.flag("--raw", "keep the text as it is written, with its capitals, and do not tokenise it"),
+    a.path("--source-captions", "more captions to restore: a picture, a tab and a caption a line"),
+    a.path("--target-captions", "the same, in the target's language"),
 )
 def prepare(args: Namespace) -> None:
-    """normalise and tokenise parallel text into a corpus"""
-    mmt_models.prepare(args.data, args.source, args.target, args.out, hide=args.hide)
+    """make a corpus from parallel text"""
+    options = a.keywords(args, "raw", "hide", "source_captions", "target_captions")
+    mmt_models.prepare(args.data, args.source, args.target, args.out, **options)
 
 
 @a.command(
     a.required_path("--images", "a folder or zip file of pictures"),
     a.required("--kind", choices=KINDS),
     a.required_path("--out", "the store's folder"),
-    a.option("--backbone", "a timm model; by default resnet50.a1_in1k"),
+    a.option("--backbone", "a model of timm or transformers; by default resnet50.a1_in1k"),
     a.option("--size", "the backbone's input; by default its own", type=pixels),
     a.option("--detector", "a DETR of transformers; by default facebook/detr-resnet-50"),
     a.option("--detector-size", "the detector's input; by default 224", type=pixels),

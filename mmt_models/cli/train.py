@@ -49,12 +49,13 @@ def train(args: Namespace) -> None:
 
 
 @a.command(
-    a.required("--table", "a .toml file, or lin-1, lin-2, lin-3, lin-sweep, toyama-1 or colours"),
+    a.required("--table", "a .toml file, or one of ours, such as lin-1, toyama-1 or masking"),
     a.required_path("--corpus", "from `mmt prepare`"),
     a.required_path("--out", "the folder for all runs"),
     a.option("--recipe", "a name or a .toml file; by default the table's"),
     a.option("--seeds", "runs of each system; by default the table's", type=a.count),
     a.flag("--dry-run", "only say the cost and the departures"),
+    a.path("--contrast", "for a masking table: CoMMuTE's folder; its pictures are in --features"),
     *(a.SET, *a.METEOR, *a.MODEL, *a.FORMAT),
 )
 def reproduce(args: Namespace) -> None:
@@ -64,9 +65,10 @@ def reproduce(args: Namespace) -> None:
     from mmt_models.experiments.table import read_table
 
     table = read_table(args.table)
-    options = a.keywords(args, "recipe", "seeds", "allow_missing_pictures", "device")
-    if args.meteor and table.kind != "published":
-        raise UserError("--meteor plays no part in this table. Leave it out.")
+    options = a.keywords(args, "recipe", "seeds", "allow_missing_pictures", "device", "contrast")
+    for name, kind in (("meteor", "published"), ("contrast", "masking")):
+        if getattr(args, name) and table.kind != kind:
+            raise UserError(f"--{name} plays no part in this table. Leave it out.")
     meteor = a.meteor(args, Corpus(args.corpus).target_language)
     given = table, args.corpus, args.out, args.features, a.overrides(args)
     study = STUDIES[table.kind](*given, **options, meteor=meteor)

@@ -23,13 +23,13 @@ LINES = (
 def loaded(args: Namespace) -> Iterator["mmt_models.Translator"]:
     from mmt_models.engine.runtime import logging_backends
 
-    names = "device", "beam", "length_penalty", "backend", "allow_missing_pictures"
+    names = "device", "beam", "length_penalty", "guidance", "backend", "allow_missing_pictures"
     with logging_backends():
         yield mmt_models.load(args.run, args.features, **a.keywords(args, *names))
 
 
 @a.command(
-    *(*a.RUN, *a.SPLITS, *a.SEARCH, *a.FORMAT),
+    *(*a.RUNS, *a.SPLITS, *a.SEARCH, *a.FORMAT),
     a.path("--out", "the folder for the translations; by default RUN/translations"),
 )
 def test(args: Namespace) -> None:
@@ -41,7 +41,7 @@ def test(args: Namespace) -> None:
 
 
 @a.command(
-    *(*a.RUN, *LINES, *a.SEARCH),
+    *(*a.RUNS, *LINES, *a.SEARCH),
     a.flag("--tokenized", "leave the output tokenised"),
     a.option(
         "--n-best", "print each line's N best: number, score, text", type=a.count, metavar="N"
@@ -61,7 +61,7 @@ def translate(args: Namespace) -> None:
 
 
 @a.command(
-    *(*a.RUN, *LINES),
+    *(*a.RUNS, *LINES),
     a.required_path("--hyp", "a translation of each line"),
     a.flag("--tokenized", "they are tokenised already"),
 )
@@ -83,7 +83,7 @@ def _perplexity(log_p: float, tokens: int) -> float:
     return math.exp(loss) if loss < math.log(sys.float_info.max) else math.inf
 
 
-@a.command(*a.RUN, *a.SPLITS, *a.SEARCH, *a.FORMAT)
+@a.command(*a.RUNS, *a.SPLITS, *a.SEARCH, *a.FORMAT)
 def probe(args: Namespace) -> None:
     """find out whether a model uses the picture"""
     from mmt_models.analysis.latent import has_latent
@@ -97,6 +97,22 @@ def probe(args: Namespace) -> None:
         corpus, splits = read_splits(translator, args.corpus, args.split)
         reports = [probe(translator, corpus, name, inputs) for name, inputs in splits.items()]
         a.print_results(args, reports, [table for one in reports for table in probe_tables(one)])
+
+
+@a.command(
+    *(*a.RUNS, *a.FORMAT),
+    a.required_path("--data", "CoMMuTE's folder, or that of one pair of languages"),
+    a.path("--images", "a folder or zip file that holds the pictures"),
+)
+def contrast(args: Namespace) -> None:
+    """count how often the picture picks the right one of two translations"""
+    from mmt_models.analysis.contrast import contrast_report
+
+    if args.features and args.images:
+        raise UserError("The pictures come from --images or from --features. Give one of them.")
+    with loaded(args) as translator:
+        is_stored = bool(args.features)
+        a.print_results(args, *contrast_report(translator, args.data, args.images, is_stored))
 
 
 @a.command(

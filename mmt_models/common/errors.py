@@ -7,7 +7,7 @@ EXTRAS = {  # each one's packages
     "mmt": "filelock matplotlib msgspec PIL regex sacrebleu sacremoses safetensors sentencepiece "
     "tabulate tqdm",
     "vision": "timm torchvision",
-    "regions": "transformers",
+    "pretrained": "transformers",
     "hdf5": "tables",
 }
 

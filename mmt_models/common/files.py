@@ -4,7 +4,7 @@ import gzip
 import io
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import IO
 from mmt_models.common.errors import UserError
 
 StrPath = str | PathLike[str]
+Clean = Callable[[str], str]
 MAX_CHARACTERS = 10_000  # in a line; the longest of Multi30K has 255
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u00ad"))  # BOM, zero-width space, soft hyphen
 
@@ -22,7 +23,9 @@ def clean_line(line: str) -> str:
     return " ".join(unicodedata.normalize("NFC", line.translate(INVISIBLE)).split())
 
 
-def decode_lines(stream: IO[bytes], name: str, limit: int = MAX_CHARACTERS) -> Iterator[str]:
+def decode_lines(
+    stream: IO[bytes], name: str, limit: int = MAX_CHARACTERS, clean: Clean = clean_line
+) -> Iterator[str]:
     text = io.TextIOWrapper(stream, encoding="utf-8-sig", newline="")
     try:
         pieces = iter(lambda: text.readline(limit + 2), "")
@@ -34,7 +37,7 @@ def decode_lines(stream: IO[bytes], name: str, limit: int = MAX_CHARACTERS) -> I
                     f"{name}, line {number}, is longer than the limit of {limit:,} characters. "
                     "Put one sentence on each line."
                 )
-            yield clean_line(line)
+            yield clean(line)
     except UnicodeDecodeError:
         raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     finally:
@@ -63,12 +66,14 @@ def check_exists(path: Path) -> None:
         raise UserError(f"{path} does not exist. {describe_folder(path.parent)}")
 
 
-def stream_lines(path: Path, limit: int = MAX_CHARACTERS) -> Iterator[str]:
+def stream_lines(
+    path: Path, limit: int = MAX_CHARACTERS, clean: Clean = clean_line
+) -> Iterator[str]:
     """The lines of a text file, which may be gzipped."""
     check_exists(path)
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
-            yield from decode_lines(stream, str(path), limit)  # type: ignore[arg-type]
+            yield from decode_lines(stream, str(path), limit, clean)  # type: ignore[arg-type]
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file ({error}). Copy it again.") from None
 

@@ -37,6 +37,10 @@ class TrainingSettings:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     fast_dropout: bool = False
     picture_dropout: Probability = 0.0
+    picture_delay: Probability = 0.0  # the share of the updates, from the first, without pictures
+    limit_change: bool = False
+    mask_rate: Probability = 0.0
+    restore_captions: bool = False
     max_length: Positive = 256
     loss_per: Literal["token", "sentence"] = "token"
     optimizer: Literal["adamw", "adadelta"] = "adamw"
@@ -54,6 +58,10 @@ class TrainingSettings:
     average: Positive = 1
     patience: Count = 0
 
+    def __post_init__(self) -> None:
+        if self.restore_captions and not self.mask_rate:
+            raise UserError("restore_captions needs words to restore. Set mask_rate, say to 0.25.")
+
     @property
     def needs_bleu(self) -> bool:
         return self.validate_bleu or self.keep_by == "bleu"
@@ -64,9 +72,10 @@ class SearchSettings:
     """A run records them as its defaults, but they are no part of its identity."""
 
     beam: Positive = 5
-    beam_rule: Literal["refilling", "shrinking"] = "refilling"
+    beam_rule: Literal["refilling", "shrinking", "transformers"] = "refilling"
     length_penalty: Weight = 1.0
     max_output_length: Count = 0  # 0 is 2 * source length + 10
+    guidance: Weight = 1.0
     scoring: Literal["tokenized", "detokenized"] = "tokenized"
 
     def __post_init__(self) -> None:

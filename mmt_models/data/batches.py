@@ -18,6 +18,8 @@ class Example(NamedTuple):
     source: list[int]
     target: list[int]
     picture: str
+    text: str = ""  # of the source, so that its words can be masked
+    tag: tuple[int, ...] = ()  # tokens that stand before a masked source
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The corpus: tokenised parallel text and picture names, by split."""
+"""The corpus: parallel text and picture names, by split."""
 
 import io
 import logging
@@ -10,12 +10,13 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.files import MAX_CHARACTERS, decode_lines
 from mmt_models.common.folders import Format, digest
 from mmt_models.common.writing import encode_lines, write_file
-from mmt_models.data.moses import TOKENIZER
+from mmt_models.data.moses import RAW, TOKENIZER
 
 log = logging.getLogger(__name__)
 
 CORPUS = Format("corpus", "corpus.json", 2, "mmt prepare")
 TRAIN, VALIDATION = "train", "val"
+CAPTIONS = "train.captions"  # a split of captions without a translation: one side of each is blank
 IMAGES, REFERENCES, HIDDEN = SUFFIXES = "images", "references", "hidden"
 MAX_TOKENIZED = 8 * MAX_CHARACTERS  # Moses' escapes and spaces lengthen a line.
 Columns = dict[str, list[str]]  # a split's lines, by the suffix of their file
@@ -39,7 +40,7 @@ class Manifest:
     target: str
     splits: dict[str, int]
     hidden: dict[str, list[str]]  # each hidden source word, and the target words that translate it
-    tokenizer: int  # the version of our Moses rules
+    tokenizer: int  # the version of our Moses rules, or RAW
     digests: dict[str, str] | None
 
 
@@ -58,8 +59,12 @@ class Corpus:
         return f"{self.source_language}-{self.target_language}"
 
     @property
+    def is_raw(self) -> bool:
+        return self.manifest.tokenizer == RAW
+
+    @property
     def test_splits(self) -> list[str]:
-        return [name for name in self.sizes if name not in (TRAIN, VALIDATION)]
+        return [name for name in self.sizes if name not in (TRAIN, VALIDATION, CAPTIONS)]
 
     def read(self, name: str) -> Split:
         suffixes = self.source_language, self.target_language, IMAGES
@@ -104,6 +109,7 @@ def write_corpus(
             CORPUS.write(out, manifest | {"tokenizer": tokenizer, "digests": digests})
     corpus = Corpus(out)
     is_alike = manifest.items() <= vars(corpus.manifest).items()
+    is_alike &= corpus.is_raw == (tokenizer == RAW)
     if not is_alike or any(corpus.column(n, s) != lines for n, s, lines in files):
         raise UserError(f"{out} already holds another corpus. Remove it, or choose another folder.")
     for name, columns in splits.items():

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 # Version 1 is plain sacremoses. A run must go on getting the tokens that it was trained on.
 TOKENIZER = 2
+RAW = 0  # in place of a version: the text stays as it is written
 WORD_START = "\u2581"  # SentencePiece's mark for a space, which no text may hold
 SPLIT_AT_APOSTROPHES = ("en", "fr", "it", "de", "cs")  # as Multi30K's official tokens are
 ESCAPE = re.compile(r"&(apos|quot|lt|gt|#91|#93|#124);")
@@ -86,6 +87,8 @@ def _without_escapes(line: str, language: str, is_tokenized: bool) -> str:
 def normalize(
     lines: Iterable[str], language: str, version: int = TOKENIZER, is_tokenized: bool = False
 ) -> list[str]:
+    if version == RAW:
+        return [clean_line(line.replace(WORD_START, " ")) for line in lines]
     normalizer, lowered = MosesPunctNormalizer(language), []
     for line in lines:
         if version > 1 and _primary(language) in ("tr", "az"):
@@ -96,6 +99,8 @@ def normalize(
 
 
 def split_words(lines: Iterable[str], language: str, version: int = TOKENIZER) -> list[str]:
+    if version == RAW:
+        return list(lines)
     return [" ".join(_tokenizer(language, version).tokenize(line)) for line in lines]
 
 
@@ -114,8 +119,8 @@ def detokenize(lines: Iterable[str], language: str) -> list[str]:
     return list(map(join, lines))
 
 
-def bleu_tokenizer(references: Sequence[str]) -> str:
-    """Tokenised text needs none, unless it has no spaces between its words."""
+def bleu_tokenizer(references: Sequence[str], raw: bool = False) -> str:
+    """None for tokenised text, and sacrebleu's default for raw text, if words have spaces."""
     text = " ".join(references)
     for script, longest_word, name in UNSPACED:
         runs = script.findall(text)
@@ -123,7 +128,7 @@ def bleu_tokenizer(references: Sequence[str]) -> str:
         if size > max(len(text) / 2, longest_word * len(runs)):
             # sacrebleu's `zh` leaves kana unsplit, and its `ja-mecab` needs more packages.
             return "char" if len(KANA.findall(text)) > size / 10 else name
-    return "none"
+    return "13a" if raw else "none"
 
 
 def warn_of_subword_marks(lines: Sequence[str], name: str, first_line: int = 1) -> None:

@@ -4,6 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, ClassVar, Self
 
 import sentencepiece
@@ -11,6 +12,7 @@ from msgspec import Meta
 
 from mmt_models.common.errors import UserError
 from mmt_models.common.settings import Settings, section
+from mmt_models.data.masking import GAP
 from mmt_models.data.moses import WORD_START
 
 
@@ -32,7 +34,10 @@ class Tokenizer(ABC):
     @classmethod
     @abstractmethod
     def learn(cls, source: list[str], target: list[str], settings: Settings) -> tuple[Self, Self]:
-        """The source's tokenizer and the target's, from the training text."""
+        """The source's tokenizer and the target's, from the training text.
+
+        `settings` also has the corpus's "source_language" and "target_language", and "raw".
+        """
 
     @classmethod
     @abstractmethod
@@ -81,18 +86,21 @@ class SentencePiece(Tokenizer):
         self._model, self._processor = model, sentencepiece.SentencePieceProcessor()
         self._processor.load_from_serialized_proto(model)
         self.blank_ids = [self._processor.piece_to_id(WORD_START)]
+        # Subwords that were learnt without gaps give each the unknown token, which is else unused.
+        self._gap = GAP[0] if self.unknown_id in self._processor.encode(GAP[0]) else GAP
 
     @classmethod
     def learn(cls, source: list[str], target: list[str], settings: Settings) -> tuple[Self, Self]:
         chosen = section(SubwordSettings, settings)
+        train = partial(cls._train, raw=settings.get("raw", False))
         if chosen.joint_vocabulary:
-            joint = cls._train(source + target, chosen.merges)
+            joint = train(source + target, chosen.merges)
             return joint, joint
         source_merges = chosen.merges if chosen.split_source else None
-        return cls._train(source, source_merges), cls._train(target, chosen.merges)
+        return train(source, source_merges), train(target, chosen.merges)
 
     @classmethod
-    def _train(cls, lines: list[str], merges: int | None) -> Self:
+    def _train(cls, lines: list[str], merges: int | None, raw: bool) -> Self:
         """Without `merges`, words stay whole."""
         if merges is None:
             size = len({word for line in lines for word in line.split()})
@@ -107,7 +115,7 @@ class SentencePiece(Tokenizer):
             hard_vocab_limit=False,
             character_coverage=1.0,
             normalization_rule_name="identity",
-            split_by_unicode_script=False,  # Moses' escapes, such as &apos;s, may stay whole.
+            split_by_unicode_script=raw,  # Moses' escapes, such as &apos;s, may stay whole.
             max_sentence_length=1 << 20,
             pad_id=cls.pad_id,
             unk_id=cls.unknown_id,
@@ -131,19 +139,21 @@ class SentencePiece(Tokenizer):
         return self._processor.get_piece_size()
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
-        return self._processor.encode(list(lines), num_threads=1)
+        return self._processor.encode([x.replace(GAP, self._gap) for x in lines], num_threads=1)
 
     def decode(self, tokens: list[int]) -> str:
         return " ".join(self._processor.decode(tokens).split())
 
     def words(self, line: str) -> list[tuple[str, int]]:
         words: list[list[str]] = []  # Unknown words in a row are one token, and so stay together.
-        for piece in self._processor.encode(line, out_type=str):
+        for piece in self._processor.encode(line.replace(GAP, self._gap), out_type=str):
             if piece.startswith(WORD_START) or not words:
                 words.append([])
             words[-1].append(piece)
-        return [("".join(word).replace(WORD_START, " ").strip(), len(word)) for word in words]
+        spelt = ("".join(word).replace(WORD_START, " ").strip() for word in words)
+        return [(x.replace(self._gap, GAP), len(w)) for x, w in zip(spelt, words, strict=True)]
 
     def unknown_characters(self, lines: Sequence[str]) -> list[str]:
         pieces = map(self._processor.id_to_piece, range(len(self.special_ids), len(self)))
-        return sorted(set().union(*lines) - set().union(*pieces) - {" "})
+        written = set().union(*(line.replace(GAP, "") for line in lines))
+        return sorted(written - set().union(*pieces) - {" "})

@@ -46,10 +46,11 @@ class RunRecord:
     feature_paths: list[str]
     plugin: str | None  # the name of the file that adds the model
     started_from: str | None  # a digest of the weights
-    tokenizer: int  # the version of our Moses rules
+    tokenizer: int  # the version of our Moses rules, or RAW
     allow_missing_pictures: bool
     validation_digest: str | None = None
     pictures_digest: str | None = None
+    captions_digest: str | None = None
     id: str | None = None  # which its weights and checkpoint carry; None if it began in format 1
     digests: dict[str, str] | None = None  # of the tokenizers' files
 
@@ -107,7 +108,7 @@ class Run:
     def with_choices(self, choices: Settings) -> "Run":
         check_used(self.system, choices, self.settings)
         settings = self.system.resolve({**self.settings, **choices})
-        return replace(self, choices={key: settings[key] for key in choices})
+        return replace(self, choices={key: settings[key] for key in (*self.choices, *choices)})
 
     @property
     def translates_with_pictures(self) -> bool:
@@ -118,22 +119,27 @@ class Run:
         why = "sees pictures in training only" if self.record.features else "reads text only"
         return f"{self.record.model} {why}"
 
+    @property
+    def is_raw(self) -> bool:
+        return self.record.tokenizer == moses.RAW
+
     def tokenize(self, lines: Sequence[str], language: str) -> list[str]:
         """From raw text to lines like those of the corpus."""
         return moses.tokenize(lines, language, self.record.tokenizer)
 
     def detokenize(self, lines: Sequence[str]) -> list[str]:
-        return moses.detokenize(lines, self.record.target_language)
+        return list(lines) if self.is_raw else moses.detokenize(lines, self.record.target_language)
 
     def encode(self, text: Split) -> list[Example]:
         source = self.source_tokenizer.encode(text.source)
         target = self.target_tokenizer.encode(text.target)
-        return [Example(*row) for row in zip(source, target, text.pictures, strict=True)]
+        rows = zip(source, target, text.pictures, text.source, strict=True)
+        return [Example(*row) for row in rows]
 
     def collate(
         self, examples: Sequence[Example], features: FeatureSet, device: torch.device
     ) -> Batch:
-        source, target, pictures = zip(*examples, strict=True)
+        source, target, pictures, *_ = zip(*examples, strict=True)
         return Batch(
             *pad(source, self.source_tokenizer, device),
             *pad(target, self.target_tokenizer, device),
@@ -183,6 +189,12 @@ class Run:
         if corpus.languages != ours:
             cause = f"{corpus.folder} is {corpus.languages}, but {self.folder} translates {ours}."
             raise UserError(f"{cause} {remedy}".rstrip())
+        if corpus.is_raw != self.is_raw:
+            forms = ("tokenised", "raw") if self.is_raw else ("raw", "tokenised")
+            raise UserError(
+                f"{corpus.folder} holds {forms[0]} text, but {self.folder} was trained on "
+                f"{forms[1]} text. Prepare the corpus {'with' if self.is_raw else 'without'} --raw."
+            )
 
     def open_features(self, paths: Sequence[Path], as_in_training: bool = False) -> FeatureSet:
         """The given ones, or else those of training. By default, only if translation uses them."""

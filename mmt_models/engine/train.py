@@ -17,8 +17,9 @@ from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import SearchSettings, Settings, keys_of
 from mmt_models.common.tensors import DamagedTensors, tensors_digest
 from mmt_models.data.batches import Example
-from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
+from mmt_models.data.corpus import CAPTIONS, TRAIN, VALIDATION, Corpus, Split
 from mmt_models.data.feature_set import FeatureSet
+from mmt_models.data.moses import RAW
 from mmt_models.engine.checkpoint import Callback
 from mmt_models.engine.distributed import World
 from mmt_models.engine.inputs import Inputs
@@ -35,6 +36,7 @@ UNPRINTED = {
     "training text": "data_digest",
     "validation text": "validation_digest",
     "pictures": "pictures_digest",
+    "captions": "captions_digest",
     "first weights": "started_from",
 }
 SAMPLED_PICTURES = 128
@@ -91,6 +93,7 @@ def make_trainer(job: Job, world: World) -> Trainer:
             "names in its picture list, or use a text-only model."
         )
     features.check_coverage(VALIDATION, validation.pictures)
+    captions = _read_captions(corpus, features) if settings["restore_captions"] else None
     first_weights = parent.load_weights() if parent else None
     record = RunRecord(
         system.name,
@@ -108,6 +111,7 @@ def make_trainer(job: Job, world: World) -> Trainer:
         features.allow_missing,
         validation.digest(),
         _pictures_digest([*text.pictures, *validation.pictures], features),
+        captions.digest() if captions else None,
     )
     record = replace(record, id=digest(_identity(record)))
     if is_begun:
@@ -116,13 +120,18 @@ def make_trainer(job: Job, world: World) -> Trainer:
         _check_characters(parent, text, corpus)
         run = replace(parent, folder=folder, record=record)
     else:
-        run = Run(folder, record, *system.tokenizer.learn(text.source, text.target, settings))
-    examples = _usable(run.encode(text), settings["max_length"])
+        about = {"source_language": corpus.source_language, "raw": corpus.is_raw}
+        about |= {"target_language": corpus.target_language}
+        tokenizers = system.tokenizer.learn(text.source, text.target, settings | about)
+        run = Run(folder, record, *tokenizers)
+    examples = run.encode(text) + (_restoring(run, captions) if captions else [])
+    examples = _usable(examples, settings["max_length"])
 
     torch.manual_seed(settings["seed"])
     with autocast(run, world.device):
         model = build_model(run, world.device)
-    log.info(f"{system.name}: {sum(p.numel() for p in model.parameters()):,} parameters")
+    size = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    log.info(f"{system.name}: {size:,} parameters")
     pictures = [example.picture for example in examples if example.picture in features]
     model.calibrate(features.lookup(_sample(pictures)))
     inherited = _inherit(model, first_weights) if first_weights else set()
@@ -147,6 +156,35 @@ def _choose_settings(job: Job) -> dict[str, Any]:
     if any(settings[k] != parent.settings[k] for k in keys_of(system.tokenizer.settings_class)):
         raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
     return settings
+
+
+def _read_captions(corpus: Corpus, features: FeatureSet) -> Split:
+    if CAPTIONS not in corpus.sizes:
+        raise UserError(
+            f"{corpus.folder} has no captions to restore. Prepare it with --source-captions or "
+            "--target-captions, or leave restore_captions out."
+        )
+    captions = corpus.read(CAPTIONS)
+    features.check_coverage(CAPTIONS, captions.pictures)
+    return captions
+
+
+def _restoring(run: Run, captions: Split) -> list[Example]:
+    """Each caption is its own translation. An end token first asks for the source's language."""
+    lines = [a or b for a, b in zip(captions.source, captions.target, strict=True)]
+    examples, tag = run.encode(Split(lines, lines, captions.pictures)), run.source_tokenizer.end_id
+    lacking = set(run.target_tokenizer.unknown_characters(lines))
+    usable = [
+        example._replace(tag=(tag,) if is_source else ())
+        for example, is_source in zip(examples, captions.source, strict=True)
+        if lacking.isdisjoint(example.text)
+    ]
+    if len(usable) < len(examples):
+        log.warning(
+            f"Left out {len(examples) - len(usable):,} captions with characters that the target's "
+            f"subwords lack: {first_few(sorted(lacking), 40)}"
+        )
+    return usable
 
 
 def _inherit(model: Model, weights: dict[str, torch.Tensor]) -> set[str]:
@@ -232,7 +270,8 @@ def _identity(record: RunRecord) -> dict[str, Any]:
     data = {title: getattr(record, name) for title, name in UNPRINTED.items()}
     search = keys_of(SearchSettings)
     settings = {key: value for key, value in recorded(record.settings).items() if key not in search}
-    return {"model": record.model, "features": asdict(record)["features"], **data, **settings}
+    data |= {"model": record.model, "--raw": record.tokenizer == RAW}
+    return {"features": asdict(record)["features"], **data, **settings}
 
 
 def _usable(examples: list[Example], max_length: int) -> list[Example]:

@@ -20,6 +20,7 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import TrainingSettings, section
 from mmt_models.data.batches import Batch, Example, group_by_length, training_batches
+from mmt_models.data.masking import mask_words
 from mmt_models.data.moses import bleu_tokenizer, unescape
 from mmt_models.engine.checkpoint import Callback, Checkpoints, Progress
 from mmt_models.engine.distributed import World
@@ -166,7 +167,7 @@ class Trainer:
         settings, parameters = self.settings, list(self.model.parameters())
         self.model.num_updates = step
         self.optimizer.zero_grad()
-        loss = self.add_gradients(drop_pictures(examples, settings.picture_dropout))
+        loss = self.add_gradients(self.degrade(examples, step))
         self.scaler.unscale_(self.optimizer)
         for parameter in parameters if settings.l2 else ():
             if parameter.grad is not None:  # Unlike weight decay, this term is clipped.
@@ -181,6 +182,17 @@ class Trainer:
             group["lr"] = learning_rate(step, settings) * group["share"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
+
+    def degrade(self, examples: Sequence[Example], step: int) -> Sequence[Example]:
+        """Takes away some pictures and some of the source's words, afresh at each update."""
+        settings = self.settings
+        is_early = step <= settings.picture_delay * settings.max_steps
+        examples = drop_pictures(examples, 1 if is_early else settings.picture_dropout)
+        if not settings.mask_rate:
+            return examples
+        masked = mask_words([example.text for example in examples], settings.mask_rate)
+        pairs = zip(examples, self.run.source_tokenizer.encode(masked), strict=True)
+        return [example._replace(source=[*example.tag, *tokens]) for example, tokens in pairs]
 
     def add_gradients(self, examples: Sequence[Example]) -> Tensor:
         """Of this process's share of the batch, in `accumulate` parts. Returns its loss."""
@@ -241,8 +253,10 @@ class Trainer:
         if not self.run.translates_with_pictures:
             inputs = inputs.with_pictures([""] * len(inputs.text.source))
         output, references = Translator(self.run, self.model).best(inputs), inputs.text.target
-        metric = BLEU(tokenize=bleu_tokenizer(references), force=True)
-        return metric.corpus_score([*map(unescape, output)], [[*map(unescape, references)]]).score
+        metric = BLEU(tokenize=bleu_tokenizer(references, self.run.is_raw), force=True)
+        if not self.run.is_raw:
+            output, references = list(map(unescape, output)), list(map(unescape, references))
+        return metric.corpus_score(output, [references]).score
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return self.run.collate(examples, self.features, self.device)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from mmt_models.data.corpus import Split
 from mmt_models.data.feature_set import FeatureSet, report_coverage
 from mmt_models.data.moses import warn_of_subword_marks
 from mmt_models.engine.inputs import Inputs, Line, Pictures, as_lines
+from mmt_models.engine.mixtures import Ensemble, Guided, joint_run
 from mmt_models.engine.run import WEIGHTS, Run
 from mmt_models.engine.runtime import build_model, decoding_autocast, load_weights
 from mmt_models.features.temporary import Fill, load_extractor, with_files
@@ -54,6 +56,7 @@ class Translator:
         self, run: Run, model: Model, features: Sequence[Path] = (), allow_missing: bool = False
     ) -> None:
         self.run, self.model, self.device = run, model, next(model.parameters()).device
+        self.decoder = model if run.settings.get("guidance", 1) == 1 else Guided([run], [model])
         self.allow_missing = allow_missing or run.record.allow_missing_pictures
         self._features = run.open_features(features) if features else None
 
@@ -65,7 +68,7 @@ class Translator:
         tokenized: bool = False,
         allow_missing_pictures: bool = False,
     ) -> list[str]:
-        """One lower-cased translation for each sentence. A blank one stays blank."""
+        """One translation for each sentence. A blank one stays blank."""
         lines = as_lines(sentences, pictures)
         found = self.search_lines(lines, 1, tokenized, allow_missing_pictures)
         return [candidates[0].text if candidates else "" for candidates in found]
@@ -165,7 +168,7 @@ class Translator:
         unanswered = replace(inputs, text=replace(inputs.text, target=[""] * len(output)))
         for lines, batch in self.batches(unanswered, "translate", with_blank=False):
             with decoding_autocast(self.run, self.device):
-                found = self.model.generate(batch, BeamSearch(tokenizer, settings, n))
+                found = self.decoder.generate(batch, BeamSearch(tokenizer, settings, n))
             for line, hypotheses in zip(lines, found, strict=True):
                 if not hypotheses:
                     raise _not_finite(inputs, line)
@@ -177,7 +180,7 @@ class Translator:
         found = {}
         for lines, batch in self.batches(inputs, "score", with_blank=True):
             with decoding_autocast(self.run, self.device):
-                losses = self.model(batch)
+                losses = self.decoder(batch)
             for line, nll, tokens in zip(lines, losses.terms["nll"], losses.tokens, strict=True):
                 if not nll.isfinite():
                     raise _not_finite(inputs, line)
@@ -205,23 +208,38 @@ def _not_finite(inputs: Inputs, line: int) -> UserError:
 
 
 def load(
-    run: StrPath,
+    run: StrPath | Sequence[StrPath],
     features: Sequence[StrPath] = (),
     *,
     device: Device = None,
     beam: int | None = None,
     length_penalty: float | None = None,
+    guidance: float | None = None,
     backend: str | None = None,
     allow_missing_pictures: bool = False,
 ) -> Translator:
-    """Opens a run folder. `features` are stores; by default those that it was trained with.
+    """Opens a run folder, or several as an ensemble. `features` are stores; by default the run's.
 
-    `beam`, `length_penalty` and `backend` hold for this translator, and leave the run as it is.
+    `beam`, `length_penalty`, `guidance` and `backend` hold for this translator, and leave the run
+    as it is.
     """
-    choices = {"beam": beam, "length_penalty": length_penalty, "backend": backend}
-    opened = Run.open(Path(run)).with_choices({k: v for k, v in choices.items() if v is not None})
-    weights, device = opened.load_weights(), find_device(device)
-    with torch.random.fork_rng(devices=[]), decoding_autocast(opened, device):
-        model = build_model(opened, device)
-    load_weights(model, weights, opened.folder / WEIGHTS)
-    return Translator(opened, model.eval(), list(map(Path, features)), allow_missing_pictures)
+    folders = [run] if isinstance(run, str | PathLike) else run
+    if not (runs := [Run.open(Path(folder)) for folder in folders]):
+        raise UserError("The list of runs is empty.")
+    if backend is not None:  # If no run takes it, the first says so.
+        takers = [one for one in runs if "backend" in one.settings] or runs
+        runs = [one.with_choices({"backend": backend}) if one in takers else one for one in runs]
+    choices = {"beam": beam, "length_penalty": length_penalty, "guidance": guidance}
+    lead = runs[0] if len(runs) == 1 else joint_run(runs)
+    lead = lead.with_choices({key: value for key, value in choices.items() if value is not None})
+    models = [_load_model(one, find_device(device)) for one in runs]
+    model = models[0] if len(runs) == 1 else Ensemble(runs, models)
+    return Translator(lead, model.eval(), list(map(Path, features)), allow_missing_pictures)
+
+
+def _load_model(run: Run, device: torch.device) -> Model:
+    weights = run.load_weights()
+    with torch.random.fork_rng(devices=[]), decoding_autocast(run, device):
+        model = build_model(run, device)
+    load_weights(model, weights, run.folder / WEIGHTS)
+    return model

@@ -71,7 +71,8 @@ class ColourStudy(Study):
         measured = {"right": right["hidden_relaxed"], "exact_form": right["hidden_strict"]}
         if wrong := self.outputs.get((arm, WRONG)):
             measured["wrong"] = measure_hidden(corpus, FINAL, wrong)["hidden_relaxed"]
-        return measured | {"bleu": Metric("BLEU", corpus.read(FINAL).target).measure(outputs)}
+        bleu = Metric("BLEU", corpus.read(FINAL).target, raw=corpus.is_raw)
+        return measured | {"bleu": bleu.measure(outputs)}
 
 
 def _figures(arm: str, measured: Mapping[str, Mapping[str, Measured]]) -> dict[str, Any]:

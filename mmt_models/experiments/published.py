@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from mmt_models.analysis.evaluation import Evaluation
 from mmt_models.analysis.significance import TESTS, marked
-from mmt_models.analysis.splits import as_scored
+from mmt_models.analysis.splits import as_scored, scoring_note
 from mmt_models.analysis.tables import Table
 from mmt_models.common.devices import find_device
 from mmt_models.data.corpus import TRAIN, VALIDATION
@@ -102,6 +102,8 @@ class PublishedStudy(Study):
                 f"The corpus is {corpus.languages} with {corpus.sizes[TRAIN]:,} training pairs, "
                 f"not Multi30K's {table.languages} with {table.training_pairs:,}."
             )
+        if corpus.is_raw:
+            yield "The text is cased and not tokenised."
         if corpus.hidden:
             yield "Words of the source are hidden."
         if self.splits != table.splits:
@@ -150,14 +152,14 @@ class PublishedStudy(Study):
             outputs = self.outputs[row.label, split]
             scored = [as_scored(run, self.corpus, split, output) for output in outputs]
             systems.append((row.label, [output for output, _ in scored]))
-        evaluation = Evaluation(systems, scored[0][1])
+        evaluation = Evaluation(systems, scored[0][1], raw=run.is_raw)
         evaluation.add_tests(self.table.baselines, "randomisation")
         bleu = dict(zip(evaluation.names, evaluation.bleu, strict=True))
         for row, ours in zip(self.table.rows, evaluation.rows, strict=True):
             if row.baseline and row.baseline not in (row.label, *self.table.baselines):
                 test = TESTS["randomisation"]
                 ours["p_values"][row.baseline] = test(bleu[row.baseline], bleu[row.label])
-        evaluation.notes.insert(0, f"Lower-cased and {run.settings['scoring']}")
+        evaluation.notes.insert(0, scoring_note(run))
         if self.meteor:
             evaluation.add_meteor(self.meteor)
         return evaluation

@@ -43,12 +43,13 @@ class Study(ABC):
         allow_missing_pictures: bool,
         device: str | None,
         meteor: Meteor | None,
+        contrast: Path | None,
     ) -> None:
         self.table, self.corpus, self.out, self.device = table, Corpus(corpus), out, device
         self.recipe, self.overrides, self.splits = recipe or table.recipe, overrides, table.splits
         self.is_recipe_given = recipe is not None
         self.seeds = range(1, (seeds or table.seeds) + 1)
-        self.meteor = meteor
+        self.meteor, self.contrast = meteor, contrast
         begun = (RUN.read(path.parent) for path in out.glob(f"*/seed-*/{RUN.manifest}"))
         allow = allow_missing_pictures or any(run.get("allow_missing_pictures") for run in begun)
         self.features = FeatureSet.open(features, allow)

@@ -39,7 +39,7 @@ class TableSpec(Struct, frozen=True, forbid_unknown_fields=True):
     recipe: str = "quick"
     seeds: Positive = 3
     splits: tuple[str, ...] = ()  # by default the corpus's test sets
-    kind: Literal["published", "colours"] = "published"
+    kind: Literal["published", "masking", "colours"] = "published"
     baselines: tuple[str, ...] = ()  # by default the first row
     languages: str = ""  # This and the rest describe a paper's setting.
     training_pairs: int = 0
@@ -52,7 +52,7 @@ def read_table(name: str) -> TableSpec:
     content = {"title": Path(name).stem} | _content(name)
     try:
         table = msgspec.convert(content, TableSpec)
-        if table.kind != "published" and name not in TABLES:
+        if table.kind == "colours" and name not in TABLES:
             raise UserError("The colour experiment cannot be changed by a file.")
         _check_rows(table)
     except msgspec.ValidationError as error:
@@ -99,7 +99,7 @@ def _check_rows(table: TableSpec) -> None:
             )
         if label.casefold() in map(str.casefold, earlier):
             raise UserError(f"Two rows are called {label}. Give each a name of its own.")
-        if row.parent is not None and table.kind == "published":
+        if row.parent is not None and table.kind != "colours":
             if (parent := earlier.get(row.parent)) is None or parent.optional:
                 raise UserError(f"The parent of {label} must be an earlier row, and not optional.")
             if find_system(parent.model).family != system.family:
@@ -114,5 +114,7 @@ def _check_rows(table: TableSpec) -> None:
     for name in (*table.baselines, *(row.baseline for row in table.rows if row.baseline)):
         if name not in earlier or earlier[name].optional:
             raise UserError(f"The baseline {name} must be one of the rows, and not optional.")
+    if table.kind == "masking" and any(row.parent in table.baselines for row in table.rows):
+        raise UserError("A row that others start from is not scored, so it cannot be a baseline.")
     if table.rows[0].optional:
         raise UserError("The first row cannot be optional.")

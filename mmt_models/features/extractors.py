@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from mmt_models.common.errors import UserError
 from mmt_models.data.store import FeatureSpec, FeatureStore
-from mmt_models.features.networks import MOST_REGIONS, Backbone, Detector, Regions
+from mmt_models.features.networks import MOST_REGIONS, Detector, Regions, load_backbone
 from mmt_models.features.pictures import SHORT_SIDE
 
 MOST_OBJECTS = 4
@@ -55,7 +55,7 @@ class Extractor(Protocol):
 class BackboneExtractor:
     def __init__(self, method: Method, device: torch.device) -> None:
         is_pooled = method.kind == "pooled"
-        self.network = Backbone(method.backbone, method.size, is_pooled, device, method.norm)
+        self.network = load_backbone(method.backbone, method.size, is_pooled, device, method.norm)
         network = self.network
         self.short_side = max(SHORT_SIDE, 2 * network.origin["input_size"][-1])
         self.spec = FeatureSpec(method.kind, network.items, network.width, origin=network.origin)
@@ -98,7 +98,7 @@ class CropExtractor:
 
     def __init__(self, method: Method, regions: Extractor, device: torch.device) -> None:
         self.regions = regions
-        self.network = Backbone(method.backbone, method.size, pooled=True, device=device)
+        self.network = load_backbone(method.backbone, method.size, pooled=True, device=device)
         origin = self.network.origin | regions.spec.origin
         self.short_side = max(regions.short_side, 4 * origin["input_size"][-1])  # for small objects
         self.spec = FeatureSpec("crops", 1 + MOST_OBJECTS, self.network.width, origin=origin)

@@ -1,6 +1,7 @@
-"""Pretrained networks, loaded by name: a timm backbone, and an object detector."""
+"""Pretrained networks, loaded by name: a backbone, and an object detector."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
@@ -12,6 +13,8 @@ from torch import Tensor
 from torchvision.ops import batched_nms, box_convert
 
 from mmt_models.common.errors import UserError
+from mmt_models.common.hub import from_pretrained
+from mmt_models.features.encoders import VisionEncoder
 
 CELL_PIXELS = 16  # A grid comes from the last stage with cells this small: res4f in a ResNet-50.
 MOST_REGIONS = 10
@@ -42,8 +45,8 @@ class Backbone:
             network = timm.create_model(name, pretrained=True, **options)
         except KeyError as error:
             raise UserError(
-                f"{name} is not a model of timm: its config.json has no {error}. Name one of "
-                "timm's, such as vit_small_patch14_dinov2.lvd142m for DINOv2."
+                f"{name} is not a model of timm: its config.json has no {error}. For a model of "
+                "transformers, give its name or folder alone, such as facebook/dinov2-small."
             ) from None
         except (RuntimeError, OSError, ValueError, TypeError, AssertionError) as error:
             raise UserError(f"timm could not load the backbone {name}: {error}") from None
@@ -71,6 +74,16 @@ class Backbone:
         return result[0].flatten(2).transpose(1, 2).cpu()
 
 
+def load_backbone(
+    name: str, size: int | None, pooled: bool, device: torch.device, norm: bool = True
+) -> Backbone | VisionEncoder:
+    """timm's names have no slash, unless they begin with a source such as hf-hub:."""
+    is_timms = name.startswith(("hf-hub:", "hf_hub:", "local-dir:", "timm/"))
+    if not is_timms and ("/" in name or (Path(name) / "config.json").is_file()):
+        return VisionEncoder(name, size, pooled, device)
+    return Backbone(name.removeprefix("timm/"), size, pooled, device, norm)
+
+
 class Regions(NamedTuple):
     """A picture's detections, the surest first."""
 
@@ -82,22 +95,8 @@ class Detector:
     """A DETR from transformers. It sees the whole picture, stretched to a square."""
 
     def __init__(self, name: str, size: int, device: torch.device) -> None:
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
-            # The name may come from someone else's run. Its config could ask for code of its own,
-            # or for an attention kernel from the hub.
-            network = transformers.AutoModelForObjectDetection.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False, attn_implementation="eager"
-            )
-            self.processor = transformers.AutoImageProcessor.from_pretrained(
-                name, trust_remote_code=False
-            )
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
-            cause = "it needs code of its own" if "trust_remote_code" in str(error) else error
-            raise UserError(f"transformers could not load the detector {name}: {cause}") from None
+        network = from_pretrained("AutoModelForObjectDetection", name, use_safetensors=True)
+        self.processor = from_pretrained("AutoImageProcessor", name)
         self.network = network.eval().to(device, memory_format=torch.channels_last)
         self.size, self.device = size, device
         self.origin = {"detector": name, "detector_size": size}

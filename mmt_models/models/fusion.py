@@ -1,8 +1,8 @@
 """Where the picture enters the Transformer: a reader for each kind of feature, at each site."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, make_dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ from mmt_models.common.settings import Positive, Settings, TrainingSettings, res
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import KINDS, Features
 from mmt_models.models.base import DataSpec, EncoderOut, RoutingTrace, State
-from mmt_models.models.layers import Residual
+from mmt_models.models.layers import ChangeLimit, Residual
 from mmt_models.models.readers import READERS, Reader
 from mmt_models.models.registry import Part, add_system
 from mmt_models.models.transformer import Transformer
@@ -80,6 +80,7 @@ class PictureReader(nn.Module):
             self.readers[kind] = make(width if spec.class_names else spec.width, width, settings)
             self.add_module(kind, self.readers[kind])
         self.gate = nn.Linear(2 * width, width) if len(self.readers) == 2 else None
+        self.limits = nn.ModuleDict({kind: ChangeLimit(settings) for kind in self.readers})
         self.class_kinds = {kind for kind, spec in data.features.items() if spec.class_names}
         tokens = [token for name in data.class_tokens for token in name]
         offsets = [0, *accumulate(map(len, data.class_tokens))][:-1]
@@ -136,16 +137,26 @@ class PictureReader(nn.Module):
         }
         return RoutingTrace(maps, self._read_each(states, cache)[1]) if maps else None
 
+    def trace_during(self, call: Callable[[], object]) -> RoutingTrace | None:
+        """Of the one time that `call` uses this reader."""
+        given: list[Any] = []
+        with self.register_forward_pre_hook(lambda _, arguments: given.extend(arguments)):
+            call()
+        return self.trace(*given)
+
     def _read_each(self, states: Tensor, cache: PictureCache) -> tuple[list[Tensor], Tensor | None]:
-        results = [self._read(self.readers[kind], states, x) for kind, x in cache.views.items()]
+        results = [self._read(kind, states, x) for kind, x in cache.views.items()]
         return results, self.gate(torch.cat(results, dim=-1)).sigmoid() if self.gate else None
 
-    def _read(self, reader: Reader, states: Tensor, view: View) -> Tensor:
-        has_picture, seen, mask = view
-        if len(mask) == len(states):
-            return reader(states, seen, mask)
+    def _read(self, kind: str, states: Tensor, view: View) -> Tensor:
+        reader, (has_picture, seen, mask) = self.readers[kind], view
+        some = states if len(mask) == len(states) else states[has_picture]
         # The reader runs even on no rows, so that each parameter has a gradient in every process.
-        read = reader(states[has_picture], seen, mask)
+        read = self.limits[kind](
+            reader(some, seen, mask), partial(self.without_picture, reader, some)
+        )
+        if some is states:
+            return read
         result = read.new_empty(states.shape)
         result[has_picture] = read
         result[~has_picture] = self.without_picture(reader, states[~has_picture]).to(read.dtype)
@@ -236,10 +247,7 @@ class MultimodalTransformer(Transformer):
 
     def trace(self, batch: Batch) -> RoutingTrace | None:
         """Of the last layer that reads."""
-        reader, given = self.readers[max(self.readers)], list[Any]()
-        with reader.register_forward_pre_hook(lambda _, arguments: given.extend(arguments)):
-            self(batch)
-        trace = reader.trace(*given)
+        trace = self.readers[max(self.readers)].trace_during(lambda: self(batch))
         return trace and trace._replace(side="source" if self.site == "encoder" else "target")
 
 

@@ -60,6 +60,8 @@ class System:
             del settings["beta2"]
         if not self.reads:
             del settings["picture_dropout"]
+        if not (self.reads and self.translates_with_pictures):
+            del settings["picture_delay"], settings["limit_change"], settings["guidance"]
         return settings
 
     def accepts(self, kinds: Iterable[str]) -> bool:

@@ -27,6 +27,10 @@ class BeamSearch:
     already finished. At its length limit a beam must end; under the shrinking rule it counts as it
     stands. A sentence is done when no live beam could still overtake what it has. A translation
     never ends at once or after a blank token, so it is never empty.
+
+    The rule "transformers" is that of Hugging Face's `generate`. The next best extension takes the
+    place of one that ends, and a sentence is done when no live beam, at its present length, beats
+    the last of `beam` finished ones.
     """
 
     tokenizer: Tokenizer  # the target's
@@ -47,7 +51,9 @@ class BeamSearch:
         tokens = torch.full((len(limits), beams, 1), self.tokenizer.start_id, device=device)
         scores = torch.full((len(limits), beams), IMPOSSIBLE, device=device)
         scores[:, 0] = 0
-        best_scores = torch.full((len(limits), self.n_best), IMPOSSIBLE, device=device)
+        has_spares = self.settings.beam_rule == "transformers"
+        kept = beams if has_spares else self.n_best
+        best_scores = torch.full((len(limits), kept), IMPOSSIBLE, device=device)
         finished = torch.zeros_like(limits)
         best: list[list[Hypothesis]] = [[] for _ in limits]
 
@@ -55,7 +61,7 @@ class BeamSearch:
             length = tokens.shape[2]
             log_p, state = model.step(tokens[:, :, -1], encoded, state)
             self._forbid(log_p, tokens[:, :, -1], limits - length)
-            scores, choices = (scores[:, :, None] + log_p).flatten(1).topk(beams)
+            scores, choices = (scores[:, :, None] + log_p).flatten(1).topk(beams * (1 + has_spares))
             if self.settings.beam_rule == "shrinking":
                 scores.masked_fill_(ranks >= beams - finished[:, None], IMPOSSIBLE)
             parents, words = choices // log_p.shape[2], choices % log_p.shape[2]
@@ -65,16 +71,21 @@ class BeamSearch:
             ends = ((words == end) | (limits == length)[:, None]) & (scores > IMPOSSIBLE)
             finished += ends.sum(1)
             final = (scores / length**penalty).masked_fill(~ends, IMPOSSIBLE)
+            final[:, beams:] = IMPOSSIBLE
             is_better = final > best_scores[:, -1:]
             owners = sentences[is_better.nonzero()[:, 0]].tolist()
             found = zip(owners, final[is_better].tolist(), tokens[is_better].tolist(), strict=True)
             for sentence, score, path in found:
                 best[sentence].append(Hypothesis(score, [x for x in path[1:] if x != end]))
-            best_scores = torch.cat([best_scores, final], dim=1).topk(self.n_best).values
+            best_scores = torch.cat([best_scores, final], dim=1).topk(kept).values
             scores = scores.masked_fill(ends, IMPOSSIBLE)
+            if has_spares:
+                scores, live = scores.topk(beams)
+                parents, tokens = parents[rows, live], tokens[rows, live]
 
             # A log-probability only falls, so a beam does best by reaching the limit at no cost.
-            goes_on = scores.amax(1) / limits**penalty > best_scores[:, -1]
+            reach = length if has_spares else limits
+            goes_on = scores.amax(1) / reach**penalty > best_scores[:, -1]
             origins = (rows * beams + parents)[goes_on].flatten()
             state = [part.index_select(0, origins) for part in state]
             if not goes_on.all():

@@ -6,14 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import regex
+
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import first_few, read_lines
 from mmt_models.data.corpus import HIDDEN, TRAIN, Columns
+from mmt_models.data.masking import GAP, WORD
 from mmt_models.data.moses import tokenize
 
 log = logging.getLogger(__name__)
 
-GAP = "[mask]"  # Moses escapes brackets, so no sentence holds this.
+TOKEN = regex.compile(r"\S+")
 ENGLISH = {  # The colours and people are those that Li et al. (2022) hide.
     "colours": "black blue brown dark gold golden gray green grey orange pink purple red silver "
     "tan white yellow",
@@ -44,21 +47,31 @@ def find_words(choice: str, language: str) -> set[str]:
 
 
 def hide_words(
-    splits: dict[str, Columns], source: str, target: str, words: set[str]
+    splits: dict[str, Columns], source: str, target: str, words: set[str], raw: bool
 ) -> dict[str, list[str]]:
     """Replaces the words in every split, and notes them beside it. Returns their translations."""
-    forms = learn_forms(splits[TRAIN][source], splits[TRAIN][target], words)
+    sides = splits[TRAIN][source], splits[TRAIN][target]
+    forms = learn_forms(*((bare_words(sides[0]), bare_words(sides[1])) if raw else sides), words)
     if not any(forms.values()):
         raise UserError(
             "The training text shows no translation of the words to hide "
             f"({first_few(sorted(words))}). Choose words that it holds."
         )
+    word = WORD if raw else TOKEN
     for name, columns in splits.items():
-        sentences = [line.split() for line in columns[source]]
-        columns[HIDDEN] = [" ".join(w for w in line if w in words) for line in sentences]
-        columns[source] = [" ".join(GAP if w in words else w for w in line) for line in sentences]
+        lines = columns[source]
+        lowered = (map(str.lower, word.findall(line)) for line in lines)
+        columns[HIDDEN] = [" ".join(w for w in line if w in words) for line in lowered]
+        columns[source] = [
+            word.sub(lambda w: GAP if w[0].lower() in words else w[0], line) for line in lines
+        ]
         log.info(f"{name}: {sum(len(line.split()) for line in columns[HIDDEN]):,} words are hidden")
     return forms
+
+
+def bare_words(lines: Sequence[str]) -> list[str]:
+    """Raw text in lower case, and without its punctuation."""
+    return [" ".join(WORD.findall(line)).lower() for line in lines]
 
 
 def parts(sentence: str) -> list[str]:

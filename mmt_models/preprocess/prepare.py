@@ -7,45 +7,68 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath, align, describe_folder, read_lines
 from mmt_models.common.progress import progress_bar
 from mmt_models.data import corpus, moses
-from mmt_models.data.corpus import IMAGES, REFERENCES, TRAIN, VALIDATION, Columns, Split
+from mmt_models.data.corpus import CAPTIONS, IMAGES, REFERENCES, TRAIN, VALIDATION, Columns, Split
+from mmt_models.preprocess.captions import read_captions
 from mmt_models.preprocess.hiding import find_words, hide_words
 
 log = logging.getLogger(__name__)
 
 
 def prepare(
-    data: StrPath, source: str, target: str, out: StrPath, *, hide: StrPath | None = None
+    data: StrPath,
+    source: str,
+    target: str,
+    out: StrPath,
+    *,
+    raw: bool = False,
+    hide: StrPath | None = None,
+    source_captions: StrPath | None = None,
+    target_captions: StrPath | None = None,
 ) -> None:
-    """Normalises and tokenises the parallel text under `data` into a corpus at `out`.
+    """Makes a corpus at `out` from the parallel text under `data`.
 
+    The text is lower-cased, normalised and tokenised, unless `raw` keeps it as it is written.
     `hide` names source words to hide: "colours", "people", "nouns", or a file that lists them.
+    The captions are files with a picture's name, a tab and a caption on each line.
     """
     corpus.CORPUS.check_usable(Path(out))
     words = None if hide is None else find_words(str(hide), source)
-    splits = tokenize_splits(Path(data), source, target)
-    hidden = None if words is None else hide_words(splits, source, target, words)
-    corpus.write_corpus(Path(out), source, target, splits, hidden)
+    found = read_splits(Path(data), source, target)
+    captions = read_captions(source_captions, target_captions, found)
+    version = moses.RAW if raw else moses.TOKENIZER
+    splits = {name: _tokenize(name, x, source, target, version) for name, x in found.items()}
+    hidden = None if words is None else hide_words(splits, source, target, words, raw)
+    if captions:  # A hidden word could not be restored.
+        splits[CAPTIONS] = _tokenize(CAPTIONS, captions, source, target, version)
+    corpus.write_corpus(Path(out), source, target, splits, hidden, version)
 
 
-def tokenize_splits(data: Path, source: str, target: str) -> dict[str, Columns]:
+def read_splits(data: Path, source: str, target: str) -> dict[str, Split]:
     if source == target:
         raise UserError(f"The source and the target are both {source}. Name two languages.")
     if reserved := {source, target} & set(corpus.SUFFIXES):
         raise UserError(f"A language cannot be called {reserved.pop()}. Rename its files.")
-    raw = {name: _read_split(paths) for name, paths in _find_splits(data, source, target).items()}
-    splits = {}
-    for name, split in raw.items():
-        splits[name] = {IMAGES: split.pictures}
-        for language, lines in ((source, split.source), (target, split.target)):
-            if is_tokenized := moses.looks_tokenized(lines):
-                log.info(f"{name}.{language} is tokenised already.")
-            lines = moses.normalize(lines, language, is_tokenized=is_tokenized)
-            progress = progress_bar(lines, desc=f"{name}.{language}", leave=False, delay=1)
-            tokens = splits[name][language] = moses.split_words(progress, language)
-            if language == target:
-                references = moses.detokenize(tokens, target) if is_tokenized else lines
-                splits[name][REFERENCES] = references
-    return splits
+    paths = _find_splits(data, source, target)
+    if CAPTIONS in paths:
+        raise UserError(f"A split cannot be called {CAPTIONS}. Rename its files.")
+    return {name: _read_split(files) for name, files in paths.items()}
+
+
+def _tokenize(name: str, split: Split, source: str, target: str, version: int) -> Columns:
+    columns = {IMAGES: split.pictures}
+    for language, lines in ((source, split.source), (target, split.target)):
+        is_tokenized = moses.looks_tokenized(lines)
+        if is_tokenized and version == moses.RAW:
+            log.warning(f"{name}.{language} looks tokenised, and --raw keeps it so.")
+        elif is_tokenized:
+            log.info(f"{name}.{language} is tokenised already.")
+        lines = moses.normalize(lines, language, version, is_tokenized)
+        progress = progress_bar(lines, desc=f"{name}.{language}", leave=False, delay=1)
+        tokens = columns[language] = moses.split_words(progress, language, version)
+        if language == target:
+            is_split = is_tokenized and version != moses.RAW
+            columns[REFERENCES] = moses.detokenize(tokens, target) if is_split else lines
+    return columns
 
 
 def _read_split(paths: list[Path]) -> Split:

@@ -19,6 +19,7 @@ from torch import nn
 
 from mmt_models import (
     Batch,
+    ChangeLimit,
     DataSpec,
     EncoderOut,
     RecurrentModel,
@@ -36,6 +37,7 @@ class ParallelPasses(RecurrentModel):
         self.to_word = StandardizedLinear(spec.width, settings["embedding_size"])
         nn.init.zeros_(self.to_word.weight)  # A random word would upset a trained encoder.
         nn.init.zeros_(self.to_word.bias)
+        self.limit = ChangeLimit(settings)
 
     def calibrate(self, features: Mapping[str, Any]) -> None:
         ((_, pi, mask, _),) = features.values()
@@ -48,7 +50,10 @@ class ParallelPasses(RecurrentModel):
         words = self.source_embeddings(batch.source)
         has_item = present.new_zeros(len(words), pi.shape[1]).index_copy(0, rows, present)
         w = words.new_zeros(*has_item.shape, words.shape[-1])
-        w[rows] = self.to_word(pi.to(w.dtype).masked_fill(~present[..., None], 0)).to(w.dtype)
+        found = (
+            self.to_word(pi.to(w.dtype).masked_fill(~present[..., None], 0)) * present[..., None]
+        )
+        w[rows] = self.limit(found, lambda: torch.zeros_like(found)).to(w.dtype)
         has_pass = has_item.clone()
         has_pass[:, 0] |= ~has_item.any(1)
 

@@ -198,10 +198,10 @@ def test_a_vits_grid_is_its_output_and_an_old_store_keeps_its_recipe(project, ex
     np.testing.assert_allclose(stored("old")["a"], unnormed[0], atol=5e-3)
 
 
-def test_a_backbone_that_is_a_model_of_transformers(extract):
+def test_a_model_of_transformers_named_as_timms(extract):
     save("photos/a.png", photo(0))
     put("net/config.json", [json.dumps({"model_type": "dinov2"})])
-    assert extract("photos").is_refusal("not a model of timm", "vit_small_patch14_dinov2")
+    assert extract("photos").is_refusal("not a model of timm", "facebook/dinov2-small")
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
 from mmt_models.data.feature_set import FeatureSet
+from mmt_models.data.masking import GAP
 from mmt_models.demo.scenes import COLOURS, generate
-from mmt_models.preprocess.hiding import GAP, find_words, learn_forms
+from mmt_models.preprocess.hiding import find_words, learn_forms
 from mmt_models.systems.latent import kl_divergence
 from tests.translation.conftest import SMALL, changed_corpus, switch_off
 

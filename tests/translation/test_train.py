@@ -21,6 +21,7 @@ from mmt_models.models.registry import SYSTEMS
 from tests.programs import python
 from tests.translation.conftest import (
     PLAIN_STEPS,
+    RECURRENT,
     SMALL,
     TRANSFORMERS,
     changed_corpus,
@@ -35,7 +36,7 @@ PRINTED = {"softmax_over": "outputs", "scale": "none", "bias": False, "placement
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
-        *((name, {}) for name in SYSTEMS),
+        *((name, {}) for name in (*TRANSFORMERS, *RECURRENT)),
         ("dccn", PRINTED),
         ("dccn-global", {"grid_reader": "mean"}),
     ],

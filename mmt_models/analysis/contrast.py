@@ -1,0 +1,121 @@
+"""`mmt contrast`: does the picture pick the right translation of an ambiguous sentence?
+
+The files are those of CoMMuTE (Futeral et al. 2023). Two lines in a row make a pair: one sentence
+with two pictures, each of which makes another translation the correct one.
+"""
+
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmt_models.analysis.metrics import Measured, ratio
+from mmt_models.analysis.significance import describe, summarize
+from mmt_models.analysis.tables import Table
+from mmt_models.common.errors import UserError
+from mmt_models.common.files import align, first_few, read_lines
+from mmt_models.data.names import picture_key
+from mmt_models.engine.inputs import Line
+from mmt_models.engine.translator import Translator
+from mmt_models.features.pictures import find_pictures, load_or_leave_out
+from mmt_models.features.temporary import Picture
+
+log = logging.getLogger(__name__)
+
+
+class Item(NamedTuple):
+    source: str
+    correct: str
+    incorrect: str
+    picture: str
+
+
+Pair = tuple[Item, Item]
+
+
+def read_pairs(folder: Path, source: str, target: str) -> list[Pair]:
+    if (folder / f"{source}-{target}").is_dir():
+        folder /= f"{source}-{target}"
+    names = f"src.{source}", f"correct.{target}", f"incorrect.{target}", "img.order"
+    columns = align({str(folder / name): read_lines(folder / name) for name in names})
+    items = [Item(*row) for row in zip(*columns, strict=True)]
+    if not items or len(items) % 2:
+        raise UserError(f"The files of {folder} have {len(items):,} lines. Each pair takes two.")
+    pairs = list(zip(items[::2], items[1::2], strict=True))
+    for number, (one, other) in enumerate(pairs):
+        if not all((*one, *other)) or one[:3] != (other.source, other.incorrect, other.correct):
+            raise UserError(
+                f"Lines {2 * number + 1} and {2 * number + 2} of the files of {folder} are no "
+                "pair. They must have one source, each a picture, and two translations that swap."
+            )
+    return pairs
+
+
+def whole_pairs(pairs: Sequence[Pair], held: Collection[str], owner: object) -> list[Pair]:
+    """Half a pair would let a model without pictures stray from 50%."""
+    missing = [x.picture for pair in pairs for x in pair if x.picture not in held]
+    whole = [pair for pair in pairs if all(item.picture in held for item in pair)]
+    if not whole:
+        raise UserError(f"No pair has both of its pictures in {owner}: {first_few(missing)}.")
+    if missing:
+        log.warning(
+            f"Left out {len(pairs) - len(whole):,} of {len(pairs):,} pairs, for lack of a picture "
+            f"in {owner}: {first_few(missing)}"
+        )
+    return whole
+
+
+def marks(translator: Translator, pairs: Sequence[Pair], pictures: dict[str, Picture]) -> Any:
+    """[pairs, 2]: 1 where the correct translation has the lower perplexity, and 1/2 for a tie."""
+    is_blind = not translator.run.translates_with_pictures
+    asked = [
+        Line(item.source, None if is_blind else item.picture, target)
+        for pair in pairs
+        for item in pair
+        for target in (item.correct, item.incorrect)
+    ]
+    distinct = list(dict.fromkeys(asked))  # Scored twice, a line could be rounded in two ways.
+    lines = (line._replace(picture=pictures.get(line.picture)) for line in distinct)  # type: ignore[arg-type]
+    found = dict(zip(distinct, translator.score_lines(lines, tokenized=False), strict=True))
+    per_token = np.reshape([found[x].log_probability / found[x].tokens for x in asked], (-1, 2, 2))
+    return (np.sign(per_token[..., 0] - per_token[..., 1]) + 1) / 2
+
+
+def contrast(translator: Translator, data: Path, images: Path | None, is_stored: bool) -> Any:
+    """The `marks` of the whole pairs, with pictures from `images` or else from the stores."""
+    run = translator.run
+    pairs = read_pairs(data, run.record.source_language, run.record.target_language)
+    names = dict.fromkeys(item.picture for pair in pairs for item in pair)
+    if not run.translates_with_pictures and not images:
+        return marks(translator, pairs, {})
+    if not (images or is_stored):
+        raise UserError(f"{run.record.model} reads pictures. Name their folder with --images.")
+    with find_pictures(images) if images else nullcontext(None) as files:
+        held: dict[str, Picture]
+        if files is None:
+            held = {name: name for name in names if name in translator.features}
+        else:
+            held = {name: files[key][0] for name in names if (key := picture_key(name)) in files}
+            held = {name: x for name, x in held.items() if load_or_leave_out(x, 8)}  # type: ignore[arg-type]
+        return marks(translator, whole_pairs(pairs, held, images or "the features"), held)
+
+
+def accuracy(by_run: Sequence[np.ndarray]) -> Measured:
+    """Its samples are whole pairs."""
+    right = np.sum(by_run, axis=-1)
+    return ratio(right, np.full_like(right, 2), 100)
+
+
+def contrast_report(
+    translator: Translator, data: Path, images: Path | None, is_stored: bool
+) -> tuple[dict[str, Any], list[Table]]:
+    found = contrast(translator, data, images, is_stored)
+    both = ratio(found.min(1) == 1, np.ones(len(found)), 100)
+    report = {"pairs": len(found), "accuracy": summarize(accuracy([found]))}
+    report["both_right"] = summarize(both)
+    row = [f"{len(found):,}", *(describe(report[key]) for key in ("accuracy", "both_right"))]  # type: ignore[arg-type]
+    note = "In brackets: 95% intervals, over pairs. Without pictures the accuracy is 50%."
+    return report, [Table(["pairs", "accuracy (%)", "both lines right (%)"], [row], [note])]

@@ -1,0 +1,18 @@
+"""Gaps in the source, which only the picture can fill."""
+
+from collections.abc import Sequence
+
+import regex
+import torch
+
+GAP = "[mask]"  # Moses escapes brackets, so no tokenised sentence holds this.
+# In raw or tokenised text. A gap is no word, and nor is a Moses escape such as &apos;s.
+WORD = regex.compile(
+    r"(?V1)(?:\[mask\]|&#?\w+;\w*)(*SKIP)(*FAIL)|\p{Han}|[\w--\p{Han}]+(?:-[\w--\p{Han}]+)*"
+)
+
+
+def mask_words(lines: Sequence[str], rate: float) -> list[str]:
+    """Each word becomes a gap with that probability."""
+    draws = iter(torch.rand(sum(map(len, lines))).tolist())
+    return [WORD.sub(lambda word: GAP if next(draws) < rate else word[0], line) for line in lines]

@@ -1,0 +1,133 @@
+"""Decoding from several distributions at once: ensembles of runs, and guidance by the picture."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from mmt_models.common.errors import UserError
+from mmt_models.data.batches import Batch
+from mmt_models.data.store import Features
+from mmt_models.engine.run import Run
+from mmt_models.models.base import EncoderOut, Losses, Model, State
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one pass keeps between steps."""
+
+    model: Model
+    encoded: EncoderOut
+    state_size: int
+
+    def __getitem__(self, sentences: Tensor) -> "Part":
+        return replace(self, encoded=self.encoded.select(sentences))
+
+
+class Mixture(Model):
+    """Makes several passes side by side, and combines them at each token."""
+
+    def __init__(self, runs: Sequence[Run], models: Sequence[Model]) -> None:
+        super().__init__()
+        self.runs, self.models = runs, nn.ModuleList(models)
+        for run, model in zip(runs, models, strict=True):
+            if type(model).step is Model.step:
+                raise UserError(
+                    f"{run.record.model} has a search of its own, and no `step`. It cannot be "
+                    "guided or be part of an ensemble."
+                )
+
+    @abstractmethod
+    def passes(self, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]: ...
+
+    @abstractmethod
+    def combine(self, log_p: list[Tensor]) -> Tensor: ...
+
+    def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
+        parts, states = {}, []
+        for i, (model, own) in enumerate(self.passes(batch)):
+            assert isinstance(model, Model)
+            encoded, state = model.start(own, beams)
+            parts[i] = Part(model, encoded, len(state))
+            states += state
+        return EncoderOut(batch.source, batch.source_mask, [], parts), states
+
+    def step(self, tokens: Tensor, encoded: EncoderOut, state: State) -> tuple[Tensor, State]:
+        log_p, states = [], list[Tensor]()
+        for part in encoded.extras.values():
+            own = state[len(states) :][: part.state_size]
+            found, own = part.model.step(tokens, part.encoded, own)
+            log_p.append(found)
+            states += own
+        return self.combine(log_p), states
+
+    def forward(self, batch: Batch) -> Losses:
+        (encoded, state), log_p = self.start(batch, 1), []
+        inputs = pad(batch.target[:, :-1], (1, 0), value=self.runs[0].target_tokenizer.start_id)
+        for last, wanted in zip(inputs.split(1, dim=1), batch.target.split(1, dim=1), strict=True):
+            found, state = self.step(last, encoded, state)
+            log_p.append(found[:, 0].gather(1, wanted))
+        nll = -torch.cat(log_p, dim=1).where(batch.target_mask, 0).sum(1)
+        return Losses(nll, {"nll": nll}, batch.target_mask.sum(1))
+
+
+class Ensemble(Mixture):
+    """p = the mean of the models' p."""
+
+    def passes(self, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
+        for run, model in zip(self.runs, self.models, strict=True):
+            reads = run.translates_with_pictures
+            own = {kind: batch.features[kind] for kind in run.record.features if reads}
+            yield model, replace(batch, features=own or _no_pictures(run, batch))
+
+    def combine(self, log_p: list[Tensor]) -> Tensor:
+        return torch.stack(log_p).logsumexp(0) - math.log(len(log_p))
+
+
+class Guided(Mixture):
+    """log p = text + guidance (picture - text), normalised again."""
+
+    def passes(self, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
+        yield self.models[0], replace(batch, features=_no_pictures(self.runs[0], batch))
+        yield self.models[0], batch
+
+    def combine(self, log_p: list[Tensor]) -> Tensor:
+        text, picture = log_p
+        guided = text.lerp(picture, self.runs[0].settings["guidance"])
+        return guided.where(text != picture, text).log_softmax(-1)  # Both may be -inf.
+
+
+def _no_pictures(run: Run, batch: Batch) -> dict[str, Features]:
+    specs = run.record.features.items()
+    return {kind: Features.empty(spec).to(batch.source.device) for kind, spec in specs}
+
+
+def joint_run(runs: Sequence[Run]) -> Run:
+    """The first that reads pictures, or else the first, with the features of them all."""
+    readers = [run for run in runs if run.translates_with_pictures]
+    lead = (readers or runs)[0]
+    for run in runs:
+        if _vocabulary(run) != _vocabulary(lead):
+            raise UserError(
+                f"{lead.folder} and {run.folder} have different subwords, so they make no "
+                "ensemble. Train them on one corpus with the same settings for subwords."
+            )
+    specs = {kind: spec for run in readers for kind, spec in run.record.features.items()}
+    for run in readers:
+        if differing := [k for k, spec in run.record.features.items() if spec != specs[k]]:
+            raise UserError(
+                f"The runs were trained on different {differing[0]} features. An ensemble reads "
+                "one store of each kind."
+            )
+    paths = {str(run.locate(path)): None for run in readers for path in run.record.feature_paths}
+    return replace(lead, record=replace(lead.record, features=specs, feature_paths=list(paths)))
+
+
+def _vocabulary(run: Run) -> tuple[object, ...]:
+    languages = run.record.source_language, run.record.target_language
+    subwords = run.source_tokenizer.to_bytes(), run.target_tokenizer.to_bytes()
+    return *languages, run.is_raw, *subwords

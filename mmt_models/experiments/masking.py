@@ -1,0 +1,173 @@
+"""A table of what the picture is worth: for BLEU, for hidden words, and for ambiguous sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmt_models.analysis.contrast import Pair, accuracy, marks, read_pairs, whole_pairs
+from mmt_models.analysis.hidden import measure_hidden
+from mmt_models.analysis.metrics import Measured, Metric, ratio
+from mmt_models.analysis.probe import wrong_pictures
+from mmt_models.analysis.significance import compare, describe, stars, summarize
+from mmt_models.analysis.splits import translate_once
+from mmt_models.analysis.tables import Table
+from mmt_models.common.errors import UserError
+from mmt_models.data.corpus import IMAGES, REFERENCES, TRAIN, VALIDATION, Corpus, write_corpus
+from mmt_models.data.masking import GAP
+from mmt_models.data.names import picture_key
+from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.translator import Translator, load
+from mmt_models.experiments.study import Study
+from mmt_models.preprocess.hiding import find_words, hide_words
+
+HIDDEN_WORDS = "colours", "nouns"
+CONTRAST = "contrast"
+UNPRINTED = "log-probability"  # of the references, which tells settings apart on few sentences
+Scores = dict[str, Measured]  # by column
+
+
+class MaskingStudy(Study):
+    """A row that others start from is trained once, for all their seeds, and is not scored."""
+
+    def announcement(self) -> str:
+        corpus, rows = self.corpus, self.table.rows
+        if corpus.hidden or corpus.source_language != "en":
+            raise UserError(
+                f"This table hides English words itself. {corpus.folder} must be a corpus from "
+                "English, prepared without --hide."
+            )
+        self.splits = self.splits or tuple(corpus.test_splits or [VALIDATION])
+        self.parents = [row for row in rows if any(x.parent == row.label for x in rows)]
+        self.arms = [row for row in rows if row not in self.parents]
+        self.pairs = self.contrast_pairs()
+        lines = [
+            f"{self.table.title}: {len(self.parents) + len(self.arms) * len(self.seeds)} runs of "
+            f"the recipe {self.recipe}, in {self.out}."
+        ]
+        for split in self.splits:
+            self.features.check_listed(split, names := corpus.column(split, IMAGES))
+            if len({picture_key(name) for name in names if name in self.features}) < 2:
+                raise UserError(f"The features hold fewer than two pictures of {split}.")
+            lines += [
+                f"{split}: {len(self.pictured(split)):,} sentences with a picture are scored."
+            ]
+        return "\n".join(lines)
+
+    def contrast_pairs(self) -> list[Pair]:
+        if not self.contrast:
+            return []
+        pairs = read_pairs(self.contrast, self.corpus.source_language, self.corpus.target_language)
+        held = {item.picture for pair in pairs for item in pair if item.picture in self.features}
+        return whole_pairs(pairs, held, "the features")
+
+    def pictured(self, split: str) -> list[int]:
+        return [n for n, x in enumerate(self.corpus.column(split, IMAGES)) if x in self.features]
+
+    def folder_of(self, label: str, seed: int) -> Path:
+        is_parent = any(row.parent == label for row in self.table.rows)
+        return super().folder_of(label, 1 if is_parent else seed)
+
+    def run(self) -> None:
+        self.versions = {"": self.corpus} | {words: self.hiding(words) for words in HIDDEN_WORDS}
+        for row in self.parents:
+            self.train_row(row, 1, self.corpus)
+        self.by_seed: dict[tuple[str, str], dict[str, list[Measured]]] = {}
+        for seed in self.seeds:
+            for row in self.arms:
+                translator = load(self.train_row(row, seed, self.corpus), device=self.device)
+                for pictures, column, measured in self.measure(translator):
+                    columns = self.by_seed.setdefault((row.label, pictures), defaultdict(list))
+                    columns[column].append(measured)
+
+    def hiding(self, words: str) -> Corpus:
+        """The corpus as `mmt prepare --hide` would make it."""
+        corpus = self.corpus
+        languages = corpus.source_language, corpus.target_language
+        suffixes, names = (*languages, IMAGES, REFERENCES), (TRAIN, VALIDATION, *corpus.test_splits)
+        splits = {name: {x: corpus.column(name, x) for x in suffixes} for name in names}
+        forms = hide_words(splits, *languages, find_words(words, "en"), corpus.is_raw)
+        folder = self.out / f"hidden-{words}"
+        return write_corpus(folder, *languages, splits, forms, corpus.manifest.tokenizer)
+
+    def measure(self, translator: Translator) -> Iterator[tuple[str, str, Measured]]:
+        """Which pictures, which column, and this run's score."""
+        for split in self.splits:
+            names, pictured = self.corpus.column(split, IMAGES), self.pictured(split)
+            wrong = dict(zip(pictured, wrong_pictures([names[n] for n in pictured]), strict=True))
+            choices = {"right": names, "wrong": [wrong.get(n, "") for n in range(len(names))]}
+            for pictures in choices if translator.run.translates_with_pictures else ["right"]:
+                for words, corpus in self.versions.items():
+                    whole = Inputs(corpus.read(split), translator.features)
+                    lines = [n for n in pictured if not words or GAP in whole.text.source[n]]
+                    if not lines:
+                        continue
+                    inputs = whole.with_pictures(choices[pictures]).only(lines)
+                    name = ".".join(filter(None, (split, words, pictures)))
+                    output = translate_once(translator, corpus, name, inputs)
+                    if words:
+                        hidden = measure_hidden(corpus, split, [output], lines)["hidden_relaxed"]
+                        yield pictures, f"{split} {words}", hidden
+                    else:
+                        bleu = Metric("BLEU", inputs.text.target, raw=corpus.is_raw)
+                        yield pictures, f"{split} BLEU", bleu.measure([output])
+                    if split == VALIDATION:
+                        totals, tokens = zip(*translator.likelihoods(inputs), strict=True)
+                        log_p = ratio(totals, tokens)
+                        yield pictures, " ".join(filter(None, (split, words, UNPRINTED))), log_p
+        if self.pairs:
+            held: Any = {item.picture: item.picture for pair in self.pairs for item in pair}
+            yield "right", CONTRAST, accuracy([marks(translator, self.pairs, held)])
+
+    def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
+        scores = {
+            key: {column: _joined(runs) for column, runs in columns.items()}
+            for key, columns in self.by_seed.items()
+        }
+        figures = []
+        for row in self.arms:
+            right, wrong = scores[row.label, "right"], scores.get((row.label, "wrong"), {})
+            others = {x: scores.get((x, "right")) for x in self.table.baselines if x != row.label}
+            others["wrong pictures"] = wrong
+            differences = {
+                name: {k: compare(theirs[k], right[k]) for k in theirs}
+                for name, theirs in others.items()
+                if theirs
+            }
+            summaries = {"right": _summaries(right), "wrong": _summaries(wrong)}
+            figures.append({"name": row.label, **summaries, "differences": differences})
+        title = f"{self.table.title}; {self.recipe}, the mean of {len(self.seeds)} run(s)"
+        return figures, _tables(figures, title)
+
+
+def _joined(runs: list[Measured]) -> Measured:
+    return runs[0]._replace(statistics=np.concatenate([run.statistics for run in runs]))
+
+
+def _summaries(scores: Scores) -> dict[str, Any]:
+    return {key: summarize(x) | {"by_run": x.by_run.tolist()} for key, x in scores.items()}
+
+
+def _tables(figures: list[dict[str, Any]], title: str) -> list[Table]:
+    columns = [key for key in figures[0]["right"] if UNPRINTED not in key]
+    scores, differences = [], []
+    for entry in figures:
+        for pictures, label in (("right", ""), ("wrong", ", wrong pictures")):
+            if found := entry[pictures]:
+                cells = (describe(found[key]) if key in found else "" for key in columns)
+                scores.append([entry["name"] + label, *cells])
+        for name, found in entry["differences"].items():
+            cells = (
+                f"{describe(x, '+.1f')} {stars(x['p_value'])}".strip() if x else ""
+                for x in map(found.get, columns)
+            )
+            differences.append([f"{entry['name']} - {name}", *cells])
+    notes = [title, "colours, nouns: the % of those hidden in the source that the output names"]
+    notes += ["In brackets: 95% intervals, over sentences"]
+    legend = "* p < 0.05, ** p < 0.01, by paired randomisation"
+    return [
+        Table(["system", *columns], scores, notes),
+        Table(["difference", *columns], differences, [legend]),
+    ]

@@ -1,0 +1,142 @@
+"""Training that needs the picture, and the table that measures what the picture is worth."""
+
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mmt_models import load, write_features
+from mmt_models.data.corpus import CAPTIONS, Corpus
+from mmt_models.data.masking import mask_words
+from mmt_models.engine.trainer import Trainer
+from tests.translation.conftest import NAMES, put
+
+COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
+PREPARE = "prepare --data text --source en --target de --out captioned"
+
+
+def test_whole_words_are_masked_at_the_rate():
+    lines = ["a man &apos;s red-haired [mask] , &quot; x &quot; .", "Café, कुत्ता! 小狗"]
+    wanted = ["_ _ &apos;s _ _ , &quot; _ &quot; .", "_, _! __"]
+    assert [line.replace("[mask]", "_") for line in mask_words(lines, 1)] == wanted
+    assert mask_words(lines, 0) == lines
+    share = " ".join(mask_words(["one two three four"] * 1000, 0.25)).count("[mask]") / 4000
+    assert share == pytest.approx(0.25, abs=0.025)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The examples of each update, as the model gets them."""
+    seen, add_gradients = [], Trainer.add_gradients
+
+    def spy(self, examples):
+        seen.append(examples)
+        return add_gradients(self, examples)
+
+    monkeypatch.setattr(Trainer, "add_gradients", spy)
+    return seen
+
+
+def test_masks_are_fresh_and_a_resumed_run_draws_the_same(project, batches):
+    settings = {"mask_rate": 0.5, "schedule": "constant"}
+    project.train("whole", max_steps=4, **settings)
+    whole = list(batches)
+    assert len({str(sorted(one.source for one in batch)) for batch in whole}) == 4
+    assert len({str(sorted(one.target for one in batch)) for batch in whole}) == 1
+    unknown = load("whole").run.source_tokenizer.unknown_id
+    assert 5 < sum(one.source.count(unknown) for one in whole[0]) < 15
+    project.train("parts", max_steps=2, **settings)
+    project.train("parts", max_steps=4, **settings)
+    assert batches[4:] == whole
+
+
+def test_pictures_can_wait_for_the_last_updates(project, batches):
+    project.train(max_steps=8, picture_delay=0.75)
+    assert [all(x.picture for x in batch) for batch in batches] == [False] * 6 + [True] * 2
+    assert not any(x.picture for batch in batches[:6] for x in batch)
+
+
+def test_captions_are_restored_and_none_of_a_held_out_picture(project, batches):
+    project.prepare("other", val_images=["0.jpg"] * 4, test_images=["1.jpg"] * 4)
+    put("en.tsv", ["0.jpg\tA leak.", "a/1.png\tA leak.", "", "2.jpg\tThe  Cat runs.", "3.jpg\tÿ"])
+    Path("de.tsv.gz").write_bytes(gzip.compress("\ufeff3.jpg\tDie Katze rennt.\r\n".encode()))
+    outcome = project(PREPARE, "--source-captions=en.tsv", "--target-captions=de.tsv.gz")
+    assert "Left out 2 captions" in outcome.err
+    corpus = Corpus(Path("captioned"))
+    assert corpus.read(CAPTIONS).source == ["the cat runs .", "ÿ", ""]
+    assert corpus.test_splits == ["test"]
+
+    restore = {"mask_rate": 0.3, "restore_captions": True}
+    assert "Left out 1 captions" in project.train("run", "--corpus=captioned", **restore).err
+    tokenizer = load("run").run.target_tokenizer
+    found = {tokenizer.decode(one.target): one for one in batches[0]}
+    english, german = found["the cat runs ."], found["die katze rennt ."]
+    assert len(found) == 6 and (english.picture, german.picture) == ("2.jpg", "3.jpg")
+    assert english.source[0] == tokenizer.end_id != german.source[0]
+
+    put("en.tsv", ["2.jpg\tThe dog runs."])
+    project(f"{PREPARE}-again", "--source-captions=en.tsv")
+    assert project.train("run", "--corpus=captioned-again", **restore).is_refusal("captions")
+    assert project.train("new", **restore).is_refusal("no captions", "--source-captions")
+    assert project.train("new", restore_captions=True).is_refusal("mask_rate")
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        (["9.jpg\tA dog.", "9.jpg A dog."], ["line 2", "a tab"]),
+        (["\tA dog."], ["line 1"]),
+        ([""], ["no captions"]),
+        (["0.jpg\tA dog."], ["validation or test"]),
+    ],
+)
+def test_a_faulty_file_of_captions(project, lines, words):
+    put("en.tsv", lines)
+    assert project(PREPARE, "--source-captions=en.tsv").is_refusal(*words)
+    assert not Path("captioned").exists()
+
+
+TABLE = """kind = "masking"
+recipe = "demo"
+seeds = 2
+baselines = ["text"]
+rows = [
+    { model = "transformer" },
+    { model = "transformer", name = "text", parent = "transformer" },
+    { model = "dccn-global", parent = "transformer", settings = { gated_ones = 8 } },
+]"""
+
+
+@pytest.mark.parametrize("form", [pytest.param([], marks=pytest.mark.slow), ["--raw"]])
+def test_the_table_shows_a_reader_filling_the_gaps(project, form):
+    things = {"dog": "hund", "ball": "ball"}
+    pairs = [(f"{a} {b}", f"{COLOURS[a]} {things[b]}") for b in things for a in COLOURS] * 2
+    en, de = ([f"{start} {x[i]}." for x in pairs] for i, start in enumerate(["see a", "sieh den"]))
+    project.prepare("unused", en=en, de=de, images=NAMES * 4)
+    project("prepare --data text --source en --target de --out task", *form)
+    write_features("eye", "grid", NAMES, np.eye(4)[:, None])
+    put("en-de/src.en", ["see a [mask] dog."] * 2)
+    put("en-de/correct.de", de[:2])
+    put("en-de/incorrect.de", de[1::-1])
+    put("en-de/img.order", NAMES[:2])
+    put("mine.toml", [TABLE])
+    settings = {"layers": 1, "width": 32, "max_steps": 60, "warmup_steps": 5, "beam": 1}
+    sets = [f"--set={k}={v}" for k, v in (settings | {"mask_rate": 0.4}).items()]
+    command = "reproduce --table mine.toml --features eye --out out --contrast . --corpus"
+
+    text, routing = json.loads(project(command, "task", *sets, "--json").out)
+    assert [path.name for path in Path("out/transformer").iterdir()] == ["seed-1"]
+    assert text["right"]["test colours"]["by_run"] == [25, 25] and not text["wrong"]
+    assert text["right"]["contrast"]["score"] == 50
+    assert routing["right"]["test colours"]["score"] == 100
+    assert routing["wrong"]["test colours"]["score"] == 0
+    assert routing["right"]["test nouns"]["score"] == 50  # The picture does not show them.
+    assert routing["differences"]["text"]["test colours"]["score"] == 75
+    assert not form or routing["right"]["contrast"]["score"] == 100
+    printed = project(command, "task", *sets).out
+    assert "dccn-global, wrong pictures" in printed and "dccn-global - text" in printed
+    assert project(command, "out/hidden-nouns", *sets).is_refusal("without --hide")
+    put("mine.toml", [TABLE.replace('["text"]', '["transformer"]')])
+    assert project(command, "task").is_refusal("cannot be a baseline")
