@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from mmt_models.models.layers import Standardize as Standardize
     from mmt_models.models.layers import StandardizedLinear as StandardizedLinear
     from mmt_models.models.layers import masked_mean as masked_mean
+    from mmt_models.models.readers import AdditiveAttentionReader as AdditiveAttentionReader
     from mmt_models.models.readers import CrossAttentionReader as CrossAttentionReader
     from mmt_models.models.readers import Reader as Reader
     from mmt_models.models.recurrent import BidirectionalGRU as BidirectionalGRU
@@ -61,7 +62,7 @@ _EXPORTS = {
         "StandardizedLinear",
         "masked_mean",
     ],
-    "models.readers": ["CrossAttentionReader", "Reader"],
+    "models.readers": ["AdditiveAttentionReader", "CrossAttentionReader", "Reader"],
     "models.recurrent": ["BidirectionalGRU", "RecurrentModel"],
     "models.registry": ["add_system"],
     "models.search": ["Hypothesis"],

@@ -105,6 +105,7 @@ def test_names():
         "squash",
     ]
     assert mmt_models.__all__ == [
+        "AdditiveAttentionReader",
         "Attention",
         "Batch",
         "BidirectionalGRU",

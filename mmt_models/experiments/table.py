@@ -61,7 +61,8 @@ def read_table(name: str) -> TableSpec:
         raise UserError(f"The table {name} is not valid. {error}") from None
 
     def beside_file(recipe: Any) -> Any:
-        return str(Path(name).parent / recipe) if recipe and _is_file(recipe) else recipe
+        folder = TABLES.get(name, Path(name)).parent
+        return str(folder / recipe) if recipe and _is_file(recipe) else recipe
 
     replace = msgspec.structs.replace
     rows = [replace(row, recipe=beside_file(row.recipe)) for row in table.rows]

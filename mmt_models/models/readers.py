@@ -205,6 +205,36 @@ class AttentionReader(CrossAttentionReader):
         return states + super().forward(states, seen, mask)
 
 
+class AdditiveAttentionReader(Reader):
+    """From a query q to sum_l softmax_l(v . tanh(q + U a_l + b)) a_l, or to 0 without a picture.
+
+    a_l is a linear map of the standardised item l.
+    """
+
+    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
+        super().__init__(feature_width, width, settings)
+        self.W_v = StandardizedLinear(feature_width, width)
+        self.U, self.v = nn.Linear(width, width), nn.Linear(width, 1, bias=False)
+
+    def calibrate_items(self, items: Tensor) -> None:
+        self.W_v.calibrate(items)
+
+    def look(self, features: Tensor, mask: Tensor) -> Tensor:
+        """[P, 2, items, width]: the a_l, and their keys."""
+        a = self.W_v(features)
+        return torch.stack([a * mask[..., None], self.U(a)], dim=1)
+
+    def log_weights(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        scores = self.v((states[:, :, None] + seen[:, 1, None]).tanh_())[..., 0].float()
+        return scores.masked_fill(~mask[:, None], torch.finfo().min).log_softmax(-1)
+
+    def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        return self.log_weights(states, seen, mask).exp().to(seen.dtype) @ seen[:, 0]
+
+    def without_picture(self, states: Tensor) -> Tensor:
+        return torch.zeros_like(states)
+
+
 class MeanReader(CapsuleReader):
     """Adds one summary of the picture to every token: here, the mean of its items."""
 

@@ -17,47 +17,22 @@ import torch
 from torch import Tensor, nn
 
 from mmt_models import (
+    AdditiveAttentionReader,
     Batch,
     DataSpec,
     EncoderOut,
     PictureReader,
-    Reader,
     RecurrentModel,
     Settings,
-    StandardizedLinear,
     add_system,
 )
-
-
-class AdditiveAttention(Reader):
-    """From W t_j to d_j."""
-
-    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
-        super().__init__(feature_width, width, settings)
-        self.W_v = StandardizedLinear(feature_width, width)
-        self.U, self.v = nn.Linear(width, width), nn.Linear(width, 1, bias=False)
-
-    def calibrate_items(self, items: Tensor) -> None:
-        self.W_v.calibrate(items)
-
-    def look(self, features: Tensor, mask: Tensor) -> Tensor:
-        a = self.W_v(features)
-        return torch.stack([a * mask[..., None], self.U(a)], dim=1)
-
-    def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
-        a, keys = seen.unbind(1)
-        scores = self.v((states[:, :, None] + keys[:, None]).tanh_())[..., 0]
-        return scores.masked_fill(~mask[:, None], torch.finfo(scores.dtype).min).softmax(-1) @ a
-
-    def without_picture(self, states: Tensor) -> Tensor:
-        return torch.zeros_like(states)
 
 
 class FusionConv(RecurrentModel):
     def __init__(self, settings: Settings, data: DataSpec) -> None:
         super().__init__(settings, data)
         H = settings["hidden_size"]
-        self.picture = PictureReader(settings, data, 2 * H, AdditiveAttention)
+        self.picture = PictureReader(settings, data, 2 * H, AdditiveAttentionReader)
         self.W, self.W_f = nn.Linear(H, 2 * H, bias=False), nn.Linear(4 * H, 2 * H)
         nn.init.eye_(self.W_f.weight)  # f_j starts as c_j, so a trained `nmt` is left as it is.
         nn.init.zeros_(self.W_f.bias)

@@ -23,15 +23,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from mmt_models import (
+    AdditiveAttentionReader,
     Batch,
     DataSpec,
     EncoderOut,
     Losses,
     PictureReader,
-    Reader,
     RecurrentModel,
     Settings,
-    StandardizedLinear,
     add_system,
 )
 
@@ -41,38 +40,24 @@ class StochasticSettings:
     soft_attention: bool = False  # the paper's control: the mean of the cells under al_j
 
 
-class CellChoice(Reader):
+class CellChoice(AdditiveAttentionReader):
     """From W t_j to a_(l_j). Both have one more channel, which brings back log al_j[l_j]."""
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
-        super().__init__(feature_width, width, settings)
-        self.is_soft, C = settings["soft_attention"], width - 1
-        self.W_v = StandardizedLinear(feature_width, C)
-        self.U, self.v = nn.Linear(C, C), nn.Linear(C, 1, bias=False)
-
-    def calibrate_items(self, items: Tensor) -> None:
-        self.W_v.calibrate(items)
-
-    def look(self, features: Tensor, mask: Tensor) -> Tensor:
-        a = self.W_v(features)
-        return torch.stack([a * mask[..., None], self.U(a)], dim=1)
+        super().__init__(feature_width, width - 1, settings)
+        self.is_soft = settings["soft_attention"]
 
     def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
-        a, keys = seen.unbind(1)
-        scores = self.v((states[:, :, None, :-1] + keys[:, None]).tanh_())[..., 0].float()
-        log_al = scores.masked_fill(~mask[:, None], torch.finfo().min).log_softmax(-1)
         if self.is_soft:
-            return pad(log_al.exp().to(a.dtype) @ a, (0, 1))
+            return pad(super().forward(states[..., :-1], seen, mask), (0, 1))
+        log_al = self.log_weights(states[..., :-1], seen, mask)
         cell = self.choose(log_al.detach())[..., None]
-        return torch.cat([a.take_along_dim(cell, 1), log_al.gather(2, cell)], dim=-1)
+        return torch.cat([seen[:, 0].take_along_dim(cell, 1), log_al.gather(2, cell)], dim=-1)
 
     def choose(self, log_al: Tensor) -> Tensor:
         if self.training:  # With Gumbel noise, the largest is a sample.
             log_al = log_al - torch.empty_like(log_al).exponential_().log()
         return log_al.argmax(-1)
-
-    def without_picture(self, states: Tensor) -> Tensor:
-        return torch.zeros_like(states)
 
 
 class StochasticAttention(RecurrentModel):
