@@ -5,8 +5,7 @@ with two pictures, each of which makes another translation the correct one.
 """
 
 import logging
-from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +53,7 @@ def read_pairs(folder: Path, source: str, target: str) -> list[Pair]:
     return pairs
 
 
-def whole_pairs(pairs: Sequence[Pair], held: Collection[str], owner: object) -> list[Pair]:
+def whole_pairs(pairs: Sequence[Pair], held: Container[str], owner: object) -> list[Pair]:
     """Half a pair would let a model without pictures stray from 50%."""
     missing = [x.picture for pair in pairs for x in pair if x.picture not in held]
     whole = [pair for pair in pairs if all(item.picture in held for item in pair)]
@@ -68,39 +67,44 @@ def whole_pairs(pairs: Sequence[Pair], held: Collection[str], owner: object) -> 
     return whole
 
 
-def marks(translator: Translator, pairs: Sequence[Pair], pictures: dict[str, Picture]) -> Any:
-    """[pairs, 2]: 1 where the correct translation has the lower perplexity, and 1/2 for a tie."""
-    is_blind = not translator.run.translates_with_pictures
+def marks(
+    translator: Translator, pairs: Sequence[Pair], files: Mapping[str, Picture]
+) -> np.ndarray:
+    """[pairs, 2]: 1 where the correct translation has the lower perplexity, and 1/2 for a tie.
+
+    A picture that is not among the `files` is a name in the stores.
+    """
+    sees = translator.run.translates_with_pictures
     asked = [
-        Line(item.source, None if is_blind else item.picture, target)
+        (item.source, item.picture if sees else "", target)
         for pair in pairs
         for item in pair
         for target in (item.correct, item.incorrect)
     ]
-    distinct = list(dict.fromkeys(asked))  # Scored twice, a line could be rounded in two ways.
-    lines = (line._replace(picture=pictures.get(line.picture)) for line in distinct)  # type: ignore[arg-type]
+    distinct = dict.fromkeys(asked)  # Scored twice, a line could be rounded in two ways.
+    lines = (Line(source, files.get(name, name) or None, text) for source, name, text in distinct)
     found = dict(zip(distinct, translator.score_lines(lines, tokenized=False), strict=True))
     per_token = np.reshape([found[x].log_probability / found[x].tokens for x in asked], (-1, 2, 2))
     return (np.sign(per_token[..., 0] - per_token[..., 1]) + 1) / 2
 
 
-def contrast(translator: Translator, data: Path, images: Path | None, is_stored: bool) -> Any:
+def contrast(
+    translator: Translator, data: Path, images: Path | None, is_stored: bool
+) -> np.ndarray:
     """The `marks` of the whole pairs, with pictures from `images` or else from the stores."""
     run = translator.run
     pairs = read_pairs(data, run.record.source_language, run.record.target_language)
-    names = dict.fromkeys(item.picture for pair in pairs for item in pair)
-    if not run.translates_with_pictures and not images:
-        return marks(translator, pairs, {})
-    if not (images or is_stored):
-        raise UserError(f"{run.record.model} reads pictures. Name their folder with --images.")
-    with find_pictures(images) if images else nullcontext(None) as files:
-        held: dict[str, Picture]
-        if files is None:
-            held = {name: name for name in names if name in translator.features}
-        else:
-            held = {name: files[key][0] for name in names if (key := picture_key(name)) in files}
-            held = {name: x for name, x in held.items() if load_or_leave_out(x, 8)}  # type: ignore[arg-type]
-        return marks(translator, whole_pairs(pairs, held, images or "the features"), held)
+    if images:
+        with find_pictures(images) as found:
+            names = {item.picture: picture_key(item.picture) for pair in pairs for item in pair}
+            files = {name: found[key][0] for name, key in names.items() if key in found}
+            files = {name: file for name, file in files.items() if load_or_leave_out(file)}
+            return marks(translator, whole_pairs(pairs, files, images), files)
+    if run.translates_with_pictures:
+        if not is_stored:
+            raise UserError(f"{run.record.model} reads pictures. Name their folder with --images.")
+        pairs = whole_pairs(pairs, translator.features, "the features")
+    return marks(translator, pairs, {})
 
 
 def accuracy(by_run: Sequence[np.ndarray]) -> Measured:
@@ -114,8 +118,10 @@ def contrast_report(
 ) -> tuple[dict[str, Any], list[Table]]:
     found = contrast(translator, data, images, is_stored)
     both = ratio(found.min(1) == 1, np.ones(len(found)), 100)
-    report = {"pairs": len(found), "accuracy": summarize(accuracy([found]))}
-    report["both_right"] = summarize(both)
-    row = [f"{len(found):,}", *(describe(report[key]) for key in ("accuracy", "both_right"))]  # type: ignore[arg-type]
+    scores = {"accuracy": summarize(accuracy([found])), "both_right": summarize(both)}
+    report, row = (
+        {"pairs": len(found), **scores},
+        [str(len(found)), *map(describe, scores.values())],
+    )
     note = "In brackets: 95% intervals, over pairs. Without pictures the accuracy is 50%."
     return report, [Table(["pairs", "accuracy (%)", "both lines right (%)"], [row], [note])]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath, first_few
@@ -32,7 +33,7 @@ class FeatureSet:
                 )
         return cls({kind: store.spec for kind, store in stores.items()}, stores, allow_missing)
 
-    def __contains__(self, picture: str) -> bool:
+    def __contains__(self, picture: Any) -> bool:
         return bool(picture and self.stores) and all(picture in s for s in self.stores.values())
 
     def lookup(self, pictures: Sequence[str]) -> dict[str, Features]:

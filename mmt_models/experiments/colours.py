@@ -33,7 +33,7 @@ class ColourStudy(Study):
         return (
             f"Kept out of all training: {tuning:,} photographed sentences for tuning, and "
             f"{final:,} for the final comparison.\n"
-            f"One text-only run of the recipe {self.recipe}: {first:,} updates on the other "
+            f"One text-only run of the recipe {self.recipe_name}: {first:,} updates on the other "
             f"{training:,} sentences.\n"
             f"From it, {len(rows) * len(self.seeds)} runs of {later:,} updates on the "
             f"{photographed:,} of those that have a picture, in {self.out}."
@@ -61,7 +61,7 @@ class ColourStudy(Study):
         words = int(measured["text"]["right"].statistics[0, :, 1].sum())
         title = (
             f"{FINAL}: {words:,} hidden words in {self.corpus.sizes[FINAL]:,} sentences; "
-            f"{self.recipe}, the mean of {len(self.seeds)} run(s)"
+            f"{self.recipe_name}, the mean of {len(self.seeds)} run(s)"
         )
         return rows, _tables(rows, title)
 

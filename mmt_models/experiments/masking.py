@@ -45,7 +45,7 @@ class MaskingStudy(Study):
         self.pairs = self.contrast_pairs()
         lines = [
             f"{self.table.title}: {len(self.parents) + len(self.arms) * len(self.seeds)} runs of "
-            f"the recipe {self.recipe}, in {self.out}."
+            f"the recipe {self.recipe_name}, in {self.out}."
         ]
         for split in self.splits:
             self.features.check_listed(split, names := corpus.column(split, IMAGES))
@@ -60,8 +60,7 @@ class MaskingStudy(Study):
         if not self.contrast:
             return []
         pairs = read_pairs(self.contrast, self.corpus.source_language, self.corpus.target_language)
-        held = {item.picture for pair in pairs for item in pair if item.picture in self.features}
-        return whole_pairs(pairs, held, "the features")
+        return whole_pairs(pairs, self.features, "the features")
 
     def pictured(self, split: str) -> list[int]:
         return [n for n, x in enumerate(self.corpus.column(split, IMAGES)) if x in self.features]
@@ -118,8 +117,7 @@ class MaskingStudy(Study):
                         log_p = ratio(totals, tokens)
                         yield pictures, " ".join(filter(None, (split, words, UNPRINTED))), log_p
         if self.pairs:
-            held: Any = {item.picture: item.picture for pair in self.pairs for item in pair}
-            yield "right", CONTRAST, accuracy([marks(translator, self.pairs, held)])
+            yield "right", CONTRAST, accuracy([marks(translator, self.pairs, {})])
 
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
         scores = {
@@ -138,7 +136,7 @@ class MaskingStudy(Study):
             }
             summaries = {"right": _summaries(right), "wrong": _summaries(wrong)}
             figures.append({"name": row.label, **summaries, "differences": differences})
-        title = f"{self.table.title}; {self.recipe}, the mean of {len(self.seeds)} run(s)"
+        title = f"{self.table.title}; {self.recipe_name}, the mean of {len(self.seeds)} run(s)"
         return figures, _tables(figures, title)
 
 

@@ -45,7 +45,7 @@ class PublishedStudy(Study):
         lines += [f"- {departure}" for departure in self.departures()] if is_papers else []
         return (
             f"{self.table.title}: {len(self.table.rows) * len(self.seeds)} runs of the recipe "
-            f"{self.recipe}, in {self.out}.\nCost: at most {updates:,} more updates, or about "
+            f"{self.recipe_name}, in {self.out}.\nCost: at most {updates:,} more updates, or about "
             f"{hours} on {find_device(self.device)} at the pace of {TIMED_UPDATES} updates of each "
             "system. Validation and translation come on top."
         ) + "".join(f"\n{line}" for line in lines)
@@ -143,7 +143,8 @@ class PublishedStudy(Study):
         return figures, [summary._replace(notes=notes), *tables]
 
     def title(self) -> str:
-        return f"{self.table.title}; ours with {self.recipe}, the mean of {len(self.seeds)} run(s)"
+        runs = f"the mean of {len(self.seeds)} run(s)"
+        return f"{self.table.title}; ours with {self.recipe_name}, {runs}"
 
     def evaluate(self, split: str) -> Evaluation:
         """Every row is scored as the first row's recipe says, so that they can be compared."""

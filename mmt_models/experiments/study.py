@@ -47,6 +47,7 @@ class Study(ABC):
     ) -> None:
         self.table, self.corpus, self.out, self.device = table, Corpus(corpus), out, device
         self.recipe, self.overrides, self.splits = recipe or table.recipe, overrides, table.splits
+        self.recipe_name = Path(self.recipe).name
         self.is_recipe_given = recipe is not None
         self.seeds = range(1, (seeds or table.seeds) + 1)
         self.meteor, self.contrast = meteor, contrast

@@ -1,6 +1,7 @@
 """Captions without a translation, which training can mask and restore."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -34,13 +35,19 @@ def _rows(path: StrPath | None) -> Iterator[tuple[str, str]]:
         return
     is_empty = True
     for number, line in enumerate(stream_lines(Path(path), clean=str), 1):
-        name, _, caption = map(clean_line, line.partition("\t"))
-        if name and caption:
+        fields = [_unquoted(clean_line(field)) for field in line.rstrip().split("\t")]
+        if len(fields) == 2 and all(fields):
             is_empty = False
-            yield name, caption
-        elif name or caption:
+            yield fields[0], fields[1]
+        elif any(fields):
             raise UserError(
-                f"{path}, line {number}, must hold a picture's name, a tab and a caption."
+                f"{path}, line {number}, must hold a picture's name, a tab and a caption, and "
+                "nothing else."
             )
     if is_empty:
         raise UserError(f"{path} holds no captions.")
+
+
+def _unquoted(field: str) -> str:
+    """A spreadsheet puts quotes around some fields, and doubles those inside them."""
+    return field[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', field) else field

@@ -60,7 +60,10 @@ def test_pictures_can_wait_for_the_last_updates(project, batches):
 
 def test_captions_are_restored_and_none_of_a_held_out_picture(project, batches):
     project.prepare("other", val_images=["0.jpg"] * 4, test_images=["1.jpg"] * 4)
-    put("en.tsv", ["0.jpg\tA leak.", "a/1.png\tA leak.", "", "2.jpg\tThe  Cat runs.", "3.jpg\tÿ"])
+    put(
+        "en.tsv",
+        ["0.jpg\tA leak.", "a/1.png\tA leak.", "", '2.jpg\t"The  Cat runs."\t', "3.jpg\tÿ"],
+    )
     Path("de.tsv.gz").write_bytes(gzip.compress("\ufeff3.jpg\tDie Katze rennt.\r\n".encode()))
     outcome = project(PREPARE, "--source-captions=en.tsv", "--target-captions=de.tsv.gz")
     assert "Left out 2 captions" in outcome.err
@@ -88,6 +91,7 @@ def test_captions_are_restored_and_none_of_a_held_out_picture(project, batches):
     [
         (["9.jpg\tA dog.", "9.jpg A dog."], ["line 2", "a tab"]),
         (["\tA dog."], ["line 1"]),
+        (["9.jpg\tA dog.\t0.7"], ["line 1", "nothing else"]),
         ([""], ["no captions"]),
         (["0.jpg\tA dog."], ["validation or test"]),
     ],

@@ -16,7 +16,11 @@ def reproduce(mmt, data, tmp_path):
     def run(table, *options, steps=2, **settings):
         is_latent = table.startswith("toyama")
         kinds, sizes = (["crops"], SMALL_RECURRENT) if is_latent else (["grid", "regions"], SMALL)
-        kinds += ["pooled"] if table in ("lin-1", "lin-3") and "--dry-run" not in options else []
+        kinds += (
+            ["pooled"]
+            if table in ("lin-1", "lin-3", "lin-1-quick") and "--dry-run" not in options
+            else []
+        )
         sizes = sizes | {"max_steps": steps, "beam": 2} | settings
         sets = [f"--set={key}={value}" for key, value in sizes.items()]
         stores = [f"--features={data / kind}" for kind in kinds]
@@ -87,7 +91,7 @@ def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("table", sorted(TABLES.keys() - {"colours"}))
+@pytest.mark.parametrize("table", sorted(x for x in TABLES if read_table(x).kind == "published"))
 def test_every_table_end_to_end(reproduce, tmp_path, table):
     seeds = 2 if table == "lin-1" else 1
     outcome = reproduce(table, "--recipe=demo", f"--seeds={seeds}", "--format=markdown", steps=20)
