@@ -8,7 +8,7 @@ from pathlib import Path
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath, clean_line, stream_lines
 from mmt_models.data.corpus import TRAIN, Split
-from mmt_models.data.names import picture_key
+from mmt_models.data.names import PICTURE_SUFFIX, picture_key
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +36,13 @@ def _rows(path: StrPath | None) -> Iterator[tuple[str, str]]:
     is_empty = True
     for number, line in enumerate(stream_lines(Path(path), clean=str), 1):
         fields = [_unquoted(clean_line(field)) for field in line.rstrip().split("\t")]
-        if len(fields) == 2 and all(fields):
+        if len(fields) == 2 and all(fields) and not PICTURE_SUFFIX.search(fields[1]):
             is_empty = False
             yield fields[0], fields[1]
         elif any(fields):
             raise UserError(
-                f"{path}, line {number}, must hold a picture's name, a tab and a caption, and "
-                "nothing else."
+                f"{path}, line {number}, must hold a picture's name, a tab and a caption, in "
+                "that order and with nothing else."
             )
     if is_empty:
         raise UserError(f"{path} holds no captions.")
