@@ -63,6 +63,12 @@ class TrainingSettings:
             raise UserError("restore_captions needs words to restore. Set mask_rate, say to 0.25.")
 
     @property
+    def steps_without_pictures(self) -> int:
+        """0 if validation chooses the model, or it could choose one that has seen no picture."""
+        is_chosen = self.keep_by != "last" or self.patience
+        return 0 if is_chosen else int(self.picture_delay * self.max_steps)
+
+    @property
     def needs_bleu(self) -> bool:
         return self.validate_bleu or self.keep_by == "bleu"
 

@@ -6,9 +6,11 @@ import regex
 import torch
 
 GAP = "[mask]"  # Moses escapes brackets, so no tokenised sentence holds this.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+_SPACED = rf"[\w--{_UNSPACED}]"
 # In raw or tokenised text. A gap is no word, and nor is a Moses escape such as &apos;s.
 WORD = regex.compile(
-    r"(?V1)(?:\[mask\]|&#?\w+;\w*)(*SKIP)(*FAIL)|\p{Han}|[\w--\p{Han}]+(?:-[\w--\p{Han}]+)*"
+    rf"(?V1)(?:\[mask\]|&#?\w+;\w*)(*SKIP)(*FAIL)|(?={_UNSPACED})\X|{_SPACED}+(?:-{_SPACED}+)*"
 )
 
 

@@ -86,8 +86,8 @@ class SentencePiece(Tokenizer):
         self._model, self._processor = model, sentencepiece.SentencePieceProcessor()
         self._processor.load_from_serialized_proto(model)
         self.blank_ids = [self._processor.piece_to_id(WORD_START)]
-        # Subwords that were learnt without gaps give each the unknown token, which is else unused.
-        self._gap = GAP[0] if self.unknown_id in self._processor.encode(GAP[0]) else GAP
+        # Subwords that cannot spell a gap give it the unknown token, which no training text has.
+        self._gap = GAP[0] if self.unknown_id in self._processor.encode(GAP) else GAP
 
     @classmethod
     def learn(cls, source: list[str], target: list[str], settings: Settings) -> tuple[Self, Self]:
@@ -111,7 +111,8 @@ class SentencePiece(Tokenizer):
             sentence_iterator=iter(lines),
             model_writer=model,
             model_type="word" if merges is None else "bpe",
-            vocab_size=len(cls.special_ids) + size,
+            vocab_size=len(cls.special_ids) + size + raw,
+            user_defined_symbols=[GAP] if raw and merges is not None else [],
             hard_vocab_limit=False,
             character_coverage=1.0,
             normalization_rule_name="identity",
@@ -156,4 +157,4 @@ class SentencePiece(Tokenizer):
     def unknown_characters(self, lines: Sequence[str]) -> list[str]:
         pieces = map(self._processor.id_to_piece, range(len(self.special_ids), len(self)))
         written = set().union(*(line.replace(GAP, "") for line in lines))
-        return sorted(written - set().union(*pieces) - {" "})
+        return sorted(written - set().union(*(x for x in pieces if x != GAP)) - {" "})

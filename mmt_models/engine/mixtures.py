@@ -124,7 +124,10 @@ def joint_run(runs: Sequence[Run]) -> Run:
                 "one store of each kind."
             )
     paths = {str(run.locate(path)): None for run in readers for path in run.record.feature_paths}
-    return replace(lead, record=replace(lead.record, features=specs, feature_paths=list(paths)))
+    record = replace(lead.record, features=specs, feature_paths=list(paths))
+    if len({run.settings["precision"] for run in runs}) > 1:  # A model may overflow in another's.
+        record = replace(record, settings=record.settings | {"precision": "fp32"})
+    return replace(lead, record=record)
 
 
 def _vocabulary(run: Run) -> tuple[object, ...]:

@@ -83,7 +83,11 @@ def make_trainer(job: Job, world: World) -> Trainer:
     settings = _choose_settings(job)
     RUN.check_usable(folder)
     is_begun = RUN.is_at(folder)
-    was_allowed = is_begun and Run.open(folder).record.allow_missing_pictures
+    before = Run.open(folder).record if is_begun else None
+    if before and not before.id and (before.model, before.recipe) == (system.name, job.recipe.name):
+        # A run of format 1 goes on with the values that its recipe had then.
+        settings = system.resolve({**settings, **recorded(before.settings), **job.overrides})
+    was_allowed = bool(before and before.allow_missing_pictures)
     features = FeatureSet.open(job.features, job.allow_missing_pictures or was_allowed)
     system.check_kinds(features.specs)
     text, validation = corpus.read(TRAIN), corpus.read(VALIDATION)

@@ -186,7 +186,7 @@ class Trainer:
     def degrade(self, examples: Sequence[Example], step: int) -> Sequence[Example]:
         """Takes away some pictures and some of the source's words, afresh at each update."""
         settings = self.settings
-        is_early = step <= settings.picture_delay * settings.max_steps
+        is_early = step <= settings.steps_without_pictures
         examples = drop_pictures(examples, 1 if is_early else settings.picture_dropout)
         if not settings.mask_rate:
             return examples
@@ -218,8 +218,8 @@ class Trainer:
     def seconds_per_update(self, updates: int) -> float:
         """It changes the model, and leaves the first update out of the time."""
         batches, times = training_batches(self.examples, self.settings, 0), []
-        for step in range(1, updates + 2):
-            self.update(next(batches), step)
+        for _ in range(updates + 1):
+            self.update(next(batches), self.settings.max_steps)  # The last ones have pictures.
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             times.append(time.perf_counter())

@@ -40,13 +40,15 @@ class MaskingStudy(Study):
                 "English, prepared without --hide."
             )
         self.splits = self.splits or tuple(corpus.test_splits or [VALIDATION])
-        self.parents = [row for row in rows if any(x.parent == row.label for x in rows)]
-        self.arms = [row for row in rows if row not in self.parents]
+        self.arms = self.table.scored_rows
+        self.parents = [row for row in rows if row not in self.arms]
         self.pairs = self.contrast_pairs()
         lines = [
             f"{self.table.title}: {len(self.parents) + len(self.arms) * len(self.seeds)} runs of "
             f"the recipe {self.recipe_name}, in {self.out}."
         ]
+        if unmasked := [row.label for row in self.arms if not self.settings_of(row)["mask_rate"]]:
+            lines += [f"Without mask_rate, these never train on a gap: {', '.join(unmasked)}."]
         for split in self.splits:
             self.features.check_listed(split, names := corpus.column(split, IMAGES))
             if len({picture_key(name) for name in names if name in self.features}) < 2:

@@ -40,11 +40,16 @@ class TableSpec(Struct, frozen=True, forbid_unknown_fields=True):
     seeds: Positive = 3
     splits: tuple[str, ...] = ()  # by default the corpus's test sets
     kind: Literal["published", "masking", "colours"] = "published"
-    baselines: tuple[str, ...] = ()  # by default the first row
+    baselines: tuple[str, ...] = ()  # by default the first row that is scored
     languages: str = ""  # This and the rest describe a paper's setting.
     training_pairs: int = 0
     features: dict[str, str] = {}
     departures: tuple[str, ...] = ()  # that no option removes
+
+    @property
+    def scored_rows(self) -> list[Row]:
+        parents = {row.parent for row in self.rows if self.kind == "masking"}
+        return [row for row in self.rows if row.label not in parents]
 
 
 def read_table(name: str) -> TableSpec:
@@ -54,20 +59,15 @@ def read_table(name: str) -> TableSpec:
         table = msgspec.convert(content, TableSpec)
         if table.kind == "colours" and name not in TABLES:
             raise UserError("The colour experiment cannot be changed by a file.")
+        first = (table.scored_rows or table.rows)[0].label
+        table = msgspec.structs.replace(table, baselines=table.baselines or (first,))
         _check_rows(table)
     except msgspec.ValidationError as error:
         raise UserError(f"The table {name} is not valid: {error}.") from None
     except UserError as error:
         raise UserError(f"The table {name} is not valid. {error}") from None
 
-    def beside_file(recipe: Any) -> Any:
-        folder = TABLES.get(name, Path(name)).parent
-        return str(folder / recipe) if recipe and _is_file(recipe) else recipe
-
-    replace = msgspec.structs.replace
-    rows = [replace(row, recipe=beside_file(row.recipe)) for row in table.rows]
-    baselines = table.baselines or (rows[0].label,)
-    return replace(table, recipe=beside_file(table.recipe), rows=rows, baselines=baselines)
+    return table
 
 
 def _is_file(name: str) -> bool:
@@ -79,7 +79,11 @@ def _content(name: str) -> dict[str, Any]:
         raise UserError(
             f"There is no table {name}. Give a .toml file or one of {', '.join(TABLES)}."
         )
-    content = read_toml(TABLES.get(name, Path(name)))
+    content = read_toml(path := TABLES.get(name, Path(name)))
+    rows = content.get("rows")
+    for entry in (content, *(rows if isinstance(rows, list) else ())):
+        if isinstance(entry, dict) and _is_file(str(entry.get("recipe"))):
+            entry["recipe"] = str(path.parent / entry["recipe"])
     if (base := content.pop("extends", None)) is None:
         return content
     if base not in list(TABLES):

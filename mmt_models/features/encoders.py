@@ -30,13 +30,16 @@ class VisionEncoder:
         self.processor = from_pretrained("AutoImageProcessor", name)
         takes = inspect.signature(network.forward).parameters
         self.options = {key: True for key in takes if key == "interpolate_pos_encoding"}
-        self.sizes, view = _view(self.processor, size)
-        self.origin = {"backbone": name, **view}
+        # It tells other weights under the same name apart, whatever transformers calls them.
+        weights = (x for key, x in network.named_parameters() if not key.startswith("pooler."))
+        checksum = f"{sum(x.detach().cpu().double().square().sum().item() for x in weights):.7e}"
         try:
+            self.sizes, view = _view(self.processor, size)
+            self.origin = {"backbone": name, "checksum": checksum, **view}
             _, self.items, self.width = self([Image.new("RGB", (8, 8))]).shape
-        except (RuntimeError, ValueError, TypeError, AttributeError) as error:
-            side = view["input_size"][-1]
-            raise UserError(f"{name} cannot encode pictures of size {side}: {error}") from None
+        except (RuntimeError, ValueError, TypeError, AttributeError, KeyError) as error:
+            wanted = f"squares of {size} pixels" if size else "squares of one size"
+            raise UserError(f"{name} cannot encode pictures as {wanted}: {error}") from None
 
     @torch.inference_mode()
     def __call__(self, pictures: Sequence[Image.Image]) -> Tensor:
@@ -45,8 +48,8 @@ class VisionEncoder:
         found = self.network(pixels.to(self.device), **self.options)
         tokens = found.last_hidden_state
         if self.pooled:  # A ViT classifier has no weights for its pooler, and uses the class token.
-            has_own = not hasattr(self.network, "pooler")
-            return (found.pooler_output if has_own else tokens[:, 0])[:, None].cpu()
+            is_learnt = hasattr(getattr(self.network, "pooler", None), "dense")
+            return (tokens[:, 0] if is_learnt else found.pooler_output)[:, None].cpu()
         if hasattr(self.network, "pre_layrnorm"):  # CLIP keeps its final norm for the class token.
             tokens = self.network.post_layernorm(tokens)
         cells = math.prod(side // self.network.config.patch_size for side in pixels.shape[2:])

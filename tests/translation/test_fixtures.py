@@ -83,6 +83,15 @@ def test_a_run_of_format_1_goes_on_getting_its_own_tokens(mmt, saved):
     assert len(out.splitlines()) == 2 and len(set(out.splitlines())) == 1
 
 
+def test_a_run_of_format_1_resumes_although_its_recipe_has_changed(saved):
+    edit_json(saved / "dccn/run.json", recipe="quick")
+    stores = [saved / "grid", saved / "regions"]
+    train(saved / "corpus", "dccn", "quick", saved / "dccn", stores)
+    assert [entry["step"] for entry in metrics(saved / "dccn")] == [2, 4]
+    with pytest.raises(UserError, match="seed"):
+        train(saved / "corpus", "dccn", "quick", saved / "dccn", stores, {"seed": 7})
+
+
 def test_a_broken_vocabulary_of_format_1_is_named(mmt, saved):
     put(saved / "dccn/source.subwords", ["dog", "runs"])
     assert mmt("translate", saved / "dccn").is_refusal("source.subwords")

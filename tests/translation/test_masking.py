@@ -10,7 +10,9 @@ import pytest
 from mmt_models import load, write_features
 from mmt_models.data.corpus import CAPTIONS, Corpus
 from mmt_models.data.masking import mask_words
+from mmt_models.data.tokenizer import SentencePiece
 from mmt_models.engine.trainer import Trainer
+from mmt_models.experiments.table import read_table
 from tests.translation.conftest import NAMES, put
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
@@ -18,8 +20,8 @@ PREPARE = "prepare --data text --source en --target de --out captioned"
 
 
 def test_whole_words_are_masked_at_the_rate():
-    lines = ["a man &apos;s red-haired [mask] , &quot; x &quot; .", "Café, कुत्ता! 小狗"]
-    wanted = ["_ _ &apos;s _ _ , &quot; _ &quot; .", "_, _! __"]
+    lines = ["a man &apos;s red-haired [mask] , &quot; x &quot; .", "Café, कुत्ता! 小狗 สุนัข"]
+    wanted = ["_ _ &apos;s _ _ , &quot; _ &quot; .", "_, _! __ ___"]
     assert [line.replace("[mask]", "_") for line in mask_words(lines, 1)] == wanted
     assert mask_words(lines, 0) == lines
     share = " ".join(mask_words(["one two three four"] * 1000, 0.25)).count("[mask]") / 4000
@@ -56,6 +58,29 @@ def test_pictures_can_wait_for_the_last_updates(project, batches):
     project.train(max_steps=8, picture_delay=0.75)
     assert [all(x.picture for x in batch) for batch in batches] == [False] * 6 + [True] * 2
     assert not any(x.picture for batch in batches[:6] for x in batch)
+
+
+@pytest.mark.parametrize("settings", [{"keep_by": "loss"}, {"patience": 2}])
+def test_validation_never_chooses_a_model_that_saw_no_picture(project, batches, settings):
+    project.train(max_steps=8, picture_delay=0.75, **settings)
+    assert all(x.picture for batch in batches for x in batch)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_gap_keeps_its_own_token_where_the_subwords_have_one(whole):
+    settings = {"merges": 30, "joint_vocabulary": False, "split_source": not whole}
+    for lines, raw in ((["a [mask] dog"] * 3, False), (["a dog"], not whole)):
+        tokenizer, _ = SentencePiece.learn(lines, lines, settings | {"raw": raw})
+        (tokens,) = tokenizer.encode(["a [mask] [mask] dog"])
+        if raw or "[mask]" in lines[0]:
+            assert tokenizer.decode(tokens) == "a [mask] [mask] dog"
+        assert sum(size for _, size in tokenizer.words("a [mask] [mask] dog")) == len(tokens)
+
+
+def test_a_table_that_extends_ours_finds_its_recipe_and_a_baseline_that_is_scored(project):
+    put("mine/a.toml", ['extends = "masking"', "baselines = []"])
+    table = read_table("mine/a.toml")
+    assert Path(table.recipe).is_file() and table.baselines == ("text",)
 
 
 def test_captions_are_restored_and_none_of_a_held_out_picture(project, batches):

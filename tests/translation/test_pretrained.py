@@ -233,6 +233,9 @@ def test_a_vision_encoder_gives_its_patches_and_its_pooled_vector(project, kind)
     origin = json.loads(Path("net grid 0/store.json").read_text())["spec"]["origin"]
     view = (1.0, "squash") if kind in ("siglip", "vit") else (0.8, "center")
     assert (origin["crop_pct"], origin["crop_mode"]) == view
+    tiny_encoder(kind)  # Other weights under the same name
+    command = "features --images photos --backbone net --kind grid --out"
+    assert project(command, "net grid 0").is_refusal("net grid 0")
 
 
 def test_a_backbone_that_is_no_vision_encoder(project, adapt):

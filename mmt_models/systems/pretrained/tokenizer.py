@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,7 @@ import regex
 from mmt_models import Settings, Tokenizer, UserError, explain_load, from_pretrained, section
 
 GAP, T5_GAP = "[mask]", "<extra_id_0>"
-FILES = "*.safetensors", "pytorch_model*.bin", "*.json", "*.model", "*.spm"
+FILES = "*.safetensors", "pytorch_model*.bin", "*.json", "*.model", "*.spm", "merges.txt"
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,15 @@ class Origin(msgspec.Struct, frozen=True):
 
 
 def _digest(folder: Path) -> str:
-    whole = sha256()
-    for path in sorted(path for pattern in FILES for path in folder.glob(pattern)):
-        with path.open("rb") as stream:
-            whole.update(file_digest(stream, "sha256").digest())
-    return whole.hexdigest()
+    paths = sorted(path for pattern in FILES for path in folder.resolve().glob(pattern))
+    return sha256(b"".join(_file_digest(x, x.stat().st_ctime_ns) for x in paths)).hexdigest()
+
+
+@cache
+def _file_digest(path: Path, changed: int) -> bytes:
+    """Gigabytes of weights are read only once, unless they have changed."""
+    with path.open("rb") as stream:
+        return file_digest(stream, "sha256").digest()
 
 
 class Side(msgspec.Struct, frozen=True):
