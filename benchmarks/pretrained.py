@@ -1,21 +1,25 @@
-"""A run of `pretrained`, with a picture for every sentence, against its translator's `generate`.
+"""A run of `pretrained`, with a picture for every sentence, against the plain translator.
 
 python -m benchmarks.pretrained FOLDER SPLIT RUN [--sentences N]
 
-Both get the same batches, beam and limit of length. The run's times include reading the store.
+The baselines are our search without the adapters, and transformers' `generate`. All get the same
+batches, beam and limit of length. The run's times include reading the store.
 """
 
 import argparse
 import time
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import torch
 
-from benchmarks.decoding import ROUNDS, seconds, with_every_picture
+from benchmarks.decoding import seconds, with_every_picture
 from benchmarks.report import write_csv
 from mmt_models import Translator, from_pretrained, load
 from mmt_models.engine.inputs import Inputs
+
+ROUNDS = 5
 
 
 def plain_seconds(translator: Translator, plain: torch.nn.Module, inputs: Inputs) -> float:
@@ -33,12 +37,17 @@ def plain_seconds(translator: Translator, plain: torch.nn.Module, inputs: Inputs
     return time.perf_counter() - start
 
 
+def bare_seconds(translator: Translator, inputs: Inputs) -> float:
+    with patch.object(translator.model, "blocks", []):
+        return seconds(translator, inputs.with_pictures([""] * len(inputs.text.source)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for pretrained-<device>.csv")
     parser.add_argument("split")
     parser.add_argument("run", type=Path)
-    parser.add_argument("--sentences", type=int, default=32)
+    parser.add_argument("--sentences", type=int, default=64)
     args = parser.parse_args()
     translator = load(args.run, allow_missing_pictures=True)
     whole = with_every_picture(translator, args.split).only(range(args.sentences))
@@ -49,12 +58,14 @@ def main() -> None:
     plain.to(translator.device)
     for beam in (1, 5):
         ours = Translator(translator.run.with_choices({"beam": beam}), translator.model)
-        rounds = [(seconds(ours, whole), plain_seconds(ours, plain, whole)) for _ in range(ROUNDS)]
-        taken, baseline = (median(times) for times in zip(*rounds, strict=True))
-        times = {"seconds": taken, "plain_seconds": baseline, "speed": baseline / taken}
-        rows.append(
-            {"translator": tokenizer.name, "sentences": args.sentences, "beam": beam, **times}
-        )
+        rounds = [
+            (seconds(ours, whole), bare_seconds(ours, whole), plain_seconds(ours, plain, whole))
+            for _ in range(ROUNDS)
+        ]
+        taken, bare, generate = (median(times) for times in zip(*rounds, strict=True))
+        row = {"translator": tokenizer.name, "sentences": args.sentences, "beam": beam}
+        row |= {"seconds": taken, "without_adapters": bare, "generate": generate}
+        rows.append(row | {"speed": min(bare, generate) / taken})
     write_csv(path := args.folder / f"pretrained-{translator.device.type}.csv", rows)
     print(path.read_text(encoding="utf-8"))
 

@@ -153,6 +153,11 @@ class RoutingReader(CapsuleReader):
         return read.where(mask.any(1)[:, None, None], states) if self.needs_items else read
 
     def without_picture(self, states: Tensor) -> Tensor:
+        own, bias = self.settings, self.routing.gate_bias
+        if own.gated_ones and bias is not None and not self.training:
+            # With no items, each iteration multiplies the ones by the bias alone.
+            g = bias[-own.gated_ones :] ** own.iterations
+            return states + self.output(g.repeat(own.num_outputs) - 1)
         return states if self.needs_items else self.route(states, states[:, :0])
 
     def for_decoding(self, seen: Tensor, mask: Tensor) -> Any:

@@ -7,6 +7,7 @@ import torch
 
 from mmt_models import ChangeLimit
 from mmt_models.data.store import Features, FeatureSpec
+from mmt_models.models.readers import RoutingReader
 from mmt_models.models.registry import SYSTEMS
 from tests.translation.conftest import END, RECURRENT, TRANSFORMERS, batch_of, build_model
 
@@ -52,3 +53,10 @@ def test_under_quick_a_picture_far_from_training_counts_no_more_than_a_usual_one
         without = nll(1, count=0)
         usual, strange = ((nll(scale) - without).abs().max() for scale in (1, 1e4))
     assert strange < 1.5 * usual
+
+
+def test_the_gates_of_no_picture_are_those_that_routing_gives():
+    settings = {"precision": "fp32", "gated_ones": 3, "num_outputs": 2, "iterations": 4}
+    reader, states = RoutingReader(5, 8, settings).eval(), torch.randn(2, 3, 8)
+    torch.nn.init.normal_(reader.routing.gate_bias)
+    torch.testing.assert_close(reader.without_picture(states), reader.route(states, states[:, :0]))
