@@ -68,7 +68,7 @@ class MaskingStudy(Study):
         return [n for n, x in enumerate(self.corpus.column(split, IMAGES)) if x in self.features]
 
     def folder_of(self, label: str, seed: int) -> Path:
-        is_parent = any(row.parent == label for row in self.table.rows)
+        is_parent = any(row.label == label for row in self.parents)
         return super().folder_of(label, 1 if is_parent else seed)
 
     def run(self) -> None:

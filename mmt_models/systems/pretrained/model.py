@@ -6,8 +6,8 @@ With h a block's output, and rms the root mean square of a token's vector:
     m = Reader(z, picture)                  m = z in `pretrained-text`
     h <- h + rms(h) W_up relu(m)
 
-W_up starts at 0, so an untrained model is the original. The factor rms(h) is there because T5's
-states are thousands of times as large as Marian's.
+W_up starts at 0, so an untrained model is the original. The factor rms(h) lets one learning rate
+serve translators whose states differ in size.
 """
 
 from collections.abc import Iterator, Mapping
