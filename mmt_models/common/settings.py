@@ -40,6 +40,8 @@ class TrainingSettings:
     picture_delay: Probability = 0.0  # the share of the updates, from the first, without pictures
     limit_change: bool = False
     mask_rate: Probability = 0.0
+    mask_list: str = ""  # words, or names of our lists, that are masked at a rate of their own
+    mask_list_rate: Annotated[float, Meta(ge=0, le=1)] = 0.5
     restore_captions: bool = False
     max_length: Positive = 256
     loss_per: Literal["token", "sentence"] = "token"
@@ -59,8 +61,12 @@ class TrainingSettings:
     patience: Count = 0
 
     def __post_init__(self) -> None:
-        if self.restore_captions and not self.mask_rate:
+        if self.restore_captions and not self.masks_words:
             raise UserError("restore_captions needs words to restore. Set mask_rate, say to 0.25.")
+
+    @property
+    def masks_words(self) -> bool:
+        return bool(self.mask_rate or (self.mask_list and self.mask_list_rate))
 
     @property
     def steps_without_pictures(self) -> int:

@@ -1,6 +1,6 @@
 """Gaps in the source, which only the picture can fill."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import regex
 import torch
@@ -14,7 +14,11 @@ WORD = regex.compile(
 )
 
 
-def mask_words(lines: Sequence[str], rate: float) -> list[str]:
-    """Each word becomes a gap with that probability."""
+def mask_words(lines: Sequence[str], rate: float, own_rates: Mapping[str, float] = {}) -> list[str]:
+    """Each word becomes a gap with that probability, or with the one given for its lower case."""
     draws = iter(torch.rand(sum(map(len, lines))).tolist())
-    return [WORD.sub(lambda word: GAP if next(draws) < rate else word[0], line) for line in lines]
+
+    def mask(word: regex.Match[str]) -> str:
+        return GAP if next(draws) < own_rates.get(word[0].lower(), rate) else word[0]
+
+    return [WORD.sub(mask, line) for line in lines]

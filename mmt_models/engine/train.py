@@ -17,12 +17,13 @@ from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import SearchSettings, Settings, keys_of
 from mmt_models.common.tensors import DamagedTensors, tensors_digest
 from mmt_models.data.batches import Example
-from mmt_models.data.corpus import CAPTIONS, TRAIN, VALIDATION, Corpus, Split
+from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
 from mmt_models.data.feature_set import FeatureSet
 from mmt_models.data.moses import RAW
 from mmt_models.engine.checkpoint import Callback
 from mmt_models.engine.distributed import World
 from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.restoring import listed_words, read_captions, restoring
 from mmt_models.engine.run import RUN, Run, RunRecord, path_from, recorded
 from mmt_models.engine.runtime import autocast, build_model
 from mmt_models.engine.trainer import Trainer
@@ -97,7 +98,8 @@ def make_trainer(job: Job, world: World) -> Trainer:
             "names in its picture list, or use a text-only model."
         )
     features.check_coverage(VALIDATION, validation.pictures)
-    captions = _read_captions(corpus, features) if settings["restore_captions"] else None
+    captions = read_captions(corpus, features) if settings["restore_captions"] else None
+    listed = listed_words(settings["mask_list"], corpus.source_language, text, captions)
     first_weights = parent.load_weights() if parent else None
     record = RunRecord(
         system.name,
@@ -128,7 +130,7 @@ def make_trainer(job: Job, world: World) -> Trainer:
         about |= {"target_language": corpus.target_language}
         tokenizers = system.tokenizer.learn(text.source, text.target, settings | about)
         run = Run(folder, record, *tokenizers)
-    examples = run.encode(text) + (_restoring(run, captions) if captions else [])
+    examples = run.encode(text) + (restoring(run, captions) if captions else [])
     examples = _usable(examples, settings["max_length"])
 
     torch.manual_seed(settings["seed"])
@@ -140,7 +142,7 @@ def make_trainer(job: Job, world: World) -> Trainer:
     model.calibrate(features.lookup(_sample(pictures)))
     inherited = _inherit(model, first_weights) if first_weights else set()
     held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.source_language)))
-    return Trainer(run, model, examples, held_out, world, inherited)
+    return Trainer(run, model, examples, held_out, world, inherited, listed)
 
 
 def _choose_settings(job: Job) -> dict[str, Any]:
@@ -160,35 +162,6 @@ def _choose_settings(job: Job) -> dict[str, Any]:
     if any(settings[k] != parent.settings[k] for k in keys_of(system.tokenizer.settings_class)):
         raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
     return settings
-
-
-def _read_captions(corpus: Corpus, features: FeatureSet) -> Split:
-    if CAPTIONS not in corpus.sizes:
-        raise UserError(
-            f"{corpus.folder} has no captions to restore. Prepare it with --source-captions or "
-            "--target-captions, or leave restore_captions out."
-        )
-    captions = corpus.read(CAPTIONS)
-    features.check_coverage(CAPTIONS, captions.pictures)
-    return captions
-
-
-def _restoring(run: Run, captions: Split) -> list[Example]:
-    """Each caption is its own translation. An end token first asks for the source's language."""
-    lines = [a or b for a, b in zip(captions.source, captions.target, strict=True)]
-    examples, tag = run.encode(Split(lines, lines, captions.pictures)), run.source_tokenizer.end_id
-    lacking = set(run.target_tokenizer.unknown_characters(lines))
-    usable = [
-        example._replace(tag=(tag,) if is_source else ())
-        for example, is_source in zip(examples, captions.source, strict=True)
-        if lacking.isdisjoint(example.text)
-    ]
-    if len(usable) < len(examples):
-        log.warning(
-            f"Left out {len(examples) - len(usable):,} captions with characters that the target's "
-            f"subwords lack: {first_few(sorted(lacking), 40)}"
-        )
-    return usable
 
 
 def _inherit(model: Model, weights: dict[str, torch.Tensor]) -> set[str]:

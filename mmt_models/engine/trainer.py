@@ -101,11 +101,13 @@ class Trainer:
         validation: Inputs,
         world: World,
         inherited: Collection[str] = (),
+        listed_words: Collection[str] = (),
     ) -> None:
-        """`inherited` names the parameters that come from another run."""
+        """`inherited` names the parameters from another run. `listed_words` are `mask_list`'s."""
         self.run, self.model, self.world = run, model, world
         self.examples, self.validation, self.features = examples, validation, validation.features
         self.settings = section(TrainingSettings, run.settings)
+        self.mask_rates = dict.fromkeys(listed_words, self.settings.mask_list_rate)
         if self.settings.needs_bleu:
             validation.check_lengths(run.source_tokenizer.encode(validation.text.source))
         self.device = next(model.parameters()).device
@@ -188,9 +190,9 @@ class Trainer:
         settings = self.settings
         is_early = step <= settings.steps_without_pictures
         examples = drop_pictures(examples, 1 if is_early else settings.picture_dropout)
-        if not settings.mask_rate:
+        if not settings.masks_words:
             return examples
-        masked = mask_words([example.text for example in examples], settings.mask_rate)
+        masked = mask_words([x.text for x in examples], settings.mask_rate, self.mask_rates)
         pairs = zip(examples, self.run.source_tokenizer.encode(masked), strict=True)
         return [example._replace(source=[*example.tag, *tokens]) for example, tokens in pairs]
 

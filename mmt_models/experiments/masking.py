@@ -15,6 +15,7 @@ from mmt_models.analysis.significance import compare, describe, stars, summarize
 from mmt_models.analysis.splits import translate_once
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
+from mmt_models.common.settings import TrainingSettings, section
 from mmt_models.data.corpus import IMAGES, REFERENCES, TRAIN, VALIDATION, Corpus, write_corpus
 from mmt_models.data.masking import GAP
 from mmt_models.data.names import picture_key
@@ -47,7 +48,8 @@ class MaskingStudy(Study):
             f"{self.table.title}: {len(self.parents) + len(self.arms) * len(self.seeds)} runs of "
             f"the recipe {self.recipe_name}, in {self.out}."
         ]
-        if unmasked := [row.label for row in self.arms if not self.settings_of(row)["mask_rate"]]:
+        settings = {x.label: section(TrainingSettings, self.settings_of(x)) for x in self.arms}
+        if unmasked := [label for label, own in settings.items() if not own.masks_words]:
             lines += [f"Without mask_rate, these never train on a gap: {', '.join(unmasked)}."]
         for split in self.splits:
             self.features.check_listed(split, names := corpus.column(split, IMAGES))

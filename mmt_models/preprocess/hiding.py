@@ -29,11 +29,16 @@ ENGLISH = {  # The colours and people are those that Li et al. (2022) hide.
 }
 
 
+def our_list(name: str, language: str) -> set[str]:
+    """Empty if we have none of that name."""
+    lists = ENGLISH if language == "en" else {}
+    return set(lists.get({"colors": "colours"}.get(name, name), "").split())
+
+
 def find_words(choice: str, language: str) -> set[str]:
     """One of our lists, or those of a file."""
-    name = {"colors": "colours"}.get(choice, choice)
-    if name in ENGLISH and language == "en":
-        return set(ENGLISH[name].split())
+    if words := our_list(choice, language):
+        return words
     if not Path(choice).is_file():
         raise UserError(
             f"--hide takes a file with a word on each line, or for English one of "

@@ -54,6 +54,27 @@ def test_masks_are_fresh_and_a_resumed_run_draws_the_same(project, batches):
     assert batches[4:] == whole
 
 
+def test_listed_words_have_a_rate_of_their_own():
+    assert mask_words(["A Red dog, a red-haired dog"], 0, {"red": 1}) == [
+        "A [mask] dog, a red-haired dog"
+    ]
+    assert mask_words(["A Red dog"], 1, {"red": 0}) == ["[mask] Red [mask]"]
+
+
+def test_a_list_masks_its_words_and_their_translations_in_captions(project, batches):
+    pairs = [(f"a {a} {b}", f"{COLOURS[a]} {b}") for b in ("dog", "ball") for a in COLOURS]
+    en, de = zip(*pairs, strict=True)
+    project.prepare("unused", en=en, de=de, images=NAMES * 2, val_images=["0.jpg"] * 8)
+    put("de.tsv", ["2.jpg\troten dog"])
+    Path("text/test.images").unlink()
+    project(PREPARE, "--raw", "--target-captions=de.tsv")
+    settings = {"mask_list": "Colours, ball", "mask_list_rate": 1, "restore_captions": True}
+    project.train("run", "--corpus=captioned", max_steps=1, **settings)
+    sources = {load("run").run.source_tokenizer.decode(one.source) for one in batches[0]}
+    assert sources == {"a [mask] dog", "a [mask] [mask]", "[mask] dog"}
+    assert project.train("new", mask_list="dog,words.txt").is_refusal("mask_list has words.txt")
+
+
 def test_pictures_can_wait_for_the_last_updates(project, batches):
     project.train(max_steps=8, picture_delay=0.75)
     assert [all(x.picture for x in batch) for batch in batches] == [False] * 6 + [True] * 2
