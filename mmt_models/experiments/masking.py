@@ -1,7 +1,8 @@
 """A table of what the picture is worth: for BLEU, for hidden words, and for ambiguous sentences."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,15 @@ from mmt_models.analysis.splits import translate_once
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
 from mmt_models.common.settings import TrainingSettings, section
-from mmt_models.data.corpus import IMAGES, REFERENCES, TRAIN, VALIDATION, Corpus, write_corpus
+from mmt_models.data.corpus import (
+    IMAGES,
+    REFERENCES,
+    TRAIN,
+    VALIDATION,
+    Columns,
+    Corpus,
+    write_corpus,
+)
 from mmt_models.data.masking import GAP
 from mmt_models.data.names import picture_key
 from mmt_models.engine.inputs import Inputs
@@ -51,6 +60,9 @@ class MaskingStudy(Study):
         settings = {x.label: section(TrainingSettings, self.settings_of(x)) for x in self.arms}
         if unmasked := [label for label, own in settings.items() if not own.masks_words]:
             lines += [f"Without mask_rate, these never train on a gap: {', '.join(unmasked)}."]
+        self.features.check_coverage(TRAIN, corpus.column(TRAIN, IMAGES))
+        if not self.pictured(TRAIN):
+            raise UserError(f"The features hold no picture of {TRAIN}.")
         for split in self.splits:
             self.features.check_listed(split, names := corpus.column(split, IMAGES))
             if len({picture_key(name) for name in names if name in self.features}) < 2:
@@ -77,51 +89,65 @@ class MaskingStudy(Study):
         self.versions = {"": self.corpus} | {words: self.hiding(words) for words in HIDDEN_WORDS}
         for row in self.parents:
             self.train_row(row, 1, self.corpus)
+        corpus = self.photographed() if self.table.photographed_only else self.corpus
         self.by_seed: dict[tuple[str, str], dict[str, list[Measured]]] = {}
         for seed in self.seeds:
             for row in self.arms:
-                translator = load(self.train_row(row, seed, self.corpus), device=self.device)
+                translator = load(self.train_row(row, seed, corpus), device=self.device)
                 for pictures, column, measured in self.measure(translator):
                     columns = self.by_seed.setdefault((row.label, pictures), defaultdict(list))
                     columns[column].append(measured)
 
+    def columns(self, splits: Iterable[str]) -> dict[str, Columns]:
+        corpus = self.corpus
+        suffixes = corpus.source_language, corpus.target_language, IMAGES, REFERENCES
+        return {name: {x: corpus.column(name, x) for x in suffixes} for name in splits}
+
+    def photographed(self) -> Corpus:
+        """The corpus without the training sentences that have no picture."""
+        corpus, splits, lines = self.corpus, self.columns(self.corpus.sizes), self.pictured(TRAIN)
+        splits[TRAIN] = {x: [column[n] for n in lines] for x, column in splits[TRAIN].items()}
+        languages, folder = (corpus.source_language, corpus.target_language), "corpus-photographed"
+        return write_corpus(self.out / folder, *languages, splits, None, corpus.manifest.tokenizer)
+
     def hiding(self, words: str) -> Corpus:
         """The corpus as `mmt prepare --hide` would make it."""
-        corpus = self.corpus
+        corpus, splits = self.corpus, self.columns((TRAIN, VALIDATION, *self.corpus.test_splits))
         languages = corpus.source_language, corpus.target_language
-        suffixes, names = (*languages, IMAGES, REFERENCES), (TRAIN, VALIDATION, *corpus.test_splits)
-        splits = {name: {x: corpus.column(name, x) for x in suffixes} for name in names}
         forms = hide_words(splits, *languages, find_words(words, "en"), corpus.is_raw)
         folder = self.out / f"hidden-{words}"
         return write_corpus(folder, *languages, splits, forms, corpus.manifest.tokenizer)
 
     def measure(self, translator: Translator) -> Iterator[tuple[str, str, Measured]]:
         """Which pictures, which column, and this run's score."""
-        for split in self.splits:
-            names, pictured = self.corpus.column(split, IMAGES), self.pictured(split)
-            wrong = dict(zip(pictured, wrong_pictures([names[n] for n in pictured]), strict=True))
-            choices = {"right": names, "wrong": [wrong.get(n, "") for n in range(len(names))]}
-            for pictures in choices if translator.run.translates_with_pictures else ["right"]:
-                for words, corpus in self.versions.items():
-                    whole = Inputs(corpus.read(split), translator.features)
-                    lines = [n for n in pictured if not words or GAP in whole.text.source[n]]
-                    if not lines:
-                        continue
-                    inputs = whole.with_pictures(choices[pictures]).only(lines)
-                    name = ".".join(filter(None, (split, words, pictures)))
-                    output = translate_once(translator, corpus, name, inputs)
-                    if words:
-                        hidden = measure_hidden(corpus, split, [output], lines)["hidden_relaxed"]
-                        yield pictures, f"{split} {words}", hidden
-                    else:
-                        bleu = Metric("BLEU", inputs.text.target, raw=corpus.is_raw)
-                        yield pictures, f"{split} BLEU", bleu.measure([output])
-                    if split == VALIDATION:
-                        totals, tokens = zip(*translator.likelihoods(inputs), strict=True)
-                        log_p = ratio(totals, tokens)
-                        yield pictures, " ".join(filter(None, (split, words, UNPRINTED))), log_p
+        choices = ["right", "wrong"] if translator.run.translates_with_pictures else ["right"]
+        for split, pictures, words in product(self.splits, choices, self.versions):
+            for column, measured in self.scores(translator, split, pictures, words).items():
+                yield pictures, column, measured
         if self.pairs:
             yield "right", CONTRAST, accuracy([marks(translator, self.pairs, {})])
+
+    def scores(self, translator: Translator, split: str, pictures: str, words: str) -> Scores:
+        """Of the sentences that have a picture and, if `words` are hidden, a gap."""
+        corpus, pictured = self.versions[words], self.pictured(split)
+        whole = Inputs(corpus.read(split), translator.features)
+        if not (lines := [n for n in pictured if not words or GAP in whole.text.source[n]]):
+            return {}
+        if pictures == "wrong":
+            names = whole.text.pictures
+            wrong = dict(zip(pictured, wrong_pictures([names[n] for n in pictured]), strict=True))
+            whole = whole.with_pictures([wrong.get(n, "") for n in range(len(names))])
+        inputs, name = whole.only(lines), [split, words] if words else [split]
+        output = translate_once(translator, corpus, ".".join([*name, pictures]), inputs)
+        if words:
+            measured = measure_hidden(corpus, split, [output], lines)["hidden_relaxed"]
+        else:
+            measured = Metric("BLEU", inputs.text.target, raw=corpus.is_raw).measure([output])
+        scores = {f"{split} {words or 'BLEU'}": measured}
+        if split == VALIDATION:
+            totals, tokens = zip(*translator.likelihoods(inputs), strict=True)
+            scores[" ".join([*name, UNPRINTED])] = ratio(totals, tokens)
+        return scores
 
     def results(self) -> tuple[list[dict[str, Any]], list[Table]]:
         scores = {

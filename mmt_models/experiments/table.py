@@ -41,6 +41,7 @@ class TableSpec(Struct, frozen=True, forbid_unknown_fields=True):
     splits: tuple[str, ...] = ()  # by default the corpus's test sets
     kind: Literal["published", "masking", "colours"] = "published"
     baselines: tuple[str, ...] = ()  # by default the first row that is scored
+    photographed_only: bool = False  # The scored rows train on the sentences with a picture.
     languages: str = ""  # This and the rest describe a paper's setting.
     training_pairs: int = 0
     features: dict[str, str] = {}
@@ -121,5 +122,7 @@ def _check_rows(table: TableSpec) -> None:
             raise UserError(f"The baseline {name} must be one of the rows, and not optional.")
     if table.kind == "masking" and any(row.parent in table.baselines for row in table.rows):
         raise UserError("A row that others start from is not scored, so it cannot be a baseline.")
+    if table.photographed_only and table.kind != "masking":
+        raise UserError('photographed_only needs kind = "masking".')
     if table.rows[0].optional:
         raise UserError("The first row cannot be optional.")

@@ -160,6 +160,23 @@ rows = [
 ]"""
 
 
+def test_the_scored_rows_can_train_on_the_photographed_sentences_alone(project, batches):
+    en, de = (
+        [f"{a} {b}." for a in x for b in ("dog", "ball")] for x in (COLOURS, COLOURS.values())
+    )
+    project.prepare("task", en=en, de=de, images=[*NAMES, "", "", "lost.jpg", "gone.jpg"])
+    table = [TABLE.replace("seeds = 2", "seeds = 1"), "photographed_only = true"]
+    put("mine.toml", table)
+    sets = [f"--set={x}" for x in ("layers=1", "width=32", "max_steps=1", "beam=1")]
+    command = "reproduce --table mine.toml --features grid --out out --corpus task"
+    assert project(command, *sets).is_refusal("--allow-missing-pictures") and not batches
+    assert project(command, *sets, "--allow-missing-pictures").status == 0
+    parent, text, reader = (sorted(one.picture for one in batch) for batch in batches)
+    assert len(parent) == 8 and text == reader == NAMES
+    put("mine.toml", [x.replace('kind = "masking"', "") for x in table])
+    assert project(command).is_refusal("photographed_only", "masking")
+
+
 @pytest.mark.parametrize("form", [pytest.param([], marks=pytest.mark.slow), ["--raw"]])
 def test_the_table_shows_a_reader_filling_the_gaps(project, form):
     things = {"dog": "hund", "ball": "ball"}
