@@ -29,6 +29,7 @@ SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
 PAPERS_READER = {
     "gated_ones": 0,
     "num_outputs": 1,
+    "reading_layers": 1,
     "standardize": False,
     "feature_dropout": 0.3,
     "routing_dropout": 0.1,

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -94,7 +95,8 @@ class PublishedStudy(Study):
                 if value != theirs.get(key, value):
                     changed[f"{key} {value} (not {theirs[key]})"] = True
         if changed:
-            yield f"Settings other than the recipe {table.recipe}'s: {', '.join(changed)}."
+            name = Path(table.recipe).name
+            yield f"Settings other than the recipe {name}'s: {', '.join(changed)}."
         if len(self.seeds) != table.seeds:
             yield f"Runs of each system: {len(self.seeds)}, not {table.seeds}."
         if (corpus.languages, corpus.sizes[TRAIN]) != (table.languages, table.training_pairs):

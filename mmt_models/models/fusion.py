@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Positive, Settings, TrainingSettings, resolve, section
+from mmt_models.common.settings import Count, Settings, TrainingSettings, resolve, section
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import KINDS, Features
 from mmt_models.models.base import DataSpec, EncoderOut, RoutingTrace, State
@@ -26,7 +26,7 @@ PLACES = ("decoder", "encoder", "encoder-sublayer", "decoder-sublayers")
 @dataclass(frozen=True)
 class PlacementSettings:
     placement: Literal["context", "output", "encoder"] = "context"  # a site of the Transformer
-    reading_layers: Positive = 1  # the decoder's last, each with readers of its own
+    reading_layers: Count = 1  # the decoder's last, each with readers of its own; 0 is half
 
 
 @cache
@@ -216,7 +216,8 @@ class MultimodalTransformer(Transformer):
                     f"reading_layers can be at most {most} here, not {chosen.reading_layers}. It "
                     "counts the decoder layers whose source context reads the picture."
                 )
-            by_layer = {last - i: PictureReader(*reading) for i in range(chosen.reading_layers)}
+            count = chosen.reading_layers or max(1, most // 2)
+            by_layer = {last - i: PictureReader(*reading) for i in range(count)}
             self.picture, *earlier = by_layer.values()
             self.earlier_pictures = nn.ModuleList(earlier)
         self.site, self.readers = site, by_layer

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from mmt_models import Attention, UserError
 from mmt_models.data.store import Features, FeatureSpec
 from mmt_models.engine.runtime import PooledDropout
+from mmt_models.experiments.table import read_table
 from mmt_models.models.layers import SmoothedLoss
 from mmt_models.models.readers import READERS
 from mmt_models.models.registry import SYSTEMS
@@ -156,6 +157,24 @@ def test_the_gain_scales_what_sets_the_softmax():
         return picture.grid.routing.vote_weight, picture.regions.attention.query.weight
 
     torch.testing.assert_close(first_weights(4), [4 * x for x in first_weights(1)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "layers"),
+    [
+        ({}, [2, 3]),
+        ({"layers": 1}, [0]),
+        ({"layers": 7}, [4, 5, 6]),
+        ({"placement": "encoder"}, [3]),
+    ],
+)
+def test_quick_reads_in_the_last_half_of_any_decoder(settings, layers):
+    assert sorted(build("dccn-global", **settings).readers) == layers
+
+
+def test_quick_has_the_routing_reader_of_the_masking_table():
+    (row,) = (row for row in read_table("masking").rows if row.label == "routing")
+    assert str(build(row.model)) == str(build(row.model, **row.settings))
 
 
 @pytest.mark.parametrize(
