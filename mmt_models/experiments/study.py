@@ -62,7 +62,9 @@ class Study(ABC):
             check_used(find_system(row.model), row.settings, self.overrides_of(row))
         if fixed := {"seed", *(key for row in table.rows for key in row.settings)} & set(overrides):
             raise UserError(f"The table itself varies {min(fixed)}. Leave it out of --set.")
-        if unused := set(features).difference(*map(self.features_of, table.rows)):
+        read = {store for row in table.rows for store in self.features_of(row)}
+        # Even where no row reads them, a masking table's features say which sentences it scores.
+        if (read or table.kind != "masking") and (unused := set(features) - read):
             raise UserError(f"No system of this table reads {min(unused)}. Leave it out.")
         if idle := set(overrides).difference(*map(self.overrides_of, table.rows)):
             raise UserError(f"The setting {min(idle)} has no effect on this table. Leave it out.")

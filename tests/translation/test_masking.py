@@ -173,6 +173,10 @@ def test_the_scored_rows_can_train_on_the_photographed_sentences_alone(project, 
     assert project(command, *sets, "--allow-missing-pictures").status == 0
     parent, text, reader = (sorted(one.picture for one in batch) for batch in batches)
     assert len(parent) == 8 and text == reader == NAMES
+    lines = "\n".join(table).splitlines()
+    put("mine.toml", [line for line in lines if "dccn-global" not in line])
+    (alone,) = json.loads(project(command, *sets, "--allow-missing-pictures", "--json").out)
+    assert alone["name"] == "text" and "test BLEU" in alone["right"]
     put("mine.toml", [x.replace('kind = "masking"', "") for x in table])
     assert project(command).is_refusal("photographed_only", "masking")
 
