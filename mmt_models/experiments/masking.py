@@ -81,6 +81,10 @@ class MaskingStudy(Study):
     def pictured(self, split: str) -> list[int]:
         return [n for n, x in enumerate(self.corpus.column(split, IMAGES)) if x in self.features]
 
+    def used_features(self) -> set[Path]:
+        """Even where no row reads them, they say which sentences are scored."""
+        return super().used_features() or {x.folder for x in self.features.stores.values()}
+
     def folder_of(self, label: str, seed: int) -> Path:
         is_parent = any(row.label == label for row in self.parents)
         return super().folder_of(label, 1 if is_parent else seed)

@@ -62,9 +62,7 @@ class Study(ABC):
             check_used(find_system(row.model), row.settings, self.overrides_of(row))
         if fixed := {"seed", *(key for row in table.rows for key in row.settings)} & set(overrides):
             raise UserError(f"The table itself varies {min(fixed)}. Leave it out of --set.")
-        read = {store for row in table.rows for store in self.features_of(row)}
-        # Even where no row reads them, a masking table's features say which sentences it scores.
-        if (read or table.kind != "masking") and (unused := set(features) - read):
+        if unused := set(features) - self.used_features():
             raise UserError(f"No system of this table reads {min(unused)}. Leave it out.")
         if idle := set(overrides).difference(*map(self.overrides_of, table.rows)):
             raise UserError(f"The setting {min(idle)} has no effect on this table. Leave it out.")
@@ -108,6 +106,9 @@ class Study(ABC):
             wanted = " and ".join(row.features or find_system(row.model).reads)
             raise UserError(f"{row.label} reads {wanted} features. Give them with --features.")
         return [self.features.stores[kind].folder for kind in kinds]
+
+    def used_features(self) -> set[Path]:
+        return {folder for row in self.table.rows for folder in self.features_of(row)}
 
     def folder_of(self, label: str, seed: int) -> Path:
         return self.out / label / f"seed-{seed}"
