@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
         return
     try:
         tune.run(options)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, ChildProcessError) as error:
         parser.exit(1, f"error: {error}\n")
 
 

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from capsroute.version import __version__
-
 CALLS = 3
 CYCLES_PER_SECOND = 3e9  # more than any card's
 
@@ -32,7 +30,7 @@ class Clock:
         except ImportError:
             triton = "none"
         return (
-            f"{card.name} {card.multi_processor_count} SMs capsroute {__version__} "
+            f"{card.name} {card.multi_processor_count} SMs "
             f"torch {torch.__version__} triton {triton} cuda {torch.version.cuda}"
         )
 
@@ -42,10 +40,14 @@ class Clock:
     def on(self, device: torch.device) -> AbstractContextManager[Any]:
         return torch.cuda.device(device)
 
+    def wait(self) -> None:
+        """For this stream alone: the device also runs NCCL, and other threads' captures."""
+        torch.cuda.current_stream().synchronize()
+
     def time(self, run: Callable[[], object]) -> Timing:
         """The calls queue up behind a spinning kernel, so the device never waits for the host."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize()
+        self.wait()
         once = _seconds(run, 1)
         if spin := getattr(torch.cuda, "_sleep", None):
             spin(int(1.5 * CALLS * once * CYCLES_PER_SECOND))

@@ -12,7 +12,7 @@ import torch
 from capsroute import tracing
 from capsroute.backends import BACKENDS, plans_of
 from capsroute.backends.base import Plan
-from capsroute.backends.calls import Request, make_request
+from capsroute.backends.calls import Key, Request, make_request
 from capsroute.clock import Clock
 from capsroute.tuner import Tuner
 
@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 tuner = Tuner(Clock())
 counts: Counter[str] = Counter()
 _warned: set[str] = set()
-_forced: dict[str, str] = {}  # the name of a plan, by direction
+forced: dict[str, str] = {}  # the name of a plan, by direction
 
 
 def calls_by_plan() -> Counter[str]:
@@ -55,9 +55,11 @@ def choose_backend(name: str, is_transformed: bool, **request: Any) -> str:
     """The default plan's back end for a `Request`, or "reference". A named one may raise."""
     if name == "reference" or tracing.is_exporting_to_onnx():
         return "reference"
-    if name == "auto" and (is_transformed or tracing.prefers_plain_pytorch()):
-        return "reference"
-    return _choose_backend(name, is_transformed, **request)
+    is_plain = name == "auto" and (is_transformed or tracing.prefers_plain_pytorch())
+    chosen = "reference" if is_plain else _choose_backend(name, is_transformed, **request)
+    if forced and chosen == "reference" != forced["forward"]:
+        raise _not_forced(forced["forward"], Request(**request))
+    return chosen
 
 
 @cache
@@ -136,51 +138,73 @@ def _candidates(backend: str, fields: tuple) -> tuple[Request, list[Plan]]:
     return request, plans
 
 
-def choose_plan(call: Any, backend: str, direction: str, layout: str | None) -> tuple[Plan, str]:
-    """The plan that runs a call, and its layout.
+def choose_plan(
+    call: Any, backend: str, direction: str, layout: str | None, with_second: bool
+) -> tuple[Plan, str, bool]:
+    """The plan that runs a call, the layout of its tape, and whether that pads the plan's own.
 
     `direction` is "inference" (forward without a tape), "forward" or "backward". A `layout` binds
-    the choice to a tape that exists already.
+    the choice to a tape whose shapes are settled.
     """
     request, plans = _candidates(backend, call.describe())
-    plan = _choose(backend, request, plans, direction, layout, call)
-    return plan, layout or plan.layout(request)
+    plan, layout = _choose(backend, request, plans, direction, layout, with_second, call)
+    return plan, layout, layout != plan.layout(request)
 
 
 @run_while_tracing
-def choose_layout(backend: str, fields: tuple) -> str:
+def choose_layout(backend: str, fields: tuple, with_tape: bool, with_second: bool) -> str:
     """The tape of a traced call: the stored winner's for static sizes, or else the default's."""
     request, plans = _candidates(backend, fields)
-    return _choose(backend, request, plans, "forward", None, None).layout(request)
+    if not with_tape and not forced:  # It is only for a gradient that is asked for after all.
+        return plans[0].layout(request)
+    return _choose(backend, request, plans, "forward", None, with_second, None)[1]
 
 
 def _choose(
-    backend: str, request: Request, plans: list[Plan], direction: str, layout: str | None, call: Any
-) -> Plan:
-    if _forced:
-        for plan in plans:
-            if plan.name == _forced[direction] and layout in (None, plan.layout(request)):
-                return plan
-    if layout is not None and not any(plan.layout(request) == layout for plan in plans):
+    backend: str,
+    request: Request,
+    plans: list[Plan],
+    direction: str,
+    layout: str | None,
+    with_second: bool,
+    call: Any,
+) -> tuple[Plan, str]:
+    fitting = plans if layout is None else [plan for plan in plans if plan.fits(request, layout)]
+    if forced and not (fitting := [plan for plan in fitting if plan.name == forced[direction]]):
+        raise _not_forced(forced[direction], request)
+    if not fitting:
         raise RuntimeError(
             f"This call of {request.operator} was traced for a kernel that is missing here. "
             "Compile or export it again on this machine."
         )
-    if request.device.type == tuner.clock.device_type and not all(plan.is_oracle for plan in plans):
-        return tuner.choose(backend, request, plans, direction, layout, call)
-    return next(plan for plan in plans if layout in (None, plan.layout(request)))
+    is_tuned = request.device.type == tuner.clock.device_type and not forced
+    if not is_tuned or all(plan.is_oracle for plan in plans):
+        return fitting[0], layout or fitting[0].layout(request)
+    tf32 = request.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    key = Key(backend, request, direction != "inference", with_second, tf32)
+    return tuner.choose(key, plans, direction, layout, call)
+
+
+def _not_forced(name: str, request: Request) -> RuntimeError:
+    named = [plan for plan in plans_of(request.operator) if plan.name == name]
+    refusal = named[0].unsupported(request) if named else None
+    why = refusal.reason if refusal else f"cannot run this call of {request.operator}."
+    return RuntimeError(f'The forced plan "{name}" {why}')
 
 
 @contextmanager
 def force_plan(forward: str, backward: str | None = None) -> Iterator[None]:
-    """For tests and benchmarks: calls that these plans cover take them, unchecked and untimed."""
-    before = dict(_forced)
-    _forced.update(inference=forward, forward=forward, backward=backward or forward)
+    """For tests and benchmarks: a call takes these plans, unchecked and untimed, or raises.
+
+    Only a call that names the reference is left to it.
+    """
+    before = dict(forced)
+    forced.update(inference=forward, forward=forward, backward=backward or forward)
     try:
         yield
     finally:
-        _forced.clear()
-        _forced.update(before)
+        forced.clear()
+        forced.update(before)
 
 
 def forget() -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from capsroute import dispatch, flops
 from capsroute.backends import calls, plans_of
 from capsroute.backends.calls import DIFFERENTIABLE, AgreementCall, Call, UnfoldedCall
+from capsroute.backends.native import crop, padded
 from capsroute.dtypes import without_autocast
 from capsroute.tracing import is_eager
 
@@ -44,7 +45,7 @@ class Operator:
         fields += ", str backend, str layout"
         self.forward_op = _define(
             name,
-            f"({fields}, bool with_tape) -> (Tensor, Tensor[])",
+            f"({fields}, bool with_tape, bool with_second=True) -> (Tensor, Tensor[])",
             self.forward,
             self.forward_shapes,
         )
@@ -69,48 +70,57 @@ class Operator:
         with_tape = torch.is_grad_enabled() and any(
             x is not None and x.requires_grad for x in leaves
         )
+        with_second = with_tape and leaves[1] is not None and leaves[1].requires_grad
         if is_eager(fields[: self.tensors]) and 0 not in call.out_shape:
             if with_tape:
-                return _EagerCall.apply(self, call, backend, kept, *leaves)
-            out, tape, _ = self.run(call, backend, None, kept is not None)
+                return _EagerCall.apply(self, call, backend, with_second, kept, *leaves)
+            out, tape, _ = self.run(call, backend, None, kept is not None, False)
         else:
             if not torch.compiler.is_compiling():
                 flops.tell_counters(OPERATORS)
-            layout = dispatch.choose_layout(backend, _without_dynamic_sizes(call.describe()))
-            out, tape = self.forward_op(*fields, backend, layout, with_tape or kept is not None)
+            sizes, with_tape = (
+                _without_dynamic_sizes(call.describe()),
+                with_tape or kept is not None,
+            )
+            layout = dispatch.choose_layout(backend, sizes, with_tape, with_second)
+            out, tape = self.forward_op(*fields, backend, layout, with_tape, with_second)
         if kept is not None:
             kept.extend(tape)
         return out
 
     def run(
-        self, call: Any, backend: str, layout: str | None, with_tape: bool
+        self, call: Any, backend: str, layout: str | None, with_tape: bool, with_second: bool = True
     ) -> tuple[Tensor, list[Tensor], str]:
-        if with_tape:
-            plan, layout = dispatch.choose_plan(call, backend, "forward", layout)
-        else:
-            plan, layout = dispatch.choose_plan(call, backend, "inference", None)
+        """The dispatcher leaves out an argument that has its default."""
+        direction, layout = ("forward", layout) if with_tape else ("inference", None)
+        plan, layout, is_padded = dispatch.choose_plan(
+            call, backend, direction, layout, with_second
+        )
         dispatch.counts[plan.name] += 1
         tape = plan.new_tape(call) if with_tape else []
         with without_autocast(call[0].device):
-            return plan.forward(call, tape), tape, layout
+            out = plan.forward(call, tape)
+        if is_padded:
+            wide = self.new_tape(call, layout)
+            tape = [padded(x, like.shape) for x, like in zip(tape, wide, strict=True)]
+        return out, tape, layout
 
-    def forward_shapes(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
-        *fields, _, layout, with_tape = arguments
-        call = self.call(*fields)
-        out = call[0].new_empty(call.out_shape)
-        if not with_tape:
-            return out, []
+    def new_tape(self, call: Any, layout: str) -> list[Tensor]:
         request = calls.Request._make((*call.describe()[:8], 0, 0, 0, ()))
         plan = next(plan for plan in plans_of(self.name) if plan.layout(request) == layout)
-        return out, plan.new_tape(call)
+        return plan.new_tape(call)
+
+    def forward_shapes(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
+        call = self.call(*arguments[: self.fields])
+        _, layout, with_tape, *_ = arguments[self.fields :]
+        return call[0].new_empty(call.out_shape), self.new_tape(call, layout) if with_tape else []
 
     def forward(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
-        *fields, backend, layout, with_tape = arguments
-        call = self.call(*fields)
+        call = self.call(*arguments[: self.fields])
         if 0 in call.out_shape:
             out, tape = self.forward_shapes(*arguments)
             return out, [part.zero_() for part in tape]
-        return self.run(call, backend, layout, with_tape)[:2]
+        return self.run(call, *arguments[self.fields :])[:2]
 
     def backward_shapes(self, *arguments: Any) -> tuple[Tensor, ...]:
         inputs, with_second = arguments[: self.differentiable], arguments[self.fields + 3]
@@ -126,7 +136,9 @@ class Operator:
         if d_out.numel() == 0:
             return tuple(gradient.zero_() for gradient in self.backward_shapes(*arguments))
         call, tape = self.call(*arguments[: self.fields]), [x for x in slots if x is not None]
-        plan, _ = dispatch.choose_plan(call, backend, "backward", layout)
+        plan, _, is_padded = dispatch.choose_plan(call, backend, "backward", layout, with_second)
+        if is_padded:
+            tape = [crop(x, like.shape) for x, like in zip(tape, plan.new_tape(call), strict=True)]
         with without_autocast(d_out.device):
             return tuple(plan.backward(call, tape, d_out, with_second))
 
@@ -143,7 +155,7 @@ class Operator:
     ) -> None:
         _, tape = output
         ctx.save_for_backward(*inputs[: self.tensors], *tape)
-        ctx.settings = inputs[self.tensors : -1]
+        ctx.settings = inputs[self.tensors : self.fields + 2]
         ctx.mark_non_differentiable(*tape)
         ctx.set_materialize_grads(False)  # Or autograd would fill a tape's worth of zeros.
 
@@ -157,7 +169,7 @@ class Operator:
         arguments, tape = (*saved[: self.tensors], *ctx.settings), list(saved[self.tensors :])
         if not tape:  # The call was traced without gradients, as by torch.export under no_grad.
             with torch.no_grad():
-                _, tape = self.forward_op(*arguments, True)
+                _, tape = self.forward_op(*arguments, True, wanted[1])
         found = self.backward_op(*arguments, d_out, wanted[1], *tape)
         return [gradient if wanted[i] else None for i, gradient in enumerate(found)]
 
@@ -167,9 +179,15 @@ class _EagerCall(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, operator: Operator, call: Any, backend: str, kept: list | None, *_: Tensor
+        ctx: Any,
+        operator: Operator,
+        call: Any,
+        backend: str,
+        with_second: bool,
+        kept: list | None,
+        *_: Tensor,
     ) -> Tensor:
-        out, tape, layout = operator.run(call, backend, None, True)
+        out, tape, layout = operator.run(call, backend, None, True, with_second)
         if kept is not None:
             kept.extend(tape)
         ctx.save_for_backward(*call[: operator.tensors], *tape)
@@ -178,7 +196,7 @@ class _EagerCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return (None,) * 4 + tuple(ctx.operator.gradients(ctx, d_out, ctx.needs_input_grad[4:]))
+        return (None,) * 5 + tuple(ctx.operator.gradients(ctx, d_out, ctx.needs_input_grad[5:]))
 
 
 def _without_dynamic_sizes(fields: tuple) -> tuple:

@@ -1,10 +1,11 @@
 """Checks and times every plan at these sizes, and keeps the times for later programs.
 
-A size may have several values; every combination is tuned, for inference and for training.
+A size may have several values; every combination is tuned, for inference and for training. Each
+plan is first tried in a process of its own, so that one that crashes or hangs is merely left out.
 """
 
 import argparse
-import os
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from typing import Any
@@ -13,11 +14,15 @@ import torch
 
 from capsroute import dispatch
 from capsroute.agreement import dynamic_routing
-from capsroute.backends.calls import AGREEMENT, CONTEXT
+from capsroute.backends.calls import AGREEMENT, CONTEXT, Key
+from capsroute.cache import Record
 from capsroute.layer import DynamicRouting
 from capsroute.modules import ContextRouting
 from capsroute.options import BACKEND_NAMES
-from capsroute.tuner import Key, Record
+from capsroute.tuner import is_turned_off
+from capsroute.workers import Kind, in_process, kind_of, try_every_plan
+
+Calls = Iterator[tuple[str, Callable[[], object]]]  # each with the name of its mode
 
 
 def positive(text: str) -> int:
@@ -44,6 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         each.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
         each.add_argument("--tf32", action="store_true", help="float32 products may use TF32")
         each.add_argument("--backend", choices=BACKEND_NAMES, default="auto")
+        each.add_argument(
+            "--timeout", type=positive, default=300, help="seconds for each plan (%(default)s)"
+        )
     context.add_argument("--capsule-width", type=positive, help="Du, if it is not Dm")
     context.add_argument("--dropout", action="store_true", help="training will use dropout")
     votes.add_argument("--initial-logits", action="store_true", help="calls will give them")
@@ -60,32 +68,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     votes.set_defaults(tokens=[1])
 
 
-def run(options: argparse.Namespace) -> None:
-    tuner = dispatch.tuner
-    if tuner.clock.device_type == "cuda" and not torch.cuda.is_available():
+def run(options: argparse.Namespace) -> dict[str, tuple[Kind, Record]]:
+    """Returns what it has printed: by mode, for the last combination of sizes."""
+    clock, cache = dispatch.tuner.clock, dispatch.tuner.cache
+    if clock.device_type == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("PyTorch finds no GPU. On a CPU there is nothing to tune.")
-    if os.environ.get("CAPSROUTE_TUNE") == "0":
+    if is_turned_off():
         raise RuntimeError("CAPSROUTE_TUNE=0 turns tuning off. Unset it.")
+    records: dict[Key, Record] = {}
+    for B, T, N in product(options.batch, options.tokens, options.capsules):
+        # This process leaves the card alone, which may allow only one at a time.
+        kinds = in_process(options.timeout, kinds_of_call, options, B, T, N)
+        new = [kind for kind in kinds.values() if kind.key not in records]
+        records |= try_every_plan(new, options.timeout)
+        for mode, kind in kinds.items():
+            _show(f"B={B} T={T} N={N}, {mode}", records[kind.key])
+    if not any(record.passed for record in records.values()):
+        raise RuntimeError("Nothing was timed: no kernel takes these calls, or none has passed.")
+    if cache.write_error:
+        raise RuntimeError(f"The times were not kept: {cache.write_error}. Set CAPSROUTE_CACHE.")
+    print(f"The times are kept in {cache.folder(torch.device(clock.device_type))}.")
+    return {mode: (kind, records[kind.key]) for mode, kind in kinds.items()}
+
+
+def kinds_of_call(options: argparse.Namespace, B: int, T: int, N: int) -> dict[str, Kind]:
+    """By mode. They come from real calls, so that they are those that a program will make."""
     if options.tf32:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
-    tuner.tries_everything, device = True, torch.device(tuner.clock.device_type)
+    device = torch.device(dispatch.tuner.clock.device_type)
     like = {"device": device, "dtype": getattr(torch, options.dtype)}
-    call = _call_context if options.operator == CONTEXT else _call_votes
-    for B, T, N in product(options.batch, options.tokens, options.capsules):
-        known = set(tuner.records)
-        mask = torch.ones(B, N, dtype=torch.bool, device=device) if options.mask else None
-        call(options, B, T, N, mask, like)
-        for (key, is_fixed), record in tuner.records.items():
-            if (key, is_fixed) not in known:
-                _show(f"B={B} T={T} N={N}", key, record)
-    if not any(record.passed for record in tuner.records.values()):
-        raise RuntimeError("Nothing was timed: no kernel takes these calls, or memory ran out.")
-    if tuner.write_error:
-        raise RuntimeError(f"The times were not kept: {tuner.write_error}. Set CAPSROUTE_CACHE.")
-    print(f"The times are kept in {tuner.folder(device)}.")
+    mask = torch.ones(B, N, dtype=torch.bool, device=device) if options.mask else None
+    calls = _context_calls if options.operator == CONTEXT else _agreement_calls
+    kinds = {}
+    for mode, call in calls(options, B, T, N, mask, like):
+        with torch.set_grad_enabled(mode.startswith("training")):
+            if kind := kind_of(call):
+                kinds[mode] = kind
+    return kinds
 
 
-def _call_context(options: Any, B: int, T: int, N: int, mask: Any, like: dict[str, Any]) -> None:
+def _context_calls(options: Any, B: int, T: int, N: int, mask: Any, like: dict[str, Any]) -> Calls:
     Dm, Du = options.width, options.capsule_width or options.width
     module = ContextRouting(
         Dm,
@@ -98,13 +120,15 @@ def _call_context(options: Any, B: int, T: int, N: int, mask: Any, like: dict[st
         **like,
     )
     context, capsules = torch.zeros(B, T, Dm, **like), torch.zeros(B, N, Du, **like)
-    module(context, capsules, mask)
-    with torch.no_grad():
-        module.eval()(context, capsules, mask)
-        module(context, module.prepare(capsules, mask))
+    yield "training", lambda: module(context, capsules.detach().requires_grad_(), mask)
+    yield "training on frozen capsules", lambda: module(context, capsules, mask)
+    yield "inference", lambda: module.eval()(context, capsules, mask)
+    yield "prepared", lambda: module(context, module.prepare(capsules, mask))
 
 
-def _call_votes(options: Any, B: int, _: int, N: int, mask: Any, like: dict[str, Any]) -> None:
+def _agreement_calls(
+    options: Any, B: int, _: int, N: int, mask: Any, like: dict[str, Any]
+) -> Calls:
     J, K = options.outputs, options.input_dim
     names = "iterations", "softmax_over", "detach", "backend"
     settings = {name: getattr(options, name) for name in names}
@@ -119,17 +143,18 @@ def _call_votes(options: Any, B: int, _: int, N: int, mask: Any, like: dict[str,
         "output_mask": torch.ones(B, J, dtype=torch.bool, device=like["device"]),
     }
     given = {name: x for name, x in extras.items() if getattr(options, name)}
-    for is_training in (True, False):
-        with torch.set_grad_enabled(is_training):
-            route(inputs, mask=mask, **given)
+    call = partial(route, inputs, mask=mask, **given)
+    yield "training", call
+    if options.initial_logits:
+        learnt = given["initial_logits"].detach().requires_grad_()
+        yield "training the logits too", partial(call, initial_logits=learnt)
+    yield "inference", call
 
 
-def _show(sizes: str, key: Key, record: Record) -> None:
-    is_prepared = key.request.operator == CONTEXT and key.request.flags[1]
-    mode = "training" if key.with_backward else "prepared" if is_prepared else "inference"
-    print(f"{sizes}, {mode}; microseconds of the device (and of the host)")
+def _show(title: str, record: Record) -> None:
+    print(f"{title}; microseconds of the device (and of the host)")
     for name, timings in record.passed.items():
         cells = (f"{way} {t.device * 1e6:8.1f} ({t.host * 1e6:7.1f})" for way, t in timings.items())
         print(f"  {name:22}", *cells, sep="  ", flush=True)
     for reason in record.failed.values():
-        print(f"  {reason}")
+        print(f"  {reason}", flush=True)

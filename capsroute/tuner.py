@@ -1,227 +1,187 @@
-"""Chooses among a GPU call's plans: checks each, times it, and keeps the times in a cache."""
+"""Chooses the plan of a GPU call. A first call of its kind checks it, and may time a rival."""
 
-import hashlib
-import json
+import logging
 import os
-import re
 import threading
-import uuid
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from capsroute.backends import plans_of
 from capsroute.backends.base import Plan
-from capsroute.backends.calls import Request
-from capsroute.clock import Clock, Timing
-from capsroute.samples import Sample
+from capsroute.backends.calls import Key
+from capsroute.cache import Cache, Record, Timings
+from capsroute.clock import Clock
+from capsroute.trial import CrashError, Trial, winner, winners
 
-CHALLENGERS = 2  # tried at first use, besides the default and plain PyTorch
-ROUNDS = 5
-DIRECTIONS = "forward", "backward"
-MARGIN = 0.95  # The default gives way only to a plan that takes at most this share of its time.
-
-Timings = dict[str, dict[str, Timing]]  # by plan, then by direction
-
-
-class Key(NamedTuple):
-    backend: str
-    request: Request
-    with_backward: bool
-    allows_tf32: bool
+PATIENCE = 1.0  # the seconds after which a first call says what it is doing
+NOTICE = (
+    "capsroute is compiling and checking its GPU kernels for a new kind of call, and timing them "
+    "where it has a choice. CAPSROUTE_TUNE=0 turns off the timing and this message."
+)
 
 
-class Record(NamedTuple):
-    passed: Timings  # Where the plan is fixed, a plan that has passed has no timings.
-    failed: dict[str, str]  # what went wrong with each of the others
+def is_turned_off() -> bool:
+    return os.environ.get("CAPSROUTE_TUNE") == "0"
+
+
+def defaults_of(plans: list[Plan]) -> list[Plan]:
+    """In the order in which they stand in for each other. A named back end may have no default."""
+    return [plan for plan in plans if plan.can_be_default or plan.is_oracle] or plans[:1]
 
 
 class Tuner:
     def __init__(self, clock: Clock) -> None:
-        self.clock, self.tries_everything = clock, False
+        self.clock, self.cache = clock, Cache(clock)
         self.records: dict[tuple[Key, bool], Record] = {}
-        self.write_error: Exception | None = None
-        self._chosen: dict[tuple, Plan] = {}
+        self._chosen: dict[tuple, tuple[Plan, str]] = {}
+        self._layouts: dict[tuple, str] = {}
         self._failed: set[str] = set()
+        self._has_spoken = False
         self._lock = threading.Lock()
 
     def choose(
-        self,
-        backend: str,
-        request: Request,
-        plans: list[Plan],
-        direction: str,
-        layout: str | None,
-        call: Any,
-    ) -> Plan:
-        """One of `plans`, whose first is the default. Nothing runs without a `call` to imitate."""
-        tf32 = (
-            request.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
-        is_fixed = (
-            torch.are_deterministic_algorithms_enabled() or os.environ.get("CAPSROUTE_TUNE") == "0"
-        )
-        is_capturing = self.clock.is_capturing()
-        situation = backend, request, tf32, direction, layout, is_fixed, is_capturing
-        if plan := self._chosen.get(situation):
-            return plan
+        self, key: Key, plans: list[Plan], direction: str, layout: str | None, call: Any
+    ) -> tuple[Plan, str]:
+        """One of `plans`, whose first is the default, and the layout of the call's tape.
 
-        key = Key(backend, request, direction != "inference", tf32)
-        pick = partial(self._pick, request, plans, direction, layout, is_capturing)
+        Nothing runs without a `call` to imitate.
+        """
+        is_fixed = torch.are_deterministic_algorithms_enabled() or is_turned_off()
+        is_capturing = self.clock.is_capturing()
+        mode = key, is_fixed, is_capturing
+        if choice := self._chosen.get((mode, direction, layout)):
+            return choice
+
         with self._lock:
-            if (key, is_fixed) not in self.records:
-                # Backward may run beside an all-reduce, so forward times both.
-                if call is None or is_capturing or direction == "backward":
-                    return pick(Record({} if is_fixed else self._read(key), {}))
+            # Backward may run beside an all-reduce, so forward times both.
+            may_run = call is not None and not is_capturing and direction != "backward"
+            if may_run and (key, is_fixed) not in self.records:
                 self.records[key, is_fixed] = self._tune(key, plans, call, is_fixed)
-            plan = self._chosen[situation] = pick(self.records[key, is_fixed])
-        return plan
+            known = self.records.get((key, is_fixed))
+            record = known or self._stored(key, is_fixed)
+            bound = layout or self._layouts.get(mode)
+            plan = self._pick(key, plans, record, direction, is_capturing, bound)
+            choice = plan, bound or plan.layout(key.request)
+            if known:
+                self._chosen[mode, direction, layout] = choice
+            elif call is None:
+                # Checkpointing repeats this call after the tuning, and needs the same tape then.
+                self._layouts[mode] = choice[1]
+        return choice
+
+    def _stored(self, key: Key, is_fixed: bool) -> Record:
+        return Record({}, {}) if is_fixed else self.cache.read(key)
 
     def _pick(
         self,
-        request: Request,
+        key: Key,
         plans: list[Plan],
-        direction: str,
-        layout: str | None,
-        is_capturing: bool,
         record: Record,
+        direction: str,
+        is_capturing: bool,
+        layout: str | None,
     ) -> Plan:
-        fitting = [plan for plan in plans if layout in (None, plan.layout(request))]
-        if not (passed := [plan for plan in fitting if plan.name in record.passed]):
-            if failures := [record.failed[p.name] for p in fitting if p.name in record.failed]:
-                raise RuntimeError(" ".join(failures))
-            return min(fitting, key=lambda plan: plan.name in self._failed)
-        if not record.passed[passed[0].name]:
-            return passed[0]
-
-        def seconds(direction: str, plan: Plan) -> float:
-            timing = record.passed[plan.name][direction]
-            return timing.device if is_capturing else max(timing)  # A graph has no host's share.
-
-        def fastest(plans: list[Plan], cost: Callable[[Plan], float]) -> Plan:
-            best = min(plans, key=cost)
-            return best if cost(best) <= MARGIN * cost(plans[0]) else plans[0]
-
-        def alike(plan: Plan) -> list[Plan]:
-            return [other for other in passed if other.layout(request) == plan.layout(request)]
-
-        def both_ways(plan: Plan) -> float:
-            return sum(min(seconds(way, other) for other in alike(plan)) for way in DIRECTIONS)
-
-        if direction == "forward":  # Its tape binds backward, so first choose the layout.
-            passed = alike(fastest(passed, both_ways))
-        return fastest(passed, partial(seconds, DIRECTIONS[direction == "backward"]))
+        fitting = [plan for plan in plans if plan.fits(key.request, layout)]
+        if passed := [plan for plan in fitting if plan.name in record.passed]:
+            return winner(key.request, passed, record.passed, direction, is_capturing)
+        if left := [plan for plan in defaults_of(fitting) if plan.name not in record.failed]:
+            return min(left, key=lambda plan: plan.name in self._failed)  # It runs unchecked.
+        raise RuntimeError(" ".join(record.failed.values()))
 
     def _tune(self, key: Key, plans: list[Plan], call: Any, is_fixed: bool) -> Record:
-        record = Record({}, {})
-        # A thread of its own is free of the caller's autocast, modes and memory pool.
-        with ThreadPoolExecutor(max_workers=1) as thread:
-            error = thread.submit(self._measure, record, key, plans, call, is_fixed).exception()
-        # The call itself may well run where tuning it could not.
-        if error and not isinstance(error, torch.OutOfMemoryError):
+        stored, trial = self._stored(key, is_fixed), Trial(self.clock, key, call)
+        default, crashed = plans[0].name, stored.failed
+        passed: Timings = {}
+        try:
+            passed = self._in_thread(partial(self._measure, trial, plans, stored, is_fixed))
+        except CrashError as crash:
+            if is_fixed:
+                raise
+            stored.passed.pop(crash.plan, None)
+            self.cache.write(key, stored.passed, crashed | {crash.plan: str(crash)})
+            advice = "" if self.cache.write_error else " The next process will leave that plan out."
+            raise RuntimeError(f"{crash}{advice}") from crash
+        except torch.OutOfMemoryError:
+            pass  # The call itself may well run where tuning it could not.
+        except Exception as error:
             warnings.warn(f"capsroute could not tune its kernels: {error!r:.300}", stacklevel=2)
-        for name, reason in record.failed.items():
-            if name not in self._failed and record.passed:
+
+        failed = {name: fault for name, fault in trial.faults.items() if fault}
+        if default in crashed:
+            failed[default] = f"{crashed[default]} Delete {self.cache.path(key)} to try it again."
+        has_another = any(plan.name not in crashed | failed for plan in defaults_of(plans))
+        for name, reason in failed.items():
+            if name not in self._failed and has_another:
                 warnings.warn(f"{reason} capsroute is using another.", stacklevel=2)
             self._failed.add(name)
-        return record
+        return Record(passed, crashed | failed)
 
-    def _measure(
-        self, record: Record, key: Key, plans: list[Plan], call: Any, is_fixed: bool
-    ) -> None:
-        request, stored = key.request, {} if is_fixed else self._read(key)
-        with self.clock.on(request.device):
-            sample = Sample(call, key.with_backward)
-            oracle = next(plan for plan in plans_of(request.operator) if plan.is_oracle)
-            wanted = sample.results(oracle)
-            for plan in self.candidates(request, plans, stored, is_fixed):
-                with suppress(torch.OutOfMemoryError):
-                    if plan is not oracle and (fault := sample.fault(plan, wanted)):
-                        record.failed[plan.name] = (
-                            f'The plan "{plan.name}" of {request.operator} failed its check on '
-                            f"{request.device} in {request.dtype}, with {fault}."
-                        )
-                    else:
-                        record.passed[plan.name] = {}
-                        if is_fixed:
-                            return
-            del wanted
-            if stored.keys() != record.passed.keys() or self.tries_everything:
-                stored = self._time(sample, [plan for plan in plans if plan.name in record.passed])
-                self._write(key, stored)
-            record.passed.update(stored)
+    def _in_thread(self, work: Callable[[], Timings]) -> Timings:
+        """Free of the caller's autocast, modes and memory pool.
 
-    def candidates(
-        self, request: Request, plans: list[Plan], stored: Timings, is_fixed: bool
-    ) -> list[Plan]:
-        if is_fixed:
-            return [plan for plan in plans if plan.can_be_default or plan.is_oracle] or plans[:1]
-        others = [plan for plan in plans[1:] if plan.priority(request) and not plan.is_oracle]
-        others.sort(key=lambda plan: plan.priority(request), reverse=True)
-        first = [plans[0], *others[:CHALLENGERS]]
-        return [
-            plan
-            for plan in plans
-            if plan in first or plan.is_oracle or plan.name in stored or self.tries_everything
-        ]
+        No executor takes work once the main thread has ended, as it has in some servers.
+        """
+        future: Future[Timings] = Future()
 
-    def _time(self, sample: Sample, plans: list[Plan]) -> Timings:
-        """Medians of rounds in which the plans take turns, so that all meet the same noise."""
-
-        def once(plan: Plan) -> dict[str, Timing]:
-            timings = {"forward": self.clock.time(partial(sample.forward, plan))}
-            if sample.with_backward:
-                _, tape = sample.forward(plan)
-                timings["backward"] = self.clock.time(partial(sample.backward, plan, tape))
-            return timings
-
-        rounds = [[once(plan) for plan in plans] for _ in range(ROUNDS)]
-        return {
-            plan.name: {
-                direction: Timing(*map(median, zip(*(t[direction] for t in each), strict=True)))
-                for direction in each[0]
-            }
-            for plan, *each in zip(plans, *rounds, strict=True)
-        }
-
-    def folder(self, device: torch.device) -> Path:
-        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        cache = Path(os.environ.get("CAPSROUTE_CACHE") or Path(home, "capsroute")).expanduser()
-        return cache / re.sub(r"[^\w.+]+", "-", self.clock.identify(device))
-
-    def _path(self, key: Key) -> Path:
-        same_on_each_card = key._replace(request=key.request._replace(device=torch.device("meta")))
-        digest = hashlib.sha256(repr(same_on_each_card).encode()).hexdigest()
-        return self.folder(key.request.device) / f"{digest[:24]}.json"
-
-    def _read(self, key: Key) -> Timings:
-        """A file that is missing, unreadable or damaged counts as no file."""
-        directions = DIRECTIONS[: 1 + key.with_backward]
-        with suppress(OSError, RuntimeError, ValueError, TypeError, LookupError, AttributeError):
-            plans = json.loads(self._path(key).read_bytes())["plans"]
-            return {
-                name: {direction: Timing(*map(float, t[direction])) for direction in directions}
-                for name, t in plans.items()
-            }
-        return {}
-
-    def _write(self, key: Key, timings: Timings) -> None:
-        """By renaming, so that no other process reads half a file. A failure costs no more."""
-        try:
-            path = self._path(key)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        def run() -> None:
             try:
-                draft.write_text(json.dumps({"key": repr(key), "plans": timings}), encoding="utf-8")
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-        except (OSError, RuntimeError) as error:  # The second is for a user without a home.
-            self.write_error = error
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        thread = threading.Thread(target=run, name="capsroute tuner")
+        thread.start()
+        thread.join(PATIENCE)
+        if thread.is_alive() and not self._has_spoken and not is_turned_off():
+            self._has_spoken = True
+            logging.getLogger("capsroute").warning(NOTICE)
+        return future.result()
+
+    def _measure(self, trial: Trial, plans: list[Plan], stored: Record, is_fixed: bool) -> Timings:
+        """The plans that the call may take, with their times if there are several."""
+        key, timings = trial.key, stored.passed
+
+        def is_usable(plan: Plan) -> bool:
+            with suppress(torch.OutOfMemoryError):
+                return plan is default or trial.passes(plan)
+            return False
+
+        with self.clock.on(key.request.device):
+            defaults = [plan for plan in defaults_of(plans) if plan.name not in stored.failed]
+            default = next(
+                (plan for plan in defaults if plan.is_oracle or trial.passes(plan)), None
+            )
+            if default is None or is_fixed:
+                return {default.name: {}} if default else {}
+            field = [
+                plan
+                for plan in plans
+                if plan is default
+                or (
+                    plan.name not in stored.failed
+                    and plan.can_beat(default)
+                    and (plan.name in timings or (plan.is_tried_first and is_usable(plan)))
+                )
+            ]
+            if any(plan.name not in timings for plan in field):
+                if (field := list(filter(is_usable, field))) == [default]:
+                    return {default.name: {}}
+                timings = trial.time(field)
+                self.cache.write(key, timings, stored.failed)
+            # Of the stored plans only the winners are checked again, so no loser is compiled.
+            while wrong := [
+                plan
+                for in_graph in (False, True)
+                for plan in winners(key, field, timings, in_graph)
+                if not is_usable(plan)
+            ]:
+                field = [plan for plan in field if plan not in wrong]
+        if any(map(trial.faults.get, timings)):
+            right = {name: t for name, t in timings.items() if not trial.faults.get(name)}
+            self.cache.write(key, right, stored.failed)
+        return {plan.name: timings[plan.name] for plan in field}

@@ -31,7 +31,7 @@ def is_quick(plan, test):
         return torch.cuda.is_available() or "each_pair" in test.name
     if plan.can_be_default or torch.cuda.is_available():
         return True
-    is_long = plan.name.endswith("_long") or any(word in test.name for word in LONG_IN_EMULATION)
+    is_long = any(word in test.name for word in LONG_IN_EMULATION)
     return test.path.stem in KERNEL_TESTS and (plan.is_oracle or not is_long)
 
 

@@ -1,7 +1,10 @@
 """The CPU in the part of a GPU: "auto" and the tuner see the GPU back ends, and no other."""
 
+import os
 import time
 from contextlib import nullcontext
+
+import pytest
 
 import tests.conftest  # noqa: F401  (It sets up the interpreter and the emulator.)
 from capsroute import dispatch
@@ -22,17 +25,41 @@ class HostClock(Clock):
     def on(self, device):
         return nullcontext()
 
+    def wait(self):
+        pass
+
     def time(self, run):
         start = time.perf_counter()
         run()
         return Timing(*[time.perf_counter() - start] * 2)
 
 
-def simulate_gpu(patch):
-    """`patch` is a pytest.MonkeyPatch."""
+class SimulatedCard(HostClock):
+    def __init__(self, faults):
+        self.faults = faults
+
+    def __reduce__(self):
+        """A worker of `python -m capsroute tune` gets the whole simulation with its clock."""
+        return simulate_gpu, (None, self.faults)
+
+
+def crash(*_):
+    os._exit(134)  # as after an abort, but without a core dump
+
+
+def hang(*_):
+    time.sleep(3_600)
+
+
+def simulate_gpu(patch=None, faults=()):
+    """`patch` is a pytest.MonkeyPatch. `faults` has pairs of a plan's name and its new forward."""
+    patch = patch or pytest.MonkeyPatch()
     dispatch.forget()
     patch.delitem(BACKENDS, "cpu")
     for backend in BACKENDS.values():
         patch.setattr(backend, "device_type", "cpu")
-    patch.setattr(dispatch, "tuner", Tuner(HostClock()))
-    patch.setattr("capsroute.tuner.ROUNDS", 1)
+        for plan in backend.plans:
+            patch.setattr(plan, "forward", dict(faults).get(plan.name, plan.forward))
+    patch.setattr(dispatch, "tuner", Tuner(SimulatedCard(faults)))
+    patch.setattr("capsroute.trial.ROUNDS", 1)
+    return dispatch.tuner.clock

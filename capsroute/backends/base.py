@@ -9,6 +9,8 @@ from torch import Tensor
 
 from capsroute.backends.calls import CONTEXT, UNFOLDED, Request
 
+PADDED = "padded "  # before a layout's name: the same tape, with zeros after each vector
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -62,9 +64,10 @@ class Plan(ABC):
     max_width: float = 1_024
     max_outputs: float = 8
     max_iterations: float = 8
-    # Only a measured kernel, or plain PyTorch, is a default. Any other must win in the tuner.
+    # Only a plan that a card has run can be a default. Any other must win in `capsroute tune`.
     can_be_default = False
-    is_oracle = False  # The tuner checks the other plans against this one, and always times it.
+    is_tried_first = False  # A first call times it: a card has run it, and it needs no compiler.
+    is_oracle = False  # The others are checked against it in float32, and it is the last resort.
 
     def __init__(self, backend: Backend, variant: str = "") -> None:
         self.backend, self.name = backend, f"{backend.name}.{variant}".rstrip(".")
@@ -101,12 +104,20 @@ class Plan(ABC):
         return None
 
     def priority(self, request: Request) -> int:
-        """Higher comes first. At 0, only `python -m capsroute tune` tries the plan."""
+        """Of the plans that can be the default, the highest is."""
         return 1
+
+    def can_beat(self, default: "Plan") -> bool:
+        """If not, it is never timed against that default."""
+        return True
 
     def layout(self, request: Request) -> str:
         """Names its tape. Any forward goes with any backward of the same layout."""
         return self.backend.name
+
+    def fits(self, request: Request, layout: str | None) -> bool:
+        """Whether it can fill and read a tape of that layout. A padded one takes it a copy."""
+        return layout is None or self.layout(request) in (layout, layout.removeprefix(PADDED))
 
     @abstractmethod
     def new_tape(self, call: Any) -> list[Tensor]:

@@ -33,6 +33,16 @@ class Request(NamedTuple):
         return max(self.Dm, self.Du)
 
 
+class Key(NamedTuple):
+    """Calls with equal keys share their checks and their times."""
+
+    backend: str
+    request: Request
+    with_backward: bool
+    with_second: bool  # whether backward makes the gradient of the capsules, or of the logits
+    allows_tf32: bool
+
+
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsroute.backends.base import Plan, Refusal, ceil_div, round_up
+from capsroute.backends.base import PADDED, Plan, Refusal, ceil_div, round_up
 from capsroute.backends.calls import Call, Request
 from capsroute.backends.gpu import GpuBackend
 from capsroute.backends.gpu_tape import (
@@ -26,7 +26,6 @@ ALIGNMENT = 16  # The bytes that a lane loads at once.
 # sizes Triton is faster: it shares both out among its programs.
 BEST_WIDTH, BEST_CAPSULES = 256, 1_024
 TILE_ROWS, WIDEST_RESIDENT = 16, 256  # The library's own, needed before it is loaded.
-MULTIPROCESSORS = 132  # An H100's. It only decides which plan the tuner tries first.
 NO_TAPE: Struct = dict.fromkeys(Tape._fields)
 
 # A private name, which Triton uses too. It spares each launch the making of a Stream object.
@@ -40,7 +39,11 @@ class CudaBackend(GpuBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self.plans = Streamed(self, "streamed"), Resident(self, "resident"), Paired(self, "paired")
+        self.plans = (
+            Streamed(self, "streamed"),
+            Resident(self, "resident"),
+            Resident(self, "paired"),
+        )
 
     @cached_property
     def library(self) -> Any:
@@ -63,6 +66,7 @@ class Streamed(Plan):
 
     backend: CudaBackend
     dtypes, max_width, can_be_default = (torch.float16, torch.bfloat16), WIDTHS[-1], True
+    is_tried_first = True
     fuses_tail = False  # whether one Triton kernel makes the weights' gradients, if Triton is here
     sums_norm_terms = False  # whether route_backward does, for capsule_gradient
 
@@ -73,10 +77,10 @@ class Streamed(Plan):
         return super().unsupported(request)
 
     def priority(self, request: Request) -> int:
-        return 100 if request.width <= BEST_WIDTH and request.N <= BEST_CAPSULES else 20
+        return 2 if request.width <= BEST_WIDTH and request.N <= BEST_CAPSULES else 0
 
     def layout(self, request: Request) -> str:
-        return "scores" if request.Dm == request.Du and request.Du in WIDTHS else "padded scores"
+        return "scores" if request.Dm == request.Du and request.Du in WIDTHS else PADDED + "scores"
 
     def new_tape(self, call: Call) -> list[Tensor]:
         return list(new_tape(call, width=_width(call)))
@@ -155,24 +159,14 @@ class Streamed(Plan):
 
 
 class Resident(Streamed):
-    """A block for each tile, which keeps as many capsules as fit in shared memory."""
+    """Keeps as many capsules as fit in shared memory.
 
-    can_be_default, fuses_tail, sums_norm_terms = False, True, True
+    "resident" has a block for each tile. "paired" has one for two, which share the weights' loads.
+    """
+
+    can_be_default = is_tried_first = False
+    fuses_tail = sums_norm_terms = True
     max_width = WIDEST_RESIDENT
-
-    def suits(self, request: Request) -> bool:
-        """Here every tile finds a multiprocessor of its own."""
-        return request.B * ceil_div(request.T, TILE_ROWS) * request.J <= MULTIPROCESSORS
-
-    def priority(self, request: Request) -> int:
-        return super().priority(request) - 1 if self.suits(request) else 0
-
-
-class Paired(Resident):
-    """As `Resident`, with a block for two tiles, which share each load of the weights."""
-
-    def suits(self, request: Request) -> bool:
-        return not super().suits(request)
 
 
 def _width(call: Call) -> int:

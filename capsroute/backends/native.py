@@ -85,8 +85,7 @@ class Problem:
     def lay_out(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Dense and aligned, with zeros that bring it to `shape`."""
         if self.is_padded and x.shape != shape:
-            ends = [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
-            x = pad(x, sum(reversed(ends), ()))
+            x = padded(x, shape)
         x = x.contiguous()
         return x.clone() if x.data_ptr() % self.alignment else x
 
@@ -102,6 +101,11 @@ class Problem:
             crop(gradient, x.shape) if gradient.dim() == x.dim() else gradient
             for gradient, x in zip(gradients, inputs, strict=False)
         ]
+
+
+def padded(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    ends = [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
+    return x if x.shape == shape else pad(x, sum(reversed(ends), ()))
 
 
 def crop(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -15,12 +15,10 @@ class WithVotes(Plan):
     def __init__(self, routing: Plan) -> None:
         self.routing, self.backend, self.name = routing, routing.backend, routing.name
         self.can_be_default, self.is_oracle = routing.can_be_default, routing.is_oracle
+        self.is_tried_first = routing.is_tried_first
 
     def unsupported(self, request: Request) -> Refusal | None:
         return self.routing.unsupported(request._replace(Du=request.Dm))
-
-    def priority(self, request: Request) -> int:
-        return self.routing.priority(request)
 
     def layout(self, request: Request) -> str:
         return self.routing.layout(request)

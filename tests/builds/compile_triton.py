@@ -92,6 +92,7 @@ def describe(kernel):
         "registers": int(registers),
         "spilled_bytes": int(stack),
         "fused_shuffle_sums": fused_shuffle_sums(ptx),
+        "two_byte_loads": len(re.findall(r"ld\.global\.b16", ptx)),
         "copies_ahead": "cp.async" in ptx,
         "uses_wgmma": "wgmma.mma_async" in ptx,
     }

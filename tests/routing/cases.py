@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import capsroute
+from capsroute import dispatch
 from capsroute.definition import algorithm_1, procedure_1
 from capsroute.functional import draw_dropout
 from capsroute.options import AgreementOptions, Extras, Options, Weights
@@ -24,8 +25,9 @@ def is_simulated(backend):
 
 
 def dtype_of(backend):
-    """The most exact dtype that the back end takes, short of float64."""
-    return torch.float16 if backend == "cuda" else torch.float32
+    """The most exact dtype that the back end and any forced plan take, short of float64."""
+    is_one_pass = backend == "triton" and dispatch.forced.get("forward") == "triton.one_pass"
+    return torch.float16 if backend == "cuda" or is_one_pass else torch.float32
 
 
 def covers(backend, J, softmax_over):

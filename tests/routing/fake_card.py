@@ -1,7 +1,9 @@
 """A table of stand-in plans, which all compute as plain PyTorch does, and a clock that is told."""
 
-import math
 from collections import defaultdict
+
+import pytest
+import torch
 
 from capsroute import dispatch
 from capsroute.backends import BACKENDS
@@ -12,31 +14,42 @@ from capsroute.tuner import Tuner
 from tests.simulated_gpu import HostClock
 
 
+def illegal_access(*_):
+    raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+
 class Card(HostClock):
+    """A first call tries "default" and "rival". No card has run "light" and "extra"."""
+
     def __init__(self, patch):
-        self.patch, self.capturing, self.name = patch, False, "a card"
+        self.patch, self.capturing, self.name, self.has_crashed = patch, False, "a card", False
         # By plan, or by (plan, direction): a Timing, or one number for the host and the device.
         self.seconds = {"default": 10, "rival": 10, "light": 10, "extra": 10, "torch": 50}
-        self.faults = {}  # by plan: what is done to its results
+        self.faults = {}  # by plan: what is done to its last result
         self.ran, self.timed = [], defaultdict(int)
         backend, plain = Fake(), TorchBackend()
-        backend.plans = [
-            Watched(self, backend, "default", priority=1, can_be_default=True),
-            Watched(self, backend, "rival", priority=3),
-            Watched(self, backend, "light", priority=2),
-            Watched(self, backend, "extra", priority=0),
-        ]
+        backend.plans = [Watched(self, backend, name) for name in list(self.seconds)[:-1]]
         plain.device_type, plain.plans = "cpu", [Watched(self, plain), TorchAgreement(plain)]
+        self.plans = {plan.label: plan for plan in (*backend.plans, plain.plans[0])}
         for name in list(BACKENDS):
             patch.delitem(BACKENDS, name)
         patch.setitem(BACKENDS, backend.name, backend)
         patch.setitem(BACKENDS, plain.name, plain)
         self.restart()
 
+    def __getstate__(self):
+        """A worker of `python -m capsroute tune` gets the table with its clock."""
+        return {"name": self.name, "seconds": self.seconds, "faults": self.faults}
+
+    def __setstate__(self, state):
+        self.__init__(pytest.MonkeyPatch())
+        vars(self).update(state)
+
     def restart(self):
         """As a new process finds things."""
         dispatch.forget()
         self.patch.setattr(dispatch, "tuner", Tuner(self))
+        self.has_crashed = False
         self.ran.clear()
         self.timed.clear()
 
@@ -45,6 +58,10 @@ class Card(HostClock):
 
     def is_capturing(self):
         return self.capturing
+
+    def wait(self):
+        if self.has_crashed:
+            illegal_access()
 
     def time(self, run):
         assert not self.capturing
@@ -68,15 +85,13 @@ class Fake(Backend):
 
 
 class Watched(TorchRouting):
-    max_width = math.inf
-
-    def __init__(self, card, backend, variant="", priority=1, can_be_default=False):
+    def __init__(self, card, backend, variant=""):
         super().__init__(backend, variant)
-        self.card, self.label, self.rank = card, variant or "torch", priority
-        self.can_be_default, self.is_oracle = can_be_default, not variant
+        self.card, self.label, self.is_oracle = card, variant or "torch", not variant
+        self.can_be_default, self.is_tried_first = variant == "default", variant == "rival"
 
-    def priority(self, request):
-        return self.rank
+    def can_beat(self, default):
+        return not self.is_oracle
 
     def layout(self, request):
         return "light" if self.label == "light" else "scores"
@@ -87,8 +102,13 @@ class Watched(TorchRouting):
 
     def finish(self, direction, results):
         self.card.ran.append((self.label, direction))
+        self.card.wait()
         fault = self.card.faults.get((self.label, direction), self.card.faults.get(self.label))
-        return [*results[:-1], fault(results[-1])] if fault else results
+        try:
+            return [*results[:-1], fault(results[-1])] if fault else results
+        except torch.AcceleratorError:
+            self.card.has_crashed = True
+            raise
 
     def forward(self, call, tape):
         tape = tape[:-1] if self.label == "light" else tape

@@ -8,20 +8,29 @@ import torch
 import capsroute
 from capsroute import dispatch
 from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
+from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Key, Request
 from capsroute.backends.cuda import CudaBackend
 from capsroute.backends.plain import TorchBackend
 from capsroute.backends.triton import TritonBackend
 from capsroute.clock import Timing
+from capsroute.trial import Trial
+from capsroute.tuner import Tuner
+from capsroute.workers import kind_of, try_plans
 from tests.routing.cases import (
+    assert_close,
     assert_matches_definition,
     assert_matches_procedure,
+    by_definition,
+    in_float64,
+    is_near,
     make_inputs,
     make_mask,
     make_votes,
+    on,
+    with_gradients,
 )
 from tests.routing.test_layer import check, make_layer_inputs, random_masks
-from tests.simulated_gpu import simulate_gpu
+from tests.simulated_gpu import HostClock, simulate_gpu
 
 GRID = Request(CONTEXT, torch.device("cuda:0"), torch.bfloat16, 1, 256, 256, 3, False, 256, 16, 256)
 
@@ -39,10 +48,16 @@ class Card:
         return chosen, *(str(warning.message) for warning in caught)
 
     def first_use(self, name="auto", **changes):
-        """The plans that are timed, with the default first."""
+        """The plans that a first call runs, with the default first."""
         request = GRID._replace(**changes)
-        plans = dispatch.tuner.candidates(request, dispatch.covering(name, request), {}, False)
-        return [plan.name for plan in plans]
+        key, plans = Key(name, request, False, False, False), dispatch.covering(name, request)
+        tuner = Tuner(HostClock())
+        tuner.choose(key, plans, "inference", None, call=())
+        return list(tuner.records[key, False].passed)
+
+    def ahead_of_time(self, name="auto", **changes):
+        default, *others = dispatch.covering(name, GRID._replace(**changes))
+        return {default.name, *(plan.name for plan in others if plan.can_beat(default))}
 
 
 @pytest.fixture
@@ -67,16 +82,27 @@ def test_each_back_end_is_the_default_for_its_share(card):
     assert card.choose(dtype=torch.float64) == ("reference",)
 
 
-def test_the_default_has_been_measured_and_plain_pytorch_is_always_tried(card):
-    wide = ["triton.two_pass", "torch", "triton.bmm", "triton.one_pass"]
-    assert card.first_use()[:2] == ["cuda.streamed", "torch"] and len(card.first_use()) == 4
-    assert card.first_use(Du=512) == card.first_use(N=8_192) == wide
-    assert card.first_use(dtype=torch.float32) == wide[:3]
-    assert card.first_use(operator=AGREEMENT) == ["triton.per_sample", "torch", "triton.split"]
-    assert card.first_use(operator=SHARED) == ["torch", "triton.shared"]
-    paired = card.first_use(operator=PAIRED, J=10, Dm=16, Du=8)
-    assert paired == ["triton.per_sample", "torch", "triton.paired", "triton.split"]
-    assert all(name.startswith("triton.") for name in card.first_use("triton"))
+def test_a_first_call_tries_only_what_a_card_has_run_and_can_win(card, monkeypatch, tmp_path):
+    torch.use_deterministic_algorithms(False)
+    monkeypatch.setenv("CAPSROUTE_CACHE", str(tmp_path))
+    monkeypatch.setattr(Trial, "passes", lambda *_: True)
+    times = {"forward": Timing(1, 1)}
+    monkeypatch.setattr(Trial, "time", lambda _, plans: {plan.name: times for plan in plans})
+    assert card.first_use() == ["cuda.streamed"]
+    assert card.first_use(Du=512) == card.first_use(N=8_192) == ["triton.two_pass", "cuda.streamed"]
+    assert card.first_use(dtype=torch.float32) == card.first_use("triton") == ["triton.two_pass"]
+    assert card.first_use(operator=SHARED) == ["torch"]
+    for operator in (AGREEMENT, PAIRED):
+        assert card.first_use(operator=operator, Dm=16, Du=8) == ["triton.per_sample", "torch"]
+
+
+def test_tuning_ahead_of_time_leaves_out_what_cannot_win(card):
+    triton = {"triton.two_pass", "triton.one_pass", "triton.bmm"}
+    cuda = {"cuda.streamed", "cuda.resident", "cuda.paired"}
+    assert card.ahead_of_time() == cuda | triton - {"triton.bmm"}
+    assert card.ahead_of_time(Du=512) == triton | {"cuda.streamed"}
+    assert card.ahead_of_time(dtype=torch.float32) == triton - {"triton.one_pass"}
+    assert card.ahead_of_time("triton") == triton
 
 
 def test_past_the_limits_sixteen_bits_keep_their_tensor_cores(card):
@@ -96,25 +122,55 @@ def test_a_card_older_than_sm_80(card):
     assert chosen == "reference" and "sm_80 or newer, and this one is sm_75" in warning
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="test_gpu_tuner.py does this on the card")
-@pytest.mark.filterwarnings("error:.*capsroute")
-@pytest.mark.parametrize("operator", [CONTEXT, AGREEMENT, SHARED, PAIRED])
-def test_every_plan_passes_the_tuners_check(require, operator, monkeypatch, tmp_path):
+@pytest.fixture
+def simulated(require, monkeypatch, tmp_path):
+    if torch.cuda.is_available():
+        pytest.skip("the CPU plays the part of a GPU")
     for name in ("triton", "cuda"):
         require(name)
     torch.use_deterministic_algorithms(False)
     monkeypatch.setenv("CAPSROUTE_CACHE", str(tmp_path))
-    simulate_gpu(monkeypatch)
-    monkeypatch.setattr(dispatch.tuner.clock, "time", lambda run: Timing(1, 1))
-    dispatch.tuner.tries_everything = True
-    if operator == CONTEXT:
-        inputs = make_inputs("cpu", B=1, dtype=torch.bfloat16)
-        assert_matches_definition("auto", inputs, mask=make_mask(inputs), dropout_p=0.1)
-    elif operator != AGREEMENT:
-        inputs = make_layer_inputs("cpu", "pair" if operator == PAIRED else "one", B=1)
-        check("auto", [x.bfloat16() for x in inputs], **random_masks(inputs, 3))
-    else:
-        assert_matches_procedure("auto", make_votes("cpu", B=1, dtype=torch.bfloat16))
-    (record,) = dispatch.tuner.records.values()
-    assert set(record.passed) == {plan.name for plan in plans_of(operator)}
-    assert set(capsroute.calls_by_plan()) <= {"cuda.streamed", "triton.per_sample", "torch"}
+    monkeypatch.setattr(simulate_gpu(monkeypatch), "time", lambda run: Timing(1, 1))
+
+
+@pytest.mark.filterwarnings("error:.*capsroute")
+@pytest.mark.parametrize("width", [16, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("operator", [CONTEXT, AGREEMENT, SHARED, PAIRED])
+def test_every_plan_passes_the_tuners_check(simulated, operator, width):
+    def call():
+        if operator == CONTEXT:
+            inputs = make_inputs("cpu", B=1, Du=width, dtype=torch.bfloat16)
+            assert_matches_definition("auto", inputs, mask=make_mask(inputs), dropout_p=0.1)
+        elif operator != AGREEMENT:
+            inputs = make_layer_inputs("cpu", "pair" if operator == PAIRED else "one", B=1, K=width)
+            check("auto", [x.bfloat16() for x in inputs], **random_masks(inputs, 3))
+        else:
+            assert_matches_procedure("auto", make_votes("cpu", B=1, D=width, dtype=torch.bfloat16))
+
+    names = [plan.name for plan in plans_of(operator)]
+    (record,) = try_plans([kind_of(call)._replace(plans=names)]).values()
+    assert not record.failed and list(record.passed) == names
+    if width == 16:
+        call()
+        assert set(capsroute.calls_by_plan()) <= {"cuda.streamed", "triton.per_sample", "torch"}
+
+
+@pytest.mark.parametrize("backend_name", ["torch", "triton"])
+def test_a_softmax_over_thousands_of_inputs_is_right_and_passes(simulated, backend_name):
+    votes = (torch.randn(1, 5_256, 2, 16) / 6).bfloat16()
+    wanted = capsroute.dynamic_routing(votes.double(), softmax_over="inputs")
+    found = capsroute.dynamic_routing(votes, softmax_over="inputs", backend=backend_name)
+    assert is_near(found, wanted, roundings=0.5)
+
+
+@pytest.mark.parametrize("stand_in", ["triton.two_pass", "torch"])
+def test_a_graph_of_a_padded_width_is_not_bound_to_cuda(simulated, monkeypatch, stand_in):
+    for plan in plans_of(CONTEXT):
+        if plan.can_be_default and plan.name != stand_in:
+            monkeypatch.setattr(plan, "forward", lambda call, _: torch.zeros(call.out_shape))
+    torch.compiler.reset()
+    inputs = make_inputs("cuda", Dm=24, Du=20)
+    with pytest.warns(match="failed its check"):
+        found = with_gradients(torch.compile(on("auto"), backend="aot_eager"), inputs)
+    assert_close(found, with_gradients(by_definition, in_float64(inputs)))
+    assert set(capsroute.calls_by_plan()) == {stand_in}

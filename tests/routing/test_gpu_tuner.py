@@ -7,6 +7,7 @@ import torch
 
 import capsroute
 from capsroute import dispatch
+from capsroute.workers import kind_of, try_every_plan
 from tests.programs import python
 from tests.routing.cases import (
     agree_on,
@@ -46,17 +47,23 @@ def case(request):
     return lambda wrap=lambda f: f: with_gradients(wrap(function), inputs, d_out), wanted
 
 
-def test_every_plan_passes_its_check_and_gets_a_time(case, cache):
+def test_a_first_call_passes_its_check(case):
     step, wanted = case
-    dispatch.tuner.tries_everything = True
     assert_close(step(), wanted)
     (record,) = dispatch.tuner.records.values()
-    assert not record.failed and len(record.passed) >= 3 and list(cache.rglob("*.json"))
+    assert record.passed and not record.failed
+
+
+def test_every_plan_passes_its_check_and_gets_a_time(case):
+    step, wanted = case
+    (record,) = try_every_plan([kind_of(step)], timeout=120).values()
+    assert not record.failed and len(record.passed) >= 3
     assert all(1e-6 < t.device < 1 for ways in record.passed.values() for t in ways.values())
+    assert_close(step(), wanted)
 
 
 @pytest.mark.parametrize("is_tuned", [False, True])
-def test_graph_capture(case, cache, is_tuned, monkeypatch):
+def test_graph_capture(case, is_tuned, monkeypatch):
     (step, wanted), stream, graph = case, torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with monkeypatch.context() as patch, torch.cuda.stream(stream):
@@ -66,7 +73,7 @@ def test_graph_capture(case, cache, is_tuned, monkeypatch):
         found = step()
     graph.replay()
     assert_close(found, wanted)
-    assert bool(list(cache.rglob("*.json"))) == is_tuned
+    assert [is_fixed for _, is_fixed in dispatch.tuner.records] == [not is_tuned]
 
 
 def test_reduce_overhead(case):

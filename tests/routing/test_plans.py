@@ -13,6 +13,7 @@ from tests.routing.cases import (
     assert_matches_definition,
     assert_matches_procedure,
     device_of,
+    in_float64,
     make_inputs,
     make_mask,
     make_votes,
@@ -67,15 +68,28 @@ def test_a_forced_plan_is_the_one_that_runs(request, backend):
     assert capsroute.calls_by_plan() == {request.node.callspec.params["backend"]: 1}
 
 
+def test_a_forced_plan_that_does_not_take_the_call_raises(require):
+    require("triton")
+    wide = make_inputs("triton", Dm=600, dtype=torch.float16)
+    with dispatch.force_plan("triton.one_pass"):
+        with pytest.raises(RuntimeError, match=r'"triton\.one_pass" takes .* up to 512 wide'):
+            on("triton")(*wide)
+        with pytest.raises(RuntimeError, match=r"got torch\.float64"):
+            on("auto")(*in_float64(wide))
+        with pytest.raises(RuntimeError, match="cannot run this call of context_routing"):
+            on("torch")(*make_inputs("triton"))
+    assert not capsroute.calls_by_plan()
+
+
 @pytest.mark.parametrize("spans", [1, 2, 7])  # The last is more than there are tiles.
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
 def test_one_pass_over_any_number_of_spans(require, monkeypatch, spans, over):
     require("triton")
     steps = "capsroute.backends.triton.one_pass_steps.OnePass"
     monkeypatch.setattr(f"{steps}.count_spans", lambda *_: spans)
-    inputs = make_inputs("triton", B=1, T=2, N=70, J=2)
+    inputs = make_inputs("triton", B=1, T=2, N=150, J=2, dtype=torch.float16)
     mask = make_mask(inputs)
-    mask[:, :16] = False
+    mask[:, :64] = False
     with dispatch.force_plan("triton.one_pass"):
         assert_matches_definition("triton", inputs, mask=mask, softmax_over=over, iterations=3)
 
@@ -92,16 +106,18 @@ def test_split_agreement_over_any_number_of_spans(require, monkeypatch, spans, o
         assert_matches_procedure("triton", [votes, logits], mask=mask, softmax_over=over)
 
 
-@pytest.mark.parametrize("plan", ["triton.one_pass", "triton.one_pass_long"])
-def test_the_16_bit_tiles_over_many_rows_and_capsules(require, plan):
+@pytest.mark.parametrize("T", [35, 70])  # The second takes the tall tiles.
+def test_one_pass_over_many_rows_and_capsules(require, T):
     require("triton")
-    inputs = make_inputs("triton", B=1, T=35, N=300, Du=24, dtype=torch.bfloat16)
-    with dispatch.force_plan(plan):
+    inputs = make_inputs("triton", B=1, T=T, N=300, Du=24, dtype=torch.bfloat16)
+    with dispatch.force_plan("triton.one_pass"):
         assert_matches_definition("triton", inputs, mask=make_mask(inputs), iterations=4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("iterations", "J", "Dm", "Du"), [(3, 2, 150, 20), (1, 1, 7, 33)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("iterations", "J", "Dm", "Du"), [(3, 2, 150, 20), (1, 1, 7, 33), (2, 1, 24, 40)]
+)
 def test_the_fused_tail_equals_the_librarys_products(require, dtype, iterations, J, Dm, Du):
     require("triton")
     from capsroute.backends.gpu_tape import Factors, Tape, weight_gradients

@@ -7,6 +7,9 @@ from statistics import median
 import pytest
 import torch
 
+from capsroute import dispatch
+from capsroute.backends import plans_of
+from capsroute.backends.calls import CONTEXT
 from tests.routing.cases import (
     HARD_GRADIENT_TOLERANCE,
     assert_matches_definition,
@@ -87,6 +90,7 @@ def test_sizes_and_options(backend, sizes, masked, options):
 @pytest.mark.parametrize(
     ("sizes", "masked", "options"),
     [
+        ({"B": 1, "Dm": 200, "Du": 200, "N": 37}, True, {}),  # Rows are aligned, but not to 16.
         ({"B": 1, "Dm": 512, "Du": 512, "Dv": 512, "N": 36}, False, {}),
         ({"B": 1, "Dm": 300, "Du": 257, "Dv": 600, "N": 300, "T": 30}, True, {"iterations": 2}),
         ({"B": 1, "Dm": 1_024, "Du": 768, "N": 20}, True, {"iterations": 2}),
@@ -96,8 +100,9 @@ def test_sizes_and_options(backend, sizes, masked, options):
     ],
 )
 def test_large_sizes(backend, sizes, masked, options):
-    if backend == "cuda" and max(sizes.get("Dm", 0), sizes.get("Du", 0)) > 512:
-        pytest.skip("cuda leaves widths over 512 to triton")
+    for plan in plans_of(CONTEXT):
+        if plan.name == dispatch.forced["forward"] and sizes.get("Dm", 0) > plan.max_width:
+            pytest.skip(f"{plan.name} takes widths up to {plan.max_width}")
     check_sizes(backend, sizes, masked, options)
 
 
@@ -111,7 +116,7 @@ def check_sizes(backend, sizes, masked, options):
 
 @pytest.mark.parametrize(("mean", "iterations"), [(3.0, 3), (30.0, 3), (0.0, 8)])
 def test_large_means_and_many_iterations(backend, mean, iterations):
-    dtype = torch.bfloat16 if backend == "cuda" else None  # The true gradients exceed float16.
+    dtype = torch.bfloat16 if dtype_of(backend) == torch.float16 else None  # Gradients exceed it.
     inputs = make_inputs(backend, N=49, Dm=100, Du=100, mean=mean, dtype=dtype)
     assert_matches_definition(backend, inputs, HARD_GRADIENT_TOLERANCE, iterations=iterations)
 

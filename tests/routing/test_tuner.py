@@ -2,16 +2,23 @@
 
 import json
 import multiprocessing
+import threading
 import warnings
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import capsroute
 from capsroute import dispatch
 from capsroute.__main__ import main
+from capsroute.cache import source_digest
 from capsroute.clock import Timing
+from capsroute.workers import in_process
+from tests.programs import python
 from tests.routing.cases import (
     assert_close,
     by_definition,
@@ -21,7 +28,8 @@ from tests.routing.cases import (
     on,
     with_gradients,
 )
-from tests.routing.fake_card import Card
+from tests.routing.fake_card import Card, illegal_access
+from tests.simulated_gpu import crash, hang
 
 pytestmark = pytest.mark.filterwarnings("error:.*capsroute")
 
@@ -72,18 +80,111 @@ def test_the_default_gives_way_only_for_five_per_cent(card, seconds, winner):
     assert capsroute.calls_by_plan() == {f"cpu.{winner}": 1}
 
 
-def test_plain_pytorch_wins_where_all_kernels_are_slow(card):
-    card.seconds["torch"] = 5
-    assert train(card) == ("torch", "torch")
-    assert train(card, on("cpu")) == ("default", "default")  # A named back end keeps its work.
+def test_a_first_call_runs_no_plan_that_no_card_has_run(card):
+    card.seconds |= {"light": 1, "extra": 1}
+    card.faults = dict.fromkeys(["light", "extra"], illegal_access)
+    assert train(card) == ("default", "default") and set(card.timed) == {"default", "rival"}
+
+
+def test_a_default_without_a_rival_is_checked_but_not_timed(card, cache):
+    card.plans["rival"].is_tried_first = False
+    assert train(card) == ("default", "default") and ("torch", "backward") in card.ran
+    assert not card.timed and not cache.exists()
+
+
+@pytest.mark.parametrize(("plan", "left"), [("rival", "default"), ("default", "torch")])
+def test_a_crash_is_not_repeated_by_the_next_process(card, plan, left):
+    card.seconds["rival"], card.faults[plan] = 99, illegal_access
+    with pytest.raises(RuntimeError, match=rf'"cpu\.{plan}".*illegal.*leave that plan out'):
+        infer(card)
+    for _ in range(2):
+        card.restart()
+        with pytest.warns(match="crashed.*Delete") if plan == "default" else nullcontext():
+            assert infer(card) == left
+        assert plan not in dict(card.ran)
+
+
+def test_an_earlier_crash_is_not_held_against_a_plan(card, cache):
+    card.has_crashed = True
+    with pytest.raises(torch.AcceleratorError), pytest.warns(match="could not tune"):
+        infer(card)
+    assert not cache.exists()
+
+
+def test_a_slow_first_call_says_so_once(card, monkeypatch, capsys):
+    monkeypatch.setattr("logging.root.handlers", [])
+    monkeypatch.setattr("capsroute.tuner.PATIENCE", 600)
+    infer(card)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("capsroute.tuner.PATIENCE", 0)
+    card.faults["default"] = lambda x: threading.Event().wait(0.02) or x
+    with monkeypatch.context() as patch:
+        patch.setenv("CAPSROUTE_TUNE", "0")
+        infer(card, B=9)
+    assert not capsys.readouterr().err
+    infer(card, B=9), infer(card, B=20)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "checking its GPU kernels" in line and "CAPSROUTE_TUNE=0" in line
+
+
+def test_a_first_call_in_a_thread_that_outlives_the_main_one(cache):
+    program = """
+import threading, pytest, torch, capsroute
+from tests.routing.fake_card import Card
+card = Card(pytest.MonkeyPatch())
+card.seconds["rival"] = 1
+def serve():
+    threading.main_thread().join()
+    capsroute.ContextRouting(16, 16)(torch.randn(8, 3, 16), torch.randn(8, 20, 16))
+    print(*capsroute.calls_by_plan())
+threading.Thread(target=serve).start()
+"""
+    assert python("-c", program).stdout == "cpu.rival\n"
+
+
+SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+@pytest.mark.parametrize("how", ["plain", "default device", "selective"])
+def test_checkpointing_recomputes_on_the_tape_of_its_forward(card, how, is_tuned):
+    card.seconds["light"], card.plans["light"].is_tried_first = 1, True
+    if is_tuned:
+        train(card)
+        card.restart()
+
+    def checkpointed(*inputs):
+        options = {"context_fn": SELECTIVE} if how == "selective" else {}
+        with torch.device("cpu") if how == "default device" else nullcontext():
+            return checkpoint(on("auto"), *inputs, use_reentrant=False, **options)
+
+    wanted = "light" if is_tuned or how == "plain" else "default"
+    assert train(card, checkpointed) == train(card, checkpointed) == (wanted, wanted)
+    assert capsroute.calls_by_plan() == {f"cpu.{wanted}": 4}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_frozen_capsules_are_timed_without_their_gradient(card, cache, is_compiled, monkeypatch):
+    plan, asked = card.plans["rival"], set()
+    backward = plan.backward
+    monkeypatch.setattr(plan, "backward", lambda *x: asked.add(x[-1]) or backward(*x))
+    function = torch.compile(on("auto"), backend="aot_eager") if is_compiled else on("auto")
+    inputs = [x.requires_grad_() for x in make_inputs("cpu")]
+    for with_capsules in (False, True):
+        asked.clear()
+        inputs[1].requires_grad_(with_capsules)
+        function(*inputs).sum().backward()
+        assert asked == {with_capsules}
+    assert len(files(cache)) == 2
 
 
 def test_one_lucky_round_does_not_win(card):
-    card.seconds["rival"] = [12, 12, 0.1, 12, 12]
+    card.seconds["rival"] = [12, 0.1, 12]
     assert infer(card) == "default"
 
 
 def test_forward_and_backward_have_their_own_winners_on_one_tape(card):
+    card.plans["light"].is_tried_first = True
     card.seconds |= {("rival", "backward"): 5, ("light", "forward"): 7}
     assert train(card) == ("default", "rival")
     card.seconds["light", "forward"] = 2
@@ -103,8 +204,8 @@ def test_calls_of_about_one_size_are_tuned_once(card, cache):
 @pytest.mark.parametrize(
     ("case", "fault", "words"),
     [
-        ("rival", lambda x: x * 1.2, "a relative error of 0.2"),
-        (("rival", "backward"), lambda x: x * 1.2, "a relative error of 0.2"),
+        ("rival", lambda x: x * 1.2, "a relative error of 0.2 in its result"),
+        (("rival", "backward"), lambda x: x * 1.2, "a relative error of 0.2 in a gradient"),
         ("rival", torch.empty_like, "a relative error of nan"),
         ("rival", fail(RuntimeError("out of shared memory")), "out of shared memory"),
     ],
@@ -121,7 +222,9 @@ def test_a_wrong_or_failing_plan_is_dropped_with_one_warning(card, case, fault, 
 
 def test_a_named_back_end_raises_when_all_its_plans_fail(card):
     card.faults = dict.fromkeys(["default", "rival", "light"], torch.zeros_like)
-    with pytest.raises(RuntimeError, match=r'"cpu\.default" of context_routing failed its check'):
+    with pytest.raises(
+        RuntimeError, match=r'"cpu\.default" of context_routing .* failed its check'
+    ):
         infer(card, on("cpu"))
     card.restart()
     with pytest.warns(UserWarning, match="failed its check"):
@@ -201,7 +304,7 @@ def test_a_fixed_plan_is_checked_but_ignores_clock_and_cache(card, cache, how, m
 
 
 def test_backward_keeps_to_its_tape_when_the_mode_changes(card):
-    card.seconds["light"] = 1
+    card.seconds["light"], card.plans["light"].is_tried_first = 1, True
     inputs = [x.requires_grad_() for x in make_inputs("cpu")]
     out = on("auto")(*inputs)
     torch.use_deterministic_algorithms(True)
@@ -229,6 +332,18 @@ def test_another_card_or_version_has_a_cache_of_its_own(card):
     assert infer(card) == "default"
 
 
+def test_changed_kernels_have_a_cache_of_their_own(card, tmp_path):
+    assert source_digest() in dispatch.tuner.cache.folder(torch.device("cpu")).name
+    digests = set()
+    for name in ("backends/triton/update.py", "_native/cuda.cpython-311.so"):
+        path = tmp_path / "package" / name
+        path.parent.mkdir(parents=True)
+        for content in ("old", "new"):
+            path.write_text(content)
+            digests.add(source_digest.__wrapped__(tmp_path / "package"))
+    assert len(digests) == 4
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -237,9 +352,9 @@ def test_another_card_or_version_has_a_cache_of_its_own(card):
         b"\xff\xfe\x00",
         b"[" * 100_000,
         b"[1, 2]",
-        b'{"plans": {"cpu.default": null}}',
-        b'{"plans": {"cpu.default": {"forward": ["fast", 1]}}}',
-        b'{"plans": {"cpu.gone": {"forward": [0, 0]}}}',
+        b'{"plans": {"cpu.default": null}, "crashed": {}}',
+        b'{"plans": {"cpu.default": {"forward": ["fast", 1]}}, "crashed": {}}',
+        b'{"plans": {"cpu.gone": {"forward": [0, 0]}}, "crashed": {}}',
     ],
     ids=range(8),
 )
@@ -274,7 +389,7 @@ def test_a_cache_that_cannot_be_written_leaves_the_choice_in_memory(
 
 def tune_beside_another(winner, barrier):
     card = Card(pytest.MonkeyPatch())
-    card.seconds[winner] = 1
+    card.seconds[winner], card.plans["light"].is_tried_first = 1, True
     for B in (1, 2, 3, 4):
         barrier.wait(timeout=300)
         first = infer(card, B=B)
@@ -294,12 +409,14 @@ def test_two_processes_at_once(card, cache):
     for process in processes:
         process.join()
     assert [process.exitcode for process in processes] == [0, 0]
-    assert [len(json.loads(path.read_bytes())["plans"]) for path in files(cache)] == [4] * 4
+    assert [len(json.loads(path.read_bytes())["plans"]) for path in files(cache)] == [3] * 4
+    card.plans["light"].is_tried_first = True
     assert infer(card, B=3) in ("rival", "light") and not card.timed
 
 
 def test_a_compiled_graph_is_tuned_when_it_runs_among_the_plans_of_its_tape(card):
     card.seconds |= {"rival": 5, "light": 1}
+    card.plans["light"].is_tried_first = True
     graphs = []
 
     def keep_graph(graph, _):
@@ -315,7 +432,7 @@ def test_a_compiled_graph_is_tuned_when_it_runs_among_the_plans_of_its_tape(card
 
 
 def test_a_graph_of_static_sizes_takes_the_stored_winners_tape(card):
-    card.seconds["light"] = 1
+    card.seconds["light"], card.plans["light"].is_tried_first = 1, True
     train(card)
     card.restart()
     compiled = torch.compile(on("auto"), fullgraph=True, dynamic=False, backend="aot_eager")
@@ -325,15 +442,47 @@ def test_a_graph_of_static_sizes_takes_the_stored_winners_tape(card):
 TUNE = "tune context_routing --batch 2 --tokens 3 9 --capsules 7 --width 16 --dtype float32".split()  # noqa: SIM905
 
 
-def test_tuning_ahead_of_time_tries_every_plan(card, cache, capsys):
+def test_later_calls_take_the_winners_of_tuning_ahead_of_time(card, cache, capsys):
     card.seconds["extra"] = 1
     assert infer(card) == "default"
     card.restart()
     main(TUNE)
     out = capsys.readouterr().out
-    assert out.count("cpu.extra") == 6 and "B=2 T=9 N=7, prepared" in out and str(cache) in out
-    card.restart()
+    assert out.count("cpu.extra") == 8 and "B=2 T=9 N=7, prepared" in out and str(cache) in out
+    assert "torch" not in out.replace(str(cache), "") and not card.ran
     assert (infer(card), *train(card, T=9)) == ("extra",) * 3 and not card.timed
+    assert set(dict(card.ran)) == {"torch", "default", "extra"}  # No loser is compiled again.
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (illegal_access, "crashed, with AcceleratorError"),
+        (crash, "ended its process, with status 134"),
+        pytest.param(hang, "did not end within", marks=pytest.mark.slow),
+    ],
+)
+def test_tuning_ahead_of_time_survives_a_plan_and_records_it(card, cache, capsys, fault, words):
+    card.seconds |= {"rival": 1, "extra": 5}
+    card.faults["rival"] = fault
+    main([*TUNE[:6], *TUNE[7:], f"--timeout={30 if fault is hang else 300}"])
+    assert capsys.readouterr().out.count(words) == 4
+    assert all(words in json.loads(p.read_bytes())["crashed"]["cpu.rival"] for p in files(cache))
+    card.faults["rival"] = illegal_access
+    assert train(card) == ("extra", "extra")
+
+
+def test_a_worker_that_hangs_is_ended(card):
+    with pytest.raises(ChildProcessError, match="did not end within 1 s"):
+        in_process(1, hang)
+    assert not multiprocessing.active_children()
+
+
+def test_where_the_oracle_fails_tuning_ahead_of_time_blames_no_plan(card, cache, capsys):
+    card.faults["torch"] = illegal_access
+    with pytest.raises(SystemExit, match="1"):
+        main(TUNE)
+    assert "illegal memory access" in capsys.readouterr().err and not cache.exists()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -30,9 +30,9 @@ def test_the_tuners_winner_is_named_and_not_the_default(require, mmt, command, r
     require("triton")
     simulate_gpu(monkeypatch)
 
-    def plain_pytorch_wins(backend, request, plans, *_):
+    def plain_pytorch_wins(key, plans, *_):
         assert plans[0].name == "triton.two_pass"
-        return next(plan for plan in plans if plan.name == "torch")
+        return next(plan for plan in plans if plan.name == "torch"), "scores"
 
     monkeypatch.setattr(dispatch.tuner, "choose", plain_pytorch_wins)
     assert backends_in(command("dccn-global", "grid")) == {"torch"}

@@ -1,6 +1,6 @@
 """The "torch" back end: plain PyTorch with products in the call's dtype, and backward by hand.
 
-The tuner checks every other plan against it, and falls back on it where it is the fastest.
+The tuner checks every other plan against it, and falls back on it where none of them is right.
 """
 
 import math
@@ -47,6 +47,10 @@ class TorchRouting(Plan):
     max_width = max_outputs = max_iterations = math.inf
     is_oracle = True
 
+    def can_beat(self, default: Plan) -> bool:
+        """It has the products of "triton.bmm", and five times as many launches."""
+        return False
+
     def layout(self, request: Request) -> str:
         return "scores"
 
@@ -65,7 +69,7 @@ class TorchRouting(Plan):
 class TorchAgreement(Plan):
     operator = AGREEMENT
     max_width = max_outputs = max_iterations = math.inf
-    is_oracle = True
+    is_oracle = is_tried_first = True
 
     def layout(self, request: Request) -> str:
         return "sums"

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from capsroute.backends.calls import AgreementCall
-from capsroute.backends.plain.pieces import exact_bmm, softmax, softmax_backward, top_and_sum
+from capsroute.backends.plain.pieces import (
+    exact_bmm,
+    softmax,
+    softmax_backward,
+    top_and_sum,
+    unrounded_bmm,
+)
 from capsroute.definition import squash
 
 
@@ -45,7 +51,7 @@ class Inputs:
         return exact_bmm(self.rows(q), self.U.mT).view(self.shape)
 
     def weighted_sum(self, w: Tensor) -> Tensor:
-        return exact_bmm(self.rows(w), self.U).view(*self.shape[:2], -1)
+        return unrounded_bmm(self.rows(w), self.U).view(*self.shape[:2], -1)
 
     def times(self, x: Tensor, transposed: bool) -> Tensor:
         """x_j W_j, or x_j W_j^T."""

@@ -14,6 +14,22 @@ def exact_bmm(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a.float(), b.float())
 
 
+def unrounded_bmm(a: Tensor, b: Tensor) -> Tensor:
+    """a b in float32. For a 16-bit b, a goes in as its rounding and the rest, in one pass over b.
+
+    Rounding nearly equal couplings would turn their small differences into steps.
+    """
+    if b.dtype == torch.float32 or not a.numel():
+        return exact_bmm(a, b)
+    # Unscaled, the rest of a small coupling would underflow in float16.
+    scale = a.abs().amax(-1, keepdim=True).clamp(min=1e-30) if b.dtype == torch.float16 else None
+    a = a if scale is None else a / scale
+    rounded = a.to(b.dtype)
+    both = exact_bmm(torch.cat([rounded, (a - rounded).to(b.dtype)], dim=1), b)
+    product = torch.add(*both.chunk(2, dim=1))
+    return product if scale is None else product * scale
+
+
 def softmax(b: Tensor, present: Tensor | None, over_outputs: bool) -> Tensor:
     """c from [..., J, N] logits, and 0 where a capsule or a pair is absent."""
     if present is None:

@@ -26,24 +26,16 @@ from capsroute.backends.with_votes import WithVotes
 
 class TritonPlan(Plan):
     def __init__(
-        self,
-        backend: Backend,
-        variant: str,
-        steps: str,
-        priority: int,
-        can_be_default: bool = False,
+        self, backend: Backend, variant: str, steps: str, can_be_default: bool = False
     ) -> None:
         """`steps` names the class that launches a call's kernels, as "module.Class"."""
         super().__init__(backend, variant)
-        self._steps, self._priority, self.can_be_default = steps, priority, can_be_default
+        self._steps, self.can_be_default = steps, can_be_default
 
     @cached_property
     def steps(self) -> Any:
         module, name = self._steps.split(".")
         return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-
-    def priority(self, request: Request) -> int:
-        return self._priority
 
     def forward(self, call: Any, tape: list[Tensor]) -> Tensor:
         return self.steps(call, tape).forward()
@@ -62,12 +54,14 @@ class KeepsScores(TritonPlan):
         return list(new_tape(call))
 
 
-class RecomputesScores(TritonPlan):
-    max_width = 512  # Shared memory holds whole capsules.
+class BatchedProducts(KeepsScores):
+    def can_beat(self, default: Plan) -> bool:
+        """Its 21 launches alone take as long as all of "cuda.streamed" does on an H100."""
+        return default.name != "cuda.streamed"
 
-    def priority(self, request: Request) -> int:
-        """Its tiles are made for 16 bits."""
-        return 0 if request.dtype == torch.float32 else self._priority
+
+class RecomputesScores(TritonPlan):
+    dtypes, max_width = (torch.float16, torch.bfloat16), 512  # Shared memory holds whole capsules.
 
     def layout(self, request: Request) -> str:
         return "light"
@@ -112,21 +106,18 @@ class TritonBackend(GpuBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        per_sample = Agreement(
-            self, "per_sample", "agreement_steps.PerSample", 50, can_be_default=True
-        )
-        split = Agreement(self, "split", "agreement_steps.Split", 60)
+        per_sample = Agreement(self, "per_sample", "agreement_steps.PerSample", can_be_default=True)
+        split = Agreement(self, "split", "agreement_steps.Split")
         self.plans = (
-            KeepsScores(self, "two_pass", "two_pass_steps.TwoPass", 50, can_be_default=True),
-            KeepsScores(self, "bmm", "bmm_steps.Bmm", 60),
-            RecomputesScores(self, "one_pass", "one_pass_steps.OnePass", 55),
-            RecomputesScores(self, "one_pass_long", "one_pass_steps.OnePassLong", 0),
+            KeepsScores(self, "two_pass", "two_pass_steps.TwoPass", can_be_default=True),
+            BatchedProducts(self, "bmm", "bmm_steps.Bmm"),
+            RecomputesScores(self, "one_pass", "one_pass_steps.OnePass"),
             per_sample,
             split,
-            Shared(self, "shared", "layer_steps.Shared", 60),
+            Shared(self, "shared", "layer_steps.Shared"),
             WithVotes(per_sample),
             WithVotes(split),
-            Paired(self, "paired", "layer_steps.Paired", 70),
+            Paired(self, "paired", "layer_steps.Paired"),
         )
 
     @cached_property

@@ -84,7 +84,7 @@ class PerSample(AgreementSteps):
 class Split(AgreementSteps):
     """A pass over spans of the inputs, and a kernel that combines them, for each iteration."""
 
-    WARPS_EACH = 24  # for a multiprocessor, so that some compute while others wait for memory
+    WARPS_EACH = 12  # as many as a multiprocessor holds, at up to 168 registers for a thread
     may_skip_first_pass = True
 
     def __init__(self, call: AgreementCall, tape: list[Tensor]) -> None:

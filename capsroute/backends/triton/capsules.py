@@ -6,6 +6,7 @@ from triton.language import constexpr, tensor
 
 from capsroute.backends.triton.tiles import (
     add_product,
+    aligned,
     is_present,
     load_statistics,
     load_tile,
@@ -21,7 +22,7 @@ from capsroute.backends.triton.tiles import (
 def measure_capsules(
     U: tensor, mask: tensor, statistics: tensor,
     picture_stride: tensor, capsule_stride: tensor, N: tensor, Du: tensor, eps: tensor,
-    ROWS: constexpr, WIDTH: constexpr,
+    ROWS: constexpr, WIDTH: constexpr, UNIT: constexpr,
 ) -> None:
     """Each capsule's mean and inverse norm."""
     tiles = tl.cdiv(N, ROWS)
@@ -29,7 +30,8 @@ def measure_capsules(
     i = (tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     features = tl.arange(0, WIDTH)
     present = is_present(mask, picture, i, N)
-    u = load_tile(U + picture * picture_stride, i * capsule_stride, present, features, Du)
+    U += picture * aligned(picture_stride, UNIT)
+    u = load_tile(U, i * aligned(capsule_stride, UNIT), present, features, aligned(Du, UNIT))
     _, mean, inverse_norm = standardise(u.to(tl.float32), features, Du, eps)
     tl.store(statistics + (picture * N + i) * 2, mean, mask=i < N)
     tl.store(statistics + (picture * N + i) * 2 + 1, inverse_norm, mask=i < N)
@@ -41,7 +43,7 @@ def capsule_gradient(
     d_scores: tensor, query: tensor, d_agreement: tensor, z: tensor, pearson: tensor, pull: tensor,
     d_U: tensor, picture_stride: tensor, capsule_stride: tensor, B: tensor, picture_rows: tensor,
     N: tensor, Du: tensor, iterations: tensor,
-    ROWS: constexpr, CAPSULES: constexpr, COLUMNS: constexpr, PRECISION: constexpr,
+    ROWS: constexpr, CAPSULES: constexpr, COLUMNS: constexpr, UNIT: constexpr, PRECISION: constexpr,
 ) -> None:
     """d_U = w^T d_s + d_score^T q + d_agreement^T z, and the part that flows through U's norms.
 
@@ -51,6 +53,7 @@ def capsule_gradient(
     picture = (tl.program_id(0) // tiles).to(tl.int64)
     i = tl.program_id(0) % tiles * CAPSULES + tl.arange(0, CAPSULES)
     columns, padded_n = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), padded(N)
+    capsule_stride, Du = aligned(capsule_stride, UNIT), aligned(Du, UNIT)
 
     d_u = tl.zeros((CAPSULES, COLUMNS), tl.float32)
     norm_shares = tl.zeros((ROWS, CAPSULES), tl.float32)
@@ -74,7 +77,7 @@ def capsule_gradient(
 
     present = is_present(mask, picture, i, N)
     mean, inverse_norm = load_statistics(statistics, picture, i, N, present)
-    U += picture * picture_stride
+    U += picture * aligned(picture_stride, UNIT)
     u = load_tile(U, i.to(tl.int64) * capsule_stride, present, columns, Du)
     if pull is None:
         along_u = tl.sum(norm_shares, 0)

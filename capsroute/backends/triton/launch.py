@@ -1,5 +1,6 @@
 """What every launch needs: the card's size, and the compiler's options."""
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -41,6 +42,11 @@ def precision_of(x: Tensor) -> str:
     """`tl.dot` would take TF32 unasked."""
     is_allowed = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if is_allowed else "ieee"
+
+
+def unit_of(width: int, *strides: int) -> int:
+    """8 for sizes such as 200, whose rows Triton would otherwise load one number at a time."""
+    return 8 if width % 16 and math.gcd(width, *strides) % 8 == 0 else 1
 
 
 def as_bytes(mask: Tensor | None) -> Tensor | None:

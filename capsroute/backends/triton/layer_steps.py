@@ -74,6 +74,7 @@ class Shared(Split):
 
 
 class Paired(Split):
+    WARPS_EACH = 16  # at up to 128 registers
     may_skip_first_pass = False
 
     def set_tiles(self) -> tuple[int, int]:

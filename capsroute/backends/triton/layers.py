@@ -127,7 +127,7 @@ def pass_over_pairs(
     d_pooled: tensor, couplings: tensor, d_logits: tensor, d_input_weights: tensor,
     shares: tensor, span_scalars: tensor,
     logit_stride: tensor, sample_stride: tensor, input_stride: tensor,
-    B: tensor, count: tensor, J: tensor, D: tensor, K: tensor, iterations: tensor, r: tensor,
+    B: tensor, count: tensor, J: tensor, D: constexpr, K: constexpr, iterations: tensor, r: tensor,
     SAMPLES: constexpr, OUTPUTS: constexpr, WIDTH: constexpr, TERMS: constexpr,
     OVER_OUTPUTS: constexpr, PRECISION: constexpr,
 ) -> None:
@@ -199,8 +199,8 @@ def pass_over_pairs(
 def pair_gradients(
     U: tensor, mask: tensor, W: tensor, probes: tensor, d_pooled: tensor, couplings: tensor,
     d_logits: tensor, d_U: tensor, d_W: tensor, sample_stride: tensor, input_stride: tensor,
-    B: tensor, count: tensor, J: tensor, D: tensor, K: tensor, iterations: tensor, first: tensor,
-    SAMPLES: constexpr, OUTPUTS: constexpr, WIDTH: constexpr, TERMS: constexpr,
+    B: tensor, count: tensor, J: tensor, D: constexpr, K: constexpr, iterations: tensor,
+    first: tensor, SAMPLES: constexpr, OUTPUTS: constexpr, WIDTH: constexpr, TERMS: constexpr,
     PRECISION: constexpr,
 ) -> None:
     """For one input: d_vote_ij = the sum over iterations of c_ij d_s_j + d_b_ij a_j, and from that

@@ -3,6 +3,7 @@
 Scores are [CAPSULES, ROWS]: the capsules lie along each product's long axis, so that 8 or 16 rows
 use Hopper's wgmma unpadded. A row's q and z are neighbouring columns, which one thread holds.
 Backward recomputes the scores. WIDTH holds all features, and GROUP is 0 for a softmax over inputs.
+picture_stride counts capsules, so that the compiler sees that every row is aligned as Du is.
 
 Few tiles would leave the card idle, so then each program takes one span of the capsules.
 """
@@ -50,8 +51,8 @@ def as_columns(a: tensor, b: tensor) -> tensor:
 
 
 @triton.jit
-def times(a: tensor, b: tensor, PRECISION: constexpr) -> tensor:
-    return add_product(tl.zeros((a.shape[0], b.shape[1]), tl.float32), a, b, PRECISION)
+def times(a: tensor, b: tensor) -> tensor:
+    return add_product(tl.zeros((a.shape[0], b.shape[1]), tl.float32), a, b)
 
 
 @triton.jit
@@ -105,7 +106,7 @@ def softmax_over_outputs(b: tensor, GROUP: constexpr) -> tensor:
     return powers / tl.maximum(over_outputs(powers, GROUP), 1.0)
 
 
-@triton.jit(do_not_specialize=["T", "N"])
+@triton.jit(do_not_specialize=["picture_stride", "T", "N"])
 def attend(
     U: tensor, mask: tensor, statistics: tensor, raw_query: tensor, z: tensor, old_logits: tensor,
     query: tensor, logits: tensor, row_scalars: tensor, pooled: tensor, attended: tensor,
@@ -113,12 +114,11 @@ def attend(
     picture_stride: tensor, T: tensor, N: tensor, J: tensor, alpha_power: tensor,
     beta_power: tensor, eps: tensor,
     Du: constexpr, ROWS: constexpr, CAPSULES: constexpr, WIDTH: constexpr, GROUP: constexpr,
-    PRECISION: constexpr,
 ) -> None:
     """s = alpha sum_i c_i u_i + beta sum_i rho_i u_i. With spans, `combine` finishes it."""
     picture, rows, live = my_rows(T, J, ROWS, GROUP)
     begin, end = my_span(N, CAPSULES)
-    U += picture * picture_stride + begin.to(tl.int64) * Du
+    U += (picture * picture_stride + begin) * Du
     dtype: constexpr = U.dtype.element_ty
     features, padded_n = tl.arange(0, WIDTH), padded(N)
     vectors, scores, is_first_span = rows * Du, rows * padded_n, tl.program_id(1) == 0
@@ -147,9 +147,9 @@ def attend(
 
         # rho = tanh(pearson(u, q)) and b += rho (u . z)
         if z is None:
-            u_dot_q = times(u, probes, PRECISION)
+            u_dot_q = times(u, probes)
         else:
-            u_dot_q, u_dot_z = deinterleave(times(u, probes, PRECISION))
+            u_dot_q, u_dot_z = deinterleave(times(u, probes))
         pearson = (u_dot_q - mean[:, None] * query_sum[None, :]) * inverse_norm[:, None]
         rho = tanh_of_correlation(pearson)
         b = tl.zeros_like(rho) if z is None else rho * u_dot_z
@@ -172,7 +172,7 @@ def attend(
         e = rounded(e, dtype)
         totals += e.to(tl.float32)  # As rounded, so that c sums to 1 and a large mean cancels.
         counts += present.to(tl.float32)
-        sums = add_product(sums, tl.trans(u), interleave(e, rounded(rho, dtype)), PRECISION)
+        sums = add_product(sums, tl.trans(u), interleave(e, rounded(rho, dtype)))
 
     by_c, by_rho = deinterleave(sums)
     total, n = tl.sum(totals, 0), tl.sum(counts, 0) + tl.zeros((ROWS,), tl.float32)
@@ -223,7 +223,9 @@ def combine(
         tl.store(row_scalars + row * 4 + 3, n)
 
 
-@triton.jit(do_not_specialize=["T", "N"], do_not_specialize_on_alignment=["pulls"])
+@triton.jit(
+    do_not_specialize=["picture_stride", "T", "N"], do_not_specialize_on_alignment=["pulls"]
+)
 def attend_backward(
     U: tensor, mask: tensor, statistics: tensor, query: tensor, z: tensor, old_logits: tensor,
     row_scalars: tensor, attended: tensor, d_pooled: tensor, d_next_logits: tensor,
@@ -232,7 +234,6 @@ def attend_backward(
     picture_stride: tensor, T: tensor, N: tensor, J: tensor, alpha_power: tensor,
     beta_power: tensor,
     Du: constexpr, ROWS: constexpr, CAPSULES: constexpr, WIDTH: constexpr, GROUP: constexpr,
-    PRECISION: constexpr,
 ) -> None:
     """With spans, d_query and d_z are shares in float32, [rows, spans, Du].
 
@@ -240,7 +241,7 @@ def attend_backward(
     """
     picture, rows, live = my_rows(T, J, ROWS, GROUP)
     begin, end = my_span(N, CAPSULES)
-    U += picture * picture_stride + begin.to(tl.int64) * Du
+    U += (picture * picture_stride + begin) * Du
     dtype: constexpr = U.dtype.element_ty
     features, padded_n = tl.arange(0, WIDTH), padded(N)
     vectors, scores = rows * Du, rows * padded_n
@@ -270,10 +271,10 @@ def attend_backward(
 
         # Forward once more, and d_w = u . d_s.
         if z is None:
-            u_dot_q, d_w = deinterleave(times(u, probes, PRECISION))
+            u_dot_q, d_w = deinterleave(times(u, probes))
         else:
-            u_dot_q, u_dot_z = deinterleave(times(u, probes, PRECISION))
-            d_w = times(u, tl.trans(d_s), PRECISION)
+            u_dot_q, u_dot_z = deinterleave(times(u, probes))
+            d_w = times(u, tl.trans(d_s))
         pearson = (u_dot_q - mean[:, None] * query_sum[None, :]) * inverse_norm[:, None]
         rho = tanh_of_correlation(pearson)
         b = tl.zeros_like(rho) if z is None else rho * u_dot_z
@@ -300,9 +301,9 @@ def attend_backward(
             pull = tl.sum(d_score.to(tl.float32) * pearson, 1)
             tl.store(pulls + tl.program_id(0).to(tl.int64) * N + i, pull, mask=i < N)
         if z is None:
-            sums = add_product(sums, tl.trans(u), d_score, PRECISION)
+            sums = add_product(sums, tl.trans(u), d_score)
         else:
-            sums = add_product(sums, tl.trans(u), interleave(d_score, d_dot_z), PRECISION)
+            sums = add_product(sums, tl.trans(u), interleave(d_score, d_dot_z))
 
     mine = (rows * tl.num_programs(1) + tl.program_id(1)) * Du
     if z is None:

@@ -14,6 +14,7 @@ from capsroute.backends.triton.launch import UNFUSED, card_of
 from capsroute.backends.triton.steps import TritonSteps
 
 SHARED_OUT_FROM = 256  # capsules
+MANY_ROWS = 64  # of one picture. From there on, tiles are taller and the library takes the weights.
 COMBINED_COLUMNS = 32
 
 
@@ -26,15 +27,15 @@ class Tiles(NamedTuple):
 
 class OnePass(TritonSteps):
     Tape = LightTape
-    fuses_products = fuses_tail = True
 
     def __init__(self, call: Call, tape: list[Tensor]) -> None:
         super().__init__(call, tape)
-        (_, T, N, J, _, _), self.card = self.sizes, card_of(call.capsules)
+        (_, T, N, J, _, Du), self.card = self.sizes, card_of(call.capsules)
         self.attended = self.slots(self.tape.attended, first=1)
         self.logits = self.slots(self.tape.logits, first=1, but_last=1)
         self.picture_rows = T * (self.group or J)
-        self.arguments = self.strides[0], T, N, J, call.alpha_power, call.beta_power
+        self.fuses_products = self.fuses_tail = self.picture_rows < MANY_ROWS
+        self.arguments = self.strides[0] // Du, T, N, J, call.alpha_power, call.beta_power
 
     def forward(self) -> Tensor:
         self.set_tiles(self.choose_tiles(is_forward=True))
@@ -49,17 +50,13 @@ class OnePass(TritonSteps):
         self.row_tiles = ceil_div(self.picture_rows, tiles.ROWS)
         self.spans = self.count_spans(ceil_div(N, tiles.CAPSULES))
         self.grid = B * self.row_tiles, self.spans
-        self.options = dict(
-            tiles._asdict(), Du=Du, WIDTH=self.width, GROUP=self.group, PRECISION=self.precision,
-            **UNFUSED,
-        )  # fmt: skip
+        self.options = dict(tiles._asdict(), Du=Du, WIDTH=self.width, GROUP=self.group, **UNFUSED)
 
     def choose_tiles(self, is_forward: bool) -> Tiles:
         """Shared memory holds two tiles of capsules, and backward's three vectors for each row."""
-        rows = 8 if self.picture_rows <= 8 else 16
-        if not self.is_half:
-            return Tiles(8 if self.width > 256 else 16, 16, 8, 1)
-        is_roomy = self.has_room(400)
+        if is_forward and self.picture_rows >= MANY_ROWS and self.has_room(440):
+            return Tiles(32, 64, 8)
+        rows, is_roomy = 8 if self.picture_rows <= 8 else 16, self.has_room(400)
         return Tiles(rows, 64 if is_roomy and (rows > 8 or self.width <= 256) else 32)
 
     def has_room(self, bytes_for_each_feature: int) -> bool:
@@ -76,7 +73,8 @@ class OnePass(TritonSteps):
 
     def lay_out(self, U: Tensor) -> Tensor:
         """The kernels are compiled for the capsules' stride, which must not vary with B."""
-        return U if U.stride()[1:] == (U.shape[2], 1) else U.contiguous()
+        Du = U.shape[2]
+        return U if U.stride()[1:] == (Du, 1) and U.stride(0) % Du == 0 else U.contiguous()
 
     def scratch(self) -> Any:
         return new_light_tape(self.call, for_backward=False)
@@ -125,16 +123,5 @@ class OnePass(TritonSteps):
         return d_logits
 
     def capsule_gradient(self, factors: Factors, d_U: Tensor) -> None:
-        columns = min(self.width, 128 if self.is_half else 64)
+        columns = min(self.width, 128)
         self.launch_capsule_gradient(factors, d_U, None, self.pulls.sum((0, 2)), columns, 3)
-
-
-class OnePassLong(OnePass):
-    """For many rows: the library makes the products with the weights, and tiles are taller."""
-
-    fuses_products = fuses_tail = False
-
-    def choose_tiles(self, is_forward: bool) -> Tiles:
-        if self.is_half and is_forward and self.has_room(440):
-            return Tiles(32, 64, 8)
-        return super().choose_tiles(is_forward)

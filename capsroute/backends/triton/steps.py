@@ -10,7 +10,7 @@ from capsroute.backends.calls import Call, power_of_two
 from capsroute.backends.gpu_tape import Factors
 from capsroute.backends.steps import Steps
 from capsroute.backends.triton.capsules import capsule_gradient, measure_capsules
-from capsroute.backends.triton.launch import FUSED, as_bytes, precision_of
+from capsroute.backends.triton.launch import FUSED, as_bytes, precision_of, unit_of
 from capsroute.backends.triton.update import pooled_gradient, update, update_backward
 
 MEASURED_CAPSULES = 16
@@ -27,6 +27,7 @@ class TritonSteps(Steps):
         self.keep = self.slots(as_bytes(call.keep))
         self.precision, self.is_half = precision_of(U), U.element_size() == 2
         self.width = max(16, power_of_two(self.sizes[5]))
+        self.unit = unit_of(self.sizes[5], *self.strides)
         self.group = power_of_two(self.sizes[3]) if call.softmax_over_outputs else 0
         self.chunk = min(self.width, 128 // U.element_size())  # one cache line
         self.update_options = dict(
@@ -45,7 +46,7 @@ class TritonSteps(Steps):
         B, _, N, _, _, Du = self.sizes
         measure_capsules[(B * ceil_div(N, MEASURED_CAPSULES),)](
             *self.pictures, *self.strides, N, Du, self.call.eps, MEASURED_CAPSULES, self.width,
-            **FUSED,
+            self.unit, **FUSED,
         )  # fmt: skip
 
     def update(self, r: int, m: Tensor) -> Tensor:
@@ -97,6 +98,6 @@ class TritonSteps(Steps):
             *self.pictures, factors.weights, factors.d_pooled, factors.d_scores, tape.query,
             factors.d_agreement, tape.z, pearson, pull, d_U,
             *self.strides, B, T * J, N, Du, self.call.iterations,
-            ROWS=16, CAPSULES=capsules, COLUMNS=columns, PRECISION=self.precision,
+            ROWS=16, CAPSULES=capsules, COLUMNS=columns, UNIT=self.unit, PRECISION=self.precision,
             num_warps=4, num_stages=stages, **FUSED,
         )  # fmt: skip

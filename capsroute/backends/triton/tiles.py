@@ -22,7 +22,7 @@ def rounded(x: tensor, dtype: constexpr) -> tensor:
 
 
 @triton.jit
-def add_product(total: tensor, a: tensor, b: tensor, PRECISION: constexpr) -> tensor:
+def add_product(total: tensor, a: tensor, b: tensor, PRECISION: constexpr = "ieee") -> tensor:
     """total + a b, with a rounded to b's dtype."""
     a = rounded(a, b.dtype)
     if INTERPRETED:  # Its bfloat16 product is wrong.
@@ -46,6 +46,12 @@ def store_tile(
     inside = live[:, None] & (columns < width)[None, :]
     values = rounded(values, matrix.dtype.element_ty)
     tl.store(matrix + starts[:, None] + columns[None, :], values, mask=inside)
+
+
+@triton.jit
+def aligned(size: tensor, UNIT: constexpr) -> tensor:
+    """The same size, now known to be a multiple of UNIT. Triton itself notices only 16."""
+    return size // UNIT * UNIT
 
 
 @triton.jit

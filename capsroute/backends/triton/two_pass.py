@@ -2,7 +2,8 @@
 
 Upper-case arguments are fixed at compilation: ROWS (token, j) pairs make a tile; scores are taken
 for SCORED capsules and CHUNK features at a time, and sums over SUMMED capsules and COLUMNS
-features. WIDTH holds all features. GROUP is 0 for a softmax over inputs.
+features. WIDTH holds all features. GROUP is 0 for a softmax over inputs. UNIT divides the
+width and the strides.
 
 Few tiles over many capsules would leave the card idle, so then each program takes one span of the
 capsules. The softmax needs every span's scores, so the kernel is launched once for each half.
@@ -16,6 +17,7 @@ from capsroute.backends.triton.tiles import (
     LOWEST,
     MOST_SPANS,
     add_product,
+    aligned,
     coupling,
     is_present,
     load_statistics,
@@ -43,13 +45,14 @@ def route(
     picture_stride: tensor, capsule_stride: tensor, T: tensor, N: tensor, J: tensor, Du: tensor,
     alpha_power: tensor, beta_power: tensor, eps: tensor, first_half: tensor, second_half: tensor,
     ROWS: constexpr, SCORED: constexpr, CHUNK: constexpr, SUMMED: constexpr, COLUMNS: constexpr,
-    WIDTH: constexpr, GROUP: constexpr, PRECISION: constexpr,
+    WIDTH: constexpr, GROUP: constexpr, UNIT: constexpr, PRECISION: constexpr,
 ) -> None:
     """Correlation, softmax and aggregation. In the first iteration z and old_logits are None."""
     picture, rows, live = my_rows(T, J, ROWS, GROUP)
     begin, end = my_span(N)
     spans, padded_n = tl.num_programs(1), padded(N)
-    U += picture * picture_stride
+    U += picture * aligned(picture_stride, UNIT)
+    capsule_stride, Du = aligned(capsule_stride, UNIT), aligned(Du, UNIT)
     vectors, scores = rows * Du, rows * padded_n
     top = tl.full((ROWS,), LOWEST, tl.float32)
     total, n = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -139,7 +142,7 @@ def route_backward(
     picture_stride: tensor, capsule_stride: tensor, T: tensor, N: tensor, J: tensor, Du: tensor,
     alpha_power: tensor, beta_power: tensor, first_half: tensor, second_half: tensor,
     ROWS: constexpr, SCORED: constexpr, CHUNK: constexpr, SUMMED: constexpr, COLUMNS: constexpr,
-    GROUP: constexpr, PRECISION: constexpr,
+    GROUP: constexpr, UNIT: constexpr, PRECISION: constexpr,
 ) -> None:
     """Through aggregation, softmax and correlation.
 
@@ -149,7 +152,8 @@ def route_backward(
     picture, rows, live = my_rows(T, J, ROWS, GROUP)
     begin, end = my_span(N)
     spans, padded_n = tl.num_programs(1), padded(N)
-    U += picture * picture_stride
+    U += picture * aligned(picture_stride, UNIT)
+    capsule_stride, Du = aligned(capsule_stride, UNIT), aligned(Du, UNIT)
     vectors, scores = rows * Du, rows * padded_n
     query_norm = tl.load(row_scalars + rows * 4, mask=live, other=0.0)
     top = tl.load(row_scalars + rows * 4 + 1, mask=live, other=0.0)

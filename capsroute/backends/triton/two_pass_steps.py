@@ -28,8 +28,8 @@ class TwoPass(TritonSteps):
         # The best compromise over the benchmark's shapes on an H100, within 99 KB of shared memory.
         self.options = dict(
             ROWS=ROWS, SCORED=128 if self.is_half else 64, CHUNK=self.chunk, SUMMED=32,
-            COLUMNS=min(self.width, 128), GROUP=self.group, PRECISION=self.precision,
-            num_warps=4, num_stages=3 if self.is_half else 2, **FUSED,
+            COLUMNS=min(self.width, 128), GROUP=self.group, UNIT=self.unit,
+            PRECISION=self.precision, num_warps=4, num_stages=3 if self.is_half else 2, **FUSED,
         )  # fmt: skip
 
         row_tiles, self.spans = B * ceil_div(T * (self.group or J), ROWS), 1

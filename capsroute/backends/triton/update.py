@@ -1,6 +1,7 @@
 """The products of a tile of ROWS tokens with the weights, CHUNK terms at a time.
 
-d_x is the gradient of the loss with respect to x.
+d_x is the gradient of the loss with respect to x. The widths are fixed at compilation, because of
+a run-time width Triton knows only whether 16 divides it, and otherwise loads one number at a time.
 """
 
 import triton
@@ -50,7 +51,7 @@ def add_times(
 def update(
     pooled: tensor, gate_weight: tensor, gate_bias: tensor, gram_weight: tensor, keep: tensor,
     m: tensor, gate: tensor, new_m: tensor, rounded_m: tensor, z: tensor,
-    tokens: tensor, J: tensor, Dm: tensor, Du: tensor, keep_scale: tensor,
+    tokens: tensor, J: tensor, Dm: constexpr, Du: constexpr, keep_scale: tensor,
     ROWS: constexpr, COLUMNS: constexpr, CHUNK: constexpr, PRECISION: constexpr,
 ) -> None:
     """m = dropout(m * (W_v W_j s + gate_bias)), in float32 and rounded to the call's dtype.
@@ -81,7 +82,7 @@ def update(
 def update_backward(
     d_new_m: tensor, d_next_query: tensor, query_weight: tensor, keep: tensor, m: tensor,
     gate: tensor, d_gate: tensor, d_m: tensor,
-    count: tensor, Dm: tensor, Du: tensor, keep_scale: tensor,
+    count: tensor, Dm: constexpr, Du: constexpr, keep_scale: tensor,
     ROWS: constexpr, COLUMNS: constexpr, CHUNK: constexpr, PRECISION: constexpr,
 ) -> None:
     """Through the next iteration's W_m m, and m = dropout(m * gate), where each exists."""
@@ -105,7 +106,7 @@ def update_backward(
 @triton.jit(do_not_specialize=["tokens"])
 def pooled_gradient(
     d_gate: tensor, gate_weight: tensor, d_z: tensor, gram_weight: tensor, d_pooled: tensor,
-    tokens: tensor, J: tensor, Dm: tensor, Du: tensor,
+    tokens: tensor, J: tensor, Dm: constexpr, Du: constexpr,
     ROWS: constexpr, COLUMNS: constexpr, CHUNK: constexpr, PRECISION: constexpr,
 ) -> None:
     """d_s = d_gate (W_v W_j) + d_z (gamma W_j^T W_j). The last iteration has no z."""

@@ -17,8 +17,8 @@ from triton.language import constexpr, tensor
 from capsroute.backends.base import ceil_div
 from capsroute.backends.calls import power_of_two
 from capsroute.backends.gpu_tape import Factors, Tape
-from capsroute.backends.triton.launch import FUSED, card_of, precision_of
-from capsroute.backends.triton.tiles import add_product, load_tile, rounded, store_tile
+from capsroute.backends.triton.launch import FUSED, card_of, unit_of
+from capsroute.backends.triton.tiles import add_product, aligned, load_tile, rounded, store_tile
 
 SHORTEST_PART = 512  # rows; a shorter one would cost more in its share than in its product
 ADDED_ROWS = 8
@@ -30,7 +30,7 @@ ADDED_ROWS = 8
 def weight_gradient_shares(
     d_query: tensor, d_gate: tensor, d_z: tensor, m: tensor, pooled: tensor, shares: tensor,
     tokens: tensor, iterations: tensor, parts: tensor, J: tensor, Dm: tensor, Du: tensor,
-    width: tensor, TILE: constexpr, ROWS: constexpr, PRECISION: constexpr,
+    width: tensor, TILE: constexpr, ROWS: constexpr, UNIT: constexpr,
 ) -> None:
     """One tile of one share: left^T right over a part of output j's rows."""
     share = tl.program_id(2)
@@ -41,6 +41,7 @@ def weight_gradient_shares(
         left, right, height, length = d_gate, pooled, Dm, Du
     else:
         left, right, height, length = d_z, pooled, Du, Du
+    height, length = aligned(height, UNIT), aligned(length, UNIT)
     left, right = tl.multiple_of(left, 16), tl.multiple_of(right, 16)
     count = (iterations - product // 2) * tokens.to(tl.int64)  # The last iteration has no z.
     size = tl.cdiv(count, parts * ROWS) * ROWS
@@ -54,8 +55,8 @@ def weight_gradient_shares(
         rows, live = terms * J + j, terms < count
         a = tl.trans(load_tile(left, rows * height, live, down, height))
         b = load_tile(right, rows * length, live, across, length)
-        total = add_product(total, a, b, PRECISION)
-        sums = add_product(sums, a, ones, PRECISION)  # A product leaves `a` in shared memory.
+        total = add_product(total, a, b)
+        sums = add_product(sums, a, ones)  # A product leaves `a` in shared memory.
 
     shares += share.to(tl.int64) * (width + 1) * width
     store_tile(shares, down * width, down < height, across, width, total)
@@ -104,8 +105,8 @@ def add_up_shares(
 
 def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
     (iterations, tokens, J, Dm), Du, m = tape.m.shape, tape.pooled.shape[3], tape.m
-    width, is_half = max(Dm, Du), m.element_size() == 2
-    tile = min(max(16, power_of_two(width)), 128 if is_half else 64)
+    width = max(Dm, Du)
+    tile = min(max(16, power_of_two(width)), 128)
     tiles = ceil_div(width, tile)
     room = card_of(m).multiprocessors // (3 * J * tiles * tiles)
     parts = max(1, min(room, iterations * tokens // SHORTEST_PART))
@@ -114,7 +115,7 @@ def weight_gradients(tape: Tape, factors: Factors) -> list[Tensor]:
     weight_gradient_shares[tiles, tiles, len(shares)](
         *(x.clone() if x.data_ptr() % 16 else x for x in operands), shares,
         tokens, iterations, parts, J, Dm, Du, width,
-        TILE=tile, ROWS=64 if is_half else 32, PRECISION=precision_of(m),
+        TILE=tile, ROWS=64, UNIT=unit_of(Dm, Du),
         num_warps=8 if tile == 128 else 4, num_stages=3, **FUSED,
     )
     shapes = (Du, Dm), (Du,), (J, Dm, Du), (Dm,), (J, Du, Du)
