@@ -51,10 +51,11 @@ kernels: .venv/with-tools
 # On a GPU machine, with the PyTorch that it has and no network: make gpu-check OUT=folder
 # After gpu-build, each part can run alone.
 OUT ?= gpu-results
-WORKERS ?= 8
+WORKERS ?= 16
 ALL_SHAPES := --shapes=grid,regions,beam,one,vqa,large,video,base,wide,capsnet,text
 ALL_SHAPES := $(ALL_SHAPES),capsnet-layer,mind-layer,mind-one-matrix,text-layer,grid-layer
 PYTEST := $(PYTHON) -m pytest -q
+COLD := CAPSROUTE_CACHE="$$(mktemp -d)"
 gpu-%: SHELL := bash
 gpu-%: .SHELLFLAGS := -o pipefail -c
 
@@ -73,13 +74,14 @@ gpu-sanitizer:
 	mkdir -p "$(OUT)"
 	$(PYTEST) tests/builds/test_compute_sanitizer.py --backends=$(GPU_BACKENDS) -n 6 | tee "$(OUT)/sanitizer.txt"
 
-# The first, untimed pass compiles the baselines in parallel, into PyTorch's cache.
+# The first, untimed pass compiles the baselines in parallel, into PyTorch's cache. Each pass
+# starts without times, as a new user does, and takes none that were measured on a crowded card.
 gpu-benchmarks:
 	mkdir -p "$(OUT)"
-	$(PYTEST) benchmarks $(ALL_SHAPES) --benchmark-disable -n $(WORKERS)
-	$(PYTEST) benchmarks $(ALL_SHAPES) --results="$(OUT)" | tee "$(OUT)/benchmarks.txt"
-	$(PYTEST) benchmarks --shapes=grid,regions,beam,one --eager --results="$(OUT)" | tee -a "$(OUT)/benchmarks.txt"
+	$(COLD) $(PYTEST) benchmarks $(ALL_SHAPES) --benchmark-disable -n $(WORKERS)
+	$(COLD) $(PYTEST) benchmarks $(ALL_SHAPES) --results="$(OUT)" | tee "$(OUT)/benchmarks.txt"
+	$(COLD) $(PYTEST) benchmarks --shapes=grid,regions,beam,one --eager --results="$(OUT)" | tee -a "$(OUT)/benchmarks.txt"
 
-# Every plan's results and profile, the tuner's times and the benchmarks: PARTS="check tune" for some.
+# Three calls of under ten minutes each. CALL=1 runs one of them, and PARTS="check tune" some parts.
 gpu-measure:
-	$(PYTHON) -m benchmarks.gpu $(PARTS) --out="$(OUT)" --workers=$(WORKERS)
+	$(PYTHON) -m benchmarks.gpu $(PARTS) $(CALL:%=--call=%) --out="$(OUT)" --workers=$(WORKERS)

@@ -15,7 +15,11 @@ Results = Callable[[], Sequence[Tensor]]  # The output, then any gradients.
 FOR_SCALE = {"broadcast": baselines.broadcast, "attention": baselines.attention}
 
 # The relative L2 distance from float64 that is allowed to the output, and to a gradient.
-TOLERANCES = {torch.float32: (2e-5, 2e-4), torch.bfloat16: (3e-2, 1e-1)}
+TOLERANCES = {
+    torch.float32: (2e-5, 2e-4),
+    torch.float16: (5e-3, 2e-2),
+    torch.bfloat16: (3e-2, 1e-1),
+}
 
 
 class Contest:

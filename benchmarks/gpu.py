@@ -1,119 +1,214 @@
-"""Every measurement of the GPU back ends, in parts that each end within nine minutes.
+"""Every measurement of the GPU back ends, in three calls that each end within ten minutes.
 
-Each command is a process of its own, so a fault ends only that one, and all that it prints is added
-to measurements.txt as it goes. `--rehearse` runs the same parts at tiny sizes without a card.
+The most valuable comes first. Each command is a process of its own, so a fault ends only that one,
+and all that it prints is added to measurements.txt as it goes.
 """
 
 import argparse
-import os
 import shutil
-import signal
-import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from benchmarks.plans import RAGGED, TINY
+import torch
+
+from benchmarks import jobs
+from benchmarks.jobs import Job
+from benchmarks.plans import RAGGED, REHEARSED, plans_at
 from benchmarks.shapes import SHAPES
+from benchmarks.winners import add_rows, read_rows, summary, winners_at
 
-PART_SECONDS = 540
-Command = list[str]
-
-
-def parts(out: Path, workers: int, rehearse: bool) -> dict[str, list[list[Command]]]:
-    """Each part's stages. The commands of a stage run side by side."""
-    python = sys.executable
-    pytest = [python, "-m", "pytest", "-q", "--backends=reference,torch,triton,cuda"]
-    shapes = ["capsnet"] if rehearse else list(SHAPES)
-
-    def plans(step: str, *options: str) -> Command:
-        return [python, "-m", "benchmarks.plans", step, *options, *["--rehearse"] * rehearse]
-
-    def benchmarks(names: list[str], *options: str) -> Command:
-        on_cpu = ["--device=cpu", "--eager", "--benchmark-disable", "-k", "forward"] * rehearse
-        command = [*pytest[:4], "benchmarks", "--shapes", ",".join(names), f"--results={out}"]
-        return [*command, "-k", "auto", *options, *on_cpu]
-
-    def compile_baselines(*options: str) -> Command:
-        return benchmarks(shapes, "--benchmark-disable", f"-n{workers}", *options)
-
-    every_shape = TINY if rehearse else SHAPES | RAGGED
-    counters = "lts__t_bytes.sum,dram__bytes.sum,gpu__time_duration.sum"
-    ncu = ["ncu", "--clock-control", "none", "--metrics", counters, "-k", "regex:route|attend"]
-    sanitizer = [*pytest, "tests/builds/test_compute_sanitizer.py", f"-n{workers}"]
-    return {
-        "build": [
-            [[python, "setup.py", "--quiet", "build_ext", "--inplace"]],
-            [[python, "-m", "capsroute"]],
-            [compile_baselines(), *(plans("compile", "--shapes", name) for name in every_shape)],
-        ],
-        "check": [[plans("check", "--shapes", name)] for name in every_shape],
-        "profile": [[plans("profile")]],
-        "tune": [[plans("tune")]],
-        "benchmarks": [[benchmarks(shapes)], [benchmarks(shapes[:4], "--eager")]],
-        "float32": [
-            [compile_baselines("--dtype=float32")],
-            [benchmarks(shapes, "--dtype=float32")],
-        ],
-        "cold": [[[*pytest, "tests/routing/test_gpu_tuner.py", f"-n{workers}"]]],
-        "sanitizer": [[sanitizer]],
-        "counters": [
-            [
-                ncu * (not rehearse)
-                + plans("once", "--shapes", "capsnet" if rehearse else "grid,large")
-            ]
-        ],
-    }
+PARTS = ["build", "check", "cold", "tune", "sanitizer", "suite", "benchmarks", "profile", "tuned"]
+EXTRA_PARTS = ["float32", "counters"]  # These run only if they are named.
+# The shapes with published figures come first, in case time runs out.
+FIRST = ["grid", "regions", "beam", "one", "vqa", "large", "video", "capsnet", "text"]
+PYTEST = [sys.executable, "-m", "pytest", "-q"]
+SANITIZER = "tests/builds/test_compute_sanitizer.py"
 
 
-def run(command: Command, log: Path, deadline: float) -> bool:
-    def note(text: str) -> None:
-        with log.open("a", encoding="utf-8") as file:
-            print(text, file=file)
-
-    note(f"$ {' '.join(command)}")
-    if not shutil.which(command[0]):
-        note(f"{command[0]} is not installed, so this was left out.")
-        return True
-    with log.open("ab") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
-    try:
-        return process.wait(max(0, deadline - time.monotonic())) == 0
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)  # Its workers too.
-        note(f"Stopped at the part's limit of {PART_SECONDS} seconds.")
-        return False
+class Stage(NamedTuple):
+    until: float  # seconds from the start of the call, so time that is left over is not lost
+    jobs: list[Job]
+    side_by_side: bool = False  # Whatever is timed has the card to itself.
 
 
-def main() -> None:
-    names = list(parts(Path(), 1, False))
+class Measurement:
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.options, self.out, self.scratch = options, options.out, scratch
+        self.is_rehearsal = options.rehearse
+        # What a later call needs of an earlier one. `out` may be another folder each time.
+        self.kept = options.out / "kept" if self.is_rehearsal else Path("build/gpu-measure")
+        self.shapes = list(REHEARSED if self.is_rehearsal else dict.fromkeys([*FIRST, *SHAPES]))
+
+    def job(self, part: str, command: list[str], cache: Path | None = None, **rest: object) -> Job:
+        """With an empty cache, so that no choice made on a crowded card is ever used again."""
+        cache = cache or tempfile.mkdtemp(dir=self.scratch)
+        return Job(part, command, environment={"CAPSROUTE_CACHE": str(cache)}, **rest)
+
+    def build(self) -> Job:
+        """It does nothing where an earlier call's build is still there."""
+        return Job("build", [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"])
+
+    def step(self, step: str, shape: str, *options: str) -> list[str]:
+        faults = [
+            f"--{how}={name}" for how in ("crash", "hang") if (name := vars(self.options)[how])
+        ]
+        rehearsal = ["--rehearse", *faults] * self.is_rehearsal
+        return [sys.executable, "-m", "benchmarks.plans", step, shape, *options, *rehearsal]
+
+    def checks(self, *backends: str) -> list[Job]:
+        shapes = self.shapes if self.is_rehearsal else [*self.shapes[:9], *RAGGED, *self.shapes[9:]]
+        return [
+            self.job("check", self.step("check", shape, plan.name), seconds=self.options.patience)
+            for shape in shapes
+            for plan in plans_at(shape, self.is_rehearsal)
+            if plan.backend.name in backends
+        ]
+
+    def tunings(self, part: str, *options: str) -> list[Job]:
+        """Call 1 has compiled the kernels, so a plan that takes long is hanging."""
+        rest = f"--times={self.kept / 'plans.csv'}", f"--timeout={self.options.patience // 3}"
+        then = self.publish_times
+        return [
+            self.job(part, self.step("tune", name, *rest, *options), self.kept / "cache", then=then)
+            for name in self.shapes
+        ]
+
+    def publish_times(self) -> None:
+        add_rows(self.out / "plans.csv", read_rows(self.kept / "plans.csv"), ("shape", "dtype"))
+
+    def times(self) -> list[dict[str, str]]:
+        return read_rows(self.kept / "plans.csv") or read_rows(self.out / "plans.csv")
+
+    def tests(self, part: str, path: str, selection: str = "") -> Job:
+        workers = [f"-n{self.options.workers}"] * (not self.is_rehearsal)
+        options = "--backends=reference,torch,triton,cuda", "-k", selection, *workers
+        return self.job(part, [*PYTEST, path, *options])
+
+    def pytest_benchmarks(self, shape: str, *options: str) -> list[str]:
+        if self.is_rehearsal:
+            shape, options = "one", (*options, "--device=cpu", "--eager", "-k", "cpu and forward")
+        return [*PYTEST, "benchmarks", f"--shapes={shape}", "-k", "auto", *options]
+
+    def baselines(self, part: str, *options: str) -> list[Job]:
+        """They go into PyTorch's cache."""
+        return [
+            self.job(part, self.pytest_benchmarks(shape, "--benchmark-disable", *options))
+            for shape in self.shapes[: 1 if self.is_rehearsal else None]
+        ]
+
+    def benchmarks(self, part: str, shapes: list[str], *options: str) -> list[Job]:
+        def one(shape: str) -> Job:
+            folder, is_tuned = Path(tempfile.mkdtemp(dir=self.scratch)), part == "tuned"
+            return self.job(
+                part,
+                self.pytest_benchmarks(shape, f"--results={folder}", *options),
+                self.kept / "cache" if is_tuned else None,
+                seconds=self.options.patience,
+                then=partial(gather, folder, self.out / "tuned" if is_tuned else self.out),
+            )
+
+        return [one(shape) for shape in shapes[: 1 if self.is_rehearsal else None]]
+
+    def call_1(self) -> Iterator[Stage]:
+        """Is every plan right? The checks compile the Triton kernels while nvcc works."""
+        yield Stage(330, [self.build(), *self.checks("triton", "torch")], True)
+        yield Stage(450, self.checks("cuda"), True)
+        yield Stage(560, [self.tests("cold", "tests/routing/test_gpu_tuner.py")])
+
+    def call_2(self) -> Iterator[Stage]:
+        """Which plan is the fastest, and do the winners pass the harder tests?"""
+        yield Stage(300, [self.build()])
+        yield Stage(360, self.tunings("tune"))
+        winners = " or ".join(winners_at(self.times())) or "streamed or two_pass or per_sample"
+        suite = "tests/routing/test_plans.py" if self.is_rehearsal else "tests/routing"
+        tests = [
+            self.tests("sanitizer", SANITIZER, f"memcheck and ({winners})"),
+            self.tests("suite", suite, f"({winners})" + " and forced" * self.is_rehearsal),
+        ]
+        yield Stage(560, [*tests, *self.baselines("benchmarks")], True)
+
+    def call_3(self) -> Iterator[Stage]:
+        """How fast is a new user's call beside the baseline, and where does the time go?"""
+        yield Stage(300, [self.build()])
+        first, others = self.shapes[:9], self.shapes[9:]
+        eager = self.benchmarks("benchmarks", first[:4], "--eager")
+        yield Stage(380, self.benchmarks("benchmarks", first) + eager)
+        steps = [
+            self.step("profile", name, *winners_at(self.times(), name)) for name in self.shapes
+        ]
+        yield Stage(480, [self.job("profile", s, seconds=self.options.patience) for s in steps])
+        tuned = self.benchmarks("tuned", self.shapes) if (self.kept / "cache").exists() else []
+        yield Stage(560, tuned + self.benchmarks("benchmarks", others))
+
+    def float32(self) -> Iterator[Stage]:
+        yield Stage(150, self.baselines("float32", "--dtype=float32"), True)
+        yield Stage(420, self.benchmarks("float32", self.shapes, "--dtype=float32"))
+        yield Stage(560, self.tunings("float32", "--dtype=float32"))
+
+    def counters(self) -> Iterator[Stage]:
+        metrics = "lts__t_bytes.sum,dram__bytes.sum,gpu__time_duration.sum"
+        ncu = ["ncu", "--clock-control", "none", "--metrics", metrics, "-k", "regex:route|attend"]
+        ncu, shapes = ([], self.shapes) if self.is_rehearsal else (ncu, ["grid", "large"])
+        yield Stage(560, [self.job("counters", ncu + self.step("once", name)) for name in shapes])
+
+
+def gather(folder: Path, out: Path) -> None:
+    """Adds one shape's results to those of the others."""
+    for path in folder.glob("*.csv"):
+        add_rows(out / path.name, read_rows(path), ("shape",))
+        shutil.copy(path.with_suffix(".json"), out)
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [*PARTS, *EXTRA_PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(names)} (default: all)")
+    parser.add_argument("parts", nargs="*", help=f"only some of {', '.join(names)}")
+    parser.add_argument("--call", type=int, choices=[1, 2, 3], help="(default: all, in turn)")
     parser.add_argument("--out", type=Path, default=Path("gpu-results"))
-    parser.add_argument("--workers", type=int, default=8)
-    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--workers", type=int, default=16)
+    parser.add_argument("--patience", type=int, default=150, help="seconds for one check")
+    parser.add_argument("--rehearse", action="store_true", help="at tiny sizes, without a card")
+    parser.add_argument("--crash", metavar="PLAN", help="in a rehearsal, this plan crashes")
+    parser.add_argument("--hang", metavar="PLAN", help="in a rehearsal, this plan hangs")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(names):
         parser.error(f"There is no part {unknown.pop()}. The parts: {', '.join(names)}")
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    if not options.rehearse and not torch.cuda.is_available():
+        sys.exit("PyTorch finds no GPU. --rehearse runs the calls without one.")
     options.out.mkdir(parents=True, exist_ok=True)
-    log, failed = options.out / "measurements.txt", []
-    os.environ["PYTHONUNBUFFERED"] = "1"
-    if options.rehearse:
-        os.environ["CAPSROUTE_CACHE"] = str(options.out / "cache")
-    for name in options.parts or names:
-        start, passed = time.monotonic(), True
-        for stage in parts(options.out, options.workers, options.rehearse)[name]:
-            with ThreadPoolExecutor(options.workers) as threads:
-                jobs = [threads.submit(run, each, log, start + PART_SECONDS) for each in stage]
-            passed &= all(job.result() for job in jobs)
-        failed += [name] * (not passed)
-        print(
-            f"{name}: {'done' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s",
-            flush=True,
-        )
-    print(f"Everything is in {log}.")
-    sys.exit(bool(failed))
+    log, problems = options.out / "measurements.txt", []
+    calls = [f"call_{n}" for n in ([options.call] if options.call else (1, 2, 3))]
+    with tempfile.TemporaryDirectory() as scratch:
+        measurement = Measurement(options, Path(scratch))
+        for call in [*calls, *(part for part in EXTRA_PARTS if part in options.parts)]:
+            start = time.monotonic()
+            for stage in getattr(measurement, call)():
+                wanted = [job for job in stage.jobs if job.part in (options.parts or PARTS)]
+                workers = options.workers if stage.side_by_side else 1
+                found = jobs.run(wanted, workers, start + stage.until, log)
+                problems += found
+                if parts := ", ".join(dict.fromkeys(job.part for job in wanted)):
+                    passed, seconds = len(wanted) - len(found), time.monotonic() - start
+                    print(
+                        f"{parts}: {passed} of {len(wanted)} passed, at {seconds:.0f} s", flush=True
+                    )
+        times = measurement.times()
+    verdict = "\n".join(
+        summary(times) if times else ["No plan has been timed yet. Call 2 does that."]
+    )
+    jobs.note(log, verdict)
+    print(*problems[:20], f"Everything is in {log}.", verdict, sep="\n")
+    sys.exit(bool(problems))
 
 
 if __name__ == "__main__":

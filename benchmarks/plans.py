@@ -1,108 +1,157 @@
-"""Each plan on its own at the benchmark's shapes: compiled, checked, profiled or tuned.
+"""Plans on their own at one shape: checked, tuned or profiled.
 
-These are parts of `python -m benchmarks.gpu`.
+These are the steps of `python -m benchmarks.gpu`.
 """
 
 import argparse
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.contest import Contest, Results
 from benchmarks.measure import peak_bytes
 from benchmarks.shapes import FORWARD, SHAPES, WITH_BACKWARD, Layer, Shape, Votes
-from capsroute import dispatch
+from benchmarks.winners import GPU_PLANS, add_rows, rows_of
+from capsroute import dispatch, tune
+from capsroute.backends.base import Plan
 from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
+from capsroute.workers import try_plans
 
-# No size is a multiple of a tile, and their masked capsules hold NaN.
+
+class ThreeOutputs(Shape):
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.B, self.T, 3, self.D
+
+    def inputs(self, device: torch.device, dtype: torch.dtype, J: int = 3) -> list[Tensor]:
+        return super().inputs(device, dtype, J)
+
+
+# No size is a multiple of a tile, and masked capsules hold NaN. They are checked in every dtype.
 RAGGED = {
     "ragged": Shape(3, 17, 197, 200, (WITH_BACKWARD,)),
+    "ragged-outputs": ThreeOutputs(3, 23, 1_197, 100, (WITH_BACKWARD,)),  # with dropout
     "ragged-votes": Votes(3, 197, 5, 20),
     "ragged-shared": Layer(19, 197, 20, 5, 24, "output"),
     "ragged-pairs": Layer(19, 197, 6, 5, 20, "pair"),
 }
-TINY = {
-    "ragged": Shape(1, 3, 19, 20, (WITH_BACKWARD,)),
+REHEARSED = {
+    "ragged-outputs": ThreeOutputs(1, 3, 19, 20, (FORWARD, WITH_BACKWARD)),
     "capsnet": Votes(1, 19, 2, 16),
-    "ragged-pairs": Layer(1, 5, 6, 2, 16, "pair", (WITH_BACKWARD,)),
 }
+DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
-class Plans:
+def shape_named(name: str, is_rehearsal: bool) -> Shape | Votes | Layer:
+    return (REHEARSED if is_rehearsal else SHAPES | RAGGED)[name]
+
+
+def plans_at(name: str, is_rehearsal: bool, dtype: torch.dtype = torch.bfloat16) -> list[Plan]:
+    """Those whose limits allow the shape, whether or not they have been built."""
+    shape = shape_named(name, is_rehearsal)
+    operator = CONTEXT if isinstance(shape, Shape) else AGREEMENT
+    if isinstance(shape, Layer):
+        operator = PAIRED if shape.weights == "pair" else SHARED
+    sizes = shape.out_shape[-2], shape.D, getattr(shape, "K", shape.D)
+    request = Request(operator, torch.device("cuda"), dtype, *sizes, 3, operator != CONTEXT)
+    return [p for p in GPU_PLANS if p.operator == operator and not p.unsupported(request)]
+
+
+def with_one_seed(operator: Callable[..., Tensor], *inputs: Tensor, **options: object) -> Tensor:
+    torch.manual_seed(0)
+    return operator(*inputs, **options)
+
+
+class Steps:
     def __init__(self, options: argparse.Namespace) -> None:
-        self.is_rehearsal = options.rehearse
+        self.options, self.name, self.is_rehearsal = options, options.shape, options.rehearse
         self.device = torch.device("cpu" if options.rehearse else "cuda")
-        self.shapes = TINY if options.rehearse else SHAPES | RAGGED
-        if options.shapes:
-            self.shapes = {name: self.shapes[name] for name in options.shapes.split(",")}
+        self.shape = shape_named(self.name, self.is_rehearsal)
 
-    def contests(self, leaving_out: object = ()) -> Iterator[tuple[str, Contest]]:
-        for name, shape in self.shapes.items():
-            for mode in shape.modes if self.is_rehearsal or name not in leaving_out else ():
-                contest = Contest(shape, mode, self.device, self.is_rehearsal, torch.bfloat16)
-                if name in RAGGED:
-                    capsules = contest.inputs[0 if contest.by_agreement else 1]
-                    mask = torch.rand(capsules.shape[:2], device=self.device) < 0.8
-                    capsules[~mask] = torch.nan
-                    contest.operator = partial(contest.operator, mask=mask)
-                yield f"{name}, {mode}", contest
+    def contest(self, mode: str, dtype: torch.dtype) -> Contest:
+        contest = Contest(self.shape, mode, self.device, self.is_rehearsal, dtype)
+        if self.name in RAGGED:
+            capsules = contest.inputs[0 if contest.by_agreement else 1]
+            mask = torch.rand(capsules.shape[:2], device=self.device) < 0.8
+            capsules[~mask] = torch.nan
+            dropout = {"dropout_p": 0.1} if isinstance(self.shape, ThreeOutputs) else {}
+            contest.operator = partial(with_one_seed, contest.operator, mask=mask, **dropout)
+        return contest
 
-    def each_plan(self, contest: Contest) -> Iterator[tuple[str, Results]]:
-        """Each plan is forced until the next is asked for."""
-        D, J = contest.shape.D, contest.shape.J if contest.by_agreement else 1
-        operator = AGREEMENT if contest.by_agreement else CONTEXT
-        K = getattr(contest.shape, "K", D)
-        if isinstance(contest.shape, Layer):
-            operator = PAIRED if contest.shape.weights == "pair" else SHARED
-        request = Request(operator, self.device, contest.dtype, J, D, K, 3, contest.by_agreement)
-        for plan in dispatch.covering("auto", request):
-            with dispatch.force_plan(plan.name):
-                yield plan.name, contest.contender("auto")
+    def each_plan(self, *dtypes: torch.dtype) -> Iterator[tuple[str, Contest, Results]]:
+        """The named plans, or else all. Each is forced until the next is asked for."""
+        for dtype in dtypes or DTYPES[:1]:
+            for mode in self.shape.modes:
+                contest = self.contest(mode, dtype)
+                for plan in plans_at(self.name, self.is_rehearsal, dtype):
+                    if plan.name in self.options.plans or not self.options.plans:
+                        with dispatch.force_plan(plan.name):
+                            title = f"{self.name}, {mode}, {dtype}, {plan.name}"
+                            yield title, contest, contest.contender(plan.backend.name)
+
+    def check(self) -> bool:
+        """Against float64, for the same bits every time, and as the tuner checks."""
+        repeats, is_right = 1 if self.is_rehearsal else 20, True
+        for title, contest, results in self.each_plan(*DTYPES * (self.name in RAGGED)):
+            try:
+                contest.check(title, results)
+                first = results()
+                assert all(all(map(torch.equal, first, results())) for _ in range(repeats))
+                print(f"{title}: right, and repeatable")
+            except Exception as error:
+                is_right = False
+                print(f"{title}: FAILED {error!r:.300}")
+        # This also compiles the kernels of the modes that `tune` adds.
+        for name in self.options.plans if self.name not in RAGGED else ():
+            options = self.tune_options(f"--backend={name.partition('.')[0]}")
+            kinds = tune.kinds_of_call(options, *options.batch, *options.tokens, *options.capsules)
+            found = try_plans([kind._replace(plans=[name]) for kind in kinds.values()])
+            for reason in [why for record in found.values() for why in record.failed.values()]:
+                is_right = False
+                print(f"{self.name}: FAILED {reason}")
+        return is_right
+
+    def tune_options(self, *more: str) -> argparse.Namespace:
+        shape = self.shape
+        if isinstance(shape, Shape):
+            sizes = f"{CONTEXT} --tokens {shape.T} --capsules {shape.N}"
+        else:
+            sizes = f"{AGREEMENT} --capsules {shape.inputs_each} --outputs {shape.J}"
+        if isinstance(shape, Layer):
+            sizes += f" --input-dim {shape.K} --weights {shape.weights}"
+            sizes += " --initial-logits" * (shape.weights == "one")
+        parser = argparse.ArgumentParser()
+        tune.add_arguments(parser)
+        return parser.parse_args([*f"{sizes} --batch {shape.B} --width {shape.D}".split(), *more])
+
+    def tune(self) -> bool:
+        print(f"{self.name}, {self.options.dtype}")
+        more = f"--dtype={self.options.dtype}", f"--timeout={self.options.timeout}"
+        found = tune.run(self.tune_options(*more))
+        modes = {FORWARD: "inference", WITH_BACKWARD: "training"}
+        rows = [
+            row
+            for mode in self.shape.modes
+            for row in rows_of(self.name, mode, *found[modes.get(mode, mode)])
+        ]
+        add_rows(self.options.times, rows, ("shape", "dtype"))
+        return not any(record.failed for _, record in found.values())
+
+    def profile(self) -> bool:
+        """Each kernel's time, the host's time for an eager call, and the peak of memory."""
+        for title, _, results in self.each_plan():
+            self.show_profile(title, results)
+        return True
 
     def wait(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-
-    def compile(self) -> bool:
-        """Fills Triton's cache. What fails here shows in `check`."""
-        for title, contest in self.contests():
-            for name, results in self.each_plan(contest):
-                try:
-                    results()
-                except Exception as error:
-                    print(f"{title}, {name}: {error!r:.300}")
-        return True
-
-    def check(self) -> bool:
-        """Against float64, and for the same bits every time."""
-        repeats, is_right = 1 if self.is_rehearsal else 20, True
-        for title, contest in self.contests():
-            for name, results in self.each_plan(contest):
-                print(f"{title}, {name}: ", end="", flush=True)  # A fault may end the process.
-                try:
-                    contest.check(name, results)
-                    first = results()
-                    assert all(all(map(torch.equal, first, results())) for _ in range(repeats))
-                    print("right, and repeatable")
-                except Exception as error:
-                    is_right = False
-                    print(f"FAILED {error!r:.300}")
-        return is_right
-
-    def profile(self) -> bool:
-        """Each kernel's time, the host's time for an eager call, and the peak of memory."""
-        for title, contest in self.contests(leaving_out=RAGGED):
-            for name, results in self.each_plan(contest):
-                self.show_profile(f"{title}, {name}", results)
-            if not isinstance(contest.operator, partial):  # No baseline takes a mask.
-                name, timed = contest.baseline
-                self.show_profile(f"{title}, baseline ({name})", timed.replayed or timed.run)
-        return True
 
     def show_profile(self, title: str, results: Results) -> None:
         calls, is_on_gpu = 1 if self.is_rehearsal else 10, self.device.type == "cuda"
@@ -127,32 +176,12 @@ class Plans:
         print(f"{title}: kernels {total:.1f} us, host {host * 1e6:.0f} us, {memory / 1e6:.1f} MB")
         for micros, event in sorted(kernels, key=lambda pair: -pair[0])[: 3 if calls == 1 else 16]:
             if micros:
-                print(
-                    f"  {micros:8.1f} us {event.count / calls:4.0f} x {event.key:.100}", flush=True
-                )
-
-    def tune(self) -> bool:
-        """The tuner over every plan, in both dtypes."""
-        from capsroute.__main__ import main
-
-        dtypes = ["bfloat16"] if self.is_rehearsal else ["bfloat16", "float32"]
-        for dtype, (name, shape) in product(dtypes, self.shapes.items()):
-            if self.is_rehearsal or name not in RAGGED:
-                print(f"{name}, {dtype}")
-                if not isinstance(shape, Shape):
-                    sizes = f"{AGREEMENT} --capsules {shape.inputs_each} --outputs {shape.J}"
-                    if isinstance(shape, Layer):
-                        sizes += f" --input-dim {shape.K} --weights {shape.weights}"
-                        sizes += " --initial-logits" * (shape.weights == "one")
-                else:
-                    sizes = f"{CONTEXT} --tokens {shape.T} --capsules {shape.N}"
-                main(f"tune {sizes} --batch {shape.B} --width {shape.D} --dtype {dtype}".split())
-        return True
+                print(f"  {micros:8.1f} us {event.count / calls:4.0f} x {event.key:.100}")
 
     def once(self) -> bool:
         """One forward call of each plan, for an outside profiler."""
-        for _, contest in self.contests():
-            for _, results in self.each_plan(contest) if contest.mode == FORWARD else ():
+        for _, contest, results in self.each_plan():
+            if contest.mode == FORWARD:
                 results()
         self.wait()
         return True
@@ -160,17 +189,21 @@ class Plans:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["compile", "check", "profile", "tune", "once"])
-    parser.add_argument("--shapes")
+    parser.add_argument("step", choices=["check", "tune", "profile", "once"])
+    parser.add_argument("shape")
+    parser.add_argument("plans", nargs="*")
+    parser.add_argument("--dtype", default="bfloat16", help="for tune")
+    parser.add_argument("--timeout", default="300", help="for tune")
+    parser.add_argument("--times", type=Path, default=Path("plans.csv"), help="for tune")
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--crash")
+    parser.add_argument("--hang")
     options = parser.parse_args()
     if options.rehearse:
-        import pytest
+        from tests.simulated_gpu import crash, hang, simulate_gpu
 
-        from tests.simulated_gpu import simulate_gpu
-
-        simulate_gpu(pytest.MonkeyPatch())
-    sys.exit(not getattr(Plans(options), options.step)())
+        simulate_gpu(faults=[(options.crash, crash), (options.hang, hang)])
+    sys.exit(not getattr(Steps(options), options.step)())
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import json
 import re
 import subprocess
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -16,9 +17,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from capsroute import dispatch
 from capsroute.backends import BACKENDS
-from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, AgreementCall, Call
+from capsroute.backends.calls import (
+    AGREEMENT,
+    CONTEXT,
+    PAIRED,
+    AgreementCall,
+    Call,
+    Key,
+    make_request,
+)
 from capsroute.backends.triton import launch
+from capsroute.clock import Clock, Timing
+from capsroute.trial import Trial
+from capsroute.tuner import Tuner
 from tests.builds.test_triton import SHARED_MEMORY_KB
 
 
@@ -64,7 +77,8 @@ def agreement_call(operator, dtype, width, outputs, B, T, N):
 
 def launch_all(plan, args, T, N):
     make = context_call if plan.operator == CONTEXT else partial(agreement_call, plan.operator)
-    call = make(getattr(torch, args.dtype), args.width, args.outputs, 2, T, N)
+    dtype = getattr(torch, args.dtype)
+    call = make(dtype if dtype in plan.dtypes else torch.float16, args.width, args.outputs, 2, T, N)
     tape = plan.new_tape(call)
     plan.backward(call, tape, plan.forward(call, tape), call[1] is not None)
     if args.inference:
@@ -107,17 +121,46 @@ def count_variants(plan, args):
         return True
 
     triton.knobs.runtime.jit_cache_hook = note_and_skip
-    first = [(T, N) for T in (1, 8, 16) for N in (196, 300)]
+    first = [(T, N) for T in (1, 8, 16, 64) for N in (196, 300)]
     for T, N in [*first, *((T, 49) for T in range(1, 65)), *((5, N) for N in range(1, 600, 7))]:
         launch_all(plan, args, T, N)
         counts.append(len(variants))
     return counts[len(first) - 1], counts[-1]
 
 
+def count_first_call(args):
+    """How many kernels "auto" compiles in a first training step, were every plan right."""
+    variants = set()
+
+    def note_and_skip(*, key, fn, **_):
+        variants.add((fn.name, key))
+        return True
+
+    def run_and_pass(trial, plan):
+        if plan.backend.name == "triton":
+            trial.sample.backward(plan, trial.sample.forward(plan)[1])
+        return True
+
+    triton.knobs.runtime.jit_cache_hook = note_and_skip
+    times = dict.fromkeys(["forward", "backward"], Timing(1, 1))
+    Trial.passes, Trial.time = run_and_pass, lambda _, plans: {p.name: times for p in plans}
+    for backend in BACKENDS.values():
+        backend.device_type, backend.missing = "cpu", lambda *_: None
+    del BACKENDS["cpu"]
+    clock = Clock()
+    clock.on, clock.is_capturing, clock.identify = nullcontext, bool, str
+    call = context_call(
+        getattr(torch, args.dtype), args.width, 1, args.first_call, *args.tokens, args.capsules
+    )
+    key, tuner = Key("auto", make_request(call.describe()), True, True, False), Tuner(clock)
+    tuner.choose(key, dispatch.covering("auto", key.request), "forward", None, call)
+    return {"plans": list(tuner.records[key, False].passed), "kernels": len(variants)}
+
+
 def main():
     plans = {plan.name.removeprefix("triton."): plan for plan in BACKENDS["triton"].plans[::-1]}
     parser = argparse.ArgumentParser()
-    parser.add_argument("plans", nargs="+", choices=plans)
+    parser.add_argument("plans", nargs="*", help=f"some of {', '.join(plans)}")
     parser.add_argument("--capability", type=int, default=86, choices=SHARED_MEMORY_KB)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--width", type=int, default=256)
@@ -127,6 +170,9 @@ def main():
     parser.add_argument("--inference", action="store_true", help="also forward without a tape")
     parser.add_argument(
         "--sweep", action="store_true", help="only count what T and N would compile"
+    )
+    parser.add_argument(
+        "--first-call", type=int, metavar="B", help='only count what "auto" would compile'
     )
     args = parser.parse_args()
 
@@ -142,6 +188,9 @@ def main():
         compiled[id(kernel)] = kernel
 
     JITFunction.run = compile_only
+    if args.first_call:
+        print(json.dumps(count_first_call(args)))
+        return
     if args.sweep:
         print(json.dumps({name: count_variants(plans[name], args) for name in args.plans}))
         return

@@ -39,7 +39,7 @@ def test_the_default_plan_fits_sm_86_at_its_largest():
 
 @pytest.mark.slow
 def test_the_largest_variants_fit_sm_86():
-    assert_fit(["one_pass", "bmm"], 86, "--width 512 --outputs 8 --capsules 600")
+    assert_fit(["one_pass", "bmm"], 86, "--width 512 --outputs 8 --capsules 600 --tokens 4 16")
     assert_fit(PLANS[AGREEMENT], 86, "--dtype float32 --width 512 --outputs 64 --tokens 1")
 
 
@@ -48,7 +48,7 @@ def test_the_largest_variants_fit_sm_86():
 @pytest.mark.parametrize(
     ("operator", "options"),
     [
-        (CONTEXT, "--width 512 --capsules 600"),  # The widest tiles need the most.
+        (CONTEXT, "--width 512 --capsules 600 --tokens 16 64"),  # The widest tiles need the most.
         (AGREEMENT, "--width 16 --outputs 10"),
         ("layers", "--width 16 --outputs 9"),
     ],
@@ -87,6 +87,31 @@ def test_one_pass_loads_ahead_into_hoppers_products_and_hardly_spills():
     kernels = [k for k in assert_fit(["one_pass"], 90, "") if k["name"].startswith("attend")]
     assert len(kernels) == 6
     assert all(k["copies_ahead"] and k["uses_wgmma"] and k["spilled_bytes"] < 512 for k in kernels)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "plans", "kernels"),
+    [
+        ("232 --tokens 16 --capsules 196 --width 256", ["cuda.streamed"], 0),
+        ("64 --tokens 128 --capsules 576 --width 512", ["triton.two_pass", "cuda.streamed"], 12),
+    ],
+    ids=["grid", "large"],
+)
+def test_a_first_call_compiles_only_its_default(sizes, plans, kernels):
+    assert compile_kernels([], f"--first-call {sizes}") == {"plans": plans, "kernels": kernels}
+
+
+@pytest.mark.slow
+def test_a_width_of_200_is_loaded_in_vectors():
+    kernels = assert_fit(["two_pass", "one_pass"], 90, "--width 200 --capsules 197")
+    assert not [k for k in kernels if k["two_byte_loads"] or k["spilled_bytes"] > 256]
+
+
+@pytest.mark.slow
+def test_two_blocks_of_capsnets_layer_fit_a_multiprocessor():
+    forward, *_, last = assert_fit(["paired"], 90, "--width 16 --outputs 10 --capsules 1152")
+    assert (forward["name"], last["name"]) == ("pass_over_pairs", "pair_gradients")
+    assert max(forward["registers"], last["registers"]) <= 128
 
 
 @pytest.mark.parametrize(
