@@ -70,6 +70,8 @@ def pytest_generate_tests(metafunc):
 
 def forced_backend(request, monkeypatch):
     """Forces a plan, and gives its back end's name."""
+    if "unfolded" in request.param and request.node.get_closest_marker("folded"):
+        pytest.skip("prepared and traced calls always fold the weights")
     if request.param.startswith("cpu"):
         monkeypatch.setattr(folding, "is_cheaper_unfolded", lambda *_: "unfolded" in request.param)
     with dispatch.force_plan(request.param):

@@ -44,8 +44,9 @@ def make_capsules(backend, B=2, count=7):
     return capsules, capsules[..., 0] < 1
 
 
-@pytest.mark.parametrize("num_inputs", [None, 7])
-def test_the_module_routes_its_votes(agreeing, num_inputs):
+def test_the_module_routes_its_votes(any_layer):
+    agreeing, weights = any_layer
+    num_inputs = 7 if weights == "pair" else None
     options = {"iterations": 2, "softmax_over": "inputs", "squash_output": False}
     module = DynamicRouting(
         6, 5, 3, num_inputs, learn_logits=bool(num_inputs), **options, **placed_for(agreeing)
@@ -85,12 +86,12 @@ def test_opcheck(kernel, with_tape):
     )
 
 
-def test_compiled_once_and_exported_for_every_size(agreeing):
+def test_compiled_once_and_exported_for_every_size(sharing):
     torch.compiler.reset()
-    module = DynamicRouting(6, 5, 3, **placed_for(agreeing))
+    module = DynamicRouting(6, 5, 3, **placed_for(sharing))
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
     shapes = dict(enumerate(torch.export.dims("B", "I")))
-    example = make_capsules(agreeing, 4, 7)
+    example = make_capsules(sharing, 4, 7)
     exported = torch.export.export(module, example, dynamic_shapes=(shapes, shapes)).module()
 
     def check(capsules, mask):
@@ -100,7 +101,7 @@ def test_compiled_once_and_exported_for_every_size(agreeing):
 
     check(*example)
     with torch.compiler.set_stance("fail_on_recompile"):
-        check(*make_capsules(agreeing, 2, 17))
+        check(*make_capsules(sharing, 2, 17))
 
 
 def test_activation_checkpointing(agreeing):
@@ -116,7 +117,8 @@ def test_higher_and_forward_derivatives_are_right_or_raise(kernel):
         gradient.square().sum().backward()
     point = (votes.detach(),), (torch.randn_like(votes),)
     wanted = torch.func.jvp(lambda x: by_procedure(x, None), *point)[1]
-    assert is_near(torch.func.jvp(agree_on("auto"), *point)[1], wanted)
+    with dispatch.force_plan("reference"):
+        assert is_near(torch.func.jvp(agree_on("auto"), *point)[1], wanted)
     with pytest.raises(RuntimeError, match="reference"):
         torch.func.jvp(agree_on(kernel), *point)
 
@@ -167,7 +169,7 @@ def test_beyond_the_fused_sizes_auto_warns_once_and_a_named_back_end_raises(kern
     votes, _ = make_votes(kernel, J=257)
     with pytest.raises(ValueError, match="J up to 256"):
         agree_on(kernel)(votes)
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, dispatch.force_plan("reference"):
         warnings.simplefilter("always")
         assert all(torch.equal(dynamic_routing(votes), agree_on("reference")(votes)) for _ in "ab")
     assert len(caught) == 1 and "J up to 256" in str(caught[0].message)

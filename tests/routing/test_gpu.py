@@ -75,8 +75,8 @@ def test_a_mask_left_on_the_cpu(on_gpu):
 
 
 def test_tf32_follows_pytorchs_switch(on_gpu, monkeypatch):
-    if on_gpu == "cuda":
-        pytest.skip("cuda takes no float32")
+    if dtype_of(on_gpu) != torch.float32:
+        pytest.skip("the plan takes no float32")
     inputs = make_inputs(on_gpu, T=16, N=64, Dm=128, Du=128)
     wanted = by_definition(*in_float64(inputs))
     exact = error(on(on_gpu)(*inputs), wanted)

@@ -78,6 +78,7 @@ def test_dropout_is_for_training_only(backend):
 
 
 @pytest.mark.parametrize("options", [{"num_outputs": 2}, {"route_dim": 10}])
+@pytest.mark.folded
 def test_prepared_capsules_give_the_same_results_and_gradients(backend, options):
     module = make_module(backend, **options)
     context, capsules, mask = make_data(backend)
@@ -99,6 +100,7 @@ def test_prepared_capsules_give_the_same_results_and_gradients(backend, options)
         (-1, [2]),
     ],
 )
+@pytest.mark.folded
 def test_prepared_rows(backend, rows, kept):
     module = make_module(backend)
     context, capsules, mask = make_data(backend)
@@ -171,18 +173,21 @@ def test_bad_calls():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("options", [{}, {"route_dim": 8}])
-def test_autocast_does_not_round_the_residual_stream(backend, dtype, options):
+@pytest.mark.parametrize("is_prepared", [False, pytest.param(True, marks=pytest.mark.folded)])
+def test_autocast_does_not_round_the_residual_stream(backend, dtype, options, is_prepared):
     context, capsules, mask = make_data(backend, dtype=torch.float32)
     context[0, 0, 0], device = 1e5, device_of(backend)
     module = ContextRouting(16, 12, backend=backend, device=device, **options)
     attention = capsroute.RoutingAttention(16, 12, batch_first=True, backend=backend, device=device)
     with torch.autocast(device, dtype):
-        outs = module(context, capsules, mask), module(context, module.prepare(capsules, mask))
+        given = [module.prepare(capsules, mask)] if is_prepared else [capsules, mask]
+        out = module(context, *given)
         change, _ = attention(context, capsules, capsules)
-    assert all(out.dtype == torch.float32 and torch.equal(out, context) for out in outs)
+    assert out.dtype == torch.float32 and torch.equal(out, context)
     assert change.dtype == dtype and not change.any()
 
 
+@pytest.mark.folded
 def test_a_tokenizers_mask(backend):
     module, (context, capsules, mask) = make_module(backend), make_data(backend)
     wanted = module(context, capsules, mask)

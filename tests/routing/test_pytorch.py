@@ -60,18 +60,21 @@ def test_autocast_only_rounds_the_result_where_all_is_computed_in_float32(requir
     assert torch.equal(found, on(name)(*inputs).half())
 
 
-def test_a_module_under_autocast(backend):
+@pytest.mark.parametrize("is_prepared", [False, pytest.param(True, marks=pytest.mark.folded)])
+def test_a_module_under_autocast(backend, is_prepared):
     module, (context, capsules, mask) = make_module(backend, route_dim=8), make_data(backend)
     wanted = module(context, capsules, mask)
     module, context, capsules = module.float(), context.float(), capsules.float()
     with torch.autocast(device_of(backend), torch.float16):
-        results = module(context, capsules, mask), module(context, module.prepare(capsules, mask))
-        results[0].float().sum().backward()
-    assert all(x.dtype == torch.float32 and error(x, wanted) < 1e-2 for x in results)
+        given = [module.prepare(capsules, mask)] if is_prepared else [capsules, mask]
+        out = module(context, *given)
+        out.float().sum().backward()
+    assert out.dtype == torch.float32 and error(out, wanted) < 1e-2
     assert all(p.grad.dtype == torch.float32 for p in module.parameters())
 
 
 @pytest.mark.parametrize("with_tape", [True, False])
+@pytest.mark.folded
 def test_opcheck(fused, with_tape):
     context, capsules, *weights = inputs = make_inputs(fused, J=2, Dm=10, Du=20)
     tensors = context, capsules, *fold(Weights(*weights), Options())
@@ -85,6 +88,7 @@ def test_opcheck(fused, with_tape):
     )
 
 
+@pytest.mark.folded
 def test_compiled_once_for_every_size(backend):
     module = make_module(backend, num_outputs=2)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -99,6 +103,7 @@ def test_compiled_once_for_every_size(backend):
         check(B=4, T=17, N=33)
 
 
+@pytest.mark.folded
 def test_the_function_under_inductor(fused):
     compiled = torch.compile(on(fused, scale="sqrt"), fullgraph=True, dynamic=True)
     for T in (5, 17):
@@ -109,6 +114,7 @@ def test_the_function_under_inductor(fused):
         )
 
 
+@pytest.mark.folded
 def test_compiled_with_dropout_autocast_and_prepared_capsules(backend):
     module, (context, capsules, mask) = make_module(backend, dropout=0.3), make_data(backend)
     results = []
@@ -121,6 +127,7 @@ def test_compiled_with_dropout_autocast_and_prepared_capsules(backend):
     assert all(error(x, results[0]) < 1e-2 for x in results)
 
 
+@pytest.mark.folded
 def test_compiled_attention(backend):
     attention = make_module(backend, kind=RoutingAttention, batch_first=True)
     query, key, present = make_data(backend)
@@ -146,6 +153,7 @@ def test_the_warning_of_auto_breaks_no_graph(monkeypatch):
         pytest.param(True, False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.folded
 def test_export_with_dynamic_shapes(backend, strict, with_grad):
     module = make_module(backend, num_outputs=2).eval()
     B, T, N = torch.export.dims("B", "T", "N")
@@ -202,7 +210,8 @@ def test_forward_mode_derivatives_are_right_or_raise(backend):
     context, *others = make_inputs(backend)
     tangent = torch.randn_like(context)
     derivative = lambda f: torch.func.jvp(lambda c: f(c, *others), (context,), (tangent,))[1]  # noqa: E731
-    assert is_near(derivative(on("auto")), derivative(by_definition))
+    with dispatch.force_plan("reference"):
+        assert is_near(derivative(on("auto")), derivative(by_definition))
     if backend != "reference":
         with pytest.raises(RuntimeError, match="reference"):
             derivative(on(backend))
