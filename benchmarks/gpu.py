@@ -69,14 +69,11 @@ class Measurement:
             if plan.backend.name in backends
         ]
 
-    def tunings(self, part: str, *options: str) -> list[Job]:
-        """Call 1 has compiled the kernels, so a plan that takes long is hanging."""
+    def tuning(self, part: str, *options: str) -> Job:
+        """It starts a process for each shape. The checks have compiled the kernels."""
         rest = f"--times={self.kept / 'plans.csv'}", f"--timeout={self.options.patience // 3}"
-        then = self.publish_times
-        return [
-            self.job(part, self.step("tune", name, *rest, *options), self.kept / "cache", then=then)
-            for name in self.shapes
-        ]
+        command = self.step("tune", ",".join(self.shapes), *rest, *options)
+        return self.job(part, command, self.kept / "cache", then=self.publish_times)
 
     def publish_times(self) -> None:
         add_rows(self.out / "plans.csv", read_rows(self.kept / "plans.csv"), ("shape", "dtype"))
@@ -86,7 +83,7 @@ class Measurement:
 
     def tests(self, part: str, path: str, selection: str = "") -> Job:
         workers = [f"-n{self.options.workers}"] * (not self.is_rehearsal)
-        options = "--backends=reference,torch,triton,cuda", "-k", selection, *workers
+        options = "--backends=reference,torch,triton,cuda", "-vv", "-k", selection, *workers
         return self.job(part, [*PYTEST, path, *options])
 
     def pytest_benchmarks(self, shape: str, *options: str) -> list[str]:
@@ -123,7 +120,7 @@ class Measurement:
     def call_2(self) -> Iterator[Stage]:
         """Which plan is the fastest, and do the winners pass the harder tests?"""
         yield Stage(300, [self.build()])
-        yield Stage(360, self.tunings("tune"))
+        yield Stage(360, [self.tuning("tune")])
         winners = " or ".join(winners_at(self.times())) or "streamed or two_pass or per_sample"
         suite = "tests/routing/test_plans.py" if self.is_rehearsal else "tests/routing"
         tests = [
@@ -148,7 +145,7 @@ class Measurement:
     def float32(self) -> Iterator[Stage]:
         yield Stage(150, self.baselines("float32", "--dtype=float32"), True)
         yield Stage(420, self.benchmarks("float32", self.shapes, "--dtype=float32"))
-        yield Stage(560, self.tunings("float32", "--dtype=float32"))
+        yield Stage(560, [self.tuning("float32", "--dtype=float32", "--timeout=120")])
 
     def counters(self) -> Iterator[Stage]:
         metrics = "lts__t_bytes.sum,dram__bytes.sum,gpu__time_duration.sum"

@@ -21,7 +21,7 @@ from benchmarks.winners import GPU_PLANS, add_rows, rows_of
 from capsroute import dispatch, tune
 from capsroute.backends.base import Plan
 from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
-from capsroute.workers import try_plans
+from capsroute.workers import in_process, try_every_plan, try_plans
 
 
 class ThreeOutputs(Shape):
@@ -69,8 +69,8 @@ def with_one_seed(operator: Callable[..., Tensor], *inputs: Tensor, **options: o
 
 
 class Steps:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.name, self.is_rehearsal = options, options.shape, options.rehearse
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        self.options, self.name, self.is_rehearsal = options, name, options.rehearse
         self.device = torch.device("cpu" if options.rehearse else "cuda")
         self.shape = shape_named(self.name, self.is_rehearsal)
 
@@ -131,9 +131,19 @@ class Steps:
         return parser.parse_args([*f"{sizes} --batch {shape.B} --width {shape.D}".split(), *more])
 
     def tune(self) -> bool:
-        print(f"{self.name}, {self.options.dtype}")
-        more = f"--dtype={self.options.dtype}", f"--timeout={self.options.timeout}"
-        found = tune.run(self.tune_options(*more))
+        """As `python -m capsroute tune`, but the plans share a process until one ends it."""
+        options, timeout = self.tune_options(f"--dtype={self.options.dtype}"), self.options.timeout
+        sizes = *options.batch, *options.tokens, *options.capsules
+        kinds = in_process(timeout, tune.kinds_of_call, options, *sizes)
+        try:
+            records = in_process(timeout, try_plans, list(kinds.values()))
+            for key, record in records.items():
+                dispatch.tuner.cache.write(key, record.passed, {})
+        except ChildProcessError:
+            records = try_every_plan(list(kinds.values()), timeout)
+        found = {mode: (kind, records[kind.key]) for mode, kind in kinds.items()}
+        for mode, (_, record) in found.items():
+            tune.show(f"{self.name}, {options.dtype}, {mode}", record)
         modes = {FORWARD: "inference", WITH_BACKWARD: "training"}
         rows = [
             row
@@ -190,10 +200,10 @@ class Steps:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["check", "tune", "profile", "once"])
-    parser.add_argument("shape")
+    parser.add_argument("shapes", help="with commas between them")
     parser.add_argument("plans", nargs="*")
     parser.add_argument("--dtype", default="bfloat16", help="for tune")
-    parser.add_argument("--timeout", default="300", help="for tune")
+    parser.add_argument("--timeout", type=int, default=300, help="for tune")
     parser.add_argument("--times", type=Path, default=Path("plans.csv"), help="for tune")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--crash")
@@ -203,7 +213,8 @@ def main() -> None:
         from tests.simulated_gpu import crash, hang, simulate_gpu
 
         simulate_gpu(faults=[(options.crash, crash), (options.hang, hang)])
-    sys.exit(not getattr(Steps(options), options.step)())
+    passed = [getattr(Steps(name, options), options.step)() for name in options.shapes.split(",")]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

@@ -152,7 +152,9 @@ def choose_plan(
 
 
 @run_while_tracing
-def choose_layout(backend: str, fields: tuple, with_tape: bool = True, with_second: bool = True) -> str:
+def choose_layout(
+    backend: str, fields: tuple, with_tape: bool = True, with_second: bool = True
+) -> str:
     """The tape of a traced call: the stored winner's for static sizes, or else the default's."""
     request, plans = _candidates(backend, fields)
     if not with_tape and not forced:  # It is only for a gradient that is asked for after all.

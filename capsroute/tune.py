@@ -68,8 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     votes.set_defaults(tokens=[1])
 
 
-def run(options: argparse.Namespace) -> dict[str, tuple[Kind, Record]]:
-    """Returns what it has printed: by mode, for the last combination of sizes."""
+def run(options: argparse.Namespace) -> None:
     clock, cache = dispatch.tuner.clock, dispatch.tuner.cache
     if clock.device_type == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("PyTorch finds no GPU. On a CPU there is nothing to tune.")
@@ -82,13 +81,12 @@ def run(options: argparse.Namespace) -> dict[str, tuple[Kind, Record]]:
         new = [kind for kind in kinds.values() if kind.key not in records]
         records |= try_every_plan(new, options.timeout)
         for mode, kind in kinds.items():
-            _show(f"B={B} T={T} N={N}, {mode}", records[kind.key])
+            show(f"B={B} T={T} N={N}, {mode}", records[kind.key])
     if not any(record.passed for record in records.values()):
         raise RuntimeError("Nothing was timed: no kernel takes these calls, or none has passed.")
     if cache.write_error:
         raise RuntimeError(f"The times were not kept: {cache.write_error}. Set CAPSROUTE_CACHE.")
     print(f"The times are kept in {cache.folder(torch.device(clock.device_type))}.")
-    return {mode: (kind, records[kind.key]) for mode, kind in kinds.items()}
 
 
 def kinds_of_call(options: argparse.Namespace, B: int, T: int, N: int) -> dict[str, Kind]:
@@ -151,7 +149,7 @@ def _agreement_calls(
     yield "inference", call
 
 
-def _show(title: str, record: Record) -> None:
+def show(title: str, record: Record) -> None:
     print(f"{title}; microseconds of the device (and of the host)")
     for name, timings in record.passed.items():
         cells = (f"{way} {t.device * 1e6:8.1f} ({t.host * 1e6:7.1f})" for way, t in timings.items())

@@ -100,14 +100,13 @@ class Tuner:
         try:
             passed = self._in_thread(partial(self._measure, trial, plans, stored, is_fixed))
         except CrashError as crash:
-            if is_fixed:
-                raise
-            stored.passed.pop(crash.plan, None)
-            self.cache.write(key, stored.passed, crashed | {crash.plan: str(crash)})
-            advice = "" if self.cache.write_error else " The next process will leave that plan out."
-            raise RuntimeError(f"{crash}{advice}") from crash
-        except torch.OutOfMemoryError:
-            pass  # The call itself may well run where tuning it could not.
+            advice = 'In a new process, pass backend="torch".'
+            if not is_fixed:
+                stored.passed.pop(crash.plan, None)
+                self.cache.write(key, stored.passed, crashed | {crash.plan: str(crash)})
+                if not self.cache.write_error:
+                    advice = "The next process will leave that plan out."
+            raise RuntimeError(f"{crash} {advice}") from crash
         except Exception as error:
             warnings.warn(f"capsroute could not tune its kernels: {error!r:.300}", stacklevel=2)
 
@@ -131,6 +130,9 @@ class Tuner:
         def run() -> None:
             try:
                 future.set_result(work())
+            except torch.OutOfMemoryError:
+                # The call may still fit. Passed on, the error would keep the samples alive.
+                future.set_result({})
             except BaseException as error:
                 future.set_exception(error)
 

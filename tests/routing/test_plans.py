@@ -55,6 +55,21 @@ def test_any_forward_goes_with_any_backward(in_turn):
     assert_matches_definition(in_turn, inputs, mask=mask, dropout_p=0.1)
 
 
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        pair
+        for pair in pairs_on_one_tape(CONTEXT)
+        if "cuda.streamed" in pair.id and "torch" in pair.id
+    ],
+)
+def test_a_padded_tape_goes_with_plans_that_do_not_pad(in_turn, monkeypatch):
+    monkeypatch.setattr(dispatch, "choose_layout", lambda *_: "padded scores")
+    monkeypatch.setattr("capsroute.ops.is_eager", lambda _: False)
+    inputs = make_inputs(in_turn, N=37, J=2, Dm=24, Du=20, dtype=torch.float16)
+    assert_matches_definition(in_turn, inputs, mask=make_mask(inputs))
+
+
 @pytest.mark.parametrize(("forward", "backward"), list(pairs_on_one_tape(AGREEMENT)))
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
 def test_any_forward_goes_with_any_backward_in_agreement(in_turn, over):

@@ -1,9 +1,11 @@
 """How a GPU call's plan is chosen. The card, its clock and the plans are stand-ins."""
 
+import gc
 import json
 import multiprocessing
 import threading
 import warnings
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -238,6 +240,19 @@ def test_tuning_that_runs_out_of_memory_does_not_stop_the_call(card, plan):
     card.faults.clear()
     card.restart()
     assert infer(card) == "rival"  # The cache does not hold it against the plan.
+
+
+def test_tuning_that_runs_out_of_memory_gives_all_of_it_back(card, request):
+    held = []
+
+    def run_out(result):
+        held.append(weakref.ref(result))
+        raise torch.OutOfMemoryError
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    card.faults["torch"] = run_out
+    assert infer(card) == "default" and [ref() for ref in held] == [None]
 
 
 def test_where_nothing_can_be_checked_the_default_runs(card):
