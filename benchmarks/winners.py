@@ -68,7 +68,7 @@ def summary(rows: Rows) -> list[str]:
             title = "{shape}, {dtype}, {mode}, {direction}".format_map(row)
             cells[title][how] = f"{row['plan']} {max(float(row['device_us']), host):.0f}"
     lines = ["The winner of each row, with its microseconds: in a graph, and eagerly if another."]
-    for title, each in cells.items():
+    for title, each in sorted(cells.items()):
         graph, eager = each["graph"], each["eager"]
         lines.append(f"  {title}: {graph}" + f"; {eager}" * (eager.split()[0] != graph.split()[0]))
 
@@ -79,10 +79,12 @@ def summary(rows: Rows) -> list[str]:
         found = {(row["operator"], row["plan"]) for row in rows if row[column]}
         return [plan for plan in GPU_PLANS if (plan.operator, plan.name) in found]
 
+    dtypes = " or ".join(sorted({row["dtype"] for row in rows}))
     kernels, timed = [plan for plan in GPU_PLANS if not plan.is_oracle], having("device_us")
+    losers = [plan for plan in kernels if plan in timed and plan not in having("wins")]
     return [
         *lines,
-        f"Win no row: {named([p for p in kernels if p in timed and p not in having('wins')])}",
+        f"Win no row in {dtypes}: {named(losers)}",
         f"Failed in some row: {named(having('failure'))}",
         f"Were not timed: {named([plan for plan in kernels if plan not in timed])}",
     ]

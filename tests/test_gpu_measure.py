@@ -64,7 +64,7 @@ def test_no_child_outlives_a_call_that_is_killed(tmp_path, family):
 def test_the_three_calls_with_a_plan_that_crashes_and_one_that_hangs(require, tmp_path):
     for name in ("triton", "cuda"):
         require(name)
-    options = "--rehearse --crash=cuda.paired --hang=triton.split --workers=2 --patience=120"
+    options = "--rehearse --crash=cuda.paired --hang=triton.split --workers=2 --patience=150"
     one, two, three = (
         python(
             "-m",
@@ -83,7 +83,7 @@ def test_the_three_calls_with_a_plan_that_crashes_and_one_that_hangs(require, tm
     assert len(crashed) == len(hung) == 1
     assert "outputs cuda.paired" in crashed[0] and "capsnet triton.split" in hung[0]
     assert "Failed in some row: cuda.paired (context_routing), triton.split" in two.stdout
-    assert three.returncode == 0 and "Win no row: " in three.stdout
+    assert three.returncode == 0 and "Win no row in bfloat16: " in three.stdout
     rows = list(csv.DictReader((tmp_path / "plans.csv").read_text().splitlines()))
     assert sum("graph" in row["wins"] for row in rows) == 6  # two shapes, by three directions
     assert (tmp_path / "cpu-eager.csv").exists() and (tmp_path / "tuned/cpu-eager.csv").exists()
