@@ -13,15 +13,19 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.files import first_few
 from mmt_models.common.hub import from_pretrained
 
+WHOLE_VIEW = {"crop_pct": 1.0, "crop_mode": "squash"}  # in timm's terms: stretched, and not cropped
+
 
 class VisionEncoder:
     """It gives a picture's patches after the final norm, or its pooled vector."""
 
-    def __init__(self, name: str, size: int | None, pooled: bool, device: torch.device) -> None:
-        whole, report = from_pretrained(
+    def __init__(
+        self, name: str, size: int | None, pooled: bool, device: torch.device, whole: bool
+    ) -> None:
+        model, report = from_pretrained(
             "AutoModel", name, dtype=torch.float32, output_loading_info=True
         )
-        network = getattr(whole, "vision_model", whole)  # CLIP and SigLIP also encode text.
+        network = getattr(model, "vision_model", model)  # CLIP and SigLIP also encode text.
         if not isinstance(getattr(network.config, "patch_size", None), int):
             raise UserError(f"{name} is not a vision transformer. Name one, or a model of timm.")
         if missing := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
@@ -34,7 +38,7 @@ class VisionEncoder:
         weights = (x for key, x in network.named_parameters() if not key.startswith("pooler."))
         checksum = f"{sum(x.detach().cpu().double().square().sum().item() for x in weights):.7e}"
         try:
-            self.sizes, view = _view(self.processor, size)
+            self.sizes, view = _view(self.processor, size, whole)
             self.origin = {"backbone": name, "checksum": checksum, **view}
             _, self.items, self.width = self([Image.new("RGB", (8, 8))]).shape
         except (RuntimeError, ValueError, TypeError, AttributeError, KeyError) as error:
@@ -58,12 +62,14 @@ class VisionEncoder:
         return tokens[:, -cells:].cpu()  # Class and register tokens come first.
 
 
-def _view(processor: Any, size: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _view(processor: Any, size: int | None, whole: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The processor's options for a square of that size, and what it sees, in timm's terms."""
     resize, is_cropped = dict(processor.size), bool(getattr(processor, "do_center_crop", False))
     resized = resize.get("shortest_edge") or resize["height"]
     own = dict(processor.crop_size)["height"] if is_cropped else resized
     side, is_squashed = size or own, not resize.get("shortest_edge")
+    if whole:
+        resized, is_squashed = own, True
     edges = ("height", "width") if is_squashed else ("shortest_edge",)
     options = {
         "size": dict.fromkeys(edges, round(resized * side / own)),

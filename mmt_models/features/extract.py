@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def extract_into_store(
     with find_pictures(images) as pictures:
         log.info(f"Device: {device}.")
         if STORE.is_at(out):
-            method = replace(method, norm=FeatureStore(out).spec.origin.get("norm", False))
+            method = method.kept_by(FeatureStore(out).spec)
         boxes = FeatureStore(regions) if regions else None
         extractor = make_extractor(method, device, boxes)
         store = FeatureStore(out, extractor.spec)

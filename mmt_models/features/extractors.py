@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -12,7 +13,8 @@ from torch.nn.functional import pad
 
 from mmt_models.common.errors import UserError
 from mmt_models.data.store import FeatureSpec, FeatureStore
-from mmt_models.features.networks import MOST_REGIONS, Detector, Regions, load_backbone
+from mmt_models.features.encoders import WHOLE_VIEW, VisionEncoder
+from mmt_models.features.networks import MOST_REGIONS, Backbone, Detector, Regions
 from mmt_models.features.pictures import SHORT_SIDE
 
 MOST_OBJECTS = 4
@@ -29,6 +31,21 @@ class Method:
     detector: str = "facebook/detr-resnet-50"
     detector_size: int = 224
     norm: bool = True  # see Backbone
+    whole: bool = True  # or else the backbone's own crop, which older stores have
+
+    def kept_by(self, spec: FeatureSpec) -> "Method":
+        """With those choices of an existing store that no option makes."""
+        whole = WHOLE_VIEW.items() <= spec.origin.items()
+        return replace(self, norm=spec.origin.get("norm", False), whole=whole)
+
+    def load_backbone(self, device: torch.device) -> Backbone | VisionEncoder:
+        """timm's names have no slash, unless they begin with a source such as hf-hub:."""
+        name, pooled = self.backbone, self.kind != "grid"
+        is_timms = name.startswith(("hf-hub:", "hf_hub:", "local-dir:", "timm/"))
+        if not is_timms and ("/" in name or (Path(name) / "config.json").is_file()):
+            return VisionEncoder(name, self.size, pooled, device, self.whole)
+        name = name.removeprefix("timm/")
+        return Backbone(name, self.size, pooled, device, self.norm, self.whole)
 
     @classmethod
     def of(cls, spec: FeatureSpec) -> "Method":
@@ -40,8 +57,7 @@ class Method:
             )
         size = spec.origin.get("input_size", [None])[-1]
         detector_size = spec.origin.get("detector_size", cls.detector_size)
-        norm = spec.origin.get("norm", False)
-        return cls(spec.kind, size=size, detector_size=detector_size, norm=norm, **networks)
+        return cls(spec.kind, size=size, detector_size=detector_size, **networks).kept_by(spec)
 
 
 class Extractor(Protocol):
@@ -54,9 +70,7 @@ class Extractor(Protocol):
 
 class BackboneExtractor:
     def __init__(self, method: Method, device: torch.device) -> None:
-        is_pooled = method.kind == "pooled"
-        self.network = load_backbone(method.backbone, method.size, is_pooled, device, method.norm)
-        network = self.network
+        self.network = network = method.load_backbone(device)
         self.short_side = max(SHORT_SIDE, 2 * network.origin["input_size"][-1])
         self.spec = FeatureSpec(method.kind, network.items, network.width, origin=network.origin)
 
@@ -98,7 +112,7 @@ class CropExtractor:
 
     def __init__(self, method: Method, regions: Extractor, device: torch.device) -> None:
         self.regions = regions
-        self.network = load_backbone(method.backbone, method.size, pooled=True, device=device)
+        self.network = method.load_backbone(device)
         origin = self.network.origin | regions.spec.origin
         self.short_side = max(regions.short_side, 4 * origin["input_size"][-1])  # for small objects
         self.spec = FeatureSpec("crops", 1 + MOST_OBJECTS, self.network.width, origin=origin)
@@ -109,7 +123,7 @@ class CropExtractor:
         boxes = [object_boxes(Regions(classes[mask], box[mask])) for classes, box, mask in rows]
         side, crops = self.spec.origin["input_size"][-1], []
         for picture, corners in zip(pictures.values(), boxes, strict=True):
-            # An object is stretched to a square, so that the backbone's centre crop keeps its ends.
+            # An object is stretched to a square, so that an older store's crop keeps its ends.
             objects = [_crop(picture, box).resize((side, side)) for box in corners[1:].tolist()]
             crops += [picture, *objects]
         vectors = self.network(crops)[:, 0].split([len(corners) for corners in boxes])

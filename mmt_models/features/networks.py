@@ -1,7 +1,6 @@
 """Pretrained networks, loaded by name: a backbone, and an object detector."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
@@ -14,7 +13,7 @@ from torchvision.ops import batched_nms, box_convert
 
 from mmt_models.common.errors import UserError
 from mmt_models.common.hub import from_pretrained
-from mmt_models.features.encoders import VisionEncoder
+from mmt_models.features.encoders import WHOLE_VIEW
 
 CELL_PIXELS = 16  # A grid comes from the last stage with cells this small: res4f in a ResNet-50.
 MOST_REGIONS = 10
@@ -26,7 +25,13 @@ class Backbone:
     """A timm model, which gives a picture's grid or its pooled vector."""
 
     def __init__(
-        self, name: str, size: int | None, pooled: bool, device: torch.device, norm: bool = True
+        self,
+        name: str,
+        size: int | None,
+        pooled: bool,
+        device: torch.device,
+        norm: bool,
+        whole: bool,
     ) -> None:
         """`norm` is whether the grid of a ViT's last block goes through its final norm."""
         self.device, self.origin = device, dict[str, Any](backbone=name)
@@ -51,6 +56,8 @@ class Backbone:
         except (RuntimeError, OSError, ValueError, TypeError, AssertionError) as error:
             raise UserError(f"timm could not load the backbone {name}: {error}") from None
         preprocessing = resolve_model_data_config(network, {"img_size": size})
+        if whole:
+            preprocessing |= WHOLE_VIEW
         if "norm" in self.origin:
             network = FeatureGetterNet(network, (stage,), norm=True)
         self.network = network.eval().to(device, memory_format=torch.channels_last)
@@ -72,16 +79,6 @@ class Backbone:
         if getattr(self.network, "output_fmt", None) == "NHWC":
             return result[0].flatten(1, 2).cpu()
         return result[0].flatten(2).transpose(1, 2).cpu()
-
-
-def load_backbone(
-    name: str, size: int | None, pooled: bool, device: torch.device, norm: bool = True
-) -> Backbone | VisionEncoder:
-    """timm's names have no slash, unless they begin with a source such as hf-hub:."""
-    is_timms = name.startswith(("hf-hub:", "hf_hub:", "local-dir:", "timm/"))
-    if not is_timms and ("/" in name or (Path(name) / "config.json").is_file()):
-        return VisionEncoder(name, size, pooled, device)
-    return Backbone(name.removeprefix("timm/"), size, pooled, device, norm)
 
 
 class Regions(NamedTuple):

@@ -223,7 +223,7 @@ def test_a_vision_encoder_gives_its_patches_and_its_pooled_vector(project, kind)
 
     encoder = getattr(network, "vit" if kind == "vit" else "vision_model", network)
     with torch.no_grad():
-        found = encoder(**processor(photo, return_tensors="pt"))
+        found = encoder(**processor(photo, size={"height": 32, "width": 32}, return_tensors="pt"))
         tokens = found.last_hidden_state[0]
         patches = encoder.post_layernorm(tokens[1:]) if kind == "clip" else tokens[-16:]
     pooled = tokens[:1] if kind == "vit" else found.pooler_output
@@ -231,8 +231,7 @@ def test_a_vision_encoder_gives_its_patches_and_its_pooled_vector(project, kind)
     np.testing.assert_allclose(extracted("pooled"), pooled, atol=3e-3)
     assert extracted("grid", "--size=48").shape == (36, 8)
     origin = json.loads(Path("net grid 0/store.json").read_text())["spec"]["origin"]
-    view = (1.0, "squash") if kind in ("siglip", "vit") else (0.8, "center")
-    assert (origin["crop_pct"], origin["crop_mode"]) == view
+    assert (origin["crop_pct"], origin["crop_mode"]) == (1.0, "squash")
     tiny_encoder(kind)  # Other weights under the same name
     command = "features --images photos --backbone net --kind grid --out"
     assert project(command, "net grid 0").is_refusal("net grid 0")
