@@ -4,21 +4,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from mmt_models.analysis.effect import effect_line, effect_of, pictured_lines, with_wrong_pictures
+from mmt_models.analysis.effect import wrong_pictures as wrong_pictures
 from mmt_models.analysis.hidden import measure_hidden
 from mmt_models.analysis.latent import has_latent, latent_table, probe_latent
 from mmt_models.analysis.metrics import Measured, Metric, ratio
-from mmt_models.analysis.significance import SEED, TESTS, describe, marked, summarize
+from mmt_models.analysis.significance import TESTS, describe, marked, summarize
+from mmt_models.analysis.splits import translate_once
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
+from mmt_models.common.folders import digest
 from mmt_models.data.corpus import Corpus
-from mmt_models.data.names import picture_key
 from mmt_models.data.store import Features, FeatureStore
 from mmt_models.engine.inputs import Inputs
-from mmt_models.engine.translator import Translator
+from mmt_models.engine.translator import Likelihood, Translator
 
 LEVEL = 0.05
+# A picture that mends one sentence in a hundred mends none of 300 in one set out of twenty.
+ENOUGH_SENTENCES = 300
+FILE_NAMES = {
+    "right": "",
+    "wrong": ".wrong-picture",
+    "blank": ".blank-picture",
+    "none": ".no-picture",
+}
 TITLES = {
     "bleu": "BLEU",
     "log_probability": "log-probability per token",
@@ -30,6 +39,8 @@ VERDICTS = {
     "notices": "The model notices the picture, but its translations are not shown to gain by it.",
     "hurts": "The picture hurts this model: its BLEU is higher with none than with the right one.",
     "ignores": "There is no sign that the picture helps this model.",
+    "too small": "The set is too small to tell whether the picture helps: that takes "
+    f"{ENOUGH_SENTENCES} sentences with a picture.",
     "blind": "This model translates without pictures.",
     "no pictures": "Too few of these sentences have a picture to tell.",
 }
@@ -42,51 +53,48 @@ class BlankStore(FeatureStore):
         rows, values, _, _ = super().lookup(names)
         return Features(rows, values.zero_(), None, None)
 
-
-def wrong_pictures(pictures: Sequence[str]) -> list[str]:
-    """Each distinct picture takes the place of the next in a shuffled ring, so none stays."""
-    distinct = {picture_key(picture): picture for picture in pictures}
-    ring = np.random.default_rng(SEED).permutation(list(distinct.values())).tolist()
-    following = dict(zip(map(picture_key, ring), ring[1:] + ring[:1], strict=True))
-    return [following[picture_key(picture)] for picture in pictures]
+    def fingerprint(self, names: Sequence[str]) -> str:
+        return digest(["blank", super().fingerprint(names)])
 
 
 def probe(translator: Translator, corpus: Corpus, split: str, inputs: Inputs) -> dict[str, Any]:
     """Scores under each condition, for all sentences and for those that have a picture."""
-    text, features, is_latent = inputs.text, inputs.features, has_latent(translator.model)
-    if not (features.stores or corpus.hidden or is_latent):
+    is_latent, sees = has_latent(translator.model), translator.run.translates_with_pictures
+    if not (inputs.features.stores or corpus.hidden or is_latent):
         raise UserError(
             f"{translator.run.why_no_pictures}, so no picture can change its translations. To "
             "count the hidden words that it guesses, train it on a corpus of `mmt prepare --hide`."
         )
-    pictured = [line for line, name in enumerate(text.pictures) if name in features]
-    right, wrong, conditions = inputs.only(pictured), None, {}
-    if len(set(map(picture_key, right.text.pictures))) > 1:
-        wrong = right.with_pictures(wrong_pictures(right.text.pictures))
-    if wrong and translator.run.translates_with_pictures:
-        blank = {kind: BlankStore(store.folder) for kind, store in features.stores.items()}
-        conditions = {
-            "right": right,
-            "wrong": wrong,
-            "blank": replace(right, features=replace(features, stores=blank)),
-        }
-    lines = range(len(text.source))
-    without = _results(translator, inputs.with_pictures([""] * len(lines)), lines)
-    results = {k: without | _results(translator, some, pictured) for k, some in conditions.items()}
-    measured = {k: _measure(corpus, split, x) for k, x in (results | {"none": without}).items()}
+    pictured, wrong = pictured_lines(inputs), with_wrong_pictures(inputs)
+    sentences, conditions = len(inputs.text.source), {}
+    if wrong and sees:
+        stores = {kind: BlankStore(store.folder) for kind, store in inputs.features.stores.items()}
+        blank = replace(inputs, features=replace(inputs.features, stores=stores))
+        conditions = {"right": inputs, "wrong": wrong, "blank": blank}
+    conditions["none"] = inputs.with_pictures([""] * sentences)
+    outputs, likelihoods, measured = {}, {}, {}
+    for key, some in conditions.items():
+        name = split + FILE_NAMES[key] if sees else split
+        outputs[key] = translate_once(translator, corpus, name, some)
+        likelihoods[key] = translator.likelihoods(some)
+        measured[key] = _measure(corpus, split, outputs[key], likelihoods[key])
 
-    report: dict[str, Any] = {"split": split, "sentences": len(lines), "pictured": len(pictured)}
+    report: dict[str, Any] = {"split": split, "sentences": sentences, "pictured": len(pictured)}
     report["all"] = _figures(measured, slice(None), is_tested=False)
     if is_latent:
-        report["latent"] = probe_latent(translator, inputs, pictured, wrong)
-    if not conditions:
-        is_blind = not translator.run.translates_with_pictures
-        return report | {"verdict": "blind" if is_blind else "no pictures"}
+        report["latent"] = probe_latent(
+            translator, inputs, pictured, wrong and wrong.only(pictured)
+        )
+    if "right" not in conditions:
+        return report | {"verdict": "no pictures" if sees else "blind"}
+    effect = effect_of(*([likelihoods[key][n] for n in pictured] for key in ("right", "wrong")))
+    changed = sum(outputs["right"][n] != outputs["wrong"][n] for n in pictured)
+    report["picture_effect"] = effect | {"changed": changed}
     figures = report["with_picture"] = _figures(measured, pictured, is_tested=True)
-    return report | judge(figures, "hidden_relaxed" if corpus.hidden else "bleu")
+    return report | judge(figures, "hidden_relaxed" if corpus.hidden else "bleu", len(pictured))
 
 
-def judge(figures: dict[str, Any], key: str) -> dict[str, Any]:
+def judge(figures: dict[str, Any], key: str, sentences: int) -> dict[str, Any]:
     """One measure decides, chosen beforehand: two would have two chances to pass by luck."""
 
     def lead(condition: str, measure: str) -> float:
@@ -97,20 +105,16 @@ def judge(figures: dict[str, Any], key: str) -> dict[str, Any]:
     hurts = lead("none", "bleu") < 0
     if lead("wrong", key) > 0:
         return {"verdict": "uses", "hurts": hurts}
-    otherwise = "notices" if lead("wrong", "log_probability") > 0 else "ignores"
+    otherwise = "ignores" if sentences >= ENOUGH_SENTENCES else "too small"
+    if lead("wrong", "log_probability") > 0:
+        otherwise = "notices"
     return {"verdict": "hurts" if hurts else otherwise, "hurts": hurts}
 
 
-Results = dict[int, tuple[str, float, int]]  # by line: output; the reference's log p and tokens
-
-
-def _results(translator: Translator, inputs: Inputs, lines: Sequence[int]) -> Results:
-    found = zip(lines, translator.best(inputs), translator.likelihoods(inputs), strict=True)
-    return {line: (output, *likelihood) for line, output, likelihood in found}
-
-
-def _measure(corpus: Corpus, split: str, results: Results) -> dict[str, Measured]:
-    output, log_p, tokens = zip(*results.values(), strict=True)
+def _measure(
+    corpus: Corpus, split: str, output: Sequence[str], likelihoods: Sequence[Likelihood]
+) -> dict[str, Measured]:
+    log_p, tokens = zip(*likelihoods, strict=True)
     references = corpus.column(split, corpus.target_language)
     bleu = Metric("BLEU", references, raw=corpus.is_raw).measure([output])
     hidden = measure_hidden(corpus, split, [output]) if corpus.hidden else {}
@@ -159,4 +163,6 @@ def probe_tables(report: dict[str, Any]) -> list[Table]:
     verdict = f"Verdict: {VERDICTS[report['verdict']]}"
     if report["verdict"] == "uses" and report["hurts"]:
         verdict += " Yet the picture hurts: BLEU is higher with none."
-    return [*tables[:-1], tables[-1]._replace(notes=[*tables[-1].notes, legend, verdict])]
+    effect = report.get("picture_effect")
+    notes = [legend, *([effect_line(report["split"], effect)] if effect else []), verdict]
+    return [*tables[:-1], tables[-1]._replace(notes=[*tables[-1].notes, *notes])]

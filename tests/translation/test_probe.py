@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from mmt_models import load, prepare, train, write_features
+from mmt_models.analysis.effect import measure_effect, wrong_pictures
 from mmt_models.analysis.hidden import mark
-from mmt_models.analysis.probe import judge, probe_tables, wrong_pictures
+from mmt_models.analysis.probe import judge, probe_tables
+from mmt_models.analysis.splits import read_splits
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
@@ -18,7 +20,7 @@ from mmt_models.data.masking import GAP
 from mmt_models.demo.scenes import COLOURS, generate
 from mmt_models.preprocess.hiding import find_words, learn_forms
 from mmt_models.systems.latent import kl_divergence
-from tests.translation.conftest import SMALL, changed_corpus, switch_off
+from tests.translation.conftest import SMALL, changed_corpus, copy_of, switch_off
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,30 @@ def test_a_model_that_reads_colours_uses_the_picture(mmt, seeing_run):
 
 def test_one_whose_picture_path_is_switched_off_does_not(mmt, seeing_run, tmp_path):
     out = mmt("probe", switch_off(seeing_run, tmp_path / "off")).out
-    assert "uses the picture" not in out and "no sign" in out and out.count("p=1.0000") == 6
+    assert "uses the picture" not in out and out.count("p=1.0000") == 7
+    assert "by 0.000 on average" in out and "changes 0 translations" in out
+    assert "Verdict: The set is too small" in out and "no sign" not in out
+
+
+def test_the_translations_are_kept_and_the_move_is_that_of_the_scores(mmt, seeing_run, tmp_path):
+    run = copy_of(seeing_run, tmp_path / "copy")
+    (report,) = json.loads(mmt("probe", run, "--json").out)
+    translator, text = load(run), Corpus(seeing_run.parent / "corpus").read("test")
+    wrong = wrong_pictures(text.pictures)
+    kept = {}
+    for name, pictures in {"": text.pictures, ".wrong-picture": wrong, ".no-picture": None}.items():
+        kept[name] = read_lines(run / f"translations/test{name}.de")
+        assert kept[name] == translator.translate(text.source, pictures, tokenized=True)
+    assert len(set(read_lines(run / "translations/test.blank-picture.de"))) == 1
+
+    right, other = (translator.score(text.source, text.target, x) for x in (text.pictures, wrong))
+    gains = np.array(right)[:, 0] - np.array(other)[:, 0]
+    effect = report["picture_effect"]
+    assert effect.pop("changed") == sum(map(str.__ne__, kept[""], kept[".wrong-picture"])) > 0
+    assert effect["moved"] == pytest.approx(abs(gains).mean()) and effect["sentences"] == 60
+    assert effect["gain"]["score"] == pytest.approx(gains.mean()) and gains.mean() > 0.1
+    assert effect == measure_effect(translator, read_splits(translator, None, ["test"])[1]["test"])
+    assert json.loads(mmt("probe", run, "--json").out)[0]["all"] == report["all"]
 
 
 def test_sentences_with_a_picture_are_also_scored_apart(mmt, dccn_run, text_run, data, tmp_path):
@@ -97,8 +122,9 @@ def test_harm_must_be_significant_and_is_told_beside_use(wrong, none, verdict, h
         }
         for name, (score, p) in {"right": (38, 1), "wrong": wrong, "none": none}.items()
     }
-    report = judge(figures, "bleu")
+    report = judge(figures, "bleu", 300)
     assert report == {"verdict": verdict, "hurts": hurts}
+    assert judge(figures, "bleu", 16)["verdict"] == verdict.replace("ignores", "too small")
     report |= {"split": "test", "sentences": 9, "pictured": 9, "with_picture": figures}
     assert ("hurts" in probe_tables(report)[-1].notes[-1]) == hurts
 
