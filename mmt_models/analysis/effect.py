@@ -46,7 +46,8 @@ def measure_effect(translator: Translator, inputs: Inputs) -> Effect | None:
 def effect_of(right: Sequence[Likelihood], wrong: Sequence[Likelihood]) -> Effect:
     """In nats a sentence. Moves up and down cancel in the `gain`, and add up in `moved`."""
     ours, theirs = (np.array([one.log_probability for one in some]) for some in (right, wrong))
-    gain = compare(*(ratio(log_p, np.ones(len(log_p))) for log_p in (theirs, ours)))
+    ones = np.ones(len(ours))
+    gain = compare(ratio(theirs, ones), ratio(ours, ones))
     return {"sentences": len(ours), "moved": float(abs(ours - theirs).mean()), "gain": gain}
 
 

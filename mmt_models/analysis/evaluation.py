@@ -1,7 +1,5 @@
 """`mmt evaluate`: systems of one or more runs, compared on one test set."""
 
-import logging
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,14 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from mmt_models.analysis.forms import is_raw
 from mmt_models.analysis.meteor import Meteor
 from mmt_models.analysis.metrics import Metric
-from mmt_models.analysis.significance import RESAMPLES, SHUFFLES, TESTS, interval, marked
+from mmt_models.analysis.significance import (
+    RESAMPLES,
+    SHUFFLES,
+    TESTS,
+    holm,
+    holm_note,
+    interval,
+    marked,
+)
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
 from mmt_models.common.files import align, clean_line, line_counts_differ, read_lines
-
-log = logging.getLogger(__name__)
 
 METRICS = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER"}
 METEORS = {"meteor": "METEOR", "meteor_norm": "METEOR -norm"}
@@ -48,9 +53,10 @@ class Evaluation:
                 self.notes.append(f"BLEU is 0 for an output of {name}: no line has four words.")
         self.rows: list[Row] = [{"hyp": name, "runs": len(runs)} for name, runs in systems]
         for row, measured in zip(self.rows, self.bleu, strict=True):
-            row |= {"p_value": None, "p_values": {}}
+            row |= {"p_value": None, "p_values": {}, "p_holm": {}}
             row |= {"bleu": measured.score, "bleu_by_run": measured.by_run.tolist()}
             row["intervals"] = {"bleu": interval(measured)}
+            row["signatures"] = {"bleu": metric.signature}
 
     def add_chrf_and_ter(self) -> None:
         for key in ("chrf", "ter"):
@@ -59,6 +65,7 @@ class Evaluation:
             for row, (_, runs) in zip(self.rows, self.systems, strict=True):
                 measured = metric.measure(runs)
                 row[key], row["intervals"][key] = measured.score, interval(measured)
+                row["signatures"][key] = metric.signature
 
     def add_meteor(self, meteor: Meteor) -> None:
         self.notes.append(meteor.signature)
@@ -69,8 +76,16 @@ class Evaluation:
                     by_run = [score(run, *self.references) for run in runs]
                     row[key], row[f"{key}_by_run"] = fmean(by_run), by_run
 
-    def add_tests(self, baselines: Sequence[str] = (), test: str | None = None) -> None:
-        """Of each system's BLEU against each baseline's; by default against the first system."""
+    def add_tests(
+        self,
+        baselines: Sequence[str] = (),
+        test: str | None = None,
+        more: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        """Of each system's BLEU against each baseline's; by default against the first system.
+
+        `more` has further pairs of a system and a baseline.
+        """
         if unknown := [name for name in baselines if name not in self.names]:
             raise UserError(f"There is no system {unknown[0]} among {', '.join(self.names)}.")
         counts = {len(runs) for _, runs in self.systems}
@@ -79,15 +94,23 @@ class Evaluation:
             sizes = ", ".join(f"{name} has {len(runs)}" for name, runs in self.systems)
             raise UserError(f"The test pairs runs up, so give each system equally many: {sizes}.")
         places = [self.names.index(name) for name in baselines] or [0]
-        for i, row in enumerate(self.rows):
-            for place in places:
-                if place != i:
-                    row["p_values"][self.names[place]] = TESTS[test](self.bleu[place], self.bleu[i])
+        pairs = [(i, place) for i in range(len(self.rows)) for place in places]
+        pairs += [(self.names.index(name), self.names.index(other)) for name, other in more]
+        pairs = [(i, place) for i, place in pairs if i != place]
+        # Two baselines that meet make one test, though it stands in both rows.
+        distinct = {frozenset(pair): pair for pair in pairs}
+        found = {k: TESTS[test](self.bleu[j], self.bleu[i]) for k, (i, j) in distinct.items()}
+        for key, p_values in (("p_values", found), ("p_holm", holm(found))):
+            for i, place in pairs:
+                self.rows[i][key][self.names[place]] = p_values[frozenset((i, place))]
+        for row in self.rows:
             row["p_value"] = row["p_values"].get(self.names[places[0]])
-        if len(self.rows) > 1:
+        if found:
             trials = RESAMPLES if test == "bootstrap" else SHUFFLES
+            over = "sentences" if counts == {1} else "sentences and seeds"
             self.notes.append(
-                f"p: paired {test} test of BLEU, {trials:,} trials; * < 0.05, ** < 0.01"
+                f"p: paired {test} test of BLEU over {over}, {trials:,} trials"
+                f"{holm_note(len(found))}; * < 0.05, ** < 0.01"
             )
 
     def scores_table(self, title: str = "system") -> Table:
@@ -101,9 +124,11 @@ class Evaluation:
             cells |= {name: f"{row[k]:.2f}" for k, name in (METRICS | METEORS).items() if k in row}
             for key, (low, high) in row["intervals"].items():
                 cells[METRICS[key]] += f" ({low:.1f} to {high:.1f})"
-            cells |= {f"p against {name}": marked(row["p_values"].get(name)) for name in baselines}
+            cells |= {f"p against {name}": marked(row["p_holm"].get(name)) for name in baselines}
             rows.append(list(cells.values()))
-        return Table(list(cells), rows, ["In brackets: 95% bootstrap intervals", *self.notes])
+        return Table(
+            list(cells), rows, ["In brackets: 95% bootstrap intervals, over sentences", *self.notes]
+        )
 
     def by_length(self, source: Sequence[str]) -> Table:
         """Also adds `by_length` to each row."""
@@ -154,13 +179,14 @@ def evaluate(
     if test not in (None, *TESTS):
         raise UserError(f"test must be one of {', '.join(TESTS)}, not {test!r}.")
     runs: dict[str, Any] = {k: [x] if isinstance(x[0], str) else x for k, x in systems.items()}
-    counts = {f"reference {n}": len(lines) for n, lines in enumerate(references, 1)}
-    counts |= {f"run {n} of {k}": len(x) for k in runs for n, x in enumerate(runs[k], 1)}
+    runs = {name: [[*map(clean_line, run)] for run in runs[name]] for name in runs}
+    wanted = {f"reference {n}": [*map(clean_line, x)] for n, x in enumerate(references, 1)}
+    outputs = {f"run {n} of {k}": x for k in runs for n, x in enumerate(runs[k], 1)}
+    counts = {name: len(lines) for name, lines in (wanted | outputs).items()}
     if len(set(counts.values())) > 1:
         raise line_counts_differ(counts)
-    cleaned = [(name, [[*map(clean_line, run)] for run in runs[name]]) for name in runs]
-    wanted = ([*map(clean_line, lines)] for lines in references)
-    evaluation = Evaluation(cleaned, *wanted, tokenize=tokenize)
+    raw = is_raw(wanted, outputs, tokenize)
+    evaluation = Evaluation(list(runs.items()), *wanted.values(), tokenize=tokenize, raw=raw)
     evaluation.add_tests(baselines, test)
     evaluation.add_chrf_and_ter()
     return {row["hyp"]: row for row in evaluation.rows}
@@ -172,27 +198,3 @@ def read_files(references: Sequence[Path], others: Sequence[Path]) -> dict[Path,
         if not any(files[reference]):
             raise UserError(f"{reference} holds no sentences.")
     return dict(zip(files, align({str(p): lines for p, lines in files.items()}), strict=True))
-
-
-def warn_of_misfits(
-    reference: Path, files: Mapping[Path, Sequence[str]], tokenize: str | None
-) -> None:
-    """Says where a file's tokenisation or case does not fit the way that it is scored."""
-
-    def count(path: Path, pattern: str) -> int:
-        return sum(bool(re.search(pattern, line)) for line in files[path])
-
-    def is_cased(path: Path) -> bool:
-        return sum(line != line.lower() for line in files[path]) > len(files[path]) / 4
-
-    for path in files:
-        split, joined = count(path, r" [.!?]$"), count(path, r"\w[.!?]$")
-        if tokenize in (None, "none") and joined > split:
-            log.warning(f"{path} does not look tokenised, but is scored as such. See --tokenize.")
-        if tokenize not in (None, "none") and split > joined:
-            log.warning(f"{path} looks tokenised, but is scored as raw text. See --tokenize.")
-        if is_cased(path) != is_cased(reference):
-            cased, other = (path, reference) if is_cased(path) else (reference, path)
-            log.warning(f"{cased} has capitals and {other} has hardly any, but case counts.")
-        if count(path, "@@ ") > len(files[path]) / 100:
-            log.warning(f"{path} seems to hold subwords, marked with @@. Join them first.")

@@ -23,7 +23,9 @@ TOKENIZERS = ["none", "13a", "intl", "char", "zh", "ja-mecab", "ko-mecab"]
     ),
     a.repeated("--baseline", "a system to test the others against; by default the first"),
     a.option("--test", "by default bootstrap, or with several runs randomisation", choices=TESTS),
-    a.option("--tokenize", "BLEU's tokeniser, for raw text", choices=TOKENIZERS),
+    a.option(
+        "--tokenize", "BLEU's tokeniser; by default 13a for raw text, else none", choices=TOKENIZERS
+    ),
     a.path("--source", "the source text, for scores by its length"),
     a.path("--plot", "draw those scores into a .png, .svg or .pdf"),
     a.option("--differences", "list so many sentences where two systems differ most", type=a.count),
@@ -32,7 +34,8 @@ TOKENIZERS = ["none", "13a", "intl", "char", "zh", "ja-mecab", "ko-mecab"]
 )
 def evaluate(args: Namespace) -> None:
     """score translations, with intervals and paired tests"""
-    from mmt_models.analysis.evaluation import Evaluation, read_files, warn_of_misfits
+    from mmt_models.analysis.evaluation import Evaluation, read_files
+    from mmt_models.analysis.forms import is_raw
     from mmt_models.analysis.plots import check_plot_path, plot_by_length
 
     given = [[system, system] if isinstance(system, str) else system for system in args.systems]
@@ -52,9 +55,11 @@ def evaluate(args: Namespace) -> None:
         if not args.source:
             raise UserError("--plot draws scores by the source's length. Give --source.")
     lines = read_files(args.ref, [*outputs, *filter(None, [args.source])])
-    warn_of_misfits(args.ref[0], {p: lines[p] for p in (*args.ref, *outputs)}, args.tokenize)
+    wanted, given_texts = ({str(p): lines[p] for p in paths} for paths in (args.ref, outputs))
+    raw = is_raw(wanted, given_texts, args.tokenize)
     systems = [(name, [lines[Path(file)] for file in files]) for name, *files in given]
-    evaluation = Evaluation(systems, *(lines[path] for path in args.ref), tokenize=args.tokenize)
+    references = (lines[path] for path in args.ref)
+    evaluation = Evaluation(systems, *references, tokenize=args.tokenize, raw=raw)
     evaluation.add_tests(args.baseline, args.test)
     evaluation.add_chrf_and_ter()
     if meteor:

@@ -90,15 +90,15 @@ def test_several_runs_against_several_baselines(evaluate):
     files = {
         f"{name}{run}": noisy(share, [run, ord(name[0])])
         for name, share in shares.items()
-        for run in (1, 2)
+        for run in (1, 2, 3)
     }
-    options = [word for name in shares for word in ("--system", name, f"{name}1", f"{name}2")]
+    options = [word for name in shares for word in ("--system", name, *(name + n for n in "123"))]
     baselines = "--baseline=weak", "--baseline=good"
     *_, ours = json.loads(evaluate(*options, *baselines, "--json", **files).out)
-    assert ours["runs"] == 2 and ours["bleu"] == pytest.approx(np.mean(ours["bleu_by_run"]))
+    assert ours["runs"] == 3 and ours["bleu"] == pytest.approx(np.mean(ours["bleu_by_run"]))
     assert ours["p_value"] == ours["p_values"]["weak"] < 0.01 and ours["p_values"]["good"] > 0.05
-    text = evaluate(*options[:8]).out
-    assert "0.0001**" in text and "randomisation" in text and "tok:none" in text
+    text = evaluate(*options[:10]).out
+    assert "**" in text.splitlines()[3] and "randomisation" in text and "tok:none" in text
     assert evaluate(*options, "--hyp=weak1").is_refusal("equally many", "weak1 has 1")
     assert evaluate(*options, "--baseline=other").is_refusal("other", "weak, good, ours")
     assert evaluate("--system", "alone").is_refusal("--system NAME FILE")
@@ -130,7 +130,7 @@ def test_cells_stay_text():
     [
         ("a b .", "a b .", [], None),
         ("A b.", "A b.", ["--tokenize=13a"], None),
-        ("a b .", "a b.", [], "hyp does not look tokenised"),
+        ("a b .", "a b.", ["--tokenize=none"], "hyp looks raw"),
         ("a b.", "a b .", ["--tokenize=13a"], "hyp looks tokenised"),
         ("A b .", "a b .", [], "ref has capitals and hyp has hardly any"),
         ("a b .", "a@@ a b .", [], "hyp seems to hold subwords"),
