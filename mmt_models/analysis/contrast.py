@@ -45,10 +45,12 @@ def read_pairs(folder: Path, source: str, target: str) -> list[Pair]:
         raise UserError(f"The files of {folder} have {len(items):,} lines. Each pair takes two.")
     pairs = list(zip(items[::2], items[1::2], strict=True))
     for number, (one, other) in enumerate(pairs):
-        if not all((*one, *other)) or one[:3] != (other.source, other.incorrect, other.correct):
+        # In two pairs of the French set, one translation is worded anew in the second line.
+        swaps = one.correct == other.incorrect or one.incorrect == other.correct
+        if not (all((*one, *other)) and one.source == other.source and swaps):
             raise UserError(
                 f"Lines {2 * number + 1} and {2 * number + 2} of the files of {folder} are no "
-                "pair. They must have one source, each a picture, and two translations that swap."
+                "pair. They must have one source, each a picture, and a translation that swaps."
             )
     return pairs
 
@@ -123,5 +125,5 @@ def contrast_report(
         {"pairs": len(found), **scores},
         [str(len(found)), *map(describe, scores.values())],
     )
-    note = "In brackets: 95% intervals, over pairs. Without pictures the accuracy is 50%."
+    note = "In brackets: 95% intervals, over pairs. By chance the accuracy is 50%."
     return report, [Table(["pairs", "accuracy (%)", "both lines right (%)"], [row], [note])]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmt_models import write_features
+from mmt_models import load, write_features
 from tests.translation.conftest import NAMES, put
 from tests.translation.test_pictures import backbone, photo, save
 
@@ -69,6 +69,17 @@ def test_a_model_without_pictures_gets_exactly_half(project, contrast):
     project.train("blind", "--model", "dccn-global", "--features=alike")
     write_pairs()
     assert accuracy(contrast("--features=alike", run="blind")) == (2, 50, 0)
+
+
+def test_a_pair_whose_translations_do_not_swap_exactly_is_scored_line_by_line(project, contrast):
+    """As in the English-French set."""
+    project.train("run", "--model", "transformer", "--corpus=senses", max_steps=30, width=32)
+    write_pairs(incorrect=[SENSES[1], "Ÿ Ÿ Ÿ", *SWAPPED[2:]])
+    source = ["The bank."] * 3
+    first, second, odd = (
+        x.log_probability / x.tokens for x in load("run").score(source, [*SENSES[:2], "Ÿ Ÿ Ÿ"])
+    )
+    assert accuracy(contrast())[:2] == (2, 25 * (1 + (first > second) + (second > odd)))
 
 
 def test_the_published_files(project, contrast, shared):
