@@ -1,9 +1,8 @@
 """Feature files that cannot be read in place, and so are copied into a store."""
 
 import base64
-import csv
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -14,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import check_exists
+from mmt_models.common.files import check_exists, stream_lines
 from mmt_models.common.folders import digest
 from mmt_models.data.names import picture_key
 from mmt_models.data.store import SHARD_PICTURES, FeatureStore, name_conflict
@@ -22,6 +21,7 @@ from mmt_models.data.store import SHARD_PICTURES, FeatureStore, name_conflict
 NODES = {"grid": "/local_feats", "pooled": "/global_feats"}  # of MultimodalNMT's file
 CELLS_ACROSS = 7
 TSV_FIELDS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
+LONGEST_ROW = 1 << 26  # characters; 100 boxes of 2,048 numbers take a sixtieth of it
 Rows = Iterable[tuple[str, dict[str, np.ndarray]]]  # each picture's name and parts
 
 
@@ -46,7 +46,7 @@ def copy_rows(store: FeatureStore, rows: Rows) -> None:
 
 @contextmanager
 def open_hdf5(file: Path, kind: str) -> Iterator[Any]:
-    """MultimodalNMT's array of this kind, [pictures, numbers]."""
+    """MultimodalNMT's array of this kind, with a row for each picture."""
     import tables
 
     def refuse(*_: Any, **__: Any) -> None:
@@ -58,9 +58,20 @@ def open_hdf5(file: Path, kind: str) -> Iterator[Any]:
         try:
             with tables.open_file(str(file)) as content:
                 array = content.get_node(NODES[kind])
-                is_matrix = isinstance(array, tables.Array) and array.ndim == 2
-                if not is_matrix or array.dtype.kind != "f":
-                    raise UserError(f"{NODES[kind]} in {file} is not a matrix of floats.")
+                if isinstance(array, tables.link.SoftLink):
+                    array = array.dereference()
+                if isinstance(array, tables.Table) and len(array.colpathnames) == 1:
+                    array = array.cols._f_col(array.colpathnames[0])
+                    holds = array.dtype.base.kind
+                elif isinstance(array, tables.Array | tables.VLArray) and array.shape:
+                    # An atom of objects, which reading would unpickle, is no Atom.
+                    holds = (
+                        array.atom.dtype.base.kind if isinstance(array.atom, tables.Atom) else ""
+                    )
+                else:
+                    holds = ""
+                if holds not in ("f", "i", "u") or not len(array):
+                    raise UserError(f"{NODES[kind]} in {file} does not hold rows of numbers.")
                 yield array
         except tables.NoSuchNodeError:
             raise UserError(f"{file} has no {NODES[kind]}, as MultimodalNMT's have.") from None
@@ -69,9 +80,21 @@ def open_hdf5(file: Path, kind: str) -> Iterator[Any]:
             raise UserError(f"{file} is not a whole HDF5 file ({cause}).") from None
 
 
-def cells_by_row(flat: np.ndarray) -> np.ndarray:
-    """MultimodalNMT flattens a grid as column, row, channel."""
-    return flat.reshape(CELLS_ACROSS, CELLS_ACROSS, -1).swapaxes(0, 1).reshape(CELLS_ACROSS**2, -1)
+def hdf5_items(row: Any, kind: str, file: Path) -> np.ndarray:
+    """[items, width], with a grid's cells row by row."""
+    x, cells = np.atleast_1d(np.asarray(row, np.float32).squeeze()), CELLS_ACROSS**2
+    grids = (cells,), (CELLS_ACROSS, CELLS_ACROSS)
+    if x.ndim == 1 and x.size and kind == "pooled":
+        return x[None]
+    if x.ndim == 1 and x.size and not x.size % cells:  # MultimodalNMT's column, row, channel
+        return x.reshape(CELLS_ACROSS, CELLS_ACROSS, -1).swapaxes(0, 1).reshape(cells, -1)
+    if kind == "grid" and x.size and (x.shape[:-1] in grids) != (x.shape[1:] in grids):
+        return x.reshape(cells, -1) if x.shape[:-1] in grids else x.reshape(-1, cells).T
+    wanted = "one vector" if kind == "pooled" else f"{CELLS_ACROSS} x {CELLS_ACROSS} cells"
+    raise UserError(
+        f"A row of {NODES[kind]} in {file} has the shape {x.shape}, which is not plainly {wanted}. "
+        "Save the array as a .npy file, and name its axes with --format npy."
+    )
 
 
 class Detections(NamedTuple):
@@ -86,36 +109,48 @@ class Detections(NamedTuple):
         return {"values": values, "mask": np.arange(items) < kept, "boxes": boxes}
 
 
-def read_tsv(file: Path) -> Iterator[Detections]:
-    check_exists(file)
-    limit = csv.field_size_limit(1 << 30)
-    try:
-        with file.open(encoding="utf-8-sig", newline="") as text:
-            reader = csv.reader(text, delimiter="\t")
-            for row in reader:
-                filled = tuple(filter(None, map(str.strip, row)))
-                if filled and filled != TSV_FIELDS:
-                    yield _detections(filled)
-    except UnicodeDecodeError:
-        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, csv.Error) as error:
+def read_tsv(file: Path, ids: Container[str]) -> Iterator[Detections]:
+    """The rows of these ids. A faulty row counts only if no other row has its picture."""
+    found, faults, first_fault = set[str](), dict[str, str](), None
+    for number, line in enumerate(stream_lines(file, LONGEST_ROW, clean=str), 1):
+        row = tuple(filter(None, (field.strip().strip('"') for field in line.split("\t"))))
+        if not row or row == TSV_FIELDS:
+            continue
+        key = image_id(row[0])
+        try:
+            if len(row) != len(TSV_FIELDS):
+                raise ValueError(f"it has {len(row)} fields")
+            detections = _detections(row) if key in ids else None
+        except ValueError as error:
+            fault = f"line {number}, is not a whole row of bottom-up attention ({error})"
+            first_fault = first_fault or fault
+            if key in ids:
+                faults.setdefault(key, fault)
+            continue
+        if detections:
+            found.add(key)
+            yield detections
+    lost = next((fault for key, fault in faults.items() if key not in found), None)
+    if cause := lost or (not found and first_fault):
         raise UserError(
-            f"{file}, line {reader.line_num}, is not a row of bottom-up attention ({error}). Its "
-            f"fields are {', '.join(TSV_FIELDS)}, with tabs between them."
-        ) from None
-    finally:
-        csv.field_size_limit(limit)
+            f"{file}, {cause}. A row's fields are {', '.join(TSV_FIELDS)}, with tabs between them."
+            + (" Mend it, or take its picture off the list." if lost else "")
+        )
 
 
 def _detections(row: Sequence[str]) -> Detections:
-    if len(row) != len(TSV_FIELDS):
-        raise ValueError(f"it has {len(row)} fields")
     width, height, count = map(int, row[1:4])
     if min(width, height, count) < 1:
         raise ValueError("its sizes must be positive")
-    boxes, features = (np.frombuffer(base64.b64decode(x, validate=True), "<f4") for x in row[4:])
+    boxes, features = map(_floats, row[4:])
     corners = boxes.reshape(count, 4) / np.array([width, height] * 2, np.float32)
     return Detections(image_id(row[0]), corners.clip(0, 1), features.reshape(count, -1))
+
+
+def _floats(field: str) -> np.ndarray:
+    """Python 3's csv module writes bytes as b'...', and their line breaks as escapes."""
+    text = field.removeprefix("b'").removesuffix("'").replace("\\n", "")
+    return np.frombuffer(base64.b64decode(text, validate=True), "<f4")
 
 
 def image_id(name: str) -> str:

@@ -34,29 +34,39 @@ class VisionEncoder:
         self.processor = from_pretrained("AutoImageProcessor", name)
         takes = inspect.signature(network.forward).parameters
         self.options = {key: True for key in takes if key == "interpolate_pos_encoding"}
+        self.is_masking = "noise" in takes  # ViT-MAE sorts its patches by noise, and drops some.
+        if self.is_masking:
+            network.config.mask_ratio = 0.0
         # It tells other weights under the same name apart, whatever transformers calls them.
         weights = (x for key, x in network.named_parameters() if not key.startswith("pooler."))
         checksum = f"{sum(x.detach().cpu().double().square().sum().item() for x in weights):.7e}"
         try:
             self.sizes, view = _view(self.processor, size, whole)
             self.origin = {"backbone": name, "checksum": checksum, **view}
-            _, self.items, self.width = self([Image.new("RGB", (8, 8))]).shape
+            first, second = self([Image.new("RGB", (8, 8))] * 2)
         except (RuntimeError, ValueError, TypeError, AttributeError, KeyError) as error:
             wanted = f"squares of {size} pixels" if size else "squares of one size"
             raise UserError(f"{name} cannot encode pictures as {wanted}: {error}") from None
+        if (first - second).norm() > 1e-2 * first.norm():
+            raise UserError(f"{name} encodes a picture differently each time. Name another.")
+        self.items, self.width = first.shape
 
     @torch.inference_mode()
     def __call__(self, pictures: Sequence[Image.Image]) -> Tensor:
         """[pictures, cells, channels], the cells row by row. A pooled vector is one cell."""
         pixels = self.processor(list(pictures), return_tensors="pt", **self.sizes)["pixel_values"]
-        found = self.network(pixels.to(self.device), **self.options)
+        cells = math.prod(side // self.network.config.patch_size for side in pixels.shape[2:])
+        in_order = torch.arange(float(cells), device=self.device).expand(len(pixels), -1)
+        options = self.options | ({"noise": in_order} if self.is_masking else {})
+        found = self.network(pixels.to(self.device), **options)
         tokens = found.last_hidden_state
         if self.pooled:  # A ViT classifier has no weights for its pooler, and uses the class token.
             is_learnt = hasattr(getattr(self.network, "pooler", None), "dense")
-            return (tokens[:, 0] if is_learnt else found.pooler_output)[:, None].cpu()
+            return (tokens[:, 0] if is_learnt or self.is_masking else found.pooler_output)[
+                :, None
+            ].cpu()
         if hasattr(self.network, "pre_layrnorm"):  # CLIP keeps its final norm for the class token.
             tokens = self.network.post_layernorm(tokens)
-        cells = math.prod(side // self.network.config.patch_size for side in pixels.shape[2:])
         if tokens.shape[1] < cells:
             raise ValueError("it does not give a vector for each patch")
         return tokens[:, -cells:].cpu()  # Class and register tokens come first.

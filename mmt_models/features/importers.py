@@ -75,19 +75,18 @@ def _contents(store: FeatureStore) -> str:
 def _multimodal_nmt(source: Source, image_list: Path, out: Path) -> FeatureStore:
     kind = _copied_kind(source, "multimodal-nmt", ["grid", "pooled"])
     with converters.open_hdf5(source.file, kind) as array:
-        rows, numbers = map(int, array.shape)
-        names = _row_names(image_list, source.file, rows)
-        items = converters.CELLS_ACROSS**2 if kind == "grid" else 1
-        if not rows or not numbers or numbers % items:
-            raise UserError(
-                f"{source.file} has {rows:,} rows of {numbers:,}, not of {items} cells."
-            )
-        spec = FeatureSpec(kind, items, numbers // items, origin={"format": "multimodal-nmt"})
-        store = FeatureStore(out, spec)
-        unfold = converters.cells_by_row if kind == "grid" else np.atleast_2d
+        names = _row_names(image_list, source.file, len(array))
+        shape = converters.hdf5_items(array[0], kind, source.file).shape
+
+        def parts(row: int) -> dict[str, np.ndarray]:
+            values = converters.hdf5_items(array[row], kind, source.file)
+            if values.shape != shape:
+                raise UserError(f"Rows 1 and {row + 1:,} of {source.file} differ in length.")
+            return {"values": values}
+
+        spec = FeatureSpec(kind, shape[0], shape[1], origin={"format": "multimodal-nmt"})
         named = progress_bar([x for x in enumerate(names) if x[1]], unit="picture", delay=1)
-        pictures = ((name, {"values": unfold(array[n]).astype(np.float32)}) for n, name in named)
-        converters.copy_rows(store, pictures)
+        converters.copy_rows(store := FeatureStore(out, spec), ((x, parts(n)) for n, x in named))
     return store
 
 
@@ -99,8 +98,8 @@ def _bottom_up(source: Source, image_list: Path, out: Path) -> FeatureStore:
         names.setdefault(converters.image_id(name), {})[picture_key(name)] = name
 
     def wanted(task: str) -> Iterator[converters.Detections]:
-        rows = progress_bar(converters.read_tsv(source.file), desc=task, unit="row", delay=1)
-        return (row for row in rows if row.image_id in names)
+        rows = converters.read_tsv(source.file, names)
+        return iter(progress_bar(rows, desc=task, unit="row", delay=1))
 
     shapes = {row.image_id: row.features.shape for row in wanted("check")}
     if not shapes:

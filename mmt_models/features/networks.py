@@ -94,7 +94,7 @@ class Detector:
     def __init__(self, name: str, size: int, device: torch.device) -> None:
         network = from_pretrained("AutoModelForObjectDetection", name, use_safetensors=True)
         self.processor = from_pretrained("AutoImageProcessor", name)
-        self.network = network.eval().to(device, memory_format=torch.channels_last)
+        self.network = network.eval().to(device, torch.float32, memory_format=torch.channels_last)
         self.size, self.device = size, device
         self.origin = {"detector": name, "detector_size": size}
         labels = sorted(network.config.id2label.items())

@@ -92,6 +92,10 @@ def _find_splits(data: Path, source: str, target: str) -> dict[str, list[Path]]:
             files[path.stem, IMAGES] = path
     else:
         files = _index(data)
+        for (name, suffix), path in list(files.items()):  # as 3AM names its lists
+            if name.startswith("images-") and suffix == "txt":
+                split = name.removeprefix("images-")
+                files.setdefault((VALIDATION if split == "valid" else split, IMAGES), path)
 
     languages = sorted(suffix for name, suffix in files if name == TRAIN and suffix != IMAGES)
     for name in (TRAIN, VALIDATION):
@@ -107,6 +111,11 @@ def _find_splits(data: Path, source: str, target: str) -> dict[str, list[Path]]:
             splits[name] = [files[name, s] for s in (source, target, IMAGES) if (name, s) in files]
         else:
             log.warning(f"Left out the split {name}, which is not in both {source} and {target}.")
+    if unlisted := [f"{name}.{IMAGES}" for name in splits if (name, IMAGES) not in files]:
+        log.info(
+            f"{data} has no {', '.join(unlisted)}. Such a file names each line's picture, and "
+            "without it a split has none."
+        )
     return splits
 
 
