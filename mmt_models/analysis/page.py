@@ -5,17 +5,20 @@ import io
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from PIL import Image, ImageOps
 
 from mmt_models.analysis.splits import read_splits
-from mmt_models.analysis.traces import NO_ROUTING, trace
+from mmt_models.analysis.traces import NO_WEIGHTS, trace
 from mmt_models.common.errors import UserError
 from mmt_models.common.writing import write_output
 from mmt_models.data.moses import unescape
@@ -29,6 +32,8 @@ from mmt_models.features.temporary import Picture
 log = logging.getLogger(__name__)
 
 PHOTO_PIXELS = 512
+COLOURS = list(map(to_hex, colormaps["viridis"](np.linspace(0, 1, 64))))
+WHOLE = [0.0, 0.0, 1.0, 1.0]
 MULTI30K_CROP = 224 / 256
 VIT_384_TOKENS = 577  # fairseq_mmt's ViT sees the whole central square.
 Sentences = Iterator[tuple[Inputs, Picture]]  # each of one line, which has words and a picture
@@ -57,7 +62,7 @@ def write_page(
     path: Path, translator: Translator, sentences: Sentences, images: Path | None, count: int
 ) -> None:
     if not translator.run.translates_with_pictures:
-        raise UserError(NO_ROUTING)
+        raise UserError(NO_WEIGHTS)
     shown = []
     with ExitStack() as stack:
         found = stack.enter_context(find_pictures(images)) if images else {}
@@ -70,9 +75,11 @@ def write_page(
         raise UserError("No line has both a sentence and a picture. Give --image-list or --split.")
     if lacking := sum(sentence["photo"] is None for sentence in shown):
         log.warning(f"{lacking} of the sentences are shown without their photograph: see --images.")
-    # Without a "<", no text can end the script element that holds it.
-    data = json.dumps({"model": translator.run.record.model, "sentences": shown})
+    record = translator.run.record
+    about = {"model": record.model, "kinds": sorted(record.features), "colours": COLOURS}
+    data = json.dumps(about | {"sentences": shown})
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    # Without a "<", no text can end the script element that holds it.
     write_output(path, template.replace("/*DATA*/", data.replace("<", r"\u003c")).encode())
     log.info(f"Wrote {path}")
 
@@ -88,19 +95,41 @@ def _describe(translator: Translator, inputs: Inputs, photo: Image.Image | None)
         items = [i for i in range(spec.items) if mask is None or mask[0, i]]
         size = photo.size if photo else (1, 1)
         places = cell_boxes(spec, size) if boxes is None else boxes[0].tolist()
-        maps = {"weight": traced.weights[kind], "c": traced.c[kind], "rho": traced.rho[kind]}
-        means = {k: x.mean(2, float)[..., items].round(5).tolist() for k, x in maps.items()}
+        maps = {"weight": traced.weights, "c": traced.c, "rho": traced.rho}
+        means = {k: _listed(x[kind].mean(2)[..., items]) for k, x in maps.items() if kind in x}
         names = spec.class_names
         labels = [names[i] for i in values[0, items].argmax(-1)] if names else None
-        reading = {"kind": kind, "maps": means, "items": items, "labels": labels}
+        seen = _outline(places) if places and boxes is None else WHOLE
+        reading = {"kind": kind, "maps": means, "items": items, "labels": labels, "seen": seen}
         readings.append(reading | {"boxes": places and [places[i] for i in items]})
+    (alone,) = translator.best(inputs.with_pictures([""]))
+    as_written = str if translator.run.is_raw else unescape
     return {
-        "source": unescape(traced.translation if traced.side == "source" else traced.source),
-        "words": list(map(unescape, traced.words)),
+        "source": as_written(traced.source),
+        "translation": as_written(traced.translation),
+        "without_picture": as_written(alone),
+        "reference": as_written(inputs.text.target[0]) or None,
+        "side": traced.side,
+        "words": list(map(as_written, traced.words)),
         "readings": readings,
-        "gate": None if traced.gate is None else traced.gate.astype(float).round(5).tolist(),
+        "gate": None if traced.gate is None else _listed(traced.gate),
         "photo": photo and _data_url(photo),
+        "backdrop": photo and _data_url(_backdrop(photo)),
     }
+
+
+def _listed(values: np.ndarray) -> Any:
+    return values.astype(float).round(6).tolist()
+
+
+def _outline(cells: Sequence[Any]) -> list[float]:
+    corners = np.array([cell for cell in cells if cell])
+    return [*corners[:, :2].min(0).tolist(), *corners[:, 2:].max(0).tolist()]
+
+
+def _backdrop(photo: Image.Image) -> Image.Image:
+    """Grey, and as light for one photograph as for another, so that a colour means one thing."""
+    return ImageOps.equalize(photo.convert("L"))
 
 
 def cell_boxes(spec: FeatureSpec, photo_size: tuple[int, int]) -> list[Any] | None:

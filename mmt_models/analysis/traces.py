@@ -1,4 +1,4 @@
-"""What routing did at each word of a translation."""
+"""How a model weighed the parts of the picture at each word of a translation."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,10 @@ from mmt_models.engine.inputs import Inputs, Pictures, as_lines
 from mmt_models.engine.runtime import decoding_autocast
 from mmt_models.engine.translator import Translator
 
-NO_ROUTING = "This model does no context-guided routing. Use a run of dccn, say."
+NO_WEIGHTS = (
+    "This model does not weigh the parts of a picture: it has no context-guided routing, and no "
+    "other reader with weights. Use a run of dccn or doubly-attention, say."
+)
 
 
 class RoutingWeights(NamedTuple):
@@ -24,7 +27,7 @@ class RoutingWeights(NamedTuple):
     side: str  # "target" or "source": the sentence whose words read the picture
     words: list[str]
     weights: dict[str, np.ndarray]  # by kind of feature, [iterations, words, J, items]
-    c: dict[str, np.ndarray]
+    c: dict[str, np.ndarray]  # as rho, only for the kinds that context-guided routing reads
     rho: dict[str, np.ndarray]
     gate: np.ndarray | None  # [words], the mean share of the first of two kinds
 
@@ -34,7 +37,7 @@ def routing_weights(
 ) -> list[RoutingWeights | None]:
     """Translates as `Translator.translate` does. A line without words or a picture gets None."""
     if not translator.run.translates_with_pictures:
-        raise UserError(NO_ROUTING)
+        raise UserError(NO_WEIGHTS)
     return [
         trace(translator, inputs.only([line])) if inputs.is_pictured(line) else None
         for some, inputs in translator.read_lines(as_lines(sentences, pictures))
@@ -49,7 +52,7 @@ def trace(translator: Translator, inputs: Inputs) -> RoutingWeights:
     batch = run.collate(run.encode(text), inputs.features, translator.device)
     with decoding_autocast(run, translator.device):
         if not (traced := translator.model.trace(batch)):
-            raise UserError(NO_ROUTING)
+            raise UserError(NO_WEIGHTS)
     (source,), (output,) = text.source, text.target
     is_source = traced.side == "source"
     words = run.source_tokenizer.words(source) if is_source else run.target_tokenizer.words(output)
@@ -60,7 +63,7 @@ def trace(translator: Translator, inputs: Inputs) -> RoutingWeights:
         return torch.stack([part.mean(axis) for part in parts], axis).numpy()
 
     weights, c, rho = (
-        {kind: by_word(maps[name][:, 0], 1) for kind, maps in traced.maps.items()}
+        {kind: by_word(maps[name][:, 0], 1) for kind, maps in traced.maps.items() if name in maps}
         for name in ("weights", "c", "rho")
     )
     gate = None if traced.gate is None else by_word(traced.gate[0].mean(-1), 0)

@@ -1,11 +1,15 @@
 """`mmt show`."""
 
+import base64
+import io
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from mmt_models import load
 from mmt_models.analysis.page import cell_boxes
@@ -59,7 +63,7 @@ def test_the_page_holds_each_words_routing(page):
     assert second["picture"] == f"{MARKUP}/test-1" and second["source"].startswith(
         "a man 's < / script >"
     )
-    assert first["photo"].startswith("data:image/jpeg;base64,")
+    assert first["photo"].startswith("data:image/jpeg;base64,") and first["reference"] is None
     assert len(first["gate"]) == len(first["words"]) and all(0 < a < 1 for a in first["gate"])
     for reading in first["readings"]:
         weight, c, rho = (np.array(reading["maps"][key]) for key in ("weight", "c", "rho"))
@@ -77,6 +81,9 @@ def test_sentences_from_the_corpus(mmt, dccn_run, text_run, data, tmp_path):
     first, _ = data_of(tmp_path / "page.html")
     wanted = load(dccn_run).translate([first["source"]], ["test-0"], tokenized=True)
     assert [" ".join(first["words"])] == wanted
+    assert first["translation"] == wanted[0]
+    assert [first["without_picture"]] == load(dccn_run).translate([first["source"]], tokenized=True)
+    assert first["reference"] == read_lines(data / "corpus/test.de")[0]
     assert mmt("show", dccn_run, *out, stdin=b"a man\n").is_refusal("--image-list")
     assert mmt("show", text_run, "--split=test", *out).is_refusal("no context-guided routing")
 
@@ -91,6 +98,39 @@ def test_the_words_are_those_that_read_the_picture(mmt, command, data, tmp_path,
     assert np.shape(sentence["readings"][0]["maps"]["c"]) == (3, len(sentence["words"]), 16)
 
 
+def test_raw_text_is_shown_as_it_is_written(project):
+    line = "Tom &amp; Jerry &lt;3."
+    project.prepare("unused", test_en=[line] * 4, test_de=[line] * 4)
+    project("prepare --data text --source en --target de --raw --out cased")
+    assert project.train("run", "--corpus=cased").status == 0
+    assert project("show run --split test --count 1 --out page.html").status == 0
+    (sentence,) = data_of(Path("page.html"))
+    assert sentence["source"] == sentence["reference"] == line
+
+
+@pytest.fixture
+def cropped_page(project):
+    """Multi30K's grids show the central 0.875 of the short side of this dark 2:1 photograph."""
+    np.save("x.npy", np.random.default_rng(0).random((4, 3, 2, 2)))
+    project("import x.npy --format multi30k --image-list text/val.images --out x")
+    Path("photos").mkdir()
+    Image.linear_gradient("L").point(lambda x: x // 12).resize((400, 200)).save("photos/0.png")
+    assert project.train("run", "--model", "dccn-global", "--features=x").status == 0
+    assert project("show run --split test --count 1 --images photos --out page.html").status == 0
+    return Path("page.html").absolute()
+
+
+def test_the_page_knows_what_was_seen_and_lightens_a_dark_photograph(cropped_page):
+    (sentence,) = data_of(cropped_page)
+    seen = sentence["readings"][0]["seen"]
+    assert seen == pytest.approx([0.28125, 0.0625, 0.71875, 0.9375], abs=1e-4)
+    photo, backdrop = (
+        np.mean(Image.open(io.BytesIO(base64.b64decode(sentence[key].partition(",")[2]))))
+        for key in ("photo", "backdrop")
+    )
+    assert photo < 15 and backdrop == pytest.approx(128, abs=15)
+
+
 def test_cells_lie_where_the_backbone_looked():
     centre = FeatureSpec("grid", 5, 1, origin={"crop_pct": 0.5, "crop_mode": "center"})
     token, top_left, *_, bottom_right = cell_boxes(centre, (200, 100))
@@ -100,6 +140,30 @@ def test_cells_lie_where_the_backbone_looked():
         [0.5, 0.5, 0.625, 0.75],
     )
     assert cell_boxes(FeatureSpec("grid", 7, 1), (9, 9)) is None
+
+
+def title_in_a_browser(page, folder):
+    # Containers allow no sandbox, and the page is ours. It needs no network, so it gets none.
+    browser = "chromium", "--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND"
+    dom = run(*browser, f"--user-data-dir={folder / 'profile'}", "--dump-dom", page.as_uri()).stdout
+    return json.loads(re.search(r"<title>(.*?)</title>", dom)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_cells_have_the_colours_of_the_bar_and_the_rest_is_hatched(cropped_page, tmp_path):
+    with cropped_page.open("a", encoding="utf-8") as file:
+        file.write("""<script>
+const all = selector => [...document.querySelectorAll(selector)];
+document.title = JSON.stringify([
+  all(".cell").map(cell => [Number(cell.title.split(": ")[1]), cell.style.backgroundColor]),
+  all(".scale span").map(span => span.textContent), all(".frame img")[0].style.clipPath,
+]);
+</script>""")
+    cells, (low, _, high, hatched), clip = title_in_a_browser(cropped_page, tmp_path)
+    assert [float(low.split()[1]), "rgb(68, 1, 84)"] in cells and len(cells) == 12
+    assert [float(high), "rgb(253, 231, 37)"] in cells and "not seen" in hatched
+    assert clip.startswith("inset(6.25% 28.1")
 
 
 @pytest.mark.slow
@@ -117,15 +181,10 @@ const count = selector => document.querySelectorAll(selector).length;
 document.title = JSON.stringify([
   new Set(views).size, section.querySelector("[aria-pressed=true]").textContent, count("figure"),
   count("img"), count("meter"), count("b, [onerror]"),
-  section.nextSibling.firstChild.textContent.length,
+  section.nextSibling.querySelector("figcaption").textContent.length,
   document.querySelector(".item span").textContent.includes("<b>"),
 ]);
 </script>""")
-    # Containers allow no sandbox, and the page is ours. It needs no network, so it gets none.
-    browser = "chromium", "--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND"
-    dom = run(
-        *browser, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()
-    ).stdout
     first, second = data_of(page)
-    report = json.loads(re.search(r"<title>(.*?)</title>", dom)[1])
-    assert report == [3, first["words"][3], 12, 12, 2, 0, len(second["picture"]), True]
+    report = title_in_a_browser(page, tmp_path)
+    assert report == [3, first["words"][3], 14, 14, 2, 0, len(second["picture"]), True]
