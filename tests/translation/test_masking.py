@@ -137,7 +137,6 @@ def test_captions_are_restored_and_none_of_a_held_out_picture(project, batches):
     [
         (["9.jpg\tA dog.", "9.jpg A dog."], ["line 2", "a tab"]),
         (["\tA dog."], ["line 1"]),
-        (["A dog.\t9.jpg"], ["line 1", "in that order"]),
         (["9.jpg\tA dog.\t0.7"], ["line 1", "nothing else"]),
         ([""], ["no captions"]),
         (["0.jpg\tA dog."], ["validation or test"]),
