@@ -138,11 +138,11 @@ class PictureReader(nn.Module):
         return RoutingTrace(maps, self._read_each(states, cache)[1]) if maps else None
 
     def trace_during(self, call: Callable[[], object]) -> RoutingTrace | None:
-        """Of the one time that `call` uses this reader."""
+        """Of the states that `call` gives this reader: all at once, or one token after another."""
         given: list[Any] = []
-        with self.register_forward_pre_hook(lambda _, arguments: given.extend(arguments)):
+        with self.register_forward_pre_hook(lambda _, arguments: given.append(arguments)):
             call()
-        return self.trace(*given)
+        return self.trace(torch.cat([states for states, _ in given], dim=1), given[0][1])
 
     def _read_each(self, states: Tensor, cache: PictureCache) -> tuple[list[Tensor], Tensor | None]:
         results = [self._read(kind, states, x) for kind, x in cache.views.items()]

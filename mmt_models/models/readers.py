@@ -83,7 +83,7 @@ class Reader(nn.Module):
         return seen
 
     def trace_routing(self, states: Tensor, seen: Any, mask: Tensor) -> dict[str, Tensor]:
-        """For `mmt show`: "weights", "c" and "rho", each [iterations, P, T, J, items]."""
+        """For `mmt show`: "weights", and any "c" and "rho", each [iterations, P, T, J, items]."""
         return {}
 
 
@@ -204,6 +204,14 @@ class CrossAttentionReader(CapsuleReader):
         context = self.attention.context(states, seen, mask | is_empty)
         return self.attention.output(context).masked_fill(is_empty[..., None], 0)
 
+    def trace_routing(self, states: Tensor, seen: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        parts = self.attention.query(states), seen.chunk(2, dim=-1)[0]
+        query, key = (x.float().unflatten(-1, (self.attention.heads, -1)) for x in parts)
+        scores = torch.einsum("pthd,pihd->pthi", query, key).float() / query.shape[-1] ** 0.5
+        present = mask[:, None, None]
+        weights = scores.masked_fill(~present, torch.finfo().min).softmax(-1)
+        return {"weights": (weights * present)[None]}
+
 
 class AttentionReader(CrossAttentionReader):
     def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
@@ -235,6 +243,10 @@ class AdditiveAttentionReader(Reader):
 
     def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
         return self.log_weights(states, seen, mask).exp().to(seen.dtype) @ seen[:, 0]
+
+    def trace_routing(self, states: Tensor, seen: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        weights = self.log_weights(states, seen, mask).exp() * mask[:, None]
+        return {"weights": weights[None, :, :, None]}
 
     def without_picture(self, states: Tensor) -> Tensor:
         return torch.zeros_like(states)
@@ -274,7 +286,19 @@ class AgreementReader(MeanReader):
         self.output = nn.Linear(outputs * width, width, bias=False)
 
     def look(self, features: Tensor, mask: Tensor) -> Tensor:
-        return self.output(self.routing(self.capsules(features), mask).flatten(1))
+        return self.capsules(features)
+
+    def for_decoding(self, seen: Tensor, mask: Tensor) -> Tensor:
+        """The summary [P, width]."""
+        return self.output(self.routing(seen, mask).flatten(1))
+
+    def forward(self, states: Tensor, seen: Tensor, mask: Tensor) -> Tensor:
+        summary = seen if seen.ndim == 2 else self.for_decoding(seen, mask)
+        return super().forward(states, summary, mask)
+
+    def trace_routing(self, states: Tensor, seen: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        _, c = self.routing(seen, mask, return_couplings=True)
+        return {"weights": c.mT[None, :, None].expand(-1, -1, states.shape[1], -1, -1)}
 
 
 READERS: dict[str, type[Reader]] = {

@@ -49,5 +49,8 @@ class FusionConv(RecurrentModel):
         d = self.picture(self.W(t), encoded.extras["picture"])
         return self.W_f(torch.cat([c, d], dim=-1))
 
+    def trace(self, batch: Batch) -> Any:
+        return self.picture.trace_during(lambda: self(batch))
+
 
 add_system("fusion-conv", FusionConv, base="nmt", reads=["grid"])

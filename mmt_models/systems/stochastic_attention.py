@@ -54,6 +54,9 @@ class CellChoice(AdditiveAttentionReader):
         cell = self.choose(log_al.detach())[..., None]
         return torch.cat([seen[:, 0].take_along_dim(cell, 1), log_al.gather(2, cell)], dim=-1)
 
+    def trace_routing(self, states: Tensor, seen: Tensor, mask: Tensor) -> dict[str, Tensor]:
+        return super().trace_routing(states[..., :-1], seen, mask)
+
     def choose(self, log_al: Tensor) -> Tensor:
         if self.training:  # With Gumbel noise, the largest is a sample.
             log_al = log_al - torch.empty_like(log_al).exponential_().log()
@@ -106,6 +109,9 @@ class StochasticAttention(RecurrentModel):
         excess = cost - self.baseline * tokens
         self.baseline.lerp_((cost.sum() / tokens.sum()).to(self.baseline.dtype), 0.1)
         return Losses(objective + excess * log_al, terms, tokens)
+
+    def trace(self, batch: Batch) -> Any:
+        return self.picture.trace_during(lambda: self(batch))
 
 
 add_system(
