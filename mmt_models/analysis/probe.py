@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from mmt_models.analysis.effect import effect_line, effect_of, pictured_lines, with_wrong_pictures
-from mmt_models.analysis.effect import wrong_pictures as wrong_pictures
 from mmt_models.analysis.hidden import measure_hidden
 from mmt_models.analysis.latent import has_latent, latent_table, probe_latent
 from mmt_models.analysis.metrics import Measured, Metric, ratio

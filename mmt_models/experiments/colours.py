@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mmt_models.analysis.effect import wrong_pictures
 from mmt_models.analysis.hidden import measure_hidden
 from mmt_models.analysis.metrics import Measured, Metric
-from mmt_models.analysis.probe import wrong_pictures
-from mmt_models.analysis.significance import compare, describe, marked, summarize
+from mmt_models.analysis.significance import compare, describe, holm, holm_note, marked, summarize
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
 from mmt_models.data.corpus import IMAGES, TRAIN
@@ -83,21 +83,26 @@ def _figures(arm: str, measured: Mapping[str, Mapping[str, Measured]]) -> dict[s
         pairs = {f"routing - {x}": (measured[x]["right"], ours["right"]) for x in others}
         pairs["routing - routing with wrong pictures"] = ours["wrong"], ours["right"]
         pairs["routing with wrong pictures - text"] = measured["text"]["right"], ours["wrong"]
-        figures["differences"] = {name: compare(*pair) for name, pair in pairs.items()}
+        figures["differences"] = {
+            name: compare(first, second, same_runs=first is ours["wrong"])
+            for name, (first, second) in pairs.items()
+        }
     return figures
 
 
 def _tables(rows: list[dict[str, Any]], title: str) -> list[Table]:
     scores, differences = [], []
+    tests = {name: x for row in rows for name, x in row.get("differences", {}).items()}
+    corrected = holm({name: entry["p_value"] for name, entry in tests.items()})
     for row in rows:
         by_seed = ", ".join(f"{x:.1f}" for x in row["right"]["by_run"])
         wrong = describe(row["wrong"]) if "wrong" in row else ""
         others = (f"{row[key]['score']:.1f}" for key in ("exact_form", "bleu"))
         scores.append([row["arm"], describe(row["right"]), by_seed, wrong, *others])
         for name, entry in row.get("differences", {}).items():
-            differences.append([name, describe(entry, "+.1f"), marked(entry["p_value"])])
+            differences.append([name, describe(entry, "+.1f"), marked(corrected[name])])
     headers = ["arm", "named (%)", "by seed", "with wrong pictures", "in the exact form", "BLEU"]
-    legend = "p: paired randomisation test, in which a sentence changes sides for all seeds."
+    legend = f"p: paired randomisation test over sentences and any seeds{holm_note(len(tests))}."
     return [
         Table(headers, scores, [title, "In brackets: 95% intervals, over sentences."]),
         Table(["difference", "points", "p"], differences, [legend]),

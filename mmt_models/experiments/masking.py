@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from mmt_models.analysis.contrast import Pair, accuracy, marks, read_pairs, whole_pairs
+from mmt_models.analysis.effect import wrong_pictures
 from mmt_models.analysis.hidden import measure_hidden
 from mmt_models.analysis.metrics import Measured, Metric, ratio
-from mmt_models.analysis.probe import wrong_pictures
-from mmt_models.analysis.significance import compare, describe, stars, summarize
+from mmt_models.analysis.significance import compare, describe, holm, holm_note, stars, summarize
 from mmt_models.analysis.splits import translate_once
 from mmt_models.analysis.tables import Table
 from mmt_models.common.errors import UserError
@@ -164,7 +164,7 @@ class MaskingStudy(Study):
             others = {x: scores.get((x, "right")) for x in self.table.baselines if x != row.label}
             others["wrong pictures"] = wrong
             differences = {
-                name: {k: compare(theirs[k], right[k]) for k in theirs}
+                name: {k: compare(theirs[k], right[k], same_runs=theirs is wrong) for k in theirs}
                 for name, theirs in others.items()
                 if theirs
             }
@@ -185,20 +185,30 @@ def _summaries(scores: Scores) -> dict[str, Any]:
 def _tables(figures: list[dict[str, Any]], title: str) -> list[Table]:
     columns = [key for key in figures[0]["right"] if UNPRINTED not in key]
     scores, differences = [], []
+    corrected = holm(  # Two baselines that meet make one test.
+        {
+            (frozenset((entry["name"], name)), key): found[key]["p_value"]
+            for entry in figures
+            for name, found in entry["differences"].items()
+            for key in found.keys() & columns
+        }
+    )
     for entry in figures:
         for pictures, label in (("right", ""), ("wrong", ", wrong pictures")):
             if found := entry[pictures]:
                 cells = (describe(found[key]) if key in found else "" for key in columns)
                 scores.append([entry["name"] + label, *cells])
         for name, found in entry["differences"].items():
+            pair = frozenset((entry["name"], name))
             cells = (
-                f"{describe(x, '+.1f')} {stars(x['p_value'])}".strip() if x else ""
-                for x in map(found.get, columns)
+                f"{describe(x, '+.1f')} {stars(corrected[pair, key])}".strip() if x else ""
+                for key, x in zip(columns, map(found.get, columns), strict=True)
             )
             differences.append([f"{entry['name']} - {name}", *cells])
     notes = [title, "colours, nouns: the % of those hidden in the source that the output names"]
     notes += ["In brackets: 95% intervals, over sentences"]
-    legend = "* p < 0.05, ** p < 0.01, by paired randomisation"
+    legend = "* p < 0.05, ** p < 0.01, by paired randomisation over sentences and any seeds"
+    legend += holm_note(len(corrected))
     return [
         Table(["system", *columns], scores, notes),
         Table(["difference", *columns], differences, [legend]),

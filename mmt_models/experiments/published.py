@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from mmt_models.analysis.evaluation import Evaluation
-from mmt_models.analysis.significance import TESTS, marked
+from mmt_models.analysis.significance import marked
 from mmt_models.analysis.splits import as_scored, scoring_note
 from mmt_models.analysis.tables import Table
 from mmt_models.common.devices import find_device
@@ -156,12 +156,8 @@ class PublishedStudy(Study):
             scored = [as_scored(run, self.corpus, split, output) for output in outputs]
             systems.append((row.label, [output for output, _ in scored]))
         evaluation = Evaluation(systems, scored[0][1], raw=run.is_raw)
-        evaluation.add_tests(self.table.baselines, "randomisation")
-        bleu = dict(zip(evaluation.names, evaluation.bleu, strict=True))
-        for row, ours in zip(self.table.rows, evaluation.rows, strict=True):
-            if row.baseline and row.baseline not in (row.label, *self.table.baselines):
-                test = TESTS["randomisation"]
-                ours["p_values"][row.baseline] = test(bleu[row.baseline], bleu[row.label])
+        own = [(row.label, row.baseline) for row in self.table.rows if row.baseline]
+        evaluation.add_tests(self.table.baselines, "randomisation", own)
         evaluation.notes.insert(0, scoring_note(run))
         if self.meteor:
             evaluation.add_meteor(self.meteor)
@@ -179,7 +175,7 @@ class PublishedStudy(Study):
         digits, rows = {key: 1 if key.startswith("published") else 2 for key in columns}, []
         for row in evaluation.rows:
             scores = ["" if row[key] is None else f"{row[key]:.{digits[key]}f}" for key in columns]
-            rows.append([row["hyp"], *scores, *(marked(row["p_values"].get(b)) for b in baselines)])
+            rows.append([row["hyp"], *scores, *(marked(row["p_holm"].get(b)) for b in baselines)])
         headers = [split, *columns.values(), *(f"p against {name}" for name in baselines)]
         return Table(headers, rows, [self.title(), *evaluation.notes])
 
