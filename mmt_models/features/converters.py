@@ -111,7 +111,7 @@ class Detections(NamedTuple):
 
 def read_tsv(file: Path, ids: Container[str]) -> Iterator[Detections]:
     """The rows of these ids. A faulty row counts only if no other row has its picture."""
-    found, faults, first_fault = set[str](), dict[str, str](), None
+    found, faults, first_fault, first_id = set[str](), dict[str, str](), None, None
     for number, line in enumerate(stream_lines(file, LONGEST_ROW, clean=str), 1):
         row = tuple(filter(None, (field.strip().strip('"') for field in line.split("\t"))))
         if not row or row == TSV_FIELDS:
@@ -127,6 +127,7 @@ def read_tsv(file: Path, ids: Container[str]) -> Iterator[Detections]:
             if key in ids:
                 faults.setdefault(key, fault)
             continue
+        first_id = first_id or row[0]
         if detections:
             found.add(key)
             yield detections
@@ -136,6 +137,9 @@ def read_tsv(file: Path, ids: Container[str]) -> Iterator[Detections]:
             f"{file}, {cause}. A row's fields are {', '.join(TSV_FIELDS)}, with tabs between them."
             + (" Mend it, or take its picture off the list." if lost else "")
         )
+    if not found:
+        has = f"Its first id is {first_id:.100}." if first_id else "It has no rows."
+        raise UserError(f"{file} has the id of none of the pictures that are listed. {has}")
 
 
 def _detections(row: Sequence[str]) -> Detections:

@@ -102,8 +102,6 @@ def _bottom_up(source: Source, image_list: Path, out: Path) -> FeatureStore:
         return iter(progress_bar(rows, desc=task, unit="row", delay=1))
 
     shapes = {row.image_id: row.features.shape for row in wanted("check")}
-    if not shapes:
-        raise UserError(f"{source.file} has the id of none of the pictures in {image_list}.")
     if len(widths := {width for _, width in shapes.values()}) > 1:
         raise UserError(f"The features in {source.file} differ in width: {sorted(widths)}.")
     if lacking := [name for key in names if key not in shapes for name in names[key].values()]:

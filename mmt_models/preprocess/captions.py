@@ -13,6 +13,7 @@ from mmt_models.data.names import PICTURE_SUFFIX, picture_key
 log = logging.getLogger(__name__)
 
 NAMES_HEADING = re.compile(r"(?i)((image|img|picture|photo|file|name|id|path)s?[ _-]?)+")
+TEXT_HEADING = re.compile(r"(?i)(caption|comment|description|sentence|text)s?")
 Rows = dict[int, list[str]]  # two fields, by line number
 
 
@@ -80,15 +81,21 @@ def _column_of_names(path: StrPath, rows: Rows, is_name: Callable[[str], bool]) 
 
 
 def _rows(path: Path) -> Rows:
-    rows = {}
+    rows, columns, width = Rows(), None, 0
     for number, line in enumerate(stream_lines(path, clean=str), 1):
-        fields = [_unquoted(clean_line(field)) for field in line.rstrip().split("\t")]
-        if len(fields) == 2 and all(fields):
-            rows[number] = fields
+        fields = [_unquoted(clean_line(field)) for field in line.split("\t")]
+        if not rows:  # A header can pick two of several columns.
+            headings = NAMES_HEADING, TEXT_HEADING
+            found = [[n for n, x in enumerate(fields) if one.fullmatch(x)] for one in headings]
+            columns = found[0] + found[1] if len(found[0]) == len(found[1]) == 1 else None
+            width = len(fields)
+        filled = [x for n, x in enumerate(fields) if x and (columns is None or n in columns)]
+        if len(filled) == 2 and not (columns and any(fields[width:])):
+            rows[number] = filled
         elif any(fields):
             raise UserError(
                 f"{path}, line {number}, must hold a picture's name, a tab and a caption, and "
-                "nothing else."
+                "nothing else. More columns need a header that calls these image and caption."
             )
     return rows
 

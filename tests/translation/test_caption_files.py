@@ -31,6 +31,13 @@ def test_either_order_with_or_without_a_header(project, names, header, is_swappe
     assert (captions.pictures, captions.source) == (names, TEXTS)
 
 
+def test_a_header_picks_two_of_several_columns(project):
+    rows = [("comment_number", "comment", "", "image_name"), ("0", "A dog runs.", "", "a.jpg")]
+    assert prepared(project, rows).status == 0
+    captions = Corpus(Path("out")).read(CAPTIONS)
+    assert (captions.pictures, captions.source) == (["a.jpg"], ["A dog runs."])
+
+
 def test_a_header_in_any_language_above_file_names(project):
     outcome = prepared(project, [("Bild", "Beschreibung"), ("a.jpg", "A dog runs.")])
     assert "line 1, is taken as a header" in outcome.err
@@ -44,6 +51,7 @@ def test_a_header_in_any_language_above_file_names(project):
         ([("a.jpg", "A dog."), ("b.jpg", "c.jpg")], ["line 2", "in place of a caption"]),
         ([("x", "一只狗")], ["which column", "extension"]),
         ([("image", "caption")], ["no captions"]),
+        ([("image", "caption"), ("a.jpg", "A dog", "runs.")], ["line 2", "nothing else"]),
     ],
 )
 def test_what_is_ambiguous_is_refused(project, rows, words):

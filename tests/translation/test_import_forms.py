@@ -54,6 +54,7 @@ def test_a_tsv_file_in_each_form(project, name):
 def test_a_tsv_file_that_cannot_give_a_listed_picture(project):
     assert from_tsv(project, [ROWS[0], "8\t200"]).is_refusal("line 2", "2 fields", "off the list")
     assert from_tsv(project, [ROWS[0].replace("\t", ",")]).is_refusal("line 1", "with tabs")
+    assert from_tsv(project, [tsv_row(7.5, 1)]).is_refusal("none of the pictures", "id is 7.5")
     assert not Path("store").exists()
 
 
