@@ -18,7 +18,7 @@ from matplotlib.colors import to_hex
 from PIL import Image, ImageOps
 
 from mmt_models.analysis.splits import read_splits
-from mmt_models.analysis.traces import NO_WEIGHTS, trace
+from mmt_models.analysis.traces import NO_WEIGHTS, RoutingWeights, trace
 from mmt_models.common.errors import UserError
 from mmt_models.common.writing import write_output
 from mmt_models.data.moses import unescape
@@ -66,11 +66,12 @@ def write_page(
     shown = []
     with ExitStack() as stack:
         found = stack.enter_context(find_pictures(images)) if images else {}
-        for inputs, picture in islice(sentences, count):
+        traces = ((one, picture, x) for one, picture in sentences if (x := trace(translator, one)))
+        for inputs, picture, traced in islice(traces, count):
             copies = found.get(picture_key(picture)) if isinstance(picture, str) else [picture]
             photo = load_or_leave_out(copies[0]) if copies else None
             label = picture if isinstance(picture, str) else Path(str(picture)).name
-            shown.append(_describe(translator, inputs, photo) | {"picture": label})
+            shown.append(_describe(translator, inputs, traced, photo) | {"picture": label})
     if not shown:
         raise UserError("No line has both a sentence and a picture. Give --image-list or --split.")
     if lacking := sum(sentence["photo"] is None for sentence in shown):
@@ -84,10 +85,11 @@ def write_page(
     log.info(f"Wrote {path}")
 
 
-def _describe(translator: Translator, inputs: Inputs, photo: Image.Image | None) -> dict[str, Any]:
+def _describe(
+    translator: Translator, inputs: Inputs, traced: RoutingWeights, photo: Image.Image | None
+) -> dict[str, Any]:
     """One sentence, as the page's script reads it."""
-    traced, readings = trace(translator, inputs), []
-    features = inputs.features.lookup(inputs.text.pictures)
+    features, readings = inputs.features.lookup(inputs.text.pictures), []
     if photo:
         photo.thumbnail((PHOTO_PIXELS, PHOTO_PIXELS))
     for kind in traced.weights:
@@ -128,8 +130,8 @@ def _outline(cells: Sequence[Any]) -> list[float]:
 
 
 def _backdrop(photo: Image.Image) -> Image.Image:
-    """Grey, and as light for one photograph as for another, so that a colour means one thing."""
-    return ImageOps.equalize(photo.convert("L"))
+    """Grey, and never black, so that the colours over a dark photograph are those of the bar."""
+    return ImageOps.autocontrast(photo.convert("L")).point(lambda x: 63 + 192 * (x / 255) ** 0.7)
 
 
 def cell_boxes(spec: FeatureSpec, photo_size: tuple[int, int]) -> list[Any] | None:

@@ -46,10 +46,15 @@ def routing_weights(
 
 
 @torch.no_grad()
-def trace(translator: Translator, inputs: Inputs) -> RoutingWeights:
-    """Translates one sentence, then has the model read that translation back."""
+def trace(translator: Translator, inputs: Inputs) -> RoutingWeights | None:
+    """Translates one sentence, then has the model read that translation back.
+
+    None if the run takes the picture for none.
+    """
     run, text = translator.run, replace(inputs.text, target=translator.best(inputs))
     batch = run.collate(run.encode(text), inputs.features, translator.device)
+    if not all(len(one.rows) for one in batch.features.values()):
+        return None
     with decoding_autocast(run, translator.device):
         if not (traced := translator.model.trace(batch)):
             raise UserError(NO_WEIGHTS)

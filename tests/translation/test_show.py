@@ -128,7 +128,7 @@ def test_the_page_knows_what_was_seen_and_lightens_a_dark_photograph(cropped_pag
         np.mean(Image.open(io.BytesIO(base64.b64decode(sentence[key].partition(",")[2]))))
         for key in ("photo", "backdrop")
     )
-    assert photo < 15 and backdrop == pytest.approx(128, abs=15)
+    assert photo < 15 and backdrop == pytest.approx(63 + 192 / 1.7, abs=5)
 
 
 def test_cells_lie_where_the_backbone_looked():
