@@ -3,6 +3,7 @@
 import runpy
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from mmt_models.common.errors import UserError
@@ -26,5 +27,8 @@ def load_plugin(path: Path) -> None:
             f"The plug-in {path}{lines[-1] if lines else ''} failed. "
             f"{type(error).__name__}: {error}"
         ) from error
-    if not any(one.plugin and one is not before.get(name) for name, one in SYSTEMS.items()):
+    added = [one for name, one in SYSTEMS.items() if one.plugin and one is not before.get(name)]
+    # The file may have left the registering to a module that it imports.
+    SYSTEMS.update({one.name: replace(one, plugin=path.name) for one in added})
+    if not added:
         raise UserError(f"The plug-in {path} adds no model. Call add_system or add_reader in it.")

@@ -70,8 +70,8 @@ class Format:
             )
         try:
             content = json.loads((folder / self.manifest).read_bytes())
-            is_newer = content["format"] > self.version
-        except (ValueError, KeyError, TypeError) as error:
+            is_newer = msgspec.convert(content["format"], int) > self.version
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise self.damaged(folder, f"{self.manifest}: {error}") from None
         if is_newer:
             raise UserError(

@@ -18,6 +18,8 @@ Settings = Mapping[str, Any]
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
+Repeats = Annotated[int, Meta(ge=1, le=256)]  # of a layer or a loop, so that each run has an end
+Size = Annotated[int, Meta(ge=1, le=65_536)]
 Weight = Annotated[float, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, lt=1)]
 
@@ -29,7 +31,7 @@ BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 @dataclass(frozen=True)
 class TrainingSettings:
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 1
-    max_steps: Positive = 8_000
+    max_steps: Count = 8_000
     batch_size: Positive = 4_096
     batch_unit: Literal["tokens", "sentences"] = "tokens"
     shuffle: bool = True
@@ -83,7 +85,7 @@ class TrainingSettings:
 class SearchSettings:
     """A run records them as its defaults, but they are no part of its identity."""
 
-    beam: Positive = 5
+    beam: Annotated[int, Meta(ge=1, le=10_000)] = 5
     beam_rule: Literal["refilling", "shrinking", "transformers"] = "refilling"
     length_penalty: Weight = 1.0
     max_output_length: Count = 0  # 0 is 2 * source length + 10
@@ -115,6 +117,15 @@ class Key(NamedTuple):
         return ", ".join([TYPES[self.value_type], *bounds])
 
     def parse(self, value: Any) -> Any:
+        is_text = self.value_type is str
+        if isinstance(value, list | tuple | set | dict | None) or (
+            is_text and isinstance(value, bool)
+        ):
+            found = "nothing" if value is None else f"a {type(value).__name__}"
+            hint = ' Write several words as "one, two".' if self.annotation is str else ""
+            raise UserError(
+                f"The setting {self.name} must be {self.describe()}, not {found}.{hint}"
+            )
         text = str(value).strip()
         with suppress(ValueError, msgspec.ValidationError):
             # msgspec reads numbers as JSON does, which refuses .5 and 1_000.

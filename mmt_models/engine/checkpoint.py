@@ -39,7 +39,8 @@ class Progress:
         return sum(entry["step"] > best for entry in self.metrics) >= settings.patience
 
     def is_finished(self, settings: TrainingSettings) -> bool:
-        return self.step >= settings.max_steps or self.is_out_of_patience(settings)
+        is_done = self.step >= settings.max_steps and bool(self.metrics)  # 0 steps validate too.
+        return is_done or self.is_out_of_patience(settings)
 
 
 class Checkpoints:
@@ -80,18 +81,20 @@ class Checkpoints:
             ) from None
 
     def _restore(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> Progress:
+        progress = Progress(**json.loads(metadata["progress"]))
         groups: dict[str, dict[str, dict[str, Tensor]]] = {}
         for key, tensor in tensors.items():
             group, owner, name = key.split("/")
             groups.setdefault(group, {}).setdefault(owner, {})[name] = tensor
         load_weights(self.model, groups["model"]["now"], self.folder / CHECKPOINT)
-        state = {int(parameter): values for parameter, values in groups["optimizer"].items()}
+        moments = groups["optimizer"] if progress.step else {}
+        state = {int(parameter): values for parameter, values in moments.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         self.kept = {int(step): weights for step, weights in groups["kept"].items()}
         torch.set_rng_state(groups["random"]["cpu"]["state"])
         if self.device.type == "cuda" and "cuda" in groups["random"]:
             torch.cuda.set_rng_state(groups["random"]["cuda"]["state"], self.device)
-        return Progress(**json.loads(metadata["progress"]))
+        return progress
 
     def save(self, progress: Progress) -> None:
         weights = {name: x.to("cpu", copy=True) for name, x in self.model.saved_state().items()}

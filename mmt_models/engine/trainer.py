@@ -120,7 +120,7 @@ class Trainer:
     def train(self, progress: Progress, on_checkpoint: Callback) -> None:
         settings = self.settings
         publish = partial(self.checkpoints.publish, progress, on_checkpoint)
-        if progress.step:
+        if progress.metrics:
             self.scaler.load_state_dict(progress.loss_scaler)
             self.world.on_rank_zero(publish)
             log.info(
@@ -264,7 +264,10 @@ class Trainer:
         return self.run.collate(examples, self.features, self.device)
 
     def divergence(self, step: int, what: str) -> UserError:
+        remedy = "a lower learning_rate"
+        if self.settings.precision == "fp16":  # FLAN-T5's states, for one, pass 65,504.
+            remedy = "precision=bf16 or fp32, since some models overflow fp16"
         return UserError(
             f"Training stopped at step {step}: {what} is not finite. Train again in another "
-            f"folder, with a lower learning_rate. What {self.run.folder} holds is from before this."
+            f"folder, with {remedy}. What {self.run.folder} holds is from before this."
         )

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from capsroute import ContextRouting, DynamicRouting
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Count, Positive, Probability, Settings, Weight, section
+from mmt_models.common.settings import Count, Probability, Repeats, Settings, Weight, section
 from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention, StandardizedLinear
 
 
@@ -27,8 +27,8 @@ class AttentionSettings(FeatureSettings):
 
 @dataclass(frozen=True)
 class AgreementSettings(FeatureSettings):
-    num_outputs: Positive = 1
-    iterations: Positive = 3
+    num_outputs: Repeats = 1
+    iterations: Repeats = 3
     backend: Literal["auto", "reference", "torch", "cpu", "triton", "cuda"] = "auto"
 
 
@@ -124,7 +124,7 @@ class RoutingReader(CapsuleReader):
 
     def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
         super().__init__(feature_width, width, settings)
-        if settings["precision"] == "fp16" and self.settings.scale == "none":
+        if settings.get("precision") == "fp16" and self.settings.scale == "none":
             raise UserError("Unscaled routing overflows fp16. Set precision to bf16 or fp32.")
         ones = self.settings.gated_ones
         self.routing = ContextRouting(

@@ -45,6 +45,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{path} nests its lists or tables too deeply.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f'{path} is not TOML: {error}. Write key = 1.5 or key = "text".') from None
 

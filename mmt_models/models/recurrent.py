@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mmt_models.common.settings import Positive, Probability, Settings, section
+from mmt_models.common.settings import Probability, Settings, Size, section
 from mmt_models.data.batches import Batch
 from mmt_models.models.base import DataSpec, EncoderOut, Losses, Model, State
 from mmt_models.models.layers import masked_mean, sentence_losses
@@ -18,8 +18,8 @@ from mmt_models.models.registry import add_system
 
 @dataclass(frozen=True)
 class RecurrentSettings:
-    embedding_size: Positive = 256
-    hidden_size: Positive = 256
+    embedding_size: Size = 256
+    hidden_size: Size = 256
     init: Literal["gaussian", "orthogonal", "scaled"] = "gaussian"
     dropout: Probability = 0.0
     label_smoothing: Probability = 0.0

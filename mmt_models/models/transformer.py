@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, pad
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Positive, Probability, Settings, section
+from mmt_models.common.settings import Positive, Probability, Repeats, Settings, Size, section
 from mmt_models.data.batches import Batch
 from mmt_models.models.base import DataSpec, EncoderOut, Losses, Model, State
 from mmt_models.models.layers import Attention, Residual, positions, sentence_losses
@@ -20,9 +20,9 @@ from mmt_models.models.registry import add_system
 
 @dataclass(frozen=True)
 class TransformerSettings:
-    layers: Positive = 4
-    width: Positive = 128
-    feedforward: Positive = 256
+    layers: Repeats = 4
+    width: Size = 128
+    feedforward: Size = 256
     heads: Positive = 4
     prenorm: bool = True
     tie_embeddings: bool = True  # The source's too, if the vocabulary is joint.
