@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from mmt_models.models.fusion import PictureReader as PictureReader
     from mmt_models.models.fusion import add_reader as add_reader
     from mmt_models.models.layers import Attention as Attention
-    from mmt_models.models.layers import ChangeLimit as ChangeLimit
     from mmt_models.models.layers import Standardize as Standardize
     from mmt_models.models.layers import StandardizedLinear as StandardizedLinear
     from mmt_models.models.layers import masked_mean as masked_mean
@@ -57,7 +56,6 @@ _EXPORTS = {
     "models.fusion": ["MultimodalTransformer", "PictureReader", "add_reader"],
     "models.layers": [
         "Attention",
-        "ChangeLimit",
         "Standardize",
         "StandardizedLinear",
         "masked_mean",

@@ -12,7 +12,8 @@ from mmt_models.common.settings import Settings
 from mmt_models.data.corpus import Corpus
 from mmt_models.engine.distributed import join_world
 from mmt_models.engine.run import Run
-from mmt_models.engine.train import Job, run_job
+from mmt_models.engine.stages import run_job
+from mmt_models.engine.train import Job
 from mmt_models.models.registry import find_system
 
 OPTIONS_OF_KIND = {
@@ -45,7 +46,7 @@ def train(
         parent = None if start_from is None else Run.open(Path(start_from))
         choices = features, settings or {}, allow_missing_pictures, parent
         job = Job(text, system, system.recipe(recipe), Path(out), *choices)
-        run_job(job, world, TrainingCurve(Path(out)))
+        run_job(job, world, TrainingCurve)
 
 
 def extract_features(

@@ -109,7 +109,6 @@ def test_names():
         "Attention",
         "Batch",
         "BidirectionalGRU",
-        "ChangeLimit",
         "CrossAttentionReader",
         "DataSpec",
         "EncoderOut",

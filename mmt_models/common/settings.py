@@ -23,7 +23,7 @@ Size = Annotated[int, Meta(ge=1, le=65_536)]
 Weight = Annotated[float, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, lt=1)]
 
-RUN_TIME_KEYS = ("backend", "fast_dropout")  # A run does not record these.
+RUN_TIME_KEYS = ("backend",)  # A run does not record these.
 TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
@@ -39,8 +39,7 @@ class TrainingSettings:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     fast_dropout: bool = False
     picture_dropout: Probability = 0.0
-    picture_delay: Probability = 0.0  # the share of the updates, from the first, without pictures
-    limit_change: bool = False
+    text_stage: bool = False  # A run from nothing first trains its text-only model.
     mask_rate: Probability = 0.0
     mask_list: str = ""  # words, or names of our lists, that are masked at a rate of their own
     mask_list_rate: Annotated[float, Meta(ge=0, le=1)] = 0.5
@@ -69,12 +68,6 @@ class TrainingSettings:
     @property
     def masks_words(self) -> bool:
         return bool(self.mask_rate or (self.mask_list and self.mask_list_rate))
-
-    @property
-    def steps_without_pictures(self) -> int:
-        """0 if validation chooses the model, or it could choose one that has seen no picture."""
-        is_chosen = self.keep_by != "last" or self.patience
-        return 0 if is_chosen else int(self.picture_delay * self.max_steps)
 
     @property
     def needs_bleu(self) -> bool:

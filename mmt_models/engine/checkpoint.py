@@ -12,7 +12,8 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.settings import TrainingSettings, section
 from mmt_models.common.tensors import DamagedTensors, save_tensors
 from mmt_models.common.writing import write_lines
-from mmt_models.engine.run import RUN, UNFINISHED, WEIGHTS, Run
+from mmt_models.engine.record import RUN, WEIGHTS
+from mmt_models.engine.run import UNFINISHED, Run
 from mmt_models.engine.runtime import load_weights
 from mmt_models.models.base import Model
 

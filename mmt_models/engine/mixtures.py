@@ -124,7 +124,8 @@ def joint_run(runs: Sequence[Run]) -> Run:
                 "one store of each kind."
             )
     paths = {str(run.locate(path)): None for run in readers for path in run.record.feature_paths}
-    record = replace(lead.record, features=specs, feature_paths=list(paths))
+    sizes = {kind: x for run in reversed(readers) for kind, x in run.record.picture_sizes.items()}
+    record = replace(lead.record, features=specs, feature_paths=list(paths), picture_sizes=sizes)
     if len({run.settings["precision"] for run in runs}) > 1:  # A model may overflow in another's.
         record = replace(record, settings=record.settings | {"precision": "fp32"})
     return replace(lead, record=record)

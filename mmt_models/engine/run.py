@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.folders import Format, digest
+from mmt_models.common.folders import digest
 from mmt_models.common.settings import RUN_TIME_KEYS, Settings
 from mmt_models.common.tensors import Saved, load_tensors
 from mmt_models.common.writing import write_file
@@ -19,40 +19,16 @@ from mmt_models.data import moses
 from mmt_models.data.batches import Batch, Example, pad
 from mmt_models.data.corpus import TRAIN, Corpus, Split
 from mmt_models.data.feature_set import FeatureSet
-from mmt_models.data.store import FeatureSpec
 from mmt_models.data.tokenizer import Tokenizer
+from mmt_models.engine.migration import read_record
+from mmt_models.engine.record import RUN, WEIGHTS, RunRecord
 from mmt_models.models.registry import SYSTEMS, System, check_used, find_system
 
 log = logging.getLogger(__name__)
 
-RUN = Format("run", "run.json", 2, "mmt train")
-WEIGHTS = "model.safetensors"
 UNFINISHED = "unfinished_at_step"  # in its metadata
+TEXT_STAGE = "text-stage"  # the run inside it that is its first stage, if it has two
 TOKENIZERS = "source.subwords", "target.subwords"
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    """The content of run.json."""
-
-    model: str
-    recipe: str
-    settings: dict[str, Any]
-    source_language: str
-    target_language: str
-    features: dict[str, FeatureSpec]
-    data_digest: str
-    corpus_path: str  # from the run's folder, as are the features'
-    feature_paths: list[str]
-    plugin: str | None  # the name of the file that adds the model
-    started_from: str | None  # a digest of the weights
-    tokenizer: int  # the version of our Moses rules, or RAW
-    allow_missing_pictures: bool
-    validation_digest: str | None = None
-    pictures_digest: str | None = None
-    captions_digest: str | None = None
-    id: str | None = None  # which its weights and checkpoint carry; None if it began in format 1
-    digests: dict[str, str] | None = None  # of the tokenizers' files
 
 
 @dataclass(frozen=True)
@@ -65,11 +41,12 @@ class Run:
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
-        content = RUN.read(folder)
-        is_old = content["format"] == 1
-        later = {"tokenizer": 1, "allow_missing_pictures": False} if is_old else {}
-        record = RUN.parse(folder, content | later, RunRecord)
-        record = _find_moved_data(folder, record) if is_old else record
+        if RUN.is_at(folder / TEXT_STAGE) and not RUN.is_at(folder):
+            raise UserError(
+                f"{folder} is still in its first stage, and has seen no picture. Repeat its `mmt "
+                f"train` command to go on, or use the text-only run {folder / TEXT_STAGE}."
+            )
+        record = read_record(folder)
         RUN.check_names(folder, record.source_language, record.target_language, *record.features)
         if record.plugin and record.model not in SYSTEMS:
             raise UserError(
@@ -77,8 +54,9 @@ class Run:
                 "Name the file with --plugin, or in Python import it first."
             )
         system, tokenizers = find_system(record.model), []
+        is_unlisted = record.first_format == 1 and record.digests is None
         for name in TOKENIZERS:
-            wanted = None if is_old else (record.digests or {}).get(name, "")
+            wanted = None if is_unlisted else (record.digests or {}).get(name, "")
             try:
                 tokenizers.append(system.tokenizer.from_bytes(RUN.read_file(folder, name, wanted)))
             except ValueError as error:
@@ -137,13 +115,21 @@ class Run:
         return [Example(*row) for row in rows]
 
     def collate(
-        self, examples: Sequence[Example], features: FeatureSet, device: torch.device
+        self,
+        examples: Sequence[Example],
+        features: FeatureSet,
+        device: torch.device,
+        is_training: bool = False,
     ) -> Batch:
         source, target, pictures, *_ = zip(*examples, strict=True)
+        found = features.lookup(pictures)
+        if not is_training:  # The pictures of training are what sets the bounds.
+            for kind in found.keys() & self.record.picture_sizes.keys():
+                found[kind] = self.record.picture_sizes[kind].bound(found[kind])
         return Batch(
             *pad(source, self.source_tokenizer, device),
             *pad(target, self.target_tokenizer, device),
-            {kind: found.to(device) for kind, found in features.lookup(pictures).items()},
+            {kind: one.to(device) for kind, one in found.items()},
         )
 
     def load(self, name: str) -> Saved:
@@ -231,14 +217,3 @@ def path_from(run: Path, folder: Path) -> str:
     run, folder = run.resolve(), folder.resolve()
     is_near = run.parts[:2] == folder.parts[:2]
     return Path(os.path.relpath(folder, run) if is_near else folder).as_posix()
-
-
-def _find_moved_data(folder: Path, record: RunRecord) -> RunRecord:
-    """Format 1 has absolute paths. If they are gone, the run's whole project may have moved."""
-
-    def found(path: str) -> str:
-        beside = folder.resolve().parent / Path(path).name
-        return str(beside) if not os.path.exists(path) and beside.exists() else path  # noqa: PTH110
-
-    features = list(map(found, record.feature_paths))
-    return replace(record, corpus_path=found(record.corpus_path), feature_paths=features)

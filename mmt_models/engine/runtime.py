@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from capsroute import ContextRouting, DynamicRouting, calls_by_plan
 from mmt_models.common.errors import UserError
+from mmt_models.engine.migration import without_limits
 from mmt_models.engine.run import Run
 from mmt_models.models.base import DataSpec, Model
 
@@ -38,15 +39,16 @@ def build_model(run: Run, device: torch.device) -> Model:
     data = DataSpec(source, run.target_tokenizer, specs, class_tokens)
     model = run.system.build(run.settings, data).to(device)
     _check_backends(model)
-    if run.settings["fast_dropout"] and device.type == "cpu":
+    if run.settings["fast_dropout"]:
         use_pooled_dropout(model)
     log.info(f"Device: {device}.")
     return model
 
 
 def load_weights(model: Model, weights: dict[str, Tensor], path: Path) -> None:
+    weights = without_limits(weights, own := model.saved_state().keys())
     try:
-        if differing := weights.keys() ^ model.saved_state().keys():
+        if differing := weights.keys() ^ own:
             raise RuntimeError(f"only one of them has {min(differing)}")
         model.load_state_dict(weights, strict=False)
     except RuntimeError as error:
@@ -62,15 +64,16 @@ class PooledDropout(nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x
-        pool = _mask_pool(self.p, 1 << max(22, (x.numel() * 5 // 4).bit_length()))
+        pool = _mask_pool(self.p, 1 << max(22, (x.numel() * 5 // 4).bit_length()), x.device)
         start = int(torch.randint(len(pool) - x.numel(), ()))
         return x * pool[start : start + x.numel()].view(x.shape).to(x.dtype)
 
 
 @lru_cache(maxsize=8)
-def _mask_pool(rate: float, size: int) -> Tensor:
-    # Its own generator makes the pool the same in a resumed run.
-    return torch.rand(size, generator=torch.Generator().manual_seed(0)).ge_(rate).div_(1 - rate)
+def _mask_pool(rate: float, size: int, device: torch.device) -> Tensor:
+    # Its own generator makes the pool the same in a resumed run, and on every device.
+    draws = torch.rand(size, generator=torch.Generator().manual_seed(0))
+    return draws.ge_(rate).div_(1 - rate).to(device)
 
 
 def use_pooled_dropout(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Checks all that a run is given, then starts or resumes it."""
 
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
@@ -17,14 +18,18 @@ from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import SearchSettings, Settings, keys_of
 from mmt_models.common.tensors import DamagedTensors, tensors_digest
 from mmt_models.data.batches import Example
+from mmt_models.data.bounds import PictureSizes, sizes_of
 from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
 from mmt_models.data.feature_set import FeatureSet
 from mmt_models.data.moses import RAW
 from mmt_models.engine.checkpoint import Callback
 from mmt_models.engine.distributed import World
+from mmt_models.engine.finished import earlier_self, keep_finished
 from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.migration import recipe_values, without_limits
+from mmt_models.engine.record import RUN, RunRecord
 from mmt_models.engine.restoring import listed_words, read_captions, restoring
-from mmt_models.engine.run import RUN, Run, RunRecord, path_from, recorded
+from mmt_models.engine.run import Run, path_from, recorded
 from mmt_models.engine.runtime import autocast, build_model
 from mmt_models.engine.trainer import Trainer
 from mmt_models.models.base import Model
@@ -41,6 +46,7 @@ UNPRINTED = {
     "first weights": "started_from",
 }
 SAMPLED_PICTURES = 128
+Weights = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -55,14 +61,25 @@ class Job:
     overrides: Settings
     allow_missing_pictures: bool = False
     parent: Run | None = None
+    is_second_stage: bool = False  # Its parent is then its own text stage.
 
 
-def run_job(job: Job, world: World, on_checkpoint: Callback) -> None:
-    trainer = make_trainer(job, world)
-    run = trainer.run
-    if not _is_finished(run):
-        world.on_rank_zero(lambda: _check_features(trainer))
+def check_inputs(trainer: Trainer) -> None:
+    """Reads each picture and validates one sentence. The run learns its pictures' sizes."""
+    run, world = trainer.run, trainer.world
+    is_finished = _is_finished(run)
+    is_old = run.record.first_format < RUN.version
+    lacks_sizes = is_old and len(run.record.picture_sizes) < len(run.record.features)
+    if not is_finished or (lacks_sizes and run.translates_with_pictures):
+        sizes = world.on_rank_zero(lambda: _measure_features(trainer))
+        if run.translates_with_pictures:
+            trainer.run = replace(run, record=replace(run.record, picture_sizes=sizes))
+    if not is_finished:
         world.on_rank_zero(trainer.sanity_check)
+
+
+def train_stage(trainer: Trainer, on_checkpoint: Callback) -> None:
+    run, world = trainer.run, trainer.world
     with ExitStack() as lock:
 
         def claim() -> None:
@@ -70,24 +87,38 @@ def run_job(job: Job, world: World, on_checkpoint: Callback) -> None:
             if RUN.is_at(run.folder):  # Another process may have made it meanwhile.
                 _reopen(run.folder, run.record)
 
+        def save() -> None:
+            if _is_finished(run) and not progress.is_finished(trainer.settings):
+                keep_finished(Run.open(run.folder), progress.step)
+            run.save()  # Even an old run: its data may have moved.
+
         world.on_rank_zero(claim)
         progress = trainer.checkpoints.restore()
-        world.on_rank_zero(run.save)  # Even an old run: its data may have moved.
+        world.on_rank_zero(save)
         if not all(world.all_gather(RUN.is_at(run.folder))):
             raise UserError(f"Not every process sees {run.folder}. Choose a shared folder.")
         trainer.train(progress, on_checkpoint)
 
 
-def make_trainer(job: Job, world: World) -> Trainer:
-    """Of a run whose inputs have all been checked, and of which nothing is written yet."""
+def settings_of(job: Job) -> dict[str, Any]:
+    settings, system = _choose_settings(job), job.system
+    if RUN.is_at(job.folder):
+        before = Run.open(job.folder).record
+        if (before.model, before.recipe) == (system.name, job.recipe.name):
+            kept = {k: v for k, v in recipe_values(before).items() if k not in job.overrides}
+            return system.resolve(settings | kept)
+    return settings
+
+
+def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -> Trainer:
+    """Of a run of which nothing is written yet. `first_weights` stand in for the parent's."""
     corpus, system, folder, parent = job.corpus, job.system, job.folder, job.parent
-    settings = _choose_settings(job)
+    settings = settings_of(job)
+    if system.starts_from and not parent:
+        log.warning(f"{system.name} is meant to start from {system.starts_from}: see --from.")
     RUN.check_usable(folder)
     is_begun = RUN.is_at(folder)
     before = Run.open(folder).record if is_begun else None
-    if before and not before.id and (before.model, before.recipe) == (system.name, job.recipe.name):
-        # A run of format 1 goes on with the values that its recipe had then.
-        settings = system.resolve({**settings, **recorded(before.settings), **job.overrides})
     was_allowed = bool(before and before.allow_missing_pictures)
     features = FeatureSet.open(job.features, job.allow_missing_pictures or was_allowed)
     system.check_kinds(features.specs)
@@ -100,7 +131,8 @@ def make_trainer(job: Job, world: World) -> Trainer:
     features.check_coverage(VALIDATION, validation.pictures)
     captions = read_captions(corpus, features) if settings["restore_captions"] else None
     listed = listed_words(settings["mask_list"], corpus.source_language, text, captions)
-    first_weights = parent.load_weights() if parent else None
+    if parent and first_weights is None:
+        first_weights = _first_weights(parent, folder, before, settings["max_steps"])
     record = RunRecord(
         system.name,
         job.recipe.name,
@@ -148,8 +180,6 @@ def make_trainer(job: Job, world: World) -> Trainer:
 def _choose_settings(job: Job) -> dict[str, Any]:
     system, parent = job.system, job.parent
     if parent is None:
-        if system.starts_from:
-            log.warning(f"{system.name} is meant to start from {system.starts_from}: see --from.")
         return choose_settings(system, job.recipe, job.overrides)
     if (parent.system.family, parent.system.tokenizer) != (system.family, system.tokenizer):
         raise UserError(
@@ -158,14 +188,40 @@ def _choose_settings(job: Job) -> dict[str, Any]:
         )
     parent.check_languages(job.corpus, "Start from a run of the same languages.")
     before = Parent(parent.system, parent.record.recipe, parent.settings)
-    settings = choose_settings(system, job.recipe, job.overrides, before)
+    if not job.is_second_stage:
+        settings = choose_settings(system, job.recipe, job.overrides, before)
+    else:
+        overrides = {key: value for key, value in job.overrides.items() if key != "text_stage"}
+        settings = choose_settings(system, job.recipe, overrides, before) | {"text_stage": True}
+        # Asking for longer training must not make the readers learn their pictures by heart.
+        if (most := job.recipe.fine_tuning_steps) is not None:
+            most = system.resolve(settings | {"max_steps": most})["max_steps"]
+            settings["max_steps"] = min(settings["max_steps"], most)
     if any(settings[k] != parent.settings[k] for k in keys_of(system.tokenizer.settings_class)):
         raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
     return settings
 
 
-def _inherit(model: Model, weights: dict[str, torch.Tensor]) -> set[str]:
+def _first_weights(parent: Run, folder: Path, before: RunRecord | None, max_steps: int) -> Weights:
+    """The parent's, or those that it had when this run began, if it has been trained on since."""
+    weights = parent.load_weights()
+    if before is None or before.started_from == tensors_digest(weights):
+        return weights
+    if not (kept := earlier_self(parent, before.started_from)):
+        return weights
+    began = f"{folder} began from {kept.folder}, and {parent.folder} has been trained on since."
+    if max_steps > before.settings["max_steps"]:
+        raise UserError(
+            f"{began} To start from the newer weights, choose another --out. To make this run "
+            f"longer, give --from {kept.folder}."
+        )
+    log.warning(f"{began} It goes on as it began.")
+    return kept.load_weights()
+
+
+def _inherit(model: Model, weights: Weights) -> set[str]:
     """Returns the names of the weights that the model has taken."""
+    weights = without_limits(weights, model.saved_state())
     new, own = model.inherit(weights), model.saved_state().keys()
     drawn = dict.fromkeys(name.rpartition(".")[0] or name for name in new)
     log.info(f"Newly drawn: {first_few(drawn, 12) or 'nothing'}.")
@@ -180,14 +236,19 @@ def _is_finished(run: Run) -> bool:
     return False
 
 
-def _check_features(trainer: Trainer) -> None:
+def _measure_features(trainer: Trainer) -> dict[str, PictureSizes]:
     """Reads each picture once, which also verifies its checksum."""
-    names = [example.picture for example in trainer.examples] + trainer.validation.text.pictures
+    training, found = [example.picture for example in trainer.examples], {}
+    names = dict.fromkeys(training + trainer.validation.text.pictures)
     for kind, store in trainer.features.stores.items():
-        for name in progress_bar(dict.fromkeys(names), desc=f"check {kind}", leave=False, delay=1):
-            _, values, mask, _ = store.lookup([name])
-            if not (values if mask is None else values[mask]).isfinite().all():
+        sizes = {}
+        for name in progress_bar(names, desc=f"check {kind}", leave=False, delay=1):
+            sizes[name] = next(iter(sizes_of(store.lookup([name]))), None)
+            if not math.isfinite(sizes[name] or 0):
                 raise UserError(f"The features of {name} in {store.folder} are not finite.")
+        if measured := PictureSizes.of(sizes[name] for name in training):
+            found[kind] = measured
+    return found
 
 
 def _sample(names: list[str]) -> list[str]:
@@ -224,6 +285,8 @@ def _reopen(folder: Path, record: RunRecord) -> Run:
     before, now = _identity(run.record), _identity(record)
     for key in ("validation text", "pictures"):  # Format 1 did not record them.
         before[key] = before[key] or now[key]
+    if run.record.first_format < RUN.version:  # It did not record this.
+        before["fast_dropout"] = now["fast_dropout"]
     before["max_steps"] = max(before["max_steps"], now["max_steps"])  # It may be raised.
     changes = [
         key if key in (*UNPRINTED, "features") else f"{key} ({old}, not {now.get(key)})"
@@ -232,7 +295,8 @@ def _reopen(folder: Path, record: RunRecord) -> Run:
     ]
     if changes:
         raise started_otherwise(folder, changes)
-    return replace(run, record=replace(record, id=run.record.id, tokenizer=run.record.tokenizer))
+    own = "id", "tokenizer", "picture_sizes", "first_format", "steps_without_pictures"
+    return replace(run, record=replace(record, **{key: getattr(run.record, key) for key in own}))
 
 
 def started_otherwise(folder: Path, changes: Sequence[str]) -> UserError:

@@ -126,6 +126,8 @@ class Trainer:
             log.info(
                 f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps."
             )
+        if progress.step < (delay := self.run.record.steps_without_pictures):
+            log.info(f"As this run was begun, it has no pictures until step {delay + 1:,}.")
         batches = training_batches(self.examples, settings, progress.step)
         steps = {"total": settings.max_steps, "initial": progress.step}
         with progress_bar(desc="train", unit="step", hidden=self.world.rank > 0, **steps) as bar:
@@ -188,7 +190,7 @@ class Trainer:
     def degrade(self, examples: Sequence[Example], step: int) -> Sequence[Example]:
         """Takes away some pictures and some of the source's words, afresh at each update."""
         settings = self.settings
-        is_early = step <= settings.steps_without_pictures
+        is_early = step <= self.run.record.steps_without_pictures
         examples = drop_pictures(examples, 1 if is_early else settings.picture_dropout)
         if not settings.masks_words:
             return examples
@@ -206,7 +208,7 @@ class Trainer:
             is_last = number + 1 == settings.accumulate
             with self.ddp.no_sync() if self.ddp and not is_last else nullcontext():
                 # An empty part still runs, at no weight: other processes wait for its gradients.
-                batch = self.collate(part or examples[:1])
+                batch = self.run.collate(part or examples[:1], self.features, self.device, True)
                 with autocast(self.run, self.device):
                     losses: Losses = (self.ddp or self.model)(batch)
                 weight = world.size if part else 0  # The processes' gradients are averaged.
@@ -221,7 +223,7 @@ class Trainer:
         """It changes the model, and leaves the first update out of the time."""
         batches, times = training_batches(self.examples, self.settings, 0), []
         for _ in range(updates + 1):
-            self.update(next(batches), self.settings.max_steps)  # The last ones have pictures.
+            self.update(next(batches), self.settings.max_steps)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             times.append(time.perf_counter())

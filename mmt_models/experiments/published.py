@@ -17,7 +17,8 @@ from mmt_models.common.devices import find_device
 from mmt_models.data.corpus import TRAIN, VALIDATION
 from mmt_models.engine.distributed import World
 from mmt_models.engine.inputs import Inputs
-from mmt_models.engine.run import RUN, Run
+from mmt_models.engine.record import RUN
+from mmt_models.engine.run import Run
 from mmt_models.engine.train import Job, make_trainer
 from mmt_models.experiments.study import Study
 from mmt_models.experiments.summary import summary_table
@@ -74,7 +75,10 @@ class PublishedStudy(Study):
             self.features.check_listed(split, text.pictures)
         folders = (self.folder_of(row.label, seed) for seed in self.seeds)
         runs = sum(not (RUN.is_at(one) and Run.open(one).is_finished) for one in folders)
-        if not (updates := runs * settings["max_steps"]):
+        steps = settings["max_steps"]
+        if settings.get("text_stage") and not row.parent:
+            steps += min(steps, self.settings_of(replace(row, parent=row.label))["max_steps"])
+        if not (updates := runs * steps):
             return 0, 0
         recipe, unwritten = Recipe(self.recipe, (Layer(settings),)), self.out / ".timing"
         stores, allow_missing = self.features_of(row), self.features.allow_missing

@@ -18,11 +18,12 @@ from mmt_models.common.settings import Settings
 from mmt_models.data.corpus import Corpus
 from mmt_models.data.feature_set import FeatureSet
 from mmt_models.engine.inputs import Inputs
-from mmt_models.engine.run import RUN, Run
+from mmt_models.engine.record import RUN
+from mmt_models.engine.run import TEXT_STAGE, Run
 from mmt_models.engine.train import started_otherwise
 from mmt_models.engine.translator import load
 from mmt_models.experiments.table import Row, TableSpec
-from mmt_models.models.registry import check_used, find_system
+from mmt_models.models.registry import check_used, find_system, usable_keys
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class Study(ABC):
         return system.resolve({**values, **system.preset, **self.overrides, **row.settings})
 
     def overrides_of(self, row: Row) -> dict[str, Any]:
-        used = self.settings_of(row).keys() - ([] if row.parent else ["inherited_rate"])
+        used = usable_keys(self.settings_of(row), bool(row.parent))
         return {k: v for k, v in {**self.overrides, **row.settings}.items() if k in used}
 
     def kinds_of(self, row: Row) -> Sequence[str] | None:
@@ -131,7 +132,8 @@ class Study(ABC):
         """Even for a finished run, this checks that it was made with these settings."""
         folder, steps = self.folder_of(row.label, seed), self.settings_of(row)["max_steps"]
         # Training it on would cut off the rows that started from it, and the tables that share it.
-        if RUN.is_at(folder) and (before := Run.open(folder).settings["max_steps"]) != steps:
+        first = folder / TEXT_STAGE if RUN.is_at(folder / TEXT_STAGE) else folder
+        if RUN.is_at(first) and (before := Run.open(first).settings["max_steps"]) != steps:
             raise started_otherwise(folder, [f"max_steps ({before}, not {steps})"])
         parent = self.folder_of(row.parent, seed) if row.parent else None
         choices = self.features_of(row), self.overrides_of(row) | {"seed": seed}

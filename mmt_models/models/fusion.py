@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, make_dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ from mmt_models.common.settings import Count, Settings, TrainingSettings, resolv
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import KINDS, Features
 from mmt_models.models.base import DataSpec, EncoderOut, RoutingTrace, State
-from mmt_models.models.layers import ChangeLimit, Residual
+from mmt_models.models.layers import Residual
 from mmt_models.models.readers import READERS, Reader
 from mmt_models.models.registry import Part, add_system
 from mmt_models.models.transformer import Transformer
@@ -80,7 +80,6 @@ class PictureReader(nn.Module):
             self.readers[kind] = make(width if spec.class_names else spec.width, width, settings)
             self.add_module(kind, self.readers[kind])
         self.gate = nn.Linear(2 * width, width) if len(self.readers) == 2 else None
-        self.limits = nn.ModuleDict({kind: ChangeLimit(settings) for kind in self.readers})
         self.class_kinds = {kind for kind, spec in data.features.items() if spec.class_names}
         tokens = [token for name in data.class_tokens for token in name]
         offsets = [0, *accumulate(map(len, data.class_tokens))][:-1]
@@ -152,9 +151,7 @@ class PictureReader(nn.Module):
         reader, (has_picture, seen, mask) = self.readers[kind], view
         some = states if len(mask) == len(states) else states[has_picture]
         # The reader runs even on no rows, so that each parameter has a gradient in every process.
-        read = self.limits[kind](
-            reader(some, seen, mask), partial(self.without_picture, reader, some)
-        )
+        read = reader(some, seen, mask)
         if some is states:
             return read
         result = read.new_empty(states.shape)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from mmt_models.common.settings import Settings
 from mmt_models.data.batches import Batch
 from mmt_models.models.base import Losses
 
@@ -109,36 +108,6 @@ class StandardizedLinear(Standardize):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight / self.deviation  # The features are far larger than the weights.
         return linear(x, weight, self.bias - weight @ self.mean)
-
-
-class ChangeLimit(nn.Module):
-    """Fades out what a picture changes, where that is more than the pictures of training changed.
-
-    Training keeps a running mean L of each batch's largest |change|, as batch normalisation keeps
-    its statistics. Outside training, the change is multiplied by min(1, L / |change|)^2.
-    """
-
-    limit: Tensor
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self.is_on = settings.get("limit_change", False)
-        self.register_buffer("limit", torch.zeros(()), persistent=self.is_on)
-
-    def forward(self, result: Tensor, without_picture: Callable[[], Tensor]) -> Tensor:
-        if not (self.is_on and result.numel()):
-            return result
-        if self.training:
-            with torch.no_grad():
-                largest = (result - without_picture()).float().norm(dim=-1).max()
-                self.limit.lerp_(
-                    largest.to(self.limit), 0.1 + 0.9 * (self.limit == 0).to(self.limit)
-                )
-            return result
-        plain = without_picture().to(result.dtype)
-        change = result - plain
-        share = (self.limit / change.float().norm(dim=-1, keepdim=True)).square().to(result.dtype)
-        return result.where(share >= 1, (plain + share * change).where(share > 0, plain))
 
 
 def sentence_losses(

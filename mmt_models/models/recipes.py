@@ -33,6 +33,12 @@ class Recipe(NamedTuple):
             values |= layer.models.get(model, {})
         return values
 
+    @property
+    def fine_tuning_steps(self) -> Any:
+        """The max_steps that it gives expressly to a run that starts from another, or None."""
+        given = [x.fine_tuning["max_steps"] for x in self.layers if "max_steps" in x.fine_tuning]
+        return given[-1] if given else None
+
     def keys_for(self, model: str, is_fine_tuning: bool = False) -> set[str]:
         """Those that it sets for this system or this stage alone, which no parent overrules."""
         stage = {key for layer in self.layers for key in layer.fine_tuning if is_fine_tuning}

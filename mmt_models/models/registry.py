@@ -61,8 +61,15 @@ class System:
         if not self.reads:
             del settings["picture_dropout"]
         if not (self.reads and self.translates_with_pictures):
-            del settings["picture_delay"], settings["limit_change"], settings["guidance"]
+            del settings["guidance"]
+        if not ("guidance" in settings and self.has_text_only_base):
+            del settings["text_stage"]
         return settings
+
+    @property
+    def has_text_only_base(self) -> bool:
+        base = SYSTEMS.get(self.family, self)
+        return not base.reads and base.tokenizer is self.tokenizer
 
     def accepts(self, kinds: Iterable[str]) -> bool:
         return sorted(kinds) in map(sorted, (self.reads, *self.also_reads))
@@ -187,6 +194,13 @@ def check_used(system: System, names: Iterable[str], used: Iterable[str]) -> Non
         )
 
 
+def usable_keys(settings: Settings, has_parent: bool) -> set[str]:
+    """Those that `--set` may change."""
+    inherits = has_parent or settings.get("text_stage")
+    idle = {"text_stage": has_parent, "inherited_rate": not inherits}
+    return {key for key in settings if not idle.get(key)}
+
+
 class Parent(NamedTuple):
     """The run that another starts from."""
 
@@ -211,7 +225,8 @@ def choose_settings(
             shared = keys_of(*chain(*(x for x in system.model_parts(chosen) if x in theirs)))
             kept = {key: parent.settings[key] for key in shared.keys() - not_kept}
             chosen = system.resolve(values | kept | own)
-    check_used(system, overrides, chosen.keys() - ([] if parent else ["inherited_rate"]))
+        chosen |= {"text_stage": False} if "text_stage" in chosen else {}
+    check_used(system, overrides, usable_keys(chosen, bool(parent)))
     for kind in system.sections(chosen):
         section(kind, chosen)  # A section checks that its keys fit together.
     return chosen

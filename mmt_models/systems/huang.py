@@ -19,7 +19,6 @@ from torch import nn
 
 from mmt_models import (
     Batch,
-    ChangeLimit,
     DataSpec,
     EncoderOut,
     RecurrentModel,
@@ -37,7 +36,6 @@ class ParallelPasses(RecurrentModel):
         self.to_word = StandardizedLinear(spec.width, settings["embedding_size"])
         nn.init.zeros_(self.to_word.weight)  # A random word would upset a trained encoder.
         nn.init.zeros_(self.to_word.bias)
-        self.limit = ChangeLimit(settings)
 
     def calibrate(self, features: Mapping[str, Any]) -> None:
         ((_, pi, mask, _),) = features.values()
@@ -53,7 +51,7 @@ class ParallelPasses(RecurrentModel):
         found = (
             self.to_word(pi.to(w.dtype).masked_fill(~present[..., None], 0)) * present[..., None]
         )
-        w[rows] = self.limit(found, lambda: torch.zeros_like(found)).to(w.dtype)
+        w[rows] = found.to(w.dtype)
         has_pass = has_item.clone()
         has_pass[:, 0] |= ~has_item.any(1)
 

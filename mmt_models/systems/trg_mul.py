@@ -10,12 +10,10 @@ place of zeros.
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mmt_models import (
     Batch,
-    ChangeLimit,
     DataSpec,
     EncoderOut,
     RecurrentModel,
@@ -32,7 +30,6 @@ class TargetMultiplication(RecurrentModel):
         # p starts at 0.9, so sentences with and without a picture get nearly the same embeddings.
         nn.init.zeros_(self.W_p.weight)
         nn.init.constant_(self.W_p.bias, 1.5)
-        self.limit = ChangeLimit(settings)
 
     def calibrate(self, features: Mapping[str, Any]) -> None:
         self.W_p.calibrate(features["pooled"].values[:, 0])
@@ -40,7 +37,6 @@ class TargetMultiplication(RecurrentModel):
     def encode(self, batch: Batch) -> EncoderOut:
         encoded, (rows, pi, _, _) = super().encode(batch), batch.features["pooled"]
         p = self.W_p(pi[:, :1].to(self.W_p.weight.dtype)).tanh()
-        p = self.limit(p, lambda: torch.ones_like(p))
         encoded.extras["p"] = p.new_ones(len(batch.source), *p.shape[1:]).index_copy(0, rows, p)
         return encoded
 

@@ -75,18 +75,6 @@ def test_a_list_masks_its_words_and_their_translations_in_captions(project, batc
     assert project.train("new", mask_list="dog,words.txt").is_refusal("mask_list has words.txt")
 
 
-def test_pictures_can_wait_for_the_last_updates(project, batches):
-    project.train(max_steps=8, picture_delay=0.75)
-    assert [all(x.picture for x in batch) for batch in batches] == [False] * 6 + [True] * 2
-    assert not any(x.picture for batch in batches[:6] for x in batch)
-
-
-@pytest.mark.parametrize("settings", [{"keep_by": "loss"}, {"patience": 2}])
-def test_validation_never_chooses_a_model_that_saw_no_picture(project, batches, settings):
-    project.train(max_steps=8, picture_delay=0.75, **settings)
-    assert all(x.picture for batch in batches for x in batch)
-
-
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_gap_keeps_its_own_token_where_the_subwords_have_one(whole):
     settings = {"merges": 30, "joint_vocabulary": False, "split_source": not whole}

@@ -29,7 +29,6 @@ VARIANTS = [
 
 def build(name, recipe="quick", vocabulary=20, specs=SPECS, **overrides):
     features = {kind: specs[kind] for kind in SYSTEMS[name].reads}
-    overrides["limit_change"] = False  # Without training, it would let no picture through.
     return build_model(name, recipe, (vocabulary, vocabulary), features, **overrides)
 
 

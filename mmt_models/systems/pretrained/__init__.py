@@ -17,7 +17,6 @@ QUICK = {  # For two CPU cores and a model of t5-small's size.
     "mask_rate": 0.15,
     "beam_rule": "transformers",
     "standardize": True,
-    "limit_change": True,
     "feature_dropout": 0.0,
     "routing_dropout": 0.0,
     "gated_ones": 64,
