@@ -40,7 +40,9 @@ def _train_text_stage(job: Job, settings: Settings, world: World, callback: Call
     first = make_trainer(Job(job.corpus, system, job.recipe, folder, (), shared), world)
     second = replace(job, parent=first.run, is_second_stage=True)
     if RUN.is_at(job.folder):
-        if not (RUN.is_at(folder) and Run.open(folder).settings["max_steps"] == shared["max_steps"]):
+        if not (
+            RUN.is_at(folder) and Run.open(folder).settings["max_steps"] == shared["max_steps"]
+        ):
             raise UserError(
                 f"The second stage of {job.folder} has begun, so its first, {folder}, must stay as "
                 "it was, with the same max_steps. To train further, give either folder to --from "

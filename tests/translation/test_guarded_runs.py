@@ -69,8 +69,12 @@ def test_a_delay_that_was_off_is_not_recorded(saved):
 
 def test_children_resume_and_start_from_such_a_run(mmt, saved):
     train("corpus", "dccn-global", "quick", "parent", ["grid"], SIZES | PACE)
-    command = "train --corpus corpus --model dccn-global --recipe quick --features grid --from parent"
+    command = (
+        "train --corpus corpus --model dccn-global --recipe quick --features grid --from parent"
+    )
     for out in ("child", "new"):
-        outcome = mmt(*command.split(), f"--out={out}", *(f"--set={k}={v}" for k, v in PACE.items()))
+        outcome = mmt(
+            *command.split(), f"--out={out}", *(f"--set={k}={v}" for k, v in PACE.items())
+        )
         assert outcome.status == 0 and "no place" not in outcome.err
     assert scores(mmt, saved, "child") == recorded(saved / "child.finished.scores")

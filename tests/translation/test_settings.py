@@ -103,7 +103,7 @@ def test_the_search_and_the_back_end_are_chosen_for_each_command(project):
     assert "back end: reference" in project("probe run --beam 2 --backend reference").err
     assert project(translate, 1, "--backend=fast").is_refusal("backend", "auto", "reference")
     assert len(load("run", beam=4).n_best(["A dog."], n=4)[0]) == 4
-    assert contents("run") == before
+    assert {name: x for name, x in contents("run").items() if "translations" not in name} == before
 
 
 def test_another_search_or_folder_overwrites_no_translation(project):

@@ -117,7 +117,9 @@ def rare_word(rng, split, n):
     sense, animal = rng.integers(2), rng.integers(4)
     if split == "test" or not n % 50:
         return sense, "the bat is over there", f"die {['fledermaus', 'keule'][sense]} ist dort"
-    english, german = [("cat", "katze"), ("cow", "kuh"), ("duck", "ente"), ("goat", "ziege")][animal]
+    english, german = [("cat", "katze"), ("cow", "kuh"), ("duck", "ente"), ("goat", "ziege")][
+        animal
+    ]
     return sense, f"the {english} is asleep here", f"die {german} schläft hier"
 
 
