@@ -17,10 +17,10 @@ from mmt_models.engine.train import Job
 from mmt_models.models.registry import find_system
 
 OPTIONS_OF_KIND = {
-    "grid": ("backbone", "size"),
-    "pooled": ("backbone", "size"),
+    "grid": ("backbone", "size", "crop"),
+    "pooled": ("backbone", "size", "crop"),
     "regions": ("detector", "detector_size"),
-    "crops": ("backbone", "size", "detector", "detector_size", "regions"),
+    "crops": ("backbone", "size", "crop", "detector", "detector_size", "regions"),
 }
 
 
@@ -54,7 +54,7 @@ def extract_features(
 ) -> None:
     """Adds the pictures of a folder or zip file to the store at `out`, as `mmt features` does.
 
-    The `options` are `backbone`, `size`, `detector`, `detector_size` and `regions`.
+    The `options` are `backbone`, `size`, `crop`, `detector`, `detector_size` and `regions`.
     """
     if kind not in OPTIONS_OF_KIND:
         raise UserError(f"kind must be one of {', '.join(OPTIONS_OF_KIND)}, not {kind!r}.")

@@ -18,7 +18,7 @@ FOLDER, INDEX = "translations", "inputs.json"  # It maps the inputs' digest to t
 @dataclass(frozen=True)
 class Outputs:
     run: Path
-    name: str
+    name: str  # the split's, and then what differs from the run's own settings
     language: str
 
     def find(self, inputs: str) -> list[str] | None:
@@ -28,16 +28,13 @@ class Outputs:
                     return content.decode().split("\n")[:-1]
         return None
 
-    def keep(self, inputs: str, lines: Sequence[str], is_own: bool) -> None:
-        """The run's own inputs get the plain name, and others get it only if it is free."""
+    def keep(self, inputs: str, lines: Sequence[str]) -> None:
+        """An earlier translation of that name moves to one with its digest."""
         content, name = encode_lines(lines), self._name()
         with locked(self.run, f"{FOLDER}/.lock", timeout=60):
             if (old := self._read(name)) not in (None, content):
-                if is_own:
-                    write_file(self.run, self._name(digest(old)), old or b"")
-                    log.info(f"The earlier translation is now {self.run / self._name(digest(old))}")
-                else:
-                    name = self._name(digest(content))
+                write_file(self.run, self._name(digest(old)), old or b"")
+                log.info(f"The earlier translation is now {self.run / self._name(digest(old))}")
             write_file(self.run, name, content)
             if self.find(inputs) is None:  # Another device may round otherwise: the first counts.
                 index = self._index() | {inputs: digest(content)}

@@ -1,10 +1,13 @@
 """A run on the splits of a corpus: `mmt test`, and the translations that it keeps."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from mmt_models.analysis.effect import effect_line, measure_effect
 from mmt_models.analysis.evaluation import Evaluation, Row
 from mmt_models.analysis.outputs import Outputs
 from mmt_models.analysis.tables import Table
@@ -12,13 +15,15 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.folders import digest
 from mmt_models.common.settings import SearchSettings, section
 from mmt_models.common.tensors import tensors_digest
-from mmt_models.data.corpus import REFERENCES, VALIDATION, Corpus
+from mmt_models.data.corpus import REFERENCES, TRAIN, VALIDATION, Corpus
 from mmt_models.engine.inputs import Inputs
 from mmt_models.engine.mixtures import Ensemble
 from mmt_models.engine.run import Run
 from mmt_models.engine.translator import Translator
 
 log = logging.getLogger(__name__)
+
+DECODING = 2  # Raised when the same weights come to give other text, so that none is reused.
 
 
 def read_splits(
@@ -30,6 +35,7 @@ def read_splits(
         text, path = corpus.read(name), corpus.path(name, corpus.source_language)
         features.check_coverage(name, text.pictures)
         splits[name] = Inputs(text, features, str(path))
+        translator.check_characters(splits[name])
     return corpus, splits
 
 
@@ -39,33 +45,43 @@ def score_splits(
     if out and out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give --out a folder for the translations.")
     run, (corpus, splits) = translator.run, read_splits(translator, folder, names)
-    rows, tables = [], []
+    rows, tables, effects = [], [], []
     for name, inputs in splits.items():
-        output, outputs = translator.best(inputs), Outputs(run.folder, name, corpus.target_language)
-        try:
+        output = translator.best(inputs)
+        with _keeping(name):
             if out:
-                outputs.export(out, output)
+                Outputs(run.folder, name, corpus.target_language).export(out, output)
             else:
-                is_own = _is_own(translator, corpus, inputs)
-                outputs.keep(_digest(translator, inputs), output, is_own)
-        except UserError as error:
-            log.warning(f"The translation of {name} is scored, but not kept. {error}")
+                _outputs(translator, corpus, name, inputs).keep(_digest(translator, inputs), output)
         output, references = as_scored(run, corpus, name, output)
         evaluation = Evaluation([(name, [output])], references, raw=run.is_raw)
         evaluation.add_chrf_and_ter()
+        if effect := measure_effect(translator, inputs):
+            evaluation.rows[0]["picture_effect"] = effect
+            effects.append(effect_line(name, effect))
         rows += evaluation.rows
         tables.append(evaluation.scores_table("split"))
-    notes = [scoring_note(run), *(n for t in tables for n in t.notes)]
+    notes = [scoring_note(run), *(n for t in tables for n in t.notes), *effects]
     return rows, [Table(tables[0].headers, [t.rows[0] for t in tables], [*dict.fromkeys(notes)])]
 
 
 def translate_once(translator: Translator, corpus: Corpus, name: str, inputs: Inputs) -> list[str]:
     """What the run keeps for just these inputs, or else a translation that it then keeps."""
-    key = _digest(translator, inputs)
-    outputs = Outputs(translator.run.folder, name, corpus.target_language)
+    key, outputs = _digest(translator, inputs), _outputs(translator, corpus, name, inputs)
     if (output := outputs.find(key)) is None:
-        outputs.keep(key, output := translator.best(inputs), _is_own(translator, corpus, inputs))
+        output = translator.best(inputs)
+        with _keeping(name):
+            outputs.keep(key, output)
     return output
+
+
+@contextmanager
+def _keeping(name: str) -> Iterator[None]:
+    """A folder that cannot be written costs no score."""
+    try:
+        yield
+    except UserError as error:
+        log.warning(f"The translation of {name} is scored, but not kept. {error}")
 
 
 def as_scored(
@@ -86,15 +102,34 @@ def _digest(translator: Translator, inputs: Inputs) -> str:
     search, text = section(SearchSettings, translator.run.settings), inputs.text
     features = {kind: s.fingerprint(text.pictures) for kind, s in inputs.features.stores.items()}
     weights = tensors_digest(translator.model.saved_state())
-    return digest([weights, asdict(search), text.source, features])
+    return digest([DECODING, weights, asdict(search), text.source, features])
 
 
-def _is_own(translator: Translator, corpus: Corpus, inputs: Inputs) -> bool:
-    """Whether the model, corpus, features and search are those that the run records."""
-    if isinstance(translator.model, Ensemble):
-        return False
-    run = translator.run
-    own = {run.locate(p).resolve() for p in (run.record.corpus_path, *run.record.feature_paths)}
-    used = corpus.folder, *(store.folder for store in inputs.features.stores.values())
-    now, recorded = (section(SearchSettings, x) for x in (run.settings, run.record.settings))
-    return now == recorded and all(folder.resolve() in own for folder in used)
+def _outputs(translator: Translator, corpus: Corpus, name: str, inputs: Inputs) -> Outputs:
+    name = ".".join([name, *_differences(translator, corpus, inputs)])
+    return Outputs(translator.run.folder, name, corpus.target_language)
+
+
+def _differences(translator: Translator, corpus: Corpus, inputs: Inputs) -> Iterator[str]:
+    """From the model, search, corpus and features that the run records, as parts of a name."""
+    run, model = translator.run, translator.model
+    if isinstance(model, Ensemble):
+        yield _named("ensemble", (one.folder for one in model.runs))
+    now, own = (asdict(section(SearchSettings, x)) for x in (run.settings, run.record.settings))
+    for key, value in now.items():
+        if value != own[key]:
+            yield key.replace("_", "-") + str(value).removesuffix(".0")
+    if corpus.folder.resolve() != (recorded := run.locate(run.record.corpus_path).resolve()):
+        has_moved = not recorded.exists() and corpus.read(TRAIN).digest() == run.record.data_digest
+        if not has_moved:
+            yield _named("corpus", [corpus.folder])
+    stores = {run.locate(path).resolve() for path in run.record.feature_paths}
+    if used := [
+        x.folder for x in inputs.features.stores.values() if x.folder.resolve() not in stores
+    ]:
+        yield _named("features", used)
+
+
+def _named(kind: str, folders: Iterable[Path]) -> str:
+    names = "+".join(re.sub(r"\W+", "-", folder.resolve().name) for folder in folders)
+    return f"{kind}-{names}".encode()[:60].decode(errors="ignore")  # A file's name has 255 bytes.

@@ -122,7 +122,7 @@ def contrast(args: Namespace) -> None:
     a.required_path("--out", "the HTML file to write"),
 )
 def show(args: Namespace) -> None:
-    """write a page that shows the routing over each picture"""
+    """write a page that shows where the model looked in each picture"""
     from mmt_models.analysis import page
     from mmt_models.cli.lines import input_lines
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import regex
 import torch
 
-GAP = "[mask]"  # Moses escapes brackets, so no tokenised sentence holds this.
+GAP = "[mask]"  # in raw and in tokenised text
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 _SPACED = rf"[\w--{_UNSPACED}]"
 # In raw or tokenised text. A gap is no word, and nor is a Moses escape such as &apos;s.

@@ -9,6 +9,7 @@ import regex
 from sacremoses import MosesDetokenizer, MosesPunctNormalizer, MosesTokenizer
 
 from mmt_models.common.files import clean_line, first_few
+from mmt_models.data.masking import GAP
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 TOKENIZER = 2
 RAW = 0  # in place of a version: the text stays as it is written
 WORD_START = "\u2581"  # SentencePiece's mark for a space, which no text may hold
+GAP_WORD = "gAP"  # Moses sees a gap as this word, which no lower-cased text holds.
 SPLIT_AT_APOSTROPHES = ("en", "fr", "it", "de", "cs")  # as Multi30K's official tokens are
 ESCAPE = re.compile(r"&(apos|quot|lt|gt|#91|#93|#124);")
 ENDS_SPLIT, ENDS_JOINED = re.compile(r" \.$"), re.compile(r"\w\.$")
@@ -80,8 +82,9 @@ def _without_escapes(line: str, language: str, is_tokenized: bool) -> str:
         return line
     line = unescape(line).replace(" @-@ ", "-")
     if language == "en":
-        return regex.sub(r"(?<=[\p{L}\d]) '(?=\p{L})", "'", line)
-    return regex.sub(r"(?<=\p{L})' (?=\p{L})", "'", line) if language in ("fr", "it") else line
+        return regex.sub(r"(?<=[\p{L}\d]|\[mask\]) '(?=\p{L})", "'", line)
+    elision = r"(?<=\p{L})' (?=\p{L}|\[mask\])"
+    return regex.sub(elision, "'", line) if language in ("fr", "it") else line
 
 
 def normalize(
@@ -101,7 +104,8 @@ def normalize(
 def split_words(lines: Iterable[str], language: str, version: int = TOKENIZER) -> list[str]:
     if version == RAW:
         return list(lines)
-    return [" ".join(_tokenizer(language, version).tokenize(line)) for line in lines]
+    split = _tokenizer(language, version).tokenize
+    return [" ".join(split(line.replace(GAP, GAP_WORD))).replace(GAP_WORD, GAP) for line in lines]
 
 
 def tokenize(lines: Iterable[str], language: str, version: int = TOKENIZER) -> list[str]:

@@ -1,11 +1,13 @@
 """The interface between text and token ids, and its default: SentencePiece's BPE."""
 
 import io
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, ClassVar, Self
+from unicodedata import normalize
 
 import sentencepiece
 from msgspec import Meta
@@ -14,6 +16,9 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.settings import Settings, section
 from mmt_models.data.masking import GAP
 from mmt_models.data.moses import WORD_START
+
+# SentencePiece's trainer passes over these in a text, and would never learn their characters.
+SPECIAL = re.compile("</?s>|<pad>|<unk>")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Tokenizer(ABC):
     pad_id: int
     start_id: int  # the decoder's first input
     end_id: int
+    unknown_id: int | None = None  # stands for text that no other token holds
     suppressed_ids: Sequence[int] = ()  # which the search never chooses
     blank_ids: Sequence[int] = ()  # which hold no text, so that no translation ends with one
 
@@ -52,7 +58,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
-        """Without the start and end tokens."""
+        """Without the start and end tokens. No text becomes one of those, or the padding."""
+
+    def encode_target(self, lines: Sequence[str]) -> list[list[int]]:
+        """For a translation, whose score must count what a source may leave out."""
+        return self.encode(lines)
 
     @abstractmethod
     def decode(self, tokens: list[int]) -> str: ...
@@ -64,6 +74,16 @@ class Tokenizer(ABC):
     def unknown_characters(self, lines: Sequence[str]) -> list[str]:
         """Those that no token holds."""
         return []
+
+    def lacks_most_of(self, lines: Sequence[str]) -> bool:
+        text = "".join(lines).replace(GAP, "").replace(" ", "")
+        return 2 * sum(map(text.count, self.unknown_characters(lines))) > len(text)
+
+    def mismatch(self, other: Self) -> str | None:
+        """Why runs with these two make no ensemble, as a clause that follows "they"."""
+        if self.to_bytes() == other.to_bytes():
+            return None
+        return "have different subwords. Train them on one corpus with the same settings for those."
 
 
 @dataclass(frozen=True)
@@ -108,7 +128,7 @@ class SentencePiece(Tokenizer):
             size = len(set().union(*lines, " ")) + merges
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
+            sentence_iterator=(SPECIAL.sub(lambda x: " ".join(x[0]), line) for line in lines),
             model_writer=model,
             model_type="word" if merges is None else "bpe",
             vocab_size=len(cls.special_ids) + size + raw,
@@ -140,13 +160,25 @@ class SentencePiece(Tokenizer):
         return self._processor.get_piece_size()
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        return self.encode_target(self._readable(lines))
+
+    def encode_target(self, lines: Sequence[str]) -> list[list[int]]:
         return self._processor.encode([x.replace(GAP, self._gap) for x in lines], num_threads=1)
+
+    def _readable(self, lines: Sequence[str]) -> list[str]:
+        """An unknown character would be read as a gap. It loses its accents, or is left out."""
+        nearest = {
+            ord(unknown): "".join(c for c in normalize("NFKD", unknown) if c in self._characters)
+            for unknown in self.unknown_characters(lines)
+        }
+        return [GAP.join(part.translate(nearest) for part in line.split(GAP)) for line in lines]
 
     def decode(self, tokens: list[int]) -> str:
         return " ".join(self._processor.decode(tokens).split())
 
     def words(self, line: str) -> list[tuple[str, int]]:
         words: list[list[str]] = []  # Unknown words in a row are one token, and so stay together.
+        (line,) = self._readable([line])
         for piece in self._processor.encode(line.replace(GAP, self._gap), out_type=str):
             if piece.startswith(WORD_START) or not words:
                 words.append([])
@@ -155,6 +187,9 @@ class SentencePiece(Tokenizer):
         return [(x.replace(self._gap, GAP), len(w)) for x, w in zip(spelt, words, strict=True)]
 
     def unknown_characters(self, lines: Sequence[str]) -> list[str]:
+        return sorted(set().union(*(line.replace(GAP, "") for line in lines)) - self._characters)
+
+    @cached_property
+    def _characters(self) -> set[str]:
         pieces = map(self._processor.id_to_piece, range(len(self.special_ids), len(self)))
-        written = set().union(*(line.replace(GAP, "") for line in lines))
-        return sorted(written - set().union(*(x for x in pieces if x != GAP)) - {" "})
+        return set().union(" ", *(piece for piece in pieces if piece != GAP))

@@ -1,5 +1,6 @@
 """What a translator is given: raw lines, and tokenised sentences with their pictures' features."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -9,12 +10,12 @@ from typing import NamedTuple
 from PIL import Image
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import MAX_CHARACTERS, clean_line
+from mmt_models.common.files import MAX_CHARACTERS, clean_line, first_few
 from mmt_models.data.corpus import Split
 from mmt_models.data.feature_set import FeatureSet
 from mmt_models.features.temporary import Picture
+from mmt_models.models.search import MAX_SUBWORDS
 
-MAX_SUBWORDS = 512
 Pictures = Sequence[str | PathLike[str] | Image.Image | None]
 
 
@@ -28,11 +29,18 @@ class Line(NamedTuple):
 class Inputs:
     text: Split
     features: FeatureSet
-    name: str = "the input"  # for messages, as is the number of its first line
-    first_line: int = 1
+    name: str = "the input"  # for messages, as are the numbers of its lines
+    numbers: Sequence[int] = range(1, sys.maxsize)
 
     def only(self, lines: Sequence[int]) -> "Inputs":
-        return replace(self, text=Split(*([x[n] for n in lines] for x in vars(self.text).values())))
+        text = Split(*([column[n] for n in lines] for column in vars(self.text).values()))
+        return replace(self, text=text, numbers=[self.numbers[n] for n in lines])
+
+    def where(self, *lines: int) -> str:
+        """For a message, as in "lines 2, 7 of test.en"."""
+        numbers = first_few((str(self.numbers[n]) for n in sorted(lines)), 20)
+        count = f" ({len(lines):,} in all)" if len(lines) > 20 else ""
+        return f"line{'s' * (len(lines) > 1)} {numbers}{count} of {self.name}"
 
     def is_pictured(self, line: int) -> bool:
         return bool(self.text.source[line]) and self.text.pictures[line] in self.features
@@ -40,12 +48,14 @@ class Inputs:
     def with_pictures(self, pictures: list[str]) -> "Inputs":
         return replace(self, text=replace(self.text, pictures=pictures))
 
-    def check_lengths(self, sentences: Sequence[list[int]]) -> None:
-        for number, tokens in enumerate(sentences, self.first_line):
-            if len(tokens) > MAX_SUBWORDS:
+    def check_lengths(
+        self, sentences: Sequence[list[int]], limit: int = MAX_SUBWORDS, title: str = "Line"
+    ) -> None:
+        for number, tokens in zip(self.numbers, sentences, strict=False):
+            if len(tokens) > limit:
                 raise UserError(
-                    f"Line {number} of {self.name} has {len(tokens):,} subwords, and the limit is "
-                    f"{MAX_SUBWORDS}. Put one sentence on each line."
+                    f"{title} {number} of {self.name} has {len(tokens):,} subwords, and the limit "
+                    f"is {limit}. Put one sentence on each line."
                 )
 
 

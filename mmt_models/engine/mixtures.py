@@ -34,6 +34,7 @@ class Mixture(Model):
     def __init__(self, runs: Sequence[Run], models: Sequence[Model]) -> None:
         super().__init__()
         self.runs, self.models = runs, nn.ModuleList(models)
+        self.max_subwords = min(filter(None, (x.max_subwords for x in models)), default=None)
         for run, model in zip(runs, models, strict=True):
             if type(model).step is Model.step:
                 raise UserError(
@@ -111,11 +112,8 @@ def joint_run(runs: Sequence[Run]) -> Run:
     readers = [run for run in runs if run.translates_with_pictures]
     lead = (readers or runs)[0]
     for run in runs:
-        if _vocabulary(run) != _vocabulary(lead):
-            raise UserError(
-                f"{lead.folder} and {run.folder} have different subwords, so they make no "
-                "ensemble. Train them on one corpus with the same settings for subwords."
-            )
+        if cause := _mismatch(lead, run):
+            raise UserError(f"{lead.folder} and {run.folder} make no ensemble, since they {cause}")
     specs = {kind: spec for run in readers for kind, spec in run.record.features.items()}
     for run in readers:
         if differing := [k for k, spec in run.record.features.items() if spec != specs[k]]:
@@ -131,7 +129,13 @@ def joint_run(runs: Sequence[Run]) -> Run:
     return replace(lead, record=record)
 
 
-def _vocabulary(run: Run) -> tuple[object, ...]:
-    languages = run.record.source_language, run.record.target_language
-    subwords = run.source_tokenizer.to_bytes(), run.target_tokenizer.to_bytes()
-    return *languages, run.is_raw, *subwords
+def _mismatch(one: Run, other: Run) -> str | None:
+    pairs = [f"{x.record.source_language}-{x.record.target_language}" for x in (one, other)]
+    if pairs[0] != pairs[1]:
+        return f"translate {' and '.join(pairs)}."
+    if one.is_raw != other.is_raw:
+        return "were not both trained on raw text."
+    if one.system.tokenizer is not other.system.tokenizer:
+        return f"are runs of {one.record.model} and {other.record.model}, whose tokens differ."
+    source = one.source_tokenizer.mismatch(other.source_tokenizer)
+    return source or one.target_tokenizer.mismatch(other.target_tokenizer)

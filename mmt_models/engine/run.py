@@ -110,7 +110,7 @@ class Run:
 
     def encode(self, text: Split) -> list[Example]:
         source = self.source_tokenizer.encode(text.source)
-        target = self.target_tokenizer.encode(text.target)
+        target = self.target_tokenizer.encode_target(text.target)
         rows = zip(source, target, text.pictures, text.source, strict=True)
         return [Example(*row) for row in rows]
 

@@ -163,11 +163,11 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
         tokenizers = system.tokenizer.learn(text.source, text.target, settings | about)
         run = Run(folder, record, *tokenizers)
     examples = run.encode(text) + (restoring(run, captions) if captions else [])
-    examples = _usable(examples, settings["max_length"])
 
     torch.manual_seed(settings["seed"])
     with autocast(run, world.device):
         model = build_model(run, world.device)
+    examples = _usable(examples, settings["max_length"], model.max_subwords)
     size = sum(p.numel() for p in model.parameters() if p.requires_grad)
     log.info(f"{system.name}: {size:,} parameters")
     pictures = [example.picture for example in examples if example.picture in features]
@@ -315,9 +315,11 @@ def _identity(record: RunRecord) -> dict[str, Any]:
     return {"features": asdict(record)["features"], **data, **settings}
 
 
-def _usable(examples: list[Example], max_length: int) -> list[Example]:
-    usable = [e for e in examples if all(0 < len(s) <= max_length for s in (e.source, e.target))]
-    reason = f"a side that is blank or longer than max_length ({max_length} subwords)"
+def _usable(examples: list[Example], max_length: int, model_limit: int | None) -> list[Example]:
+    limit = min(max_length, model_limit or max_length)
+    usable = [e for e in examples if all(0 < len(s) <= limit for s in (e.source, e.target))]
+    name = "max_length" if limit == max_length else "the model's limit"
+    reason = f"a side that is blank or longer than {name} ({limit} subwords)"
     if not usable:
         raise UserError(f"Every training pair has {reason}.")
     if len(usable) < len(examples):

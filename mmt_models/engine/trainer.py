@@ -27,7 +27,7 @@ from mmt_models.engine.distributed import World
 from mmt_models.engine.inputs import Inputs
 from mmt_models.engine.run import Run
 from mmt_models.engine.runtime import autocast, logging_backends
-from mmt_models.engine.translator import Translator
+from mmt_models.engine.translator import Translator, check_lengths
 from mmt_models.models.base import Losses, Model
 
 log = logging.getLogger(__name__)
@@ -108,6 +108,8 @@ class Trainer:
         self.examples, self.validation, self.features = examples, validation, validation.features
         self.settings = section(TrainingSettings, run.settings)
         self.mask_rates = dict.fromkeys(listed_words, self.settings.mask_list_rate)
+        if model.max_subwords:
+            check_lengths(validation, run.encode(validation.text), model.max_subwords)
         if self.settings.needs_bleu:
             validation.check_lengths(run.source_tokenizer.encode(validation.text.source))
         self.device = next(model.parameters()).device
@@ -196,7 +198,8 @@ class Trainer:
             return examples
         masked = mask_words([x.text for x in examples], settings.mask_rate, self.mask_rates)
         pairs = zip(examples, self.run.source_tokenizer.encode(masked), strict=True)
-        return [example._replace(source=[*example.tag, *tokens]) for example, tokens in pairs]
+        limit = self.model.max_subwords  # A gap may have more tokens than its word.
+        return [one._replace(source=[*one.tag, *tokens][:limit]) for one, tokens in pairs]
 
     def add_gradients(self, examples: Sequence[Example]) -> Tensor:
         """Of this process's share of the batch, in `accumulate` parts. Returns its loss."""

@@ -13,20 +13,21 @@ import torch
 
 from mmt_models.common.devices import Device, find_device
 from mmt_models.common.errors import UserError
-from mmt_models.common.files import StrPath
+from mmt_models.common.files import StrPath, first_few
 from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import SearchSettings, section
-from mmt_models.data.batches import Batch, group_by_length
+from mmt_models.data.batches import Batch, Example, group_by_length
 from mmt_models.data.corpus import Split
 from mmt_models.data.feature_set import FeatureSet, report_coverage
 from mmt_models.data.moses import warn_of_subword_marks
+from mmt_models.data.tokenizer import Tokenizer
 from mmt_models.engine.inputs import Inputs, Line, Pictures, as_lines
 from mmt_models.engine.mixtures import Ensemble, Guided, joint_run
 from mmt_models.engine.run import WEIGHTS, Run
 from mmt_models.engine.runtime import build_model, decoding_autocast, load_weights
 from mmt_models.features.temporary import Fill, load_extractor, with_files
 from mmt_models.models.base import Model
-from mmt_models.models.search import BeamSearch
+from mmt_models.models.search import MAX_SUBWORDS, BeamSearch, CutHypothesis
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Translator:
     ) -> None:
         self.run, self.model, self.device = run, model, next(model.parameters()).device
         self.decoder = model if run.settings.get("guidance", 1) == 1 else Guided([run], [model])
-        self.allow_missing = allow_missing or run.record.allow_missing_pictures
+        self.allow_missing = allow_missing
         self._features = run.open_features(features) if features else None
 
     def translate(
@@ -114,6 +115,7 @@ class Translator:
         for some, inputs in self.read_lines(lines):
             target, language = [line.target for line in some], self.run.record.target_language
             target = target if tokenized else self.run.tokenize(target, language)
+            _report_unknown(self.run.target_tokenizer, target, inputs, "write")
             yield from self.likelihoods(replace(inputs, text=replace(inputs.text, target=target)))
 
     def read_lines(
@@ -136,20 +138,36 @@ class Translator:
             stored = replace(stored, allow_missing=allow_missing or self.allow_missing)
             with with_files(stored, pictures, lambda: self._extractors) as (features, names):
                 text = Split(source, [""] * len(some), names)
-                yield some, Inputs(text, features, first_line=done + 1)
+                inputs = Inputs(text, features, numbers=range(done + 1, done + 1 + len(some)))
+                self.check_characters(inputs)
+                yield some, inputs
                 covered += sum(name in features for name in names)
             done, listed = done + len(some), listed + sum(map(bool, pictures))
         if run.translates_with_pictures:
             report_coverage("the input", covered, listed, done)
 
+    def check_characters(self, inputs: Inputs) -> None:
+        """Reports those that the model cannot read, and refuses a text in another script."""
+        tokenizer, source = self.run.source_tokenizer, inputs.text.source
+        if inputs.numbers[0] == 1 and tokenizer.lacks_most_of(source):
+            raise UserError(
+                f"The model cannot read most of {inputs.name}. It translates from "
+                f"{self.run.record.source_language}, and has no tokens for "
+                f"{first_few(tokenizer.unknown_characters(source), 20)}."
+            )
+        _report_unknown(tokenizer, source, inputs, "read")
+
     @cached_property
     def features(self) -> FeatureSet:
-        features = self._features or self.run.open_features([])
-        return replace(features, allow_missing=self.allow_missing)
+        return self._for_splits(self._features or self.run.open_features([]))
 
     def use_features(self, paths: Sequence[Path], as_in_training: bool) -> None:
-        features = self.run.open_features(paths, as_in_training)
-        self.features = replace(features, allow_missing=self.allow_missing)
+        self.features = self._for_splits(self.run.open_features(paths, as_in_training))
+
+    def _for_splits(self, features: FeatureSet) -> FeatureSet:
+        """The run's leave to miss pictures holds for a corpus, and not for a list that is typed."""
+        is_allowed = self.allow_missing or self.run.record.allow_missing_pictures
+        return replace(features, allow_missing=is_allowed)
 
     @cached_property
     def _extractors(self) -> dict[str, Fill]:
@@ -166,13 +184,25 @@ class Translator:
             raise UserError(f"n-best must be from 1 to the beam, {settings.beam}, not {n}.")
         output: list[list[Candidate]] = [[] for _ in inputs.text.source]
         unanswered = replace(inputs, text=replace(inputs.text, target=[""] * len(output)))
+        search, cut, unknown = BeamSearch(tokenizer, settings, n, self.model.max_subwords), [], []
         for lines, batch in self.batches(unanswered, "translate", with_blank=False):
             with decoding_autocast(self.run, self.device):
-                found = self.decoder.generate(batch, BeamSearch(tokenizer, settings, n))
+                found = self.decoder.generate(batch, search)
             for line, hypotheses in zip(lines, found, strict=True):
                 if not hypotheses:
                     raise _not_finite(inputs, line)
                 output[line] = [Candidate(tokenizer.decode(h.tokens), h.score) for h in hypotheses]
+                if any(isinstance(one, CutHypothesis) for one in hypotheses):
+                    cut.append(line)
+                if any(tokenizer.unknown_id in one.tokens for one in hypotheses):
+                    unknown.append(line)
+        if cut:
+            log.warning(f"The translation of {inputs.where(*cut)} is cut short: {search.why_cut}.")
+        if unknown:
+            log.warning(
+                f"The translation of {inputs.where(*unknown)} holds the unknown token, where the "
+                "model has no token for a character."
+            )
         return output
 
     @torch.no_grad()
@@ -191,7 +221,7 @@ class Translator:
         self, inputs: Inputs, task: str, with_blank: bool
     ) -> Iterator[tuple[list[int], Batch]]:
         examples = self.run.encode(inputs.text)
-        inputs.check_lengths([max(one.source, one.target, key=len) for one in examples])
+        check_lengths(inputs, examples, min(MAX_SUBWORDS, self.model.max_subwords or MAX_SUBWORDS))
         with progress_bar(total=len(examples), desc=task, unit="line", leave=False, delay=1) as bar:
             for group in group_by_length(examples, BATCH_TOKENS, "tokens"):
                 if lines := [line for line in group if with_blank or inputs.text.source[line]]:
@@ -200,9 +230,23 @@ class Translator:
                 bar.update(len(group))
 
 
+def check_lengths(inputs: Inputs, examples: Sequence[Example], limit: int) -> None:
+    inputs.check_lengths([one.source for one in examples], limit)
+    inputs.check_lengths([one.target for one in examples], limit, "The translation of line")
+
+
+def _report_unknown(tokenizer: Tokenizer, lines: Sequence[str], inputs: Inputs, verb: str) -> None:
+    if characters := tokenizer.unknown_characters(lines):
+        found = (n for n, line in enumerate(lines) if tokenizer.unknown_characters([line]))
+        log.warning(
+            f"The model has no tokens to {verb} these characters of {inputs.where(*found)}: "
+            f"{first_few(characters, 20)}"
+        )
+
+
 def _not_finite(inputs: Inputs, line: int) -> UserError:
     return UserError(
-        f"The model's scores for line {inputs.first_line + line} are not finite. Look for an "
+        f"The model's scores for {inputs.where(line)} are not finite. Look for an "
         "infinite value or a NaN in its picture's features or in the weights."
     )
 

@@ -57,7 +57,10 @@ class EncoderOut(NamedTuple):
 
 
 class RoutingTrace(NamedTuple):
-    """What routing did at each token of a batch in which every sentence has a picture."""
+    """What a reader did at each token of a batch in which every sentence has a picture.
+
+    Attention has the weights alone, with one iteration, and its heads as J.
+    """
 
     maps: dict[str, dict[str, Tensor]]  # by kind: weights, c and rho, [iterations, B, T, J, items]
     gate: Tensor | None  # [B, T, width], the share of the first of two kinds
@@ -66,6 +69,7 @@ class RoutingTrace(NamedTuple):
 
 class Model(nn.Module, ABC):
     num_updates = 0  # the number of the update being made, which the trainer sets
+    max_subwords: int | None = None  # on either side of a pair, if its positions run out
 
     @abstractmethod
     def forward(self, batch: Batch) -> Losses: ...
@@ -90,7 +94,7 @@ class Model(nn.Module, ABC):
         return {}
 
     def trace(self, batch: Batch) -> RoutingTrace | None:
-        """For `mmt show`, if the model routes by context."""
+        """For `mmt show`, if the model weighs a picture's items."""
         return None
 
     def latent_distributions(self, batch: Batch) -> tuple[Normal, Normal]:

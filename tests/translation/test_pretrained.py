@@ -1,13 +1,11 @@
 """A frozen translator of Hugging Face with adapters: tiny random ones, and t5-small."""
 
-import io
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import sentencepiece
 import torch
 import transformers
 from PIL import Image
@@ -16,42 +14,7 @@ from safetensors.torch import load_file, save_file
 import capsroute
 from mmt_models import load, routing_weights, write_features
 from tests.translation.conftest import NAMES, PAIRS, edit_json, put
-
-SENTENCES = [*PAIRS, "The girl runs on the mat, and a cat sees it."]
-SIZES = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 2, "max_position_embeddings": 200}
-SIZES |= {f"{side}_attention_heads": 2 for side in ("encoder", "decoder")}
-SIZES |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "init_std": 0.5}
-LETTERS = sorted(set("".join([*SENTENCES, *PAIRS.values(), "▁"])) - {" "})
-CODES = {"marian": {}, "nllb": {"src_lang": "eng_Latn", "tgt_lang": "deu_Latn"}}
-
-
-def marian(folder):
-    model = io.BytesIO()
-    text = iter([*SENTENCES, *PAIRS.values()])
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=text, model_writer=model, model_type="char", minloglevel=2
-    )
-    (folder / "x.spm").write_bytes(model.getvalue())
-    vocabulary = {token: i for i, token in enumerate(["</s>", "<unk>", *LETTERS, "<pad>"])}
-    (folder / "x.json").write_text(json.dumps(vocabulary))
-    files = (str(folder / name) for name in ("x.spm", "x.spm", "x.json"))
-    transformers.MarianTokenizer(*files).save_pretrained(folder)
-    pad = vocabulary["<pad>"]
-    ids = {"pad_token_id": pad, "decoder_start_token_id": pad, "forced_eos_token_id": None}
-    config = transformers.MarianConfig(vocab_size=len(vocabulary), eos_token_id=0, **ids, **SIZES)
-    network = transformers.MarianMTModel(config)
-    network.generation_config.bad_words_ids = [[pad]]
-    network.final_logits_bias[0, [0, pad]] = torch.tensor([3.0, 5.0])
-    return network
-
-
-def nllb(folder):
-    vocabulary = {x: i for i, x in enumerate(["<s>", "<pad>", "</s>", "<unk>", *LETTERS])}
-    codes = ["eng_Latn", "deu_Latn", "dan_Latn"]
-    tokenizer = transformers.NllbTokenizer(vocabulary, extra_special_tokens=codes)
-    tokenizer.save_pretrained(folder)
-    config = transformers.M2M100Config(vocab_size=len(tokenizer), **SIZES)
-    return transformers.M2M100ForConditionalGeneration(config)
+from tests.translation.translators import CODES, SENTENCES, original, save_translator, without_boxes
 
 
 @pytest.fixture
@@ -61,8 +24,7 @@ def adapt(project):
 
     def train(kind, out="run", *options, model="pretrained", corpus="raw", **settings):
         if kind in CODES and not Path(kind).exists():
-            Path(kind).mkdir()
-            {"marian": marian, "nllb": nllb}[kind](Path(kind)).save_pretrained(kind)
+            save_translator(kind, Path(kind))
         small = {"translator": kind, "max_steps": 1, "learning_rate": 0, "warmup_steps": 0}
         values = small | {"adapter_size": 8} | CODES.get(kind, {}) | settings
         sets = [f"--set={key}={value}" for key, value in values.items() if value is not None]
@@ -73,23 +35,12 @@ def adapt(project):
     return train
 
 
-def original(name, sentences, beam, limit, prefix="", **codes):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **codes)
-    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
-    inputs = tokenizer([prefix + x for x in sentences], padding=True, return_tensors="pt")
-    options = {"num_beams": beam, "max_new_tokens": limit, "min_new_tokens": 1 + bool(codes)}
-    if codes:
-        options["forced_bos_token_id"] = tokenizer.convert_tokens_to_ids(codes["tgt_lang"])
-    texts = tokenizer.batch_decode(network.generate(**inputs, **options), skip_special_tokens=True)
-    return [" ".join(text.split()) for text in texts]
-
-
 @pytest.mark.parametrize("kind", CODES)
 def test_before_training_it_translates_and_scores_as_the_original(adapt, kind):
     assert adapt(kind, max_output_length=12).status == 0
     for beam in (1, 4):
         output = load("run", beam=beam).translate(SENTENCES, [*NAMES, None])
-        assert output == original(kind, SENTENCES, beam, 12, **CODES[kind])
+        assert without_boxes(output) == original(kind, SENTENCES, beam, 12, **CODES[kind])
         assert len(set(output)) > 1
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(kind, **CODES[kind])
@@ -143,7 +94,7 @@ def test_mistakes(project, adapt):
     assert adapt("gpt").is_refusal("not an encoder-decoder")
     assert not Path("run").exists()
     assert adapt("marian", model="pretrained-text").status == 0
-    assert project("translate run", stdin=b"dog " * 60).is_refusal("limit of 200")
+    assert project("translate run", stdin=b"dog " * 60).is_refusal("Line 1", "limit is 199")
     shutil.copytree("marian", "partial")
     weights = load_file("partial/model.safetensors")
     del weights["model.encoder.layers.0.fc1.weight"]

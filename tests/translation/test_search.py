@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch.nn.functional import one_hot
 
 from mmt_models import EncoderOut
 from mmt_models.common.settings import SearchSettings
-from mmt_models.models.search import BeamSearch
+from mmt_models.models.search import BeamSearch, CutHypothesis
 from tests.translation.conftest import END, START, Vocabulary, batch_of
 
 WORDS, VOCABULARY = (4, 5, 6), 7
@@ -104,3 +105,42 @@ def test_a_model_that_prefers_to_say_nothing_still_says_something(beam, rule):
     logits[..., END], logits[..., 4], logits[..., 5] = 20, 10, 5
     (found,) = search(logits.log_softmax(-1), [6], blank_tokens=[4], beam=beam, beam_rule=rule)
     assert found[-1] == 5
+
+
+class Reciter(NamedTuple):
+    """It says its script, one for each sentence, and then ends."""
+
+    scripts: list[list[int]]
+
+    def start(self, batch, beams):
+        rows = torch.tensor([[*x, *[END] * (600 - len(x))] for x in self.scripts])
+        encoded = EncoderOut(batch.source, batch.source_mask, [], {"rows": rows})
+        return encoded, [torch.zeros(len(rows) * beams, dtype=torch.long)]
+
+    def step(self, tokens, encoded, state):
+        wanted = encoded.extras["rows"].gather(1, state[0].view(tokens.shape))
+        return (20.0 * one_hot(wanted, 1_000)).log_softmax(-1), [state[0] + 1]
+
+
+@pytest.mark.parametrize("rule", ["refilling", "shrinking", "transformers"])
+def test_only_a_loop_or_the_limit_cuts_a_translation(rule):
+    scripts = [[4, 5], [*range(4, 104)], [4, 5, 6] * 100, [*range(4, 600)]]
+    batch = batch_of([[4] * 10 + [END]] * 4, [], {})
+
+    def found(**settings):
+        search = BeamSearch(Vocabulary(1_000), SearchSettings(2, rule, **settings))
+        return [
+            (x.tokens, isinstance(x, CutHypothesis)) for (x,) in search(Reciter(scripts), batch)
+        ]
+
+    end = rule == "refilling"
+    assert (
+        found()
+        == [
+            (scripts[0], False),
+            (scripts[1], False),
+            (scripts[2][: 30 - end], True),  # 2 * source + 10
+            (scripts[3][: 512 - end], True),
+        ]
+    )
+    assert found(max_output_length=50) == [(x[: 50 - end], len(x) > 50) for x in scripts]

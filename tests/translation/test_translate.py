@@ -3,18 +3,25 @@
 import gzip
 import json
 import math
+import re
 import shutil
 from itertools import count, groupby, islice
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mmt_models import UserError, load
+from mmt_models.analysis.effect import wrong_pictures
+from mmt_models.analysis.splits import read_splits
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.corpus import Corpus
+from mmt_models.data.moses import tokenize
 from mmt_models.engine.inputs import Line
 from mmt_models.engine.translator import BUFFER_SIZE
 from tests.programs import python
+from tests.translation.conftest import NAMES, put
 from tests.translation.test_prepare import SAVED_AS
 
 SENTENCE = "A man sees the ring."
@@ -161,3 +168,73 @@ def test_input_and_lists_as_people_save_them(mmt, dccn_run, data, tmp_path, form
     assert found.rstrip("\n").split("\n") == load(dccn_run).translate(
         text.splitlines(), ["test-0", "test-1"]
     )
+
+
+def test_the_runs_leave_to_miss_pictures_holds_for_its_corpus_alone(project):
+    project.prepare("partial", images=[*NAMES[:3], "absent.jpg"])
+    assert project.train("run", "--corpus=partial", "--allow-missing-pictures").status == 0
+    assert "3 of 4 sentences have a picture" in project("test run").err
+    put("list", ["0.jpg", "l.jpg"])
+    put("source", ["A dog."] * 2)
+    put("photos/0.jpg", [])
+    for command in ("translate", "score --hyp source", "show --out page.html"):
+        outcome = project(f"{command} run --input source --image-list list")
+        assert outcome.is_refusal("l.jpg", "--allow-missing-pictures")
+    translate = "translate run --input source --image-list list"
+    assert project(translate, "--images=photos").is_refusal("photos lacks l.jpg")
+    assert project(translate, "--allow-missing-pictures").out.count("\n") == 2
+
+
+def test_the_plain_name_is_for_the_runs_own_settings(project):
+    assert project.train().status == project.train("second run", seed=2).status == 0
+    shutil.copytree("grid", "copy")
+    shutil.copytree("corpus", "other")
+    names = {
+        "test.ensemble-run+second-run.de": ["second run"],
+        "test.beam10.de": ["--beam=10"],
+        "test.length-penalty0.guidance1.5.de": ["--guidance=1.5", "--length-penalty=0"],
+        "test.corpus-other.features-copy.de": ["--corpus=other", "--features=copy"],
+        "test.de": ["--beam=1", "--guidance=1", "--corpus=corpus", "--features=grid"],
+    }
+    for number, (name, options) in enumerate(names.items(), 1):
+        assert f"Wrote {Path('run/translations', name)}\n" in project("test run", *options).err
+        assert len(list(Path("run/translations").glob("*.de"))) == number
+    Path("corpus").rename("moved")
+    assert "test.de\n" in project("test run --corpus moved").err
+
+
+def test_test_says_how_much_the_picture_moved_the_model(mmt, dccn_run, text_run, data):
+    text, translator = Corpus(data / "corpus").read("test"), load(dccn_run)
+    right, wrong = (
+        np.array([x[0] for x in translator.score(text.source, text.target, names, tokenized=True)])
+        for names in (text.pictures, wrong_pictures(text.pictures))
+    )
+    moved = abs(right - wrong).mean()
+    (row,) = json.loads(mmt("test", dccn_run, "--json").out)
+    assert row["picture_effect"]["moved"] == pytest.approx(moved, rel=1e-3)
+    assert f"log-probability by {row['picture_effect']['moved']:.3f}" in mmt("test", dccn_run).out
+    assert "wrong picture" not in mmt("test", text_run).out
+
+
+def test_an_unseen_letter_is_read_without_its_accent(text_run):
+    accented, plain = load(text_run).score(["A mán sees the ring.", SENTENCE], ["ein mann ."] * 2)
+    assert accented == pytest.approx(plain)
+
+
+def test_a_message_about_some_lines_has_their_numbers_in_the_file(project):
+    assert project.train(max_output_length=2).status == 0
+    _, splits = read_splits(load("run"), None, ["test"])
+    assert splits["test"].only([1, 3]).where(1).startswith("line 4 of ")
+    assert re.search(r"lines 1, 2, 3, 4 of .*test.en is cut .* is 2\.", project("test run").err)
+
+
+@pytest.mark.parametrize(
+    ("language", "line", "tokens"),
+    [
+        ("en", "The [MASK]'s hat, [mask].", "the [mask] &apos;s hat , [mask] ."),
+        ("en", "a [mask]-haired man [sic]", "a [mask]-haired man &#91; sic &#93;"),
+        ("fr", "L'[mask] court.", "l&apos; [mask] court ."),
+    ],
+)
+def test_moses_takes_a_gap_for_a_word(language, line, tokens):
+    assert tokenize([line, tokens], language) == [tokens] * 2

@@ -23,6 +23,7 @@ from torch.nn.functional import cross_entropy, pad
 
 import mmt_models as mmt
 from mmt_models import Batch, DataSpec, EncoderOut, Losses, Settings, UserError
+from mmt_models.systems.pretrained.letters import Letters
 
 
 @dataclass(frozen=True)
@@ -68,16 +69,14 @@ class AdaptedTranslator(mmt.Model):
     def __init__(self, settings: Settings, data: DataSpec) -> None:
         super().__init__()
         target: Any = data.target
-        self.start_id, self.end_id, self.first_ids = (
-            target.start_id,
-            target.end_id,
-            target.first_ids,
-        )
+        self.start_id, self.first_ids = target.start_id, target.first_ids
         options = {"dtype": torch.float32, "output_loading_info": True, **target.pin}
         frozen, report = mmt.from_pretrained("AutoModelForSeq2SeqLM", target.name, **options)
         if report["missing_keys"]:  # They would be drawn anew each time that the run is opened.
             raise UserError(f"{target.name} lacks its weight {min(report['missing_keys'])}.")
         self.frozen = frozen.requires_grad_(False)
+        if positions := getattr(frozen.config, "max_position_embeddings", None):
+            self.max_subwords = positions - 1
         banned = frozen.generation_config.bad_words_ids or []
         self.banned_ids = [word[0] for word in banned if len(word) == 1]
         blocks = next(x for x in frozen.get_decoder().modules() if isinstance(x, nn.ModuleList))
@@ -86,6 +85,9 @@ class AdaptedTranslator(mmt.Model):
         self.blocks = list(blocks)[-count:]
         width = frozen.get_output_embeddings().weight.shape[1]
         self.adapters: Any = nn.ModuleList(Adapter(settings, data, width) for _ in self.blocks)
+        source_width = frozen.get_encoder().get_input_embeddings().weight.shape[1]
+        self.source_letters = Letters(data.source, source_width)
+        self.target_letters = Letters(target, width)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -93,7 +95,7 @@ class AdaptedTranslator(mmt.Model):
         return self
 
     def saved_state(self) -> dict[str, Tensor]:
-        return self.adapters.state_dict(prefix="adapters.")
+        return {k: x for k, x in self.state_dict().items() if not k.startswith("frozen.")}
 
     def readers(self) -> dict[int, mmt.PictureReader]:
         return {i: adapter.picture for i, adapter in enumerate(self.adapters) if adapter.picture}
@@ -103,10 +105,11 @@ class AdaptedTranslator(mmt.Model):
             reader.calibrate(features)
 
     def encode(self, batch: Batch) -> EncoderOut:
-        limit = getattr(self.frozen.config, "max_position_embeddings", None)
-        if limit and max(batch.source.shape[1], batch.target.shape[1]) > limit:
-            raise UserError(f"A sentence has more than the translator's limit of {limit} tokens.")
-        states = self.frozen.get_encoder()(batch.source, attention_mask=batch.source_mask)[0]
+        limit, encoder = self.max_subwords, self.frozen.get_encoder()
+        if limit and max(batch.source.shape[1], batch.target.shape[1]) > limit + 1:
+            raise UserError(f"A sentence has more than the translator's limit of {limit} subwords.")
+        with self.source_letters.reading(batch.source, encoder) as source:
+            states = encoder(source, attention_mask=batch.source_mask)[0]
         like = self.adapters[0].down.weight
         caches = {i: reader.look(batch, like) for i, reader in self.readers().items()}
         return EncoderOut(states, batch.source_mask, [], caches)
@@ -124,23 +127,35 @@ class AdaptedTranslator(mmt.Model):
                 hooks.enter_context(block.register_forward_hook(partial(after_block, i)))
             yield
 
-    def decode(self, tokens: Tensor, encoded: EncoderOut, **caching: Any) -> Any:
-        """`tokens` has a row for each sentence, or for each beam."""
+    def decode(self, tokens: Tensor, encoded: EncoderOut, **caching: Any) -> tuple[Any, Tensor]:
+        """The output, and the last states. `tokens` has a row for each sentence, or each beam."""
         beams = len(tokens) // len(encoded.mask)
         states, mask = (x.repeat_interleave(beams, 0) for x in (encoded.states, encoded.mask))
-        with self.adapting(encoded):
-            return self.frozen(
+        frozen, last = self.frozen, list[Tensor]()
+        with (
+            self.adapting(encoded),
+            self.target_letters.reading(tokens, frozen.get_decoder()) as tokens,
+            frozen.get_output_embeddings().register_forward_pre_hook(lambda _, x: last.extend(x)),
+        ):
+            found = frozen(
                 encoder_outputs=(states,), attention_mask=mask, decoder_input_ids=tokens, **caching
             )
+        return found, last[0]
 
     def forward(self, batch: Batch) -> Losses:
         inputs = pad(batch.target[:, :-1], (1, 0), value=self.start_id)
-        logits = self.decode(inputs, self.encode(batch), use_cache=False).logits
-        nll = cross_entropy(logits.flatten(0, 1).float(), batch.target.flatten(), reduction="none")
+        found, last = self.decode(inputs, self.encode(batch), use_cache=False)
+        wanted = self.target_letters.as_unknown(batch.target)
+        nll = cross_entropy(found.logits.flatten(0, 1).float(), wanted.flatten(), reduction="none")
+        nll = nll.view_as(wanted) + self.target_letters.nll(batch.target, last)
         is_chosen = batch.target_mask.clone()
         is_chosen[:, : len(self.first_ids)] = False  # The language token is given.
-        nll = (nll.view_as(is_chosen) * is_chosen).sum(1)
-        return Losses(nll, {"nll": nll}, batch.target_mask.sum(1))
+        nll = (nll * is_chosen).sum(1)
+        # Several processes wait for a gradient of each parameter, even in a batch without letters.
+        idle = sum(
+            0 * x.offsets.sum() for x in (self.source_letters, self.target_letters) if x.count
+        )
+        return Losses(nll + idle, {"nll": nll}, batch.target_mask.sum(1))
 
     def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, list[Tensor]]:
         """The state is each beam's row in the cache."""
@@ -159,14 +174,13 @@ class AdaptedTranslator(mmt.Model):
             has_shrunk = len(state[0]) < past.rows
             (past.cache if has_shrunk else past.cache.self_attention_cache).reorder_cache(state[0])
             position = past.cache.get_seq_length()
-        found = self.decode(tokens.reshape(-1, 1), encoded, cache=past.cache, use_cache=True)
+        found, last = self.decode(tokens.reshape(-1, 1), encoded, cache=past.cache, use_cache=True)
         past.cache, past.rows = found.cache, tokens.numel()
-        log_p = found.logits.float().log_softmax(-1).view(*tokens.shape, -1)
+        log_p = self.target_letters.extend(found.logits.float().log_softmax(-1), last)
+        log_p = log_p.view(*tokens.shape, -1)
         log_p[..., self.banned_ids] = -torch.inf
         if position < len(self.first_ids):
             log_p.fill_(-torch.inf)[..., self.first_ids[position]] = 0
-        if position + 1 == getattr(self.frozen.config, "max_position_embeddings", None):
-            log_p.fill_(-torch.inf)[..., self.end_id] = 0
         return log_p, [torch.arange(tokens.numel(), device=tokens.device)]
 
     def trace(self, batch: Batch) -> Any:

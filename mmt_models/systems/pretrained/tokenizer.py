@@ -1,19 +1,21 @@
 """A pretrained translator's own tokenizer. Its file in a run also says which translator it is."""
 
+import logging
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
-from functools import cache
-from hashlib import file_digest, sha256
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import msgspec
-import regex
 
-from mmt_models import Settings, Tokenizer, UserError, explain_load, from_pretrained, section
+from mmt_models import Settings, Tokenizer, UserError, from_pretrained, section
+from mmt_models.systems.pretrained.languages import choose_codes, choose_prefix
+from mmt_models.systems.pretrained.origin import Origin
+
+log = logging.getLogger(__name__)
 
 GAP, T5_GAP = "[mask]", "<extra_id_0>"
-FILES = "*.safetensors", "pytorch_model*.bin", "*.json", "*.model", "*.spm", "merges.txt"
+UNKNOWN = "\u25a1"  # The unknown token is written as a box, like a letter that a font lacks.
 
 
 @dataclass(frozen=True)
@@ -25,57 +27,17 @@ class TranslatorSettings:
     tgt_lang: str = ""
 
 
-class Origin(msgspec.Struct, frozen=True):
-    """Where a translator is, and which version of it."""
-
-    name: str
-    folder: str | None  # the absolute path, if it is not on the hub
-    revision: str  # a commit on the hub, or the digest of the folder's files
-
-    @classmethod
-    def find(cls, name: str, revision: str) -> Self:
-        if Path(name).is_dir():
-            return cls(name, str(Path(name).resolve()), _digest(Path(name)))
-        with explain_load(name):
-            import transformers
-
-            config = transformers.utils.cached_file(name, "config.json", revision=revision)
-        return cls(name, None, Path(str(config)).parent.name)  # The cache names it by its commit.
-
-    def locate(self) -> tuple[str, dict[str, str]]:
-        """The arguments of `from_pretrained`. A project may have moved with its translator."""
-        if self.folder is None:
-            return self.name, {"revision": self.revision}
-        for folder in (self.folder, self.name):
-            if Path(folder).is_dir() and _digest(Path(folder)) == self.revision:
-                return folder, {}
-        raise UserError(
-            f"The translator that this run was trained on is no longer at {self.folder}, or its "
-            "files have changed. Put it back."
-        )
-
-
-def _digest(folder: Path) -> str:
-    paths = sorted(path for pattern in FILES for path in folder.resolve().glob(pattern))
-    return sha256(b"".join(_file_digest(x, x.stat().st_ctime_ns) for x in paths)).hexdigest()
-
-
-@cache
-def _file_digest(path: Path, changed: int) -> bytes:
-    """Gigabytes of weights are read only once, unless they have changed."""
-    with path.open("rb") as stream:
-        return file_digest(stream, "sha256").digest()
-
-
-class Side(msgspec.Struct, frozen=True):
+class Side(msgspec.Struct, frozen=True, omit_defaults=True):
     origin: Origin
     languages: dict[str, str]  # src_lang and tgt_lang, for a multilingual model
     is_target: bool
-    prefix: str = ""
+    prefix: str
+    letters: str = ""  # which the translator lacks; their ids follow its own
 
 
 class PretrainedTokenizer(Tokenizer):
     settings_class = TranslatorSettings
+    unknown_id: int
 
     def __init__(self, side: Side) -> None:
         self.side, (name, pin) = side, side.origin.locate()
@@ -85,17 +47,23 @@ class PretrainedTokenizer(Tokenizer):
         for key, code in side.languages.items():
             setattr(inner, key, code)
         start = getattr(config, "decoder_start_token_id", None)
-        (special,) = self._with_special_ids([""])
+        special, opening = self._with_special_ids(["", side.prefix.rstrip()])
         if start is None or special[-1:] != [inner.eos_token_id]:
             raise UserError(
                 f"{name} has no start token for its decoder, or does not close its sentences with "
                 "an end token, as T5, Marian and NLLB do."
             )
-        self.pad_id, self.start_id = inner.pad_token_id, start
         *self.first_ids, self.end_id = special
-        self.blank_ids = self.first_ids
+        self.start_id, self.blank_ids, self._opening = start, self.first_ids, opening[:-1]
+        is_separate = side.is_target and getattr(inner, "separate_vocabs", False)
+        ids = self._ids = inner.target_encoder if is_separate else inner.get_vocab()
+        self._pieces = {token: piece for piece, token in ids.items()}
+        self._size = max(self._pieces) + 1
+        self.pad_id, self.unknown_id = ids[inner.pad_token], ids[inner.unk_token]
         has_sentinel = T5_GAP in inner.all_special_tokens
         self.gap = T5_GAP if has_sentinel else inner.mask_token or inner.unk_token
+        reserved = *inner.all_special_tokens, *getattr(inner, "supported_language_codes", ())
+        self._reserved = {ids[piece] for piece in reserved if piece in ids}
 
     @classmethod
     def learn(cls, source: list[str], target: list[str], settings: Settings) -> tuple[Self, Self]:
@@ -108,9 +76,27 @@ class PretrainedTokenizer(Tokenizer):
                 f"{name} is not an encoder-decoder. Name one, such as a T5 or a Marian."
             )
         pair = settings["source_language"], settings["target_language"]
-        languages = _language_codes(from_pretrained("AutoTokenizer", name, **pin), own, pair)
-        prefix = f"{own.prefix} " if own.prefix else _task_prefix(config, name, pair)
-        return cls(Side(origin, languages, False, prefix)), cls(Side(origin, languages, True))
+        inner = from_pretrained("AutoTokenizer", name, **pin)
+        codes = choose_codes(own.translator, inner, (own.src_lang, own.tgt_lang), pair)
+        prefix = choose_prefix(own.translator, config, inner, own.prefix, pair)
+        return (
+            cls(Side(origin, codes, False, prefix))._with_letters_of(source, pair[0]),
+            cls(Side(origin, codes, True, ""))._with_letters_of(target, pair[1]),
+        )
+
+    def _with_letters_of(self, lines: list[str], language: str) -> Self:
+        name, letters = self.side.origin.name, self.unknown_characters(lines)
+        listed = " ".join(letters[:40]) + " ..." * (len(letters) > 40)
+        if letters and self.lacks_most_of(lines):
+            raise UserError(
+                f"{name} has no tokens for most of the {language} training text: {listed}. Choose "
+                "a translator that knows its script."
+            )
+        if letters:
+            log.warning(f"{name} has to learn these characters from the {language} text: {listed}")
+        extended = copy(self)
+        extended.side = msgspec.structs.replace(self.side, letters="".join(letters))
+        return extended
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
@@ -123,58 +109,91 @@ class PretrainedTokenizer(Tokenizer):
         return msgspec.json.format(msgspec.json.encode(self.side))
 
     def __len__(self) -> int:
-        return len(self.inner)
+        return self._size + len(self.side.letters)
+
+    def mismatch(self, other: Self) -> str | None:
+        ours, theirs = self.side, other.side
+        if ours.origin.revision != theirs.origin.revision:
+            names = (f"{x.origin.name} at {x.origin.revision[:8]}" for x in (ours, theirs))
+            return f"adapt different translators: {' and '.join(names)}."
+        if (ours.prefix, ours.languages) != (theirs.prefix, theirs.languages):
+            return "differ in prefix, src_lang or tgt_lang."
+        if ours.letters != theirs.letters:
+            return "have added different letters to their translator. Train them on one corpus."
+        return None
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """With the prefix, and with any language token first. A blank line has no tokens."""
         texts = [self.side.prefix + line.replace(GAP, self.gap) for line in lines]
         encoded = self._with_special_ids(texts) if lines else []
-        return [tokens[:-1] if line else [] for line, tokens in zip(lines, encoded, strict=True)]
+        opening, output = sum(token in self._reserved for token in self._opening), []
+        for line, (*tokens, _) in zip(lines, encoded, strict=True):
+            if sum(token in self._reserved for token in tokens) != opening + line.count(GAP):
+                first, *others = map(self._spell, line.split(GAP))
+                gap = self._ids[self.gap]
+                tokens = [*self._opening, *first, *(x for part in others for x in (gap, *part))]
+            output.append(tokens if line else [])
+        return output
 
     def _with_special_ids(self, texts: list[str]) -> list[list[int]]:
         return self.inner(**{"text_target" if self.side.is_target else "text": texts})["input_ids"]
 
+    def _spell(self, text: str) -> list[int]:
+        """Unknown characters in a row are one token. A source drops it, if that is also the gap."""
+        is_dropped = not self.side.is_target and self._ids[self.gap] == self.unknown_id
+        tokens: list[int] = []
+        for token in map(self._id, self._split(text)):
+            if token is not None:
+                tokens.append(token)
+            elif not is_dropped and tokens[-1:] != [self.unknown_id]:
+                tokens.append(self.unknown_id)
+        return tokens
+
+    def _id(self, piece: str) -> int | None:
+        if piece in self._ids:
+            return self._ids[piece]
+        return self._size + self.side.letters.index(piece) if piece in self.side.letters else None
+
+    def _split(self, text: str) -> list[str]:
+        """Into pieces. An unknown one, or a special one such as </s>, falls into its characters."""
+        if not text.strip():
+            return []
+        text, inner = f" {text.strip()}", self.inner  # After a space, >>fra<< is no Marian code.
+        if inner.is_fast:
+            found = inner(text, add_special_tokens=False, split_special_tokens=True).encodings[0]
+            spans = zip(found.tokens, found.offsets, strict=True)
+            pieces = [text[a:b] if x == inner.unk_token else x for x, (a, b) in spans]
+        else:
+            if self.side.is_target and hasattr(inner, "spm_target"):
+                inner._switch_to_target_mode()  # `tokenize` has no argument for it.
+            pieces = inner.tokenize(text, split_special_tokens=True)
+        whole = {x for x in pieces if x in self._ids and self._ids[x] not in self._reserved}
+        return [part for piece in pieces for part in ([piece] if piece in whole else piece)]
+
+    def unknown_characters(self, lines: Sequence[str]) -> list[str]:
+        words = list({word for line in lines for word in line.replace(GAP, " ").split()})
+        encoded = zip(words, self._with_special_ids(words) if words else [], strict=True)
+        odd = (
+            x for x, ids in encoded if self._reserved.intersection(ids[len(self.first_ids) : -1])
+        )
+        return sorted({piece for x in odd for piece in self._split(x) if self._id(piece) is None})
+
     def decode(self, tokens: list[int]) -> str:
-        known = [token for token in tokens[len(self.first_ids) :] if token < len(self)]
-        return " ".join(self.inner.decode(known, skip_special_tokens=True).split())
+        """As the translator's own `decode`, which knows no added letter and drops the unknown."""
+        letters = dict(enumerate(self.side.letters, self._size))
+        pieces = [
+            UNKNOWN if x == self.unknown_id else letters.get(x) or self._pieces.get(x, UNKNOWN)
+            for x in tokens[len(self.first_ids) :]
+            if x == self.unknown_id or x not in self._reserved
+        ]
+        text, inner = self.inner.convert_tokens_to_string(pieces), self.inner
+        is_bpe = inner.is_fast and type(inner.backend_tokenizer.model).__name__ == "BPE"
+        if inner.clean_up_tokenization_spaces and not is_bpe:
+            text = inner.clean_up_tokenization(text)
+        return " ".join(text.split())
 
     def words(self, line: str) -> list[tuple[str, int]]:
         """A language token counts to the first word."""
         words = line.split()
         ends = [0, *map(len, self.encode([" ".join(words[: n + 1]) for n in range(len(words))]))]
         return [(word, ends[n + 1] - ends[n]) for n, word in enumerate(words)]
-
-
-def _task_prefix(config: Any, name: str, pair: tuple[str, str]) -> str:
-    tasks = getattr(config, "task_specific_params", None) or {}
-    prefixes = {k: x["prefix"] for k, x in tasks.items() if "translation" in k and "prefix" in x}
-    if (task := "translation_{}_to_{}".format(*pair)) in prefixes or not prefixes:
-        return prefixes.get(task, "")
-    raise UserError(
-        f"{name} has no task {task}, only {', '.join(prefixes)}. To try it anyway, give its "
-        'instruction, as in --set prefix="translate English to Dutch:".'
-    )
-
-
-def _language_codes(inner: Any, own: TranslatorSettings, pair: tuple[str, str]) -> dict[str, str]:
-    """An unknown code would silently become the unknown token."""
-    given = {"src_lang": own.src_lang, "tgt_lang": own.tgt_lang}
-    if not hasattr(inner, "src_lang"):
-        if any(given.values()):
-            raise UserError(
-                f"{own.translator} has no language codes. Leave out src_lang and tgt_lang."
-            )
-        return {}
-    tokens = (token.strip("_") for token in inner.get_vocab() if "_" in token)
-    shaped = [token for token in tokens if regex.fullmatch(r"[a-z]{2,3}_[A-Z]\w+", token)]
-    codes, found = sorted(getattr(inner, "lang_code_to_id", None) or shaped), {}
-    for (key, code), language in zip(given.items(), pair, strict=True):
-        fitting = [x for x in codes if (code or language) in (x, x.partition("_")[0])]
-        if len(fitting) != 1:
-            close = fitting or [x for x in codes if x.startswith((code or language)[:2])] or codes
-            raise UserError(
-                f"{own.translator} needs its own code for {code or language}. Give it with --set "
-                f"{key}=CODE. Among its codes: {', '.join(close[:8])}."
-            )
-        found[key] = fitting[0]
-    return found
