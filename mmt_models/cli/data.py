@@ -38,6 +38,7 @@ def prepare(args: Namespace) -> None:
     a.required_path("--out", "the store's folder"),
     a.option("--backbone", "a model of timm or transformers; by default resnet50.a1_in1k"),
     a.option("--size", "the backbone's input; by default its own", type=pixels),
+    a.flag("--crop", "the backbone sees its own central crop, and not the whole picture"),
     a.option("--detector", "a DETR of transformers; by default facebook/detr-resnet-50"),
     a.option("--detector-size", "the detector's input; by default 224", type=pixels),
     a.path("--regions", "for crops: take the boxes from this store"),
@@ -45,8 +46,8 @@ def prepare(args: Namespace) -> None:
 )
 def features(args: Namespace) -> None:
     """extract visual features into a store, or add to one"""
-    options = a.keywords(args, "backbone", "size", "detector", "detector_size", "regions", "device")
-    mmt_models.extract_features(args.images, args.kind, args.out, **options)
+    names = "backbone", "size", "crop", "detector", "detector_size", "regions", "device"
+    mmt_models.extract_features(args.images, args.kind, args.out, **a.keywords(args, *names))
 
 
 @a.command(

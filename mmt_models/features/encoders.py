@@ -20,7 +20,7 @@ class VisionEncoder:
     """It gives a picture's patches after the final norm, or its pooled vector."""
 
     def __init__(
-        self, name: str, size: int | None, pooled: bool, device: torch.device, whole: bool
+        self, name: str, size: int | None, pooled: bool, device: torch.device, crop: bool
     ) -> None:
         model, report = from_pretrained(
             "AutoModel", name, dtype=torch.float32, output_loading_info=True
@@ -41,7 +41,7 @@ class VisionEncoder:
         weights = (x for key, x in network.named_parameters() if not key.startswith("pooler."))
         checksum = f"{sum(x.detach().cpu().double().square().sum().item() for x in weights):.7e}"
         try:
-            self.sizes, view = _view(self.processor, size, whole)
+            self.sizes, view = _view(self.processor, size, crop)
             self.origin = {"backbone": name, "checksum": checksum, **view}
             first, second = self([Image.new("RGB", (8, 8))] * 2)
         except (RuntimeError, ValueError, TypeError, AttributeError, KeyError) as error:
@@ -72,13 +72,13 @@ class VisionEncoder:
         return tokens[:, -cells:].cpu()  # Class and register tokens come first.
 
 
-def _view(processor: Any, size: int | None, whole: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _view(processor: Any, size: int | None, crop: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The processor's options for a square of that size, and what it sees, in timm's terms."""
     resize, is_cropped = dict(processor.size), bool(getattr(processor, "do_center_crop", False))
     resized = resize.get("shortest_edge") or resize["height"]
     own = dict(processor.crop_size)["height"] if is_cropped else resized
     side, is_squashed = size or own, not resize.get("shortest_edge")
-    if whole:
+    if not crop:
         resized, is_squashed = own, True
     edges = ("height", "width") if is_squashed else ("shortest_edge",)
     options = {

@@ -31,21 +31,21 @@ class Method:
     detector: str = "facebook/detr-resnet-50"
     detector_size: int = 224
     norm: bool = True  # see Backbone
-    whole: bool = True  # or else the backbone's own crop, which older stores have
+    crop: bool = False  # the backbone's own central crop, in place of the whole picture
 
     def kept_by(self, spec: FeatureSpec) -> "Method":
-        """With those choices of an existing store that no option makes."""
-        whole = WHOLE_VIEW.items() <= spec.origin.items()
-        return replace(self, norm=spec.origin.get("norm", False), whole=whole)
+        """With the choices that an existing store keeps unasked."""
+        crop = self.crop or not WHOLE_VIEW.items() <= spec.origin.items()
+        return replace(self, norm=spec.origin.get("norm", False), crop=crop)
 
     def load_backbone(self, device: torch.device) -> Backbone | VisionEncoder:
         """timm's names have no slash, unless they begin with a source such as hf-hub:."""
         name, pooled = self.backbone, self.kind != "grid"
         is_timms = name.startswith(("hf-hub:", "hf_hub:", "local-dir:", "timm/"))
         if not is_timms and ("/" in name or (Path(name) / "config.json").is_file()):
-            return VisionEncoder(name, self.size, pooled, device, self.whole)
+            return VisionEncoder(name, self.size, pooled, device, self.crop)
         name = name.removeprefix("timm/")
-        return Backbone(name, self.size, pooled, device, self.norm, self.whole)
+        return Backbone(name, self.size, pooled, device, self.norm, self.crop)
 
     @classmethod
     def of(cls, spec: FeatureSpec) -> "Method":
@@ -123,7 +123,7 @@ class CropExtractor:
         boxes = [object_boxes(Regions(classes[mask], box[mask])) for classes, box, mask in rows]
         side, crops = self.spec.origin["input_size"][-1], []
         for picture, corners in zip(pictures.values(), boxes, strict=True):
-            # An object is stretched to a square, so that an older store's crop keeps its ends.
+            # An object is stretched to a square, so that a central crop keeps its ends.
             objects = [_crop(picture, box).resize((side, side)) for box in corners[1:].tolist()]
             crops += [picture, *objects]
         vectors = self.network(crops)[:, 0].split([len(corners) for corners in boxes])

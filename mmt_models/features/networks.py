@@ -31,7 +31,7 @@ class Backbone:
         pooled: bool,
         device: torch.device,
         norm: bool,
-        whole: bool,
+        crop: bool,
     ) -> None:
         """`norm` is whether the grid of a ViT's last block goes through its final norm."""
         self.device, self.origin = device, dict[str, Any](backbone=name)
@@ -56,7 +56,7 @@ class Backbone:
         except (RuntimeError, OSError, ValueError, TypeError, AssertionError) as error:
             raise UserError(f"timm could not load the backbone {name}: {error}") from None
         preprocessing = resolve_model_data_config(network, {"img_size": size})
-        if whole:
+        if not crop:
             preprocessing |= WHOLE_VIEW
         if "norm" in self.origin:
             network = FeatureGetterNet(network, (stage,), norm=True)

@@ -10,7 +10,6 @@ import transformers
 from PIL import Image
 
 from mmt_models.data.store import FeatureStore
-from mmt_models.features.extract import extract_into_store
 from mmt_models.features.extractors import Method, make_extractor
 from tests.translation.conftest import put
 from tests.translation.test_pictures import backbone
@@ -64,9 +63,12 @@ def test_every_edge_of_a_photograph_is_seen(mmt, network, kind, size):
 
 def test_a_store_with_a_central_crop_keeps_it(mmt, network):
     save_photos("a", (160, 90))
-    extract_into_store(Path("a"), Path("store"), Method("grid", network, whole=False), CPU)
+    options = "--kind=grid", "--backbone", network
+    assert mmt("features", "--images=a", *options, "--crop", "--out=store").status == 0
+    assert mmt("features", "--images=a", *options, "--out=whole").status == 0
+    assert mmt("features", "--images=a", *options, "--crop", "--out=whole").is_refusal("other")
     names = save_photos("b", (160, 90))
-    outcome = mmt("features", "--images=b", "--kind=grid", "--backbone", network, "--out=store")
+    outcome = mmt("features", "--images=b", *options, "--out=store")
     spec = FeatureStore(Path("store")).spec
     assert outcome.status == 0 and edges_seen(names) == 0
     assert (spec.origin["crop_pct"], spec.origin["crop_mode"]) == (0.8, "center")
