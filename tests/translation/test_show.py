@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmt_models import load
+from mmt_models import load, routing_weights, write_features
 from mmt_models.analysis.page import cell_boxes
 from mmt_models.common.files import read_lines
 from mmt_models.common.writing import write_lines
 from mmt_models.data.store import FeatureSpec
 from tests.programs import run
+from tests.translation.conftest import put
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
 
@@ -106,6 +107,16 @@ def test_raw_text_is_shown_as_it_is_written(project):
     assert project("show run --split test --count 1 --out page.html").status == 0
     (sentence,) = data_of(Path("page.html"))
     assert sentence["source"] == sentence["reference"] == line
+
+
+def test_a_picture_of_zeros_is_none(project):
+    write_features("grid", "grid", ["blank"], np.zeros((1, 4, 3)))
+    assert project.train().status == 0
+    put("list", ["blank", "1.jpg"])
+    command = "show run --image-list list --count 1 --out page.html"
+    assert project(command, stdin=b"A dog.\nA cat.\n").status == 0
+    assert [sentence["picture"] for sentence in data_of(Path("page.html"))] == ["1.jpg"]
+    assert routing_weights(load("run"), ["A dog."], ["blank"]) == [None]
 
 
 @pytest.fixture
