@@ -225,6 +225,6 @@ def test_show_with_unknown_whole_words_and_a_line_without_words(project):
     assert project.train(**whole).status == 0
     put("list", ["0.jpg"])
     show = "show run --image-list list --out page.html"
-    assert project(show, stdin=b"Zebras gallop dog.").status == 0
-    assert " ".join(page_of()[0]["words"]) == "zebras gallop dog ."
+    assert project(show, stdin=b"Camels chase dog.").status == 0
+    assert " ".join(page_of()[0]["words"]) == "camels chase dog ."
     assert project(show, stdin="\u2581".encode()).is_refusal("both a sentence and a picture")
