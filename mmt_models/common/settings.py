@@ -81,7 +81,7 @@ class SearchSettings:
     beam: Annotated[int, Meta(ge=1, le=10_000)] = 5
     beam_rule: Literal["refilling", "shrinking", "transformers"] = "refilling"
     length_penalty: Weight = 1.0
-    max_output_length: Count = 0  # 0 is 2 * source length + 10
+    max_output_length: Count = 0  # 0 is the limit of the model
     guidance: Weight = 1.0
     scoring: Literal["tokenized", "detokenized"] = "tokenized"
 

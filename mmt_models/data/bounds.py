@@ -8,7 +8,7 @@ import torch
 
 from mmt_models.data.store import Features
 
-MARGIN = 1.5  # New pictures of the same kind reach a little past those of training.
+MARGIN = 1.25  # New pictures of the same kind reach a little past those of training.
 
 
 def sizes_of(features: Features) -> list[float | None]:

@@ -12,6 +12,8 @@ from mmt_models.preprocess.hiding import bare_words, learn_forms, our_list
 
 log = logging.getLogger(__name__)
 
+VISIBLE = "visible"  # in mask_list: our colours and nouns, in a language for which we have them
+
 
 def read_captions(corpus: Corpus, features: FeatureSet) -> Split:
     if CAPTIONS not in corpus.sizes:
@@ -49,7 +51,9 @@ def listed_words(mask_list: str, language: str, text: Split, captions: Split | N
     words, source = set[str](), bare_words(text.source)
     known = {word for line in source for word in line.split()}
     for entry in entries:
-        if known.isdisjoint(meant := our_list(entry, language) or {entry}):
+        if entry == VISIBLE:
+            meant = our_list("colours", language) | our_list("nouns", language)
+        elif known.isdisjoint(meant := our_list(entry, language) or {entry}):
             raise UserError(
                 f"mask_list has {entry}, which no training source holds. List single words, or for "
                 "English colours, people or nouns."

@@ -65,7 +65,7 @@ def test_a_null_among_a_runs_paths(project):
 
 
 def test_a_model_that_no_memory_can_hold(project):
-    assert project.train(feedforward=10**15).is_refusal("Out of memory")
+    assert project.train(gated_ones=10**14).is_refusal("Out of memory")
     assert not Path("run").exists()
 
 

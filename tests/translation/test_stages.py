@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from mmt_models import load, prepare, train, write_features
+from mmt_models.data.corpus import Split
 from mmt_models.engine.checkpoint import Checkpoints
+from mmt_models.engine.restoring import listed_words
 from tests.translation.conftest import NAMES, contents, metrics, put
 
 QUICK, TEXT = "--recipe=quick", ("--model", "transformer")
@@ -153,3 +155,9 @@ def test_quick_learns_what_only_the_picture_shows(tmp_path, monkeypatch, task, s
     output = load("run", beam=1).translate(sources, names)
     right = sum(a == b for a, b in zip(output, references, strict=True))
     assert right >= 54
+
+
+@pytest.mark.parametrize(("language", "listed"), [("en", {"red", "dog"}), ("fr", set())])
+def test_quick_s_list_of_words_suits_any_language(language, listed):
+    text = Split(["a red dog"], ["ein roter hund"], [""])
+    assert listed_words("visible", language, text, None) & {"a", "red", "dog"} == listed

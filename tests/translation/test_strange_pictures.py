@@ -24,14 +24,14 @@ SEEING = [
 def test_the_bound_worked_by_hand():
     sizes = PictureSizes.of([None, 4.0, 3.0, 6.0])
     assert sizes == PictureSizes(3, 4, 6) and PictureSizes.of([None, 0.0]) is None
-    values = torch.tensor([2.0, 9, 10, 1, 0, 1e30, 7])[:, None, None].repeat(1, 2, 3)
+    values = torch.tensor([2.5, 7.5, 8, 2, 0, 1e30, 7])[:, None, None].repeat(1, 2, 3)
     values[:, 1] = torch.nan  # Absent items do not count.
     mask = torch.tensor([[True, False]] * 6 + [[False, False]])
     given = Features(torch.arange(7), values, mask, None)
     rows, bounded, kept, _ = sizes.bound(given)
     assert rows.tolist() == [0, 1, 2, 3, 5, 6] and torch.equal(kept, mask[rows])
-    assert bounded[:, 0, 0].tolist() == [2, 9, 4, 4, 4, 7]
-    assert given.values[2, 0, 0] == 10
+    assert bounded[:, 0, 0].tolist() == [2.5, 7.5, 4, 4, 4, 7]
+    assert given.values[2, 0, 0] == 8
 
 
 def test_a_blank_picture_stays_if_training_had_some():
