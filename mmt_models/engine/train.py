@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
@@ -17,7 +18,7 @@ from mmt_models.common.folders import digest
 from mmt_models.common.progress import progress_bar
 from mmt_models.common.settings import SearchSettings, Settings, keys_of
 from mmt_models.common.tensors import DamagedTensors, tensors_digest
-from mmt_models.data.batches import Example
+from mmt_models.data.batches import Example, group_by_length
 from mmt_models.data.bounds import PictureSizes, sizes_of
 from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
 from mmt_models.data.feature_set import FeatureSet
@@ -46,6 +47,7 @@ UNPRINTED = {
     "first weights": "started_from",
 }
 SAMPLED_PICTURES = 128
+PAIRS_OF_RARE_TOKEN = 64
 Weights = dict[str, torch.Tensor]
 
 
@@ -172,6 +174,8 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
     log.info(f"{system.name}: {size:,} parameters")
     pictures = [example.picture for example in examples if example.picture in features]
     model.calibrate(features.lookup(_sample(pictures)))
+    if settings["max_steps"] and settings["learning_rate"]:
+        _teach_rare_tokens(run, model, examples, world.device)
     inherited = _inherit(model, first_weights) if first_weights else set()
     held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.source_language)))
     return Trainer(run, model, examples, held_out, world, inherited, listed)
@@ -217,6 +221,22 @@ def _first_weights(parent: Run, folder: Path, before: RunRecord | None, max_step
         )
     log.warning(f"{began} It goes on as it began.")
     return kept.load_weights()
+
+
+def _teach_rare_tokens(
+    run: Run, model: Model, examples: list[Example], device: torch.device
+) -> None:
+    seen, chosen, rare = Counter[int](), [], set(model.rare_tokens)
+    for example in examples:
+        if any(seen[x] < PAIRS_OF_RARE_TOKEN for x in rare.intersection(example.target)):
+            seen.update(set(example.target))
+            chosen.append(example)
+    if chosen:
+        groups = group_by_length(chosen, run.settings["batch_size"], run.settings["batch_unit"])
+        no_pictures = FeatureSet(run.record.features)
+        batches = (run.collate([chosen[n] for n in x], no_pictures, device) for x in groups)
+        with autocast(run, device):
+            model.learn_rare_tokens(batches)
 
 
 def _inherit(model: Model, weights: Weights) -> set[str]:

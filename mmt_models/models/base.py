@@ -1,7 +1,7 @@
 """What the trainer and the search ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -70,6 +70,7 @@ class RoutingTrace(NamedTuple):
 class Model(nn.Module, ABC):
     num_updates = 0  # the number of the update being made, which the trainer sets
     max_subwords: int | None = None  # on either side of a pair, if its positions run out
+    rare_tokens: Collection[int] = ()  # of the target, which a short training may never draw
 
     @abstractmethod
     def forward(self, batch: Batch) -> Losses: ...
@@ -88,6 +89,9 @@ class Model(nn.Module, ABC):
 
     def calibrate(self, features: Mapping[str, Features]) -> None:
         """Sees some training pictures' features, on the CPU, before any weights are loaded."""
+
+    def learn_rare_tokens(self, batches: Iterable[Batch]) -> None:
+        """Sees training pairs with each of its `rare_tokens`, before the first update."""
 
     def validation_metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         """More figures for the log, from the validation set."""

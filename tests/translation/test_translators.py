@@ -51,6 +51,15 @@ def test_letters_that_it_lacks_are_learnt_on_both_sides(kind):
         assert translator.score(["aß"], ["HÄnÖdœ"]) != before
 
 
+def test_a_rare_letter_is_learnt_even_if_no_update_draws_it():
+    pairs = PAIRS | {"A dog.": "Ein Hund Ä.", "The cat runs.": "Ö Katze."}
+    pace = {"max_steps": 1, "batch_size": 1, "batch_unit": "sentences", "shuffle": False}
+    lettered, plain = adapt("marian", "lettered", pairs, **pace), adapt("marian", **pace)
+    for source, target in list(pairs.items())[-2:]:  # The right letter has most of p(unknown).
+        (letter,), (unknown,) = (x.score([source], [target]) for x in (lettered, plain))
+        assert -0.69 < letter.log_probability - unknown.log_probability < 0
+
+
 @pytest.mark.parametrize("kind", CODES)
 def test_added_letters_change_no_other_probability(kind):
     plain = adapt(kind, max_output_length=12)

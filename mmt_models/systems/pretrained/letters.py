@@ -7,7 +7,8 @@ token's embedding, and h the decoder's last state:
     p(letter) = p(unknown) softmax(W LayerNorm(h) + b)[letter]
 
 The offsets and W start at 0, and b leaves the letters almost nothing, so that an untrained model
-is the original. No other token's probability depends on W or b.
+is the original. No other token's probability depends on W or b. Training begins by fitting those
+two, since its updates would meet a rare letter too seldom.
 """
 
 import math
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding, layer_norm, linear, pad
 
 FIRST_SHARE = 1e-4  # of p(unknown), for all the letters together
+PENALTY = 5.0  # on W's squared norm in the fit, against the summed loss
 
 
 class Letters(nn.Module):
@@ -70,6 +72,24 @@ class Letters(nn.Module):
             return 0
         chosen = self.log_shares(h).gather(-1, self.numbers(tokens)[..., None])[..., 0]
         return -chosen * (self.as_unknown(tokens) == self.unknown_id)
+
+    def fit(self, tokens: Tensor, h: Tensor) -> None:
+        """Logistic regression, from the states h [N, width] at which the letters [N] follow."""
+        optimizer = torch.optim.LBFGS(
+            [self.weight, self.bias], 1, 100, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            total = (
+                PENALTY * self.weight.square().sum() + torch.as_tensor(self.nll(tokens, h)).sum()
+            )
+            total.backward()
+            return total
+
+        with torch.autocast(h.device.type, enabled=False):
+            optimizer.step(loss)
+        optimizer.zero_grad()
 
     def extend(self, log_p: Tensor, h: Tensor) -> Tensor:
         """From the translator's distribution to one with the letters."""

@@ -10,7 +10,7 @@ W_up starts at 0, so an untrained model is the original. The factor rms(h) lets 
 serve translators whose states differ in size.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -88,6 +88,7 @@ class AdaptedTranslator(mmt.Model):
         source_width = frozen.get_encoder().get_input_embeddings().weight.shape[1]
         self.source_letters = Letters(data.source, source_width)
         self.target_letters = Letters(target, width)
+        self.rare_tokens = range(self.target_letters.first_id, len(target))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -103,6 +104,15 @@ class AdaptedTranslator(mmt.Model):
     def calibrate(self, features: Mapping[str, Any]) -> None:
         for reader in self.readers().values():
             reader.calibrate(features)
+
+    def learn_rare_tokens(self, batches: Iterable[Batch]) -> None:
+        letters, states = [], []
+        with torch.no_grad():
+            for batch in batches:
+                is_letter = self.target_letters.numbers(batch.target) > 0
+                letters.append(batch.target[is_letter])
+                states.append(self.read_target(batch)[1][is_letter])
+        self.target_letters.fit(torch.cat(letters), torch.cat(states))
 
     def encode(self, batch: Batch) -> EncoderOut:
         limit, encoder = self.max_subwords, self.frozen.get_encoder()
@@ -142,9 +152,12 @@ class AdaptedTranslator(mmt.Model):
             )
         return found, last[0]
 
-    def forward(self, batch: Batch) -> Losses:
+    def read_target(self, batch: Batch) -> tuple[Any, Tensor]:
         inputs = pad(batch.target[:, :-1], (1, 0), value=self.start_id)
-        found, last = self.decode(inputs, self.encode(batch), use_cache=False)
+        return self.decode(inputs, self.encode(batch), use_cache=False)
+
+    def forward(self, batch: Batch) -> Losses:
+        found, last = self.read_target(batch)
         wanted = self.target_letters.as_unknown(batch.target)
         nll = cross_entropy(found.logits.flatten(0, 1).float(), wanted.flatten(), reduction="none")
         nll = nll.view_as(wanted) + self.target_letters.nll(batch.target, last)
