@@ -37,6 +37,7 @@ def _train_text_stage(job: Job, settings: Settings, world: World, callback: Call
     RUN.check_usable(job.folder)
     system, folder = find_system(job.system.family), job.folder / TEXT_STAGE
     shared = {k: settings[k] for k in system.resolve(settings) if k != "inherited_rate"}
+    log.info("Checking the inputs of both stages.")
     first = make_trainer(Job(job.corpus, system, job.recipe, folder, (), shared), world)
     second = replace(job, parent=first.run, is_second_stage=True)
     if RUN.is_at(job.folder):
