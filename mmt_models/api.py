@@ -12,14 +12,15 @@ from mmt_models.common.settings import Settings
 from mmt_models.data.corpus import Corpus
 from mmt_models.engine.distributed import join_world
 from mmt_models.engine.run import Run
-from mmt_models.engine.train import Job, run_job
+from mmt_models.engine.stages import run_job
+from mmt_models.engine.train import Job
 from mmt_models.models.registry import find_system
 
 OPTIONS_OF_KIND = {
-    "grid": ("backbone", "size"),
-    "pooled": ("backbone", "size"),
+    "grid": ("backbone", "size", "crop"),
+    "pooled": ("backbone", "size", "crop"),
     "regions": ("detector", "detector_size"),
-    "crops": ("backbone", "size", "detector", "detector_size", "regions"),
+    "crops": ("backbone", "size", "crop", "detector", "detector_size", "regions"),
 }
 
 
@@ -45,7 +46,7 @@ def train(
         parent = None if start_from is None else Run.open(Path(start_from))
         choices = features, settings or {}, allow_missing_pictures, parent
         job = Job(text, system, system.recipe(recipe), Path(out), *choices)
-        run_job(job, world, TrainingCurve(Path(out)))
+        run_job(job, world, TrainingCurve)
 
 
 def extract_features(
@@ -53,7 +54,7 @@ def extract_features(
 ) -> None:
     """Adds the pictures of a folder or zip file to the store at `out`, as `mmt features` does.
 
-    The `options` are `backbone`, `size`, `detector`, `detector_size` and `regions`.
+    The `options` are `backbone`, `size`, `crop`, `detector`, `detector_size` and `regions`.
     """
     if kind not in OPTIONS_OF_KIND:
         raise UserError(f"kind must be one of {', '.join(OPTIONS_OF_KIND)}, not {kind!r}.")

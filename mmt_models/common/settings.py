@@ -18,10 +18,12 @@ Settings = Mapping[str, Any]
 
 Positive = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
+Repeats = Annotated[int, Meta(ge=1, le=256)]  # of a layer or a loop, so that each run has an end
+Size = Annotated[int, Meta(ge=1, le=65_536)]
 Weight = Annotated[float, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, lt=1)]
 
-RUN_TIME_KEYS = ("backend", "fast_dropout")  # A run does not record these.
+RUN_TIME_KEYS = ("backend",)  # A run does not record these.
 TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
@@ -29,7 +31,7 @@ BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 @dataclass(frozen=True)
 class TrainingSettings:
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 1
-    max_steps: Positive = 8_000
+    max_steps: Count = 8_000
     batch_size: Positive = 4_096
     batch_unit: Literal["tokens", "sentences"] = "tokens"
     shuffle: bool = True
@@ -37,8 +39,7 @@ class TrainingSettings:
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     fast_dropout: bool = False
     picture_dropout: Probability = 0.0
-    picture_delay: Probability = 0.0  # the share of the updates, from the first, without pictures
-    limit_change: bool = False
+    text_stage: bool = False  # A run from nothing first trains its text-only model.
     mask_rate: Probability = 0.0
     mask_list: str = ""  # words, or names of our lists, that are masked at a rate of their own
     mask_list_rate: Annotated[float, Meta(ge=0, le=1)] = 0.5
@@ -69,12 +70,6 @@ class TrainingSettings:
         return bool(self.mask_rate or (self.mask_list and self.mask_list_rate))
 
     @property
-    def steps_without_pictures(self) -> int:
-        """0 if validation chooses the model, or it could choose one that has seen no picture."""
-        is_chosen = self.keep_by != "last" or self.patience
-        return 0 if is_chosen else int(self.picture_delay * self.max_steps)
-
-    @property
     def needs_bleu(self) -> bool:
         return self.validate_bleu or self.keep_by == "bleu"
 
@@ -83,10 +78,10 @@ class TrainingSettings:
 class SearchSettings:
     """A run records them as its defaults, but they are no part of its identity."""
 
-    beam: Positive = 5
+    beam: Annotated[int, Meta(ge=1, le=10_000)] = 5
     beam_rule: Literal["refilling", "shrinking", "transformers"] = "refilling"
     length_penalty: Weight = 1.0
-    max_output_length: Count = 0  # 0 is 2 * source length + 10
+    max_output_length: Count = 0  # 0 is the limit of the model
     guidance: Weight = 1.0
     scoring: Literal["tokenized", "detokenized"] = "tokenized"
 
@@ -115,6 +110,15 @@ class Key(NamedTuple):
         return ", ".join([TYPES[self.value_type], *bounds])
 
     def parse(self, value: Any) -> Any:
+        is_text = self.value_type is str
+        if isinstance(value, list | tuple | set | dict | None) or (
+            is_text and isinstance(value, bool)
+        ):
+            found = "nothing" if value is None else f"a {type(value).__name__}"
+            hint = ' Write several words as "one, two".' if self.annotation is str else ""
+            raise UserError(
+                f"The setting {self.name} must be {self.describe()}, not {found}.{hint}"
+            )
         text = str(value).strip()
         with suppress(ValueError, msgspec.ValidationError):
             # msgspec reads numbers as JSON does, which refuses .5 and 1_000.

@@ -27,7 +27,7 @@ from mmt_models.engine.distributed import World
 from mmt_models.engine.inputs import Inputs
 from mmt_models.engine.run import Run
 from mmt_models.engine.runtime import autocast, logging_backends
-from mmt_models.engine.translator import Translator
+from mmt_models.engine.translator import Translator, check_lengths
 from mmt_models.models.base import Losses, Model
 
 log = logging.getLogger(__name__)
@@ -108,6 +108,8 @@ class Trainer:
         self.examples, self.validation, self.features = examples, validation, validation.features
         self.settings = section(TrainingSettings, run.settings)
         self.mask_rates = dict.fromkeys(listed_words, self.settings.mask_list_rate)
+        if model.max_subwords:
+            check_lengths(validation, run.encode(validation.text), model.max_subwords)
         if self.settings.needs_bleu:
             validation.check_lengths(run.source_tokenizer.encode(validation.text.source))
         self.device = next(model.parameters()).device
@@ -120,12 +122,14 @@ class Trainer:
     def train(self, progress: Progress, on_checkpoint: Callback) -> None:
         settings = self.settings
         publish = partial(self.checkpoints.publish, progress, on_checkpoint)
-        if progress.step:
+        if progress.metrics:
             self.scaler.load_state_dict(progress.loss_scaler)
             self.world.on_rank_zero(publish)
             log.info(
                 f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps."
             )
+        if progress.step < (delay := self.run.record.steps_without_pictures):
+            log.info(f"As this run was begun, it has no pictures until step {delay + 1:,}.")
         batches = training_batches(self.examples, settings, progress.step)
         steps = {"total": settings.max_steps, "initial": progress.step}
         with progress_bar(desc="train", unit="step", hidden=self.world.rank > 0, **steps) as bar:
@@ -188,13 +192,14 @@ class Trainer:
     def degrade(self, examples: Sequence[Example], step: int) -> Sequence[Example]:
         """Takes away some pictures and some of the source's words, afresh at each update."""
         settings = self.settings
-        is_early = step <= settings.steps_without_pictures
+        is_early = step <= self.run.record.steps_without_pictures
         examples = drop_pictures(examples, 1 if is_early else settings.picture_dropout)
         if not settings.masks_words:
             return examples
         masked = mask_words([x.text for x in examples], settings.mask_rate, self.mask_rates)
         pairs = zip(examples, self.run.source_tokenizer.encode(masked), strict=True)
-        return [example._replace(source=[*example.tag, *tokens]) for example, tokens in pairs]
+        limit = self.model.max_subwords  # A gap may have more tokens than its word.
+        return [one._replace(source=[*one.tag, *tokens][:limit]) for one, tokens in pairs]
 
     def add_gradients(self, examples: Sequence[Example]) -> Tensor:
         """Of this process's share of the batch, in `accumulate` parts. Returns its loss."""
@@ -206,7 +211,7 @@ class Trainer:
             is_last = number + 1 == settings.accumulate
             with self.ddp.no_sync() if self.ddp and not is_last else nullcontext():
                 # An empty part still runs, at no weight: other processes wait for its gradients.
-                batch = self.collate(part or examples[:1])
+                batch = self.run.collate(part or examples[:1], self.features, self.device, True)
                 with autocast(self.run, self.device):
                     losses: Losses = (self.ddp or self.model)(batch)
                 weight = world.size if part else 0  # The processes' gradients are averaged.
@@ -221,7 +226,7 @@ class Trainer:
         """It changes the model, and leaves the first update out of the time."""
         batches, times = training_batches(self.examples, self.settings, 0), []
         for _ in range(updates + 1):
-            self.update(next(batches), self.settings.max_steps)  # The last ones have pictures.
+            self.update(next(batches), self.settings.max_steps)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             times.append(time.perf_counter())
@@ -264,7 +269,10 @@ class Trainer:
         return self.run.collate(examples, self.features, self.device)
 
     def divergence(self, step: int, what: str) -> UserError:
+        remedy = "a lower learning_rate"
+        if self.settings.precision == "fp16":  # FLAN-T5's states, for one, pass 65,504.
+            remedy = "precision=bf16 or fp32, since some models overflow fp16"
         return UserError(
             f"Training stopped at step {step}: {what} is not finite. Train again in another "
-            f"folder, with a lower learning_rate. What {self.run.folder} holds is from before this."
+            f"folder, with {remedy}. What {self.run.folder} holds is from before this."
         )

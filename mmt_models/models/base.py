@@ -1,7 +1,7 @@
 """What the trainer and the search ask of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,7 +57,10 @@ class EncoderOut(NamedTuple):
 
 
 class RoutingTrace(NamedTuple):
-    """What routing did at each token of a batch in which every sentence has a picture."""
+    """What a reader did at each token of a batch in which every sentence has a picture.
+
+    Attention has the weights alone, with one iteration, and its heads as J.
+    """
 
     maps: dict[str, dict[str, Tensor]]  # by kind: weights, c and rho, [iterations, B, T, J, items]
     gate: Tensor | None  # [B, T, width], the share of the first of two kinds
@@ -66,6 +69,8 @@ class RoutingTrace(NamedTuple):
 
 class Model(nn.Module, ABC):
     num_updates = 0  # the number of the update being made, which the trainer sets
+    max_subwords: int | None = None  # on either side of a pair, if its positions run out
+    rare_tokens: Collection[int] = ()  # of the target, which a short training may never draw
 
     @abstractmethod
     def forward(self, batch: Batch) -> Losses: ...
@@ -85,12 +90,15 @@ class Model(nn.Module, ABC):
     def calibrate(self, features: Mapping[str, Features]) -> None:
         """Sees some training pictures' features, on the CPU, before any weights are loaded."""
 
+    def learn_rare_tokens(self, batches: Iterable[Batch]) -> None:
+        """Sees training pairs with each of its `rare_tokens`, before the first update."""
+
     def validation_metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         """More figures for the log, from the validation set."""
         return {}
 
     def trace(self, batch: Batch) -> RoutingTrace | None:
-        """For `mmt show`, if the model routes by context."""
+        """For `mmt show`, if the model weighs a picture's items."""
         return None
 
     def latent_distributions(self, batch: Batch) -> tuple[Normal, Normal]:
