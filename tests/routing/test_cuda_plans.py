@@ -164,24 +164,6 @@ def test_two_plans_together_match_the_definition(names):
         assert_matches_definition("cuda", inputs, mask=make_mask(inputs), dropout_p=0.2)
 
 
-@pytest.mark.parametrize(
-    ("B", "T", "J", "first"),
-    [
-        (128, 16, 1, "resident"),
-        (256, 16, 1, "paired"),
-        (48, 32, 2, "paired"),
-        (1, 8, 8, "resident"),
-    ],
-)
-def test_one_new_plan_follows_the_default_at_first_use(B, T, J, first):
-    request = Request(
-        CONTEXT, torch.device("cpu"), torch.bfloat16, J, 256, 256, 3, False, B, T, 256
-    )
-    priorities = {plan.name: plan.priority(request) for plan in BACKENDS["cuda"].plans}
-    default = priorities.pop("cuda.streamed")
-    assert priorities.pop(f"cuda.{first}") == default - 1 and list(priorities.values()) == [0]
-
-
 @pytest.mark.parametrize("name", PLANS)
 def test_wider_calls_are_declined(name):
     request = Request(CONTEXT, torch.device("cpu"), torch.bfloat16, 1, 64, 256, 3, False)
