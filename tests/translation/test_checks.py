@@ -145,6 +145,8 @@ def test_a_run_remembers_that_pictures_may_be_missing(project):
     assert project.train("run", "--corpus=some").is_refusal("--allow-missing-pictures")
     assert project.train("run", "--corpus=some", "--allow-missing-pictures").status == 0
     lines = "--input text/test.en --image-list text/test.images"
+    assert project(f"translate run {lines}").is_refusal("lost.jpg")  # That holds for splits only.
+    lines += " --allow-missing-pictures"
     for outcome in (
         project.train("run", "--corpus=some"),
         *map(project, ("test run", "probe run", f"translate run {lines}")),
@@ -155,4 +157,4 @@ def test_a_run_remembers_that_pictures_may_be_missing(project):
             outcome.status == 0
             and "2 of 4 sentences have a picture (50%); without one: 2" in outcome.err
         )
-    assert load("run").translate(list(PAIRS)[:1], ["lost.jpg"])[0]
+    assert load("run", allow_missing_pictures=True).translate(list(PAIRS)[:1], ["lost.jpg"])[0]
