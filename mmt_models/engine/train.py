@@ -16,7 +16,7 @@ from mmt_models.common.errors import UserError
 from mmt_models.common.files import StrPath, first_few
 from mmt_models.common.folders import digest
 from mmt_models.common.progress import progress_bar
-from mmt_models.common.settings import SearchSettings, Settings, keys_of
+from mmt_models.common.settings import SearchSettings, Settings, TrainingSettings, keys_of, resolve
 from mmt_models.common.tensors import DamagedTensors, tensors_digest
 from mmt_models.data.batches import Example, group_by_length
 from mmt_models.data.bounds import PictureSizes, sizes_of
@@ -197,13 +197,18 @@ def _choose_settings(job: Job) -> dict[str, Any]:
     else:
         overrides = {key: value for key, value in job.overrides.items() if key != "text_stage"}
         settings = choose_settings(system, job.recipe, overrides, before) | {"text_stage": True}
-        # Asking for longer training must not make the readers learn their pictures by heart.
-        if (most := job.recipe.fine_tuning_steps) is not None:
-            most = system.resolve(settings | {"max_steps": most})["max_steps"]
-            settings["max_steps"] = min(settings["max_steps"], most)
+        settings["max_steps"] = second_stage_steps(job.recipe, parent.settings["max_steps"])
     if any(settings[k] != parent.settings[k] for k in keys_of(system.tokenizer.settings_class)):
         raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
     return settings
+
+
+def second_stage_steps(recipe: Recipe, first: int) -> int:
+    """Those of `[fine_tuning]`, so that a longer run does not learn its pictures by heart."""
+    if (own := recipe.fine_tuning_steps) is None:
+        return first
+    steps = resolve([TrainingSettings], {"max_steps": own})["max_steps"]
+    return min(steps, 5 * first)  # A trial of a few updates stays short.
 
 
 def _first_weights(parent: Run, folder: Path, before: RunRecord | None, max_steps: int) -> Weights:

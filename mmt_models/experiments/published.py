@@ -19,7 +19,7 @@ from mmt_models.engine.distributed import World
 from mmt_models.engine.inputs import Inputs
 from mmt_models.engine.record import RUN
 from mmt_models.engine.run import Run
-from mmt_models.engine.train import Job, make_trainer
+from mmt_models.engine.train import Job, make_trainer, second_stage_steps
 from mmt_models.experiments.study import Study
 from mmt_models.experiments.summary import summary_table
 from mmt_models.experiments.table import Row
@@ -77,7 +77,7 @@ class PublishedStudy(Study):
         runs = sum(not (RUN.is_at(one) and Run.open(one).is_finished) for one in folders)
         steps = settings["max_steps"]
         if settings.get("text_stage") and not row.parent:
-            steps += min(steps, self.settings_of(replace(row, parent=row.label))["max_steps"])
+            steps += second_stage_steps(system.recipe(self.recipe_of(row)), steps)
         if not (updates := runs * steps):
             return 0, 0
         recipe, unwritten = Recipe(self.recipe, (Layer(settings),)), self.out / ".timing"

@@ -29,9 +29,9 @@ def assert_same_weights(one, other):
 def test_a_run_from_nothing_is_the_two_commands_in_one(project):
     outcome = project.train("run", QUICK, keep_by="loss")
     assert "Stage 1 of 2: transformer on the text alone, for 2 steps" in outcome.err
-    assert "Stage 2 of 2: dccn-global with the pictures, for 2 steps" in outcome.err
+    assert "Stage 2 of 2: dccn-global with the pictures, for 10 steps" in outcome.err
     project.train("first", QUICK, *TEXT, keep_by="loss")
-    project.train("second", QUICK, "--from=first", keep_by="loss")
+    project.train("second", QUICK, "--from=first", keep_by="loss", max_steps=10)
     assert_same_weights("run/text-stage", "first")
     assert_same_weights("run", "second")
     assert settings("run/text-stage") == settings("first")
@@ -138,9 +138,10 @@ def test_quick_learns_what_only_the_picture_shows(tmp_path, monkeypatch, task, s
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     for split, count in ("train", 1000), ("val", 4), ("test", 60):
-        shown, sources, references = zip(*(task(rng, split, n) for n in range(count)), strict=True)
+        rows = [(*task(rng, split, n), rng.normal(size=(4, 16))) for n in range(count)]
+        shown, sources, references, noise = zip(*rows, strict=True)
         names = [f"{split}{n}" for n in range(count)]
-        grids = 0.3 * rng.normal(size=(count, 4, 16)) + 2 * np.eye(16)[list(shown), None]
+        grids = 0.3 * np.array(noise) + 2 * np.eye(16)[list(shown), None]
         write_features("grid", "grid", names, grids)
         for suffix, lines in ("en", sources), ("de", references), ("images", names):
             put(f"text/{split}.{suffix}", lines)
