@@ -327,7 +327,8 @@ def test_the_demo(tmp_path):
     out = python("-m", "mmt_models", "demo", "--out", tmp_path, TRITON_INTERPRET=None).stdout
     text_only, dccn = map(float, re.findall(r"(?m)^  \w+ +([\d.]+)%$", out))
     assert text_only < 25 and dccn >= 85
-    assert (tmp_path / "mmt-demo.html").read_text(encoding="utf-8").count("data:image/jpeg") == 6
+    page = (tmp_path / "mmt-demo.html").read_text(encoding="utf-8")
+    assert page.count("data:image/jpeg") == 2 * 6  # each photograph, and its backdrop for the map
     for name in ("dccn", "switched off"):
         run = (
             tmp_path / "dccn" if name == "dccn" else switch_off(tmp_path / "dccn", tmp_path / name)
