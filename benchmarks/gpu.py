@@ -42,7 +42,9 @@ class Measurement:
         self.is_rehearsal = options.rehearse
         # What a later call needs of an earlier one. `out` may be another folder each time.
         self.kept = options.out / "kept" if self.is_rehearsal else Path("build/gpu-measure")
-        self.shapes = list(REHEARSED if self.is_rehearsal else dict.fromkeys([*FIRST, *SHAPES]))
+        self.first = list(REHEARSED) if self.is_rehearsal else FIRST
+        self.others = [] if self.is_rehearsal else [name for name in SHAPES if name not in FIRST]
+        self.shapes = self.first + self.others
 
     def job(self, part: str, command: list[str], cache: Path | None = None, **rest: object) -> Job:
         """With an empty cache, so that no choice made on a crowded card is ever used again."""
@@ -61,7 +63,7 @@ class Measurement:
         return [sys.executable, "-m", "benchmarks.plans", step, shape, *options, *rehearsal]
 
     def checks(self, *backends: str) -> list[Job]:
-        shapes = self.shapes if self.is_rehearsal else [*self.shapes[:9], *RAGGED, *self.shapes[9:]]
+        shapes = self.shapes if self.is_rehearsal else [*self.first, *RAGGED, *self.others]
         return [
             self.job("check", self.step("check", shape, plan.name), seconds=self.options.patience)
             for shape in shapes
@@ -132,15 +134,13 @@ class Measurement:
     def call_3(self) -> Iterator[Stage]:
         """How fast is a new user's call beside the baseline, and where does the time go?"""
         yield Stage(300, [self.build()])
-        first, others = self.shapes[:9], self.shapes[9:]
-        eager = self.benchmarks("benchmarks", first[:4], "--eager")
-        yield Stage(380, self.benchmarks("benchmarks", first) + eager)
-        steps = [
-            self.step("profile", name, *winners_at(self.times(), name)) for name in self.shapes
-        ]
+        eager = self.benchmarks("benchmarks", self.first[:4], "--eager")
+        yield Stage(380, self.benchmarks("benchmarks", self.first) + eager)
+        times = self.times()
+        steps = [self.step("profile", name, *winners_at(times, name)) for name in self.shapes]
         yield Stage(480, [self.job("profile", s, seconds=self.options.patience) for s in steps])
         tuned = self.benchmarks("tuned", self.shapes) if (self.kept / "cache").exists() else []
-        yield Stage(560, tuned + self.benchmarks("benchmarks", others))
+        yield Stage(560, tuned + self.benchmarks("benchmarks", self.others))
 
     def float32(self) -> Iterator[Stage]:
         yield Stage(150, self.baselines("float32", "--dtype=float32"), True)

@@ -70,18 +70,16 @@ class Operator:
         with_tape = torch.is_grad_enabled() and any(
             x is not None and x.requires_grad for x in leaves
         )
-        with_second = with_tape and leaves[1] is not None and leaves[1].requires_grad
         if is_eager(fields[: self.tensors]) and 0 not in call.out_shape:
             if with_tape:
-                return _EagerCall.apply(self, call, backend, with_second, kept, *leaves)
+                return _EagerCall.apply(self, call, backend, kept, *leaves)
             out, tape, _ = self.run(call, backend, None, kept is not None, False)
         else:
             if not torch.compiler.is_compiling():
                 flops.tell_counters(OPERATORS)
-            sizes, with_tape = (
-                _without_dynamic_sizes(call.describe()),
-                with_tape or kept is not None,
-            )
+            with_second = with_tape and leaves[1] is not None and leaves[1].requires_grad
+            with_tape = with_tape or kept is not None
+            sizes = _without_dynamic_sizes(call.describe())
             layout = dispatch.choose_layout(backend, sizes, with_tape, with_second)
             out, tape = self.forward_op(*fields, backend, layout, with_tape, with_second)
         if kept is not None:
@@ -179,14 +177,9 @@ class _EagerCall(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        operator: Operator,
-        call: Any,
-        backend: str,
-        with_second: bool,
-        kept: list | None,
-        *_: Tensor,
+        ctx: Any, operator: Operator, call: Any, backend: str, kept: list | None, *_: Tensor
     ) -> Tensor:
+        with_second = ctx.needs_input_grad[4:][1]
         out, tape, layout = operator.run(call, backend, None, True, with_second)
         if kept is not None:
             kept.extend(tape)
@@ -196,7 +189,7 @@ class _EagerCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return (None,) * 5 + tuple(ctx.operator.gradients(ctx, d_out, ctx.needs_input_grad[5:]))
+        return (None,) * 4 + tuple(ctx.operator.gradients(ctx, d_out, ctx.needs_input_grad[4:]))
 
 
 def _without_dynamic_sizes(fields: tuple) -> tuple:

@@ -84,7 +84,7 @@ class Problem:
 
     def lay_out(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Dense and aligned, with zeros that bring it to `shape`."""
-        if self.is_padded and x.shape != shape:
+        if self.is_padded:
             x = padded(x, shape)
         x = x.contiguous()
         return x.clone() if x.data_ptr() % self.alignment else x
