@@ -1,12 +1,12 @@
 // Compiled once for each instruction set. CAPSROUTE_ISA names its namespace, so that the linker
 // cannot lend one set's inline functions to another. For the same reason the headers below use no
 // templates of the standard library that generate code.
-#include "backward.h"
-#include "forward.h"
+#include "context/backward.h"
+#include "context/forward.h"
 #ifndef CAPSROUTE_BFLOAT16
-#include "agreement.h"
-#include "paired.h"
-#include "shared.h"
+#include "agreement/per_pair.h"
+#include "agreement/shared.h"
+#include "agreement/votes.h"
 #endif
 
 namespace capsroute::CAPSROUTE_ISA {

@@ -1,8 +1,8 @@
 // How the work is cut up: tiles of tokens, workers, and each worker's scratch memory.
 #pragma once
 
-#include "kernels.h"
-#include "products.h"
+#include "../kernels.h"
+#include "../simd/products.h"
 
 namespace capsroute::CAPSROUTE_ISA {
 

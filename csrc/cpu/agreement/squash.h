@@ -1,7 +1,7 @@
 // v = s |s| / (k + |s|^2), and its gradient.
 #pragma once
 
-#include "vector.h"
+#include "../simd/vector.h"
 
 namespace capsroute::CAPSROUTE_ISA {
 

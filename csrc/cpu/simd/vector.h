@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "kernels.h"
+#include "../kernels.h"
 
 #define CAPSROUTE_INLINE inline __attribute__((always_inline))
 #define CAPSROUTE_NOINLINE [[maybe_unused]] static __attribute__((noinline))

@@ -3,9 +3,9 @@
 //     b_ij = initial_ij + vote_ij . a_j        c_ij = softmax(b)_ij input_weight_i
 #pragma once
 
-#include "softmax.h"
+#include "../context/tiling.h"
+#include "../simd/softmax.h"
 #include "squash.h"
-#include "tiling.h"
 
 namespace capsroute::CAPSROUTE_ISA {
 

@@ -1,8 +1,8 @@
 // The steps of routing that forward and backward share.
 #pragma once
 
-#include "pictures.h"
-#include "softmax.h"
+#include "../simd/softmax.h"
+#include "samples.h"
 #include "weights.h"
 
 namespace capsroute::CAPSROUTE_ISA {
