@@ -3,7 +3,7 @@
 //     b_ij = initial_ij + vote_ij . a_j        c_ij = softmax(b)_ij input_weight_i
 #pragma once
 
-#include "../context/tiling.h"
+#include "../parallel.h"
 #include "../simd/softmax.h"
 #include "squash.h"
 

@@ -1,7 +1,7 @@
 // How the work is cut up: tiles of tokens, workers, and each worker's scratch memory.
 #pragma once
 
-#include "../kernels.h"
+#include "../parallel.h"
 #include "../simd/products.h"
 
 namespace capsroute::CAPSROUTE_ISA {
@@ -69,28 +69,6 @@ class Tiling {
   Index B, T, parts_;
 };
 
-// Hands out consecutive pieces of a workspace. Without one, it only measures them.
-class Arena {
- public:
-  explicit Arena(char* workspace = nullptr) : workspace_(workspace) {}
-
-  template <class T> T* take(Index count) {
-    T* piece = workspace_ ? reinterpret_cast<T*>(workspace_ + bytes) : nullptr;
-    bytes += round_up(count * Index(sizeof(T)), 64);
-    return piece;
-  }
-
-  // One cache line between rows keeps a column from falling into a single cache set.
-  Rows rows(Index count, Index width) {
-    return {take<float>(count * (width + kPadding)), width + kPadding};
-  }
-
-  Index bytes = 0;
-
- private:
-  char* workspace_;
-};
-
 template <class Scratch> Index scratch_bytes(const Dimensions& sizes, const Tiling& tiling) {
   Arena arena;
   Scratch(sizes, tiling, arena);
@@ -101,22 +79,6 @@ template <class Scratch>
 Scratch scratch_of(Index owner, const Dimensions& sizes, const Tiling& tiling, char* workspace) {
   Arena arena(workspace + owner * scratch_bytes<Scratch>(sizes, tiling));
   return Scratch(sizes, tiling, arena);
-}
-
-template <class Body> void in_parallel(Index tasks, int threads, const Body& body) {
-  const Job call = [](const void* state, Index task, int worker) {
-    (*static_cast<const Body*>(state))(task, worker);
-  };
-  run_tasks(tasks, threads, call, &body);
-}
-
-// Calls body(first, count, span) for spans of whole cache lines. A thread always gets the same one.
-template <class Body> void in_spans(Index end, int spans, const Body& body) {
-  if (spans == 1) return body(0, end, 0);
-  const auto edge = [&](Index span) { return min(end, ceil_div(end, kPadding) * span / spans * kPadding); };
-  in_parallel(spans, spans, [&](Index span, int) {
-    if (edge(span) < edge(span + 1)) body(edge(span), edge(span + 1) - edge(span), span);
-  });
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA
