@@ -25,7 +25,7 @@ struct Options {
 template <class Real> struct InputsOf {
   const Real* context;   // [B, T, Dm]
   const Real* capsules;  // [B, N, Du]
-  Index picture_stride, capsule_stride;
+  Index sample_stride, capsule_stride;
   const Real* query_weight;  // [Du, Dm]     W_m
   const Real* query_bias;    // [Du]
   const Real* gate_weight;   // [J, Dm, Du]  W_v W_j

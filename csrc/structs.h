@@ -69,7 +69,7 @@ template <class Visit> void members(Options& x, Visit visit) {
 }
 
 template <class Real, class Visit> void members(InputsOf<Real>& x, Visit visit) {
-  CAPSROUTE_MEMBER(context), CAPSROUTE_MEMBER(capsules), CAPSROUTE_MEMBER(picture_stride), CAPSROUTE_MEMBER(capsule_stride);
+  CAPSROUTE_MEMBER(context), CAPSROUTE_MEMBER(capsules), CAPSROUTE_MEMBER(sample_stride), CAPSROUTE_MEMBER(capsule_stride);
   CAPSROUTE_MEMBER(query_weight), CAPSROUTE_MEMBER(query_bias);
   CAPSROUTE_MEMBER(gate_weight), CAPSROUTE_MEMBER(gate_bias), CAPSROUTE_MEMBER(gram_weight);
   CAPSROUTE_MEMBER(mask), CAPSROUTE_MEMBER(statistics), CAPSROUTE_MEMBER(keep);

@@ -14,7 +14,7 @@ from capsroute.backends.with_votes import WithVotes
 
 MOST_SAMPLES_WITH_VOTES = 4
 NO_BUFFERS: Struct = dict.fromkeys(
-    "sums pooled probes normalisers out d_out d_inputs d_logits d_input_weights d_weight".split()  # noqa: SIM905
+    "sums pooled probes normalizers out d_out d_inputs d_logits d_input_weights d_weight".split()  # noqa: SIM905
 )
 
 
@@ -121,7 +121,7 @@ class PairedWeights(GivenVotes):
     operator, kernel, padding = PAIRED, "paired_weights", 1
 
     def tape_widths(self, D: int, K: int) -> dict[str, int]:
-        return {"sums": D, "normalisers": 2}
+        return {"sums": D, "normalizers": 2}
 
     def new_weight_shares(self, problem: Struct) -> Tensor:
         """Each matrix has one owner."""

@@ -69,7 +69,7 @@ class Problem:
         self.inputs: Struct = {
             "context": lay_out(call.context, (B, T, Dm)),
             "capsules": U,
-            "picture_stride": strides[0],
+            "sample_stride": strides[0],
             "capsule_stride": strides[1],
             "query_weight": lay_out(call.query_weight, (Du, Dm)),
             "query_bias": lay_out(call.query_bias, (Du,)),

@@ -37,7 +37,7 @@ template <class Visit> void members(Agreement& x, Visit visit) {
   CAPSROUTE_MEMBER(weight_stride), CAPSROUTE_MEMBER(logits), CAPSROUTE_MEMBER(logit_stride);
   CAPSROUTE_MEMBER(input_weights), CAPSROUTE_MEMBER(mask), CAPSROUTE_MEMBER(output_mask);
   CAPSROUTE_MEMBER(sums), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(probes);
-  CAPSROUTE_MEMBER(normalisers), CAPSROUTE_MEMBER(out), CAPSROUTE_MEMBER(d_out);
+  CAPSROUTE_MEMBER(normalizers), CAPSROUTE_MEMBER(out), CAPSROUTE_MEMBER(d_out);
   CAPSROUTE_MEMBER(d_inputs), CAPSROUTE_MEMBER(d_logits), CAPSROUTE_MEMBER(d_input_weights);
   CAPSROUTE_MEMBER(d_weight), CAPSROUTE_MEMBER(threads), CAPSROUTE_MEMBER(workspace);
 }

@@ -12,9 +12,11 @@
 namespace capsroute::CAPSROUTE_ISA {
 
 const Kernels kernels = {
-    forward_workspace, forward, backward_workspace, backward,
+    context::forward_workspace, context::forward, context::backward_workspace, context::backward,
 #ifndef CAPSROUTE_BFLOAT16
-    {given::workspace, given::run}, {shared::workspace, shared::run}, {paired::workspace, paired::run},
+    {agreement::votes::workspace, agreement::votes::run},
+    {agreement::shared::workspace, agreement::shared::run},
+    {agreement::per_pair::workspace, agreement::per_pair::run},
 #endif
 };
 

@@ -27,14 +27,14 @@ struct Inputs : InputsOf<float> {
 };
 
 // What forward keeps for backward, for each of the B T J rows. All null if nothing is kept.
-// With I iterations there are 2 I - 1 probes: q_0, z_1, q_1, z_2, q_2 and so on.
+// With R iterations there are 2 R - 1 probes: q_0, z_1, q_1, z_2, q_2 and so on.
 struct Tape {
-  float* probes;       // [2 I - 1, Du]  the unit query q, and z = gamma W_j^T W_j s
-  float* scores;       // [2 I - 1, N padded]  pearson(u, q), and the agreement u . z
-  float* pooled;       // [I, Du]  s = w U
-  float* votes;        // [I, Dv]  W_j s, if unfolded
-  float* gates;        // [I, Dm]
-  float* query_norms;  // [I]  the inverse norm of the centred query
+  float* probes;       // [2 R - 1, Du]  the unit query q, and z = gamma W_j^T W_j s
+  float* scores;       // [2 R - 1, N padded]  pearson(u, q), and the agreement u . z
+  float* pooled;       // [R, Du]  s = w U
+  float* votes;        // [R, Dv]  W_j s, if unfolded
+  float* gates;        // [R, Dm]
+  float* query_norms;  // [R]  the inverse norm of the centred query
 };
 
 // Dense, each in the shape of its input.
@@ -76,12 +76,12 @@ struct Agreement {
   // The tape, [B, iterations, J, ...]: forward writes it, and backward reads it.
   float* sums;             // s
   float *pooled, *probes;  // with shared weights: c U, and W^T a
-  float* normalisers;      // with a weight for each pair: the top and the sum of a softmax over inputs
+  float* normalizers;      // with a weight for each pair: the max and the sum of a softmax over inputs
 
   float* out;
   const float* d_out;
   float *d_inputs, *d_logits, *d_input_weights;  // d_logits is [B, I, J]
-  float* d_weight;  // Shared weights have a share of zeros for each of min(threads, B) workers.
+  float* d_weight;  // Shared weights have a partial of zeros for each of min(threads, B) workers.
   int threads;
   char* workspace;
 };

@@ -34,12 +34,12 @@ template <class Body> void in_parallel(Index tasks, int threads, const Body& bod
   run_tasks(tasks, threads, call, &body);
 }
 
-// Calls body(first, count, span) for spans of whole cache lines. A thread always gets the same one.
-template <class Body> void in_spans(Index end, int spans, const Body& body) {
-  if (spans == 1) return body(0, end, 0);
-  const auto edge = [&](Index span) { return min(end, ceil_div(end, kPadding) * span / spans * kPadding); };
-  in_parallel(spans, spans, [&](Index span, int) {
-    if (edge(span) < edge(span + 1)) body(edge(span), edge(span + 1) - edge(span), span);
+// Calls body(first, count, split) for splits of whole cache lines. A thread always gets the same one.
+template <class Body> void in_splits(Index end, int splits, const Body& body) {
+  if (splits == 1) return body(0, end, 0);
+  const auto edge = [&](Index split) { return min(end, ceil_div(end, kPadding) * split / splits * kPadding); };
+  in_parallel(splits, splits, [&](Index split, int) {
+    if (edge(split) < edge(split + 1)) body(edge(split), edge(split + 1) - edge(split), split);
   });
 }
 

@@ -39,7 +39,7 @@ template <class Real, int D> CAPSROUTE_DEVICE void measure_in_global_memory(cons
   const auto& in = problem.in;
   const Index N = problem.sizes.N;
   const bool is_present = exists && (!in.mask || in.mask[place]);
-  const Bits* u = is_present ? in.capsules + place / N * in.picture_stride + place % N * in.capsule_stride : nullptr;
+  const Bits* u = is_present ? in.capsules + place / N * in.sample_stride + place % N * in.capsule_stride : nullptr;
   const Statistics statistics = measure<D, true>(problem, is_present, [=](int d) { return load_eight<Real>(u + d); });
   if (exists) store_statistics(problem, place, statistics);
 }

@@ -54,7 +54,7 @@ CAPSROUTE_DEVICE Index padded_scores(const Sizes& sizes) {
 // Capsules `first` to `first + 31` of a picture.
 CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index picture, Index first, unsigned present) {
   const auto& in = problem.in;
-  return {in.capsules + picture * in.picture_stride + first * in.capsule_stride, in.capsule_stride, present};
+  return {in.capsules + picture * in.sample_stride + first * in.capsule_stride, in.capsule_stride, present};
 }
 
 CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index picture, Index first) {

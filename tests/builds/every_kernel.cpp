@@ -36,15 +36,15 @@ static const std::uint8_t* mask(Index count) {
 }
 
 static void route(Index B, Index T, Index N, Index Dv) {
-  constexpr Index J = 2, Dm = 48, Du = 32, I = 3;
+  constexpr Index J = 2, Dm = 48, Du = 32, R = 3;
   const Index rows = B * T * J, gate = Dv ? Dm * Dv : J * Dm * Du, last = J * Du * (Dv ? Dv : Du);
   const float* matrices = noise(last, 0.2f);
   const Problem problem{
-      {{B, T, N, J, Dm, Du, Du, I}, Dv, false},
+      {{B, T, N, J, Dm, Du, Du, R}, Dv, false},
       {false, 0, 1, 1, 1e-6f},
       {{noise(B * T * Dm), noise(B * N * Du), N * Du, Du, noise(Du * Dm, 0.2f), noise(Du), noise(gate, 0.2f),
         noise(Dm, 0.3f, 1), Dv ? nullptr : matrices, mask(B * N), nullptr, nullptr}, nullptr, Dv ? matrices : nullptr, 0.3f},
-      {zeros(rows * 5 * Du), zeros(rows * 5 * (N + kPadding)), zeros(rows * I * Du), zeros(rows * I * Dv), zeros(rows * I * Dm), zeros(rows * I)},
+      {zeros(rows * 5 * Du), zeros(rows * 5 * (N + kPadding)), zeros(rows * R * Du), zeros(rows * R * Dv), zeros(rows * R * Dm), zeros(rows * R)},
       kThreads};
   const Kernels& kernels = portable::kernels;
   kernels.forward(problem, result(rows * Dm), bytes(kernels.forward_workspace(problem.sizes, kThreads)));
@@ -54,17 +54,17 @@ static void route(Index B, Index T, Index N, Index Dv) {
   kernels.backward(problem, noise(rows * Dm), gradients, bytes(kernels.backward_workspace(problem.sizes, kThreads)));
 }
 
-static void agree(const AgreementKernel& kernel, Index K, Index matrices, Index shares) {
+static void agree(const AgreementKernel& kernel, Index K, Index matrices, Index partials) {
   constexpr Index B = 19, I = 21, J = 3, D = 16, R = 3;
   const Index width = matrices ? K : J * D;
   Agreement x{B, I, J, D, K, R, true, false, true, 1, noise(B * I * width, 0.5f), I * width, width, D};
   if (matrices) x.weight = noise(matrices * D * K, 0.3f), x.weight_stride = D * K;
   x.mask = mask(B * I), x.threads = kThreads;
-  x.sums = zeros(B * R * J * D), x.pooled = zeros(B * R * J * K), x.probes = zeros(B * R * J * K), x.normalisers = zeros(B * R * J * 2);
+  x.sums = zeros(B * R * J * D), x.pooled = zeros(B * R * J * K), x.probes = zeros(B * R * J * K), x.normalizers = zeros(B * R * J * 2);
   x.out = result(B * J * D);
   x.workspace = bytes(kernel.workspace(x)), kernel.run(x);
   x.d_out = noise(B * J * D), x.d_inputs = result(B * I * width);
-  if (matrices) x.d_weight = result(shares * matrices * D * K);
+  if (matrices) x.d_weight = result(partials * matrices * D * K);
   x.workspace = bytes(kernel.workspace(x)), kernel.run(x);
 }
 

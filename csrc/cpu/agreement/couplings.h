@@ -7,7 +7,7 @@
 #include "../simd/softmax.h"
 #include "squash.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::agreement {
 
 // A common width as a constant, so that loops over it unroll.
 template <Index value> struct Width { constexpr operator Index() const { return value; } };
@@ -25,7 +25,7 @@ struct Terms {
 
 class Couplings {
  public:
-  Couplings(const Agreement& x, Arena& arena, int spans = 1) : x(x), spans(spans) {
+  Couplings(const Agreement& x, Arena& arena, int splits = 1) : x(x), splits(splits) {
     const Index padded = round_up(x.I, kPadding);
     present = arena.take<Index>(padded), weights = arena.take<float>(padded), d_weights = arena.take<float>(padded);
     initial = arena.rows(x.J, padded), d_initial = arena.rows(x.d_logits ? x.J : 0, padded);
@@ -50,11 +50,11 @@ class Couplings {
 
   bool has_output(Index j) const { return !x.output_mask || x.output_mask[b * x.J + j]; }
 
-  // Calls body(begin, end, span) for spans of whole vectors, on a thread each.
-  template <class Body> void for_spans(Body body) const {
-    if (spans == 1) return body(0, padded_n, 0);
-    const auto edge = [&](Index span) { return padded_n / kLanes * span / spans * kLanes; };
-    in_parallel(spans, spans, [&](Index span, int) { body(edge(span), edge(span + 1), span); });
+  // Calls body(begin, end, split) for splits of whole vectors, on a thread each.
+  template <class Body> void for_splits(Body body) const {
+    if (splits == 1) return body(0, padded_n, 0);
+    const auto edge = [&](Index split) { return padded_n / kLanes * split / splits * kLanes; };
+    in_parallel(splits, splits, [&](Index split, int) { body(edge(split), edge(split + 1), split); });
   }
 
   // If so, all outputs have the same couplings.
@@ -73,7 +73,7 @@ class Couplings {
       for (Index j = 0; j < x.J && r > 0 && has_initial(); j++) (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
       softmax(x.J, end - begin, x.softmax_over_outputs, r > 0 ? mine : logits, mine);
     };
-    x.softmax_over_outputs ? for_spans(run) : run(0, padded_n, 0);
+    x.softmax_over_outputs ? for_splits(run) : run(0, padded_n, 0);
   }
 
   // Multiplies by the inputs' weights, which are 0 in the padding.
@@ -120,7 +120,7 @@ class Couplings {
   }
 
   const Agreement& x;
-  const int spans;
+  const int splits;
   Index b = 0, n = 0, padded_n = 0, *present;
 
  private:
@@ -143,4 +143,4 @@ inline void output_backward(const Agreement& x, Index row, const float* s, float
   else copy(d_s, x.d_out + row * x.D, x.D);
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::agreement

@@ -5,7 +5,7 @@
 
 #include "couplings.h"
 
-namespace capsroute::CAPSROUTE_ISA::paired {
+namespace capsroute::CAPSROUTE_ISA::agreement::per_pair {
 
 constexpr Index kGroup = 128;  // samples
 constexpr Index kChunk = 16;   // inputs, whose weights stay in the cache while the group goes by
@@ -14,18 +14,18 @@ class Layer {
  public:
   Layer(const Agreement& x, Arena& arena) : x(x), J(x.J), D(x.D), K(x.K), terms(x) {
     const Index width = round_up(min(x.B, kGroup), kPadding), count = x.d_out ? terms.count() : 0;
-    // With several spans for each thread, a slow core holds no one up.
-    spans = int(max<Index>(1, min<Index>(x.threads * (x.I >= 16 * kChunk * x.threads ? 4 : 1), x.I)));
+    // With several splits for each thread, a slow core holds no one up.
+    splits = int(max<Index>(1, min<Index>(x.threads * (x.I >= 16 * kChunk * x.threads ? 4 : 1), x.I)));
     s = arena.rows(J * D, width), a = arena.rows(J * D, width), d_v = arena.rows(J * D, width);
-    normalisers = arena.rows(2 * J, width), expected = arena.rows(J, width);
+    normalizers = arena.rows(2 * J, width), expected = arena.rows(J, width);
     vectors = arena.rows(count * J * D, width), weights = {arena.take<float>(x.I * count * J * width), width};
-    scratch = arena.take<Scratch>(spans);
-    for (int span = 0; span < spans; span++) {
+    scratch = arena.take<Scratch>(splits);
+    for (int split = 0; split < splits; split++) {
       const Scratch mine{arena.rows(J * D, width), arena.rows(2 * J, width), arena.take<Vec>(kChunk * K),
                          arena.take<Vec>(J * D),   arena.take<Vec>(J),       arena.take<Vec>(J),
                          arena.rows(K, width),     arena.rows(K, width),     arena.rows(D, width),
                          arena.rows(D, round_up(K, 4))};
-      if (scratch) scratch[span] = mine;
+      if (scratch) scratch[split] = mine;
     }
   }
 
@@ -39,14 +39,14 @@ class Layer {
         if (is_even) return add_evenly(mine, begin, end, column);
         for (Index i = begin; i < end; i++) add_input(mine, r, i, column);
       });
-      combine_spans();
+      combine_splits();
       for (Index j = 0; j < J; j++) {
         for (Index b = 0; b < count; b++) {
           const float factor = squash_factor(column_dot(s, s, j, b), x.squash_constant);
           float *kept = tape(x.sums, r, j, b, D), *out = x.out + ((first + b) * J + j) * D;
           for (Index d = 0; d < D; d++) kept[d] = s(j * D + d)[b], a(j * D + d)[b] += factor * kept[d];
           for (Index d = 0; d < D && r == terms.last; d++) out[d] = kept[d] * (x.squash_output ? factor : 1);
-          for (int which = 0; which < 2; which++) tape(x.normalisers, r, j, b, 2)[which] = normalisers(2 * j + which)[b];
+          for (int which = 0; which < 2; which++) tape(x.normalizers, r, j, b, 2)[which] = normalizers(2 * j + which)[b];
         }
       }
     }
@@ -62,27 +62,27 @@ class Layer {
       });
       for (Index row = 0; row < J * D && terms.has_logit(r); row++) {
         copy(vectors(terms.of_logit(r) * J * D + row), a(row), width);
-        for (int span = 0; span < spans; span++) add(d_v(row), scratch[span].sums(row), width);
+        for (int split = 0; split < splits; split++) add(d_v(row), scratch[split].sums(row), width);
       }
     }
-    in_parallel(spans, x.threads, [&](Index span, int) {
-      for (Index i = span * x.I / spans; i < (span + 1) * x.I / spans; i++) write_gradients(scratch[span], i);
+    in_parallel(splits, x.threads, [&](Index split, int) {
+      for (Index i = split * x.I / splits; i < (split + 1) * x.I / splits; i++) write_gradients(scratch[split], i);
     });
   }
 
  private:
   struct Scratch {
-    Rows sums, normalisers;  // of a span: s or d_a, and the top and sum of a softmax over inputs
+    Rows sums, normalizers;  // of a split: s or d_a, and the max and sum of a softmax over inputs
     Vec *chunk, *votes, *c, *d_c;
     Rows u, d_u, d_votes, d_weight;
   };
 
   template <class Body> void pass(Body body) const {
-    in_parallel(spans, x.threads, [&](Index span, int) {
-      const Scratch& mine = scratch[span];
+    in_parallel(splits, x.threads, [&](Index split, int) {
+      const Scratch& mine = scratch[split];
       fill(mine.sums.first, J * D * mine.sums.stride, 0);
-      for (Index j = 0; j < J; j++) fill(mine.normalisers(2 * j), width, kLowest), fill(mine.normalisers(2 * j + 1), width, 0);
-      for (Index begin = span * x.I / spans, last = (span + 1) * x.I / spans, end; begin < last; begin = end) {
+      for (Index j = 0; j < J; j++) fill(mine.normalizers(2 * j), width, kLowest), fill(mine.normalizers(2 * j + 1), width, 0);
+      for (Index begin = split * x.I / splits, last = (split + 1) * x.I / splits, end; begin < last; begin = end) {
         end = min(last, (begin / kChunk + 1) * kChunk);
         for (Index column = 0; column < width; column += kLanes) {
           load_chunk(mine.chunk + begin % kChunk * K, begin, end, column);
@@ -164,31 +164,31 @@ class Layer {
   }
 
   Vec vote_dot(const Scratch& mine, Rows y, Index j, Index column) const {
-    Vec totals[4] = {};  // One sum would wait for each multiply-add in turn.
+    Vec sums[4] = {};  // One sum would wait for each multiply-add in turn.
     Index row = j * D;
     for (; row + 4 <= (j + 1) * D; row += 4)
-      CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) totals[n] += mine.votes[row + n] * load(y(row + n) + column);
-    for (; row < (j + 1) * D; row++) totals[0] += mine.votes[row] * load(y(row) + column);
-    return totals[0] + totals[1] + (totals[2] + totals[3]);
+      CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) sums[n] += mine.votes[row + n] * load(y(row + n) + column);
+    for (; row < (j + 1) * D; row++) sums[0] += mine.votes[row] * load(y(row) + column);
+    return sums[0] + sums[1] + (sums[2] + sums[3]);
   }
 
   // b_ij = initial_ij + vote_ij . a_j, or -infinity for what is absent; over outputs, then its softmax.
   void couple(const Scratch& mine, Index r, Index i, Index column) const {
     const bool is_whole = !x.mask && column + kLanes <= count;
     const Vec absent = is_whole ? Vec{} : gather(i, column, -kInfinity, [](Index) { return 0.f; });
-    Vec top = splat(kLowest), total{};
+    Vec row_max = splat(kLowest), sum{};
     for (Index j = 0; j < J; j++) {
       Vec b = !x.logits && !x.output_mask ? absent : gather(i, column, -kInfinity, [&](Index sample) {
         if (x.output_mask && !x.output_mask[sample * J + j]) return -kInfinity;
         return x.logits ? x.logits[sample * x.logit_stride + i * J + j] : 0;
       });
       if (r > 0) b += vote_dot(mine, a, j, column);
-      mine.c[j] = b, top = max(top, b);
+      mine.c[j] = b, row_max = max(row_max, b);
     }
     if (!x.softmax_over_outputs) return;
-    for (Index j = 0; j < J; j++) total += mine.c[j] = exp_nonpositive(mine.c[j] - top);
-    const Vec share = 1.f / max(total, splat(1));
-    for (Index j = 0; j < J; j++) mine.c[j] *= share;
+    for (Index j = 0; j < J; j++) sum += mine.c[j] = exp_nonpositive(mine.c[j] - row_max);
+    const Vec inverse_sum = 1.f / max(sum, splat(1));
+    for (Index j = 0; j < J; j++) mine.c[j] *= inverse_sum;
   }
 
   Vec input_weight(Index i, Index column) const {
@@ -224,43 +224,43 @@ class Layer {
     for (Index j = 0; j < J; j++) {
       Vec c = mine.c[j], shrink = splat(1);
       if (!x.softmax_over_outputs) {
-        float *top = mine.normalisers(2 * j) + column, *total = mine.normalisers(2 * j + 1) + column;
-        const Vec new_top = max(load(top), c);
-        shrink = exp_nonpositive(load(top) - new_top), c = exp_nonpositive(c - new_top);
-        store(top, new_top), store(total, load(total) * shrink + c);
+        float *running_max = mine.normalizers(2 * j) + column, *running_sum = mine.normalizers(2 * j + 1) + column;
+        const Vec new_max = max(load(running_max), c);
+        shrink = exp_nonpositive(load(running_max) - new_max), c = exp_nonpositive(c - new_max);
+        store(running_max, new_max), store(running_sum, load(running_sum) * shrink + c);
       }
       add_votes(mine, j, column, shrink, c * weight);
     }
   }
 
-  void combine_spans() const {
+  void combine_splits() const {
     fill(s.first, J * D * s.stride, 0);
     for (Index j = 0; j < J; j++) {
       for (Index column = 0; column < width; column += kLanes) {
-        const auto of = [&](int span, int which) { return load(scratch[span].normalisers(2 * j + which) + column); };
-        Vec top = splat(kLowest), total{};
-        for (int span = 0; span < spans; span++) top = max(top, of(span, 0));
-        for (int span = 0; span < spans; span++) total += of(span, 1) * exp_nonpositive(of(span, 0) - top);
-        store(normalisers(2 * j) + column, top), store(normalisers(2 * j + 1) + column, total);
-        for (int span = 0; span < spans; span++) {
-          const Vec share = exp_nonpositive(of(span, 0) - top) / max(total, splat(1));
+        const auto of = [&](int split, int which) { return load(scratch[split].normalizers(2 * j + which) + column); };
+        Vec row_max = splat(kLowest), sum{};
+        for (int split = 0; split < splits; split++) row_max = max(row_max, of(split, 0));
+        for (int split = 0; split < splits; split++) sum += of(split, 1) * exp_nonpositive(of(split, 0) - row_max);
+        store(normalizers(2 * j) + column, row_max), store(normalizers(2 * j + 1) + column, sum);
+        for (int split = 0; split < splits; split++) {
+          const Vec factor = exp_nonpositive(of(split, 0) - row_max) / max(sum, splat(1));
           for (Index row = j * D; row < (j + 1) * D; row++)
-            store(s(row) + column, load(s(row) + column) + share * load(scratch[span].sums(row) + column));
+            store(s(row) + column, load(s(row) + column) + factor * load(scratch[split].sums(row) + column));
         }
       }
     }
   }
 
   float column_dot(Rows y, Rows z, Index j, Index b) const {
-    float total = 0;
-    for (Index row = j * D; row < (j + 1) * D; row++) total += y(row)[b] * z(row)[b];
-    return total;
+    float sum = 0;
+    for (Index row = j * D; row < (j + 1) * D; row++) sum += y(row)[b] * z(row)[b];
+    return sum;
   }
 
-  // Iteration r's a, normalisers and d_s, and s . d_s, which is the sum of c d_c over inputs.
+  // Iteration r's a, normalizers and d_s, and s . d_s, which is the sum of c d_c over inputs.
   void recall(Index r) const {
     const Rows d_s = vectors.every(terms.of_coupling(r) * J * D);
-    fill(a.first, J * D * a.stride, 0), fill(normalisers.first, 2 * J * normalisers.stride, 0);
+    fill(a.first, J * D * a.stride, 0), fill(normalizers.first, 2 * J * normalizers.stride, 0);
     fill(expected.first, J * expected.stride, 0);
     for (Index j = 0; j < J; j++) {
       for (Index b = 0; b < count; b++) {
@@ -276,7 +276,7 @@ class Layer {
           for (Index row = j * D; row < (j + 1) * D; row++) d_s(row)[b] = factor * d_s(row)[b] + slope * s(row)[b];
         }
         expected(j)[b] = column_dot(s, d_s, j, b);
-        for (int which = 0; which < 2; which++) normalisers(2 * j + which)[b] = tape(x.normalisers, r, j, b, 2)[which];
+        for (int which = 0; which < 2; which++) normalizers(2 * j + which)[b] = tape(x.normalizers, r, j, b, 2)[which];
       }
     }
   }
@@ -292,7 +292,7 @@ class Layer {
     Vec d_weight{};
     for (Index j = 0; j < J; j++) {
       if (!x.softmax_over_outputs)
-        mine.c[j] = exp_nonpositive(mine.c[j] - load(normalisers(2 * j) + column)) / max(load(normalisers(2 * j + 1) + column), splat(1));
+        mine.c[j] = exp_nonpositive(mine.c[j] - load(normalizers(2 * j) + column)) / max(load(normalizers(2 * j + 1) + column), splat(1));
       store(weights_of(i, terms.of_coupling(r), j) + column, mine.c[j] * weight);
       if (!needs_d_b) continue;
       mine.d_c[j] = vote_dot(mine, vectors.every(terms.of_coupling(r) * J * D), j, column);
@@ -339,9 +339,9 @@ class Layer {
   const Agreement& x;
   const Index J, D, K;
   const Terms terms;
-  int spans;
+  int splits;
   Index first = 0, count = 0, width = 0;
-  Rows s, a, d_v, normalisers, expected;
+  Rows s, a, d_v, normalizers, expected;
   Rows vectors;  // J D rows for each term
   Rows weights;  // J rows for each input and term
   Scratch* scratch;
@@ -363,4 +363,4 @@ inline void run(const Agreement& x) {
   }
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA::paired
+}  // namespace capsroute::CAPSROUTE_ISA::agreement::per_pair

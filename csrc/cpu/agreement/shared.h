@@ -8,7 +8,7 @@
 
 #include "couplings.h"
 
-namespace capsroute::CAPSROUTE_ISA::shared {
+namespace capsroute::CAPSROUTE_ISA::agreement::shared {
 
 class Sample : public Couplings {
  public:
@@ -211,7 +211,7 @@ inline Index tile_bytes(const Agreement& x) {
 
 inline Index workspace(const Agreement& x) { return min<Index>(x.threads, x.B) * tile_bytes(x); }
 
-// In backward each thread sums its own run of tiles into its share of d_weight, so the order is fixed.
+// In backward each thread sums its own run of tiles into its partial of d_weight, so the order is fixed.
 inline void run(const Agreement& x) {
   const Index tiles = tiles_of(x), bytes = tile_bytes(x), runs = x.d_out ? min<Index>(x.threads, x.B) : tiles;
   in_parallel(runs, x.threads, [&](Index part, int worker) {
@@ -225,4 +225,4 @@ inline void run(const Agreement& x) {
   });
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA::shared
+}  // namespace capsroute::CAPSROUTE_ISA::agreement::shared

@@ -3,7 +3,7 @@
 
 #include "../simd/vector.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::agreement {
 
 inline float squash_factor(float squares, float k) { return __builtin_sqrtf(squares) / (k + squares); }
 
@@ -24,4 +24,4 @@ inline void squash_backward(float* d_s, const float* s, const float* d_v, Index 
   for (Index d = 0; d < D; d += kLanes) store(d_s + d, factor * load(d_v + d) + slope * load(s + d));
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::agreement

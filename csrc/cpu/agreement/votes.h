@@ -4,24 +4,24 @@
 
 #include "couplings.h"
 
-namespace capsroute::CAPSROUTE_ISA::given {
+namespace capsroute::CAPSROUTE_ISA::agreement::votes {
 
-inline int spans_of(const Agreement& x) {
+inline int splits_of(const Agreement& x) {
   constexpr Index kFloatsWorthAThread = 32 << 10;
   return 2 * x.B > x.threads ? 1 : int(max<Index>(1, min<Index>(x.threads, x.I * x.J * x.D / kFloatsWorthAThread)));
 }
 
 class Sample : Couplings {
  public:
-  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, spans_of(x)), J(x.J), D(x.D), terms(x) {
+  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, splits_of(x)), J(x.J), D(x.D), terms(x) {
     const Index padded = round_up(x.I, kPadding), count = x.d_out ? terms.count() : 1;
     weights = arena.rows(count * J, padded), vectors = arena.rows(count * J, D);
     d_c = arena.rows(x.d_out ? 2 * J : 0, padded);
-    a = arena.rows(x.iterations * J, D), d_v = arena.rows(J, D), shares = arena.rows(spans * J, D);
+    a = arena.rows(x.iterations * J, D), d_v = arena.rows(J, D), partials = arena.rows(splits * J, D);
   }
 
   void expect(Index next) {
-    if (next >= x.B || spans > 1 || x.mask || x.output_stride != D || x.input_stride != J * D) return;
+    if (next >= x.B || splits > 1 || x.mask || x.output_stride != D || x.input_stride != J * D) return;
     upcoming = x.inputs + next * x.sample_stride, to_fetch = x.I * J * D;
   }
 
@@ -73,14 +73,14 @@ class Sample : Couplings {
     }
   }
 
-  // Calls body(i, the votes of inputs i to i + 3, D, span). Common widths are constants, so loops unroll.
+  // Calls body(i, the votes of inputs i to i + 3, D, split). Common widths are constants, so loops unroll.
   // Meanwhile it fetches a quarter of an upcoming sample, so that memory works while the core does.
   template <class Body> void for_fours(Body body) const {
-    for_spans([&](Index begin, Index end, Index span) {
+    for_splits([&](Index begin, Index end, Index split) {
       const auto run = [&](auto width) {
         for (Index i = begin; i < end; i += 4) {
           const float* const four[4] = {input(i), input(i + 1), input(i + 2), input(i + 3)};
-          body(i, four, width, span);
+          body(i, four, width, split);
           for (const Index last = min(fetched + J * width, to_fetch); fetched < last; fetched += kPadding)
             __builtin_prefetch(upcoming + fetched, 0, 2);
         }
@@ -108,27 +108,27 @@ class Sample : Couplings {
     });
   }
 
-  // totals(j) += sum over i of factors(j)[i] vote_ij
-  void add_weighted_votes(const Rows factors, const Rows totals) const {
-    fill(shares.first, spans * J * shares.stride, 0);
-    for_fours([=, J = J, shares = shares, stride = x.output_stride, ahead = kAhead * x.input_stride](
-                  Index i, auto& four, auto width, Index span) {
+  // sums(j) += sum over i of factors(j)[i] vote_ij
+  void add_weighted_votes(const Rows factors, const Rows sums) const {
+    fill(partials.first, splits * J * partials.stride, 0);
+    for_fours([=, J = J, partials = partials, stride = x.output_stride, ahead = kAhead * x.input_stride](
+                  Index i, auto& four, auto width, Index split) {
       for (Index j = 0; j < J; j++) {
-        float* sum = shares(span * J + j);
+        float* partial = partials(split * J + j);
         Vec w[4];
         CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) w[k] = splat(factors(j)[i + k]);
         for (Index d = 0; d < width; d += kLanes) {
-          Vec total{};
+          Vec sum{};
           CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
             if (d % kPadding == 0) __builtin_prefetch(four[k] + j * stride + d + ahead);
-            total += w[k] * load(four[k] + j * stride + d);
+            sum += w[k] * load(four[k] + j * stride + d);
           }
-          store(sum + d, load(sum + d) + total);
+          store(partial + d, load(partial + d) + sum);
         }
       }
     });
-    for (Index row = 0; row < spans * J; row++)
-      if (has_output(row % J)) add(totals(row % J), shares(row), D);
+    for (Index row = 0; row < splits * J; row++)
+      if (has_output(row % J)) add(sums(row % J), partials(row), D);
   }
 
   // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j
@@ -136,9 +136,9 @@ class Sample : Couplings {
     clear_masked(J * D);
     constexpr int kVectors = kPadding / kLanes;
     for_fours([J = J, n = n, count = terms.count(), weights = weights, vectors = vectors, present = present,
-               shares = shares, d_votes = x.d_inputs + b * x.I * J * D](Index i, auto&, auto width, Index span) {
+               partials = partials, d_votes = x.d_inputs + b * x.I * J * D](Index i, auto&, auto width, Index split) {
       float* rows[4];  // Past the last input, they lead to scratch memory.
-      for (int k = 0; k < 4; k++) rows[k] = i + k < n ? d_votes + present[i + k] * J * width : shares(span * J);
+      for (int k = 0; k < 4; k++) rows[k] = i + k < n ? d_votes + present[i + k] * J * width : partials(split * J);
       for (Index j = 0; j < J; j++) {
         for (Index d = 0; d < width; d += kPadding) {
           Vec sums[4][kVectors] = {};
@@ -161,10 +161,10 @@ class Sample : Couplings {
   Index to_fetch = 0;
   mutable Index fetched = 0;
   Rows weights, vectors;  // J rows for each term
-  Rows a, d_c, d_v, shares;
+  Rows a, d_c, d_v, partials;
 };
 
-inline int workers_of(const Agreement& x) { return spans_of(x) > 1 ? 1 : int(min<Index>(x.threads, x.B)); }
+inline int workers_of(const Agreement& x) { return splits_of(x) > 1 ? 1 : int(min<Index>(x.threads, x.B)); }
 
 inline Index sample_bytes(const Agreement& x) {
   Arena arena;
@@ -176,7 +176,7 @@ inline Index workspace(const Agreement& x) { return workers_of(x) * sample_bytes
 
 inline void run(const Agreement& x) {
   const Index bytes = sample_bytes(x);
-  in_parallel(x.B, spans_of(x) > 1 ? 1 : x.threads, [&](Index b, int worker) {
+  in_parallel(x.B, splits_of(x) > 1 ? 1 : x.threads, [&](Index b, int worker) {
     Arena arena(x.workspace + worker * bytes);
     Sample sample(x, arena);
     sample.expect(b + x.threads);
@@ -184,4 +184,4 @@ inline void run(const Agreement& x) {
   });
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA::given
+}  // namespace capsroute::CAPSROUTE_ISA::agreement::votes

@@ -1,11 +1,11 @@
 // Context-guided routing, backward: the sums over all tiles.
-// Each share of the tiles sums into gradients of its own, and those are added up in a fixed order.
-// So the result does not depend on which thread took which share.
+// Each run of tiles sums into partial gradients of its own, and those are added up in a fixed order.
+// So the result does not depend on which thread took which run.
 #pragma once
 
 #include "backward_tile.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::context {
 
 // Calls visit(member of Gradients, its size) for those that all tiles contribute to.
 template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit visit) {
@@ -17,11 +17,11 @@ template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit 
   else visit(&Gradients::vote_weight, sizes.J * sizes.Dv * sizes.Du);
 }
 
-// The gradients of any share but the first, which writes the results themselves.
-// Its capsules are those of the picture that it takes over, half done, from the share before it.
+// The gradients of any run but the first, which writes the results themselves.
+// Its capsules are those of the sample that it takes over, half done, from the run before it.
 struct PartialGradients : Gradients {
   PartialGradients(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : Gradients{} {
-    capsules = arena.take<float>(tiling.splits_pictures() ? sizes.N * sizes.Du : 0);
+    capsules = arena.take<float>(tiling.cuts_samples() ? sizes.N * sizes.Du : 0);
     for_weight_gradients(sizes, [&](auto member, Index size) { this->*member = arena.take<float>(size); });
   }
 };
@@ -29,39 +29,39 @@ struct PartialGradients : Gradients {
 inline Index backward_workspace(const Dimensions& sizes, int threads) {
   const Tiling tiling(sizes, threads);
   return packed_bytes(sizes, false, tiling) + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling) +
-         (tiling.shares - 1) * scratch_bytes<PartialGradients>(sizes, tiling);
+         (tiling.partials - 1) * scratch_bytes<PartialGradients>(sizes, tiling);
 }
 
 inline void backward(const Problem& problem, const float* d_out, const Gradients& grads, char* workspace) {
   const Dimensions& sizes = problem.sizes;
   const Tiling tiling(sizes, problem.threads);
-  const Index picture_floats = sizes.N * sizes.Du;
+  const Index sample_floats = sizes.N * sizes.Du;
   Arena arena(workspace);
   const Weights weights(sizes, problem.in, false, tiling, arena);
   weights.pack(problem.threads);
   workspace += arena.bytes;
-  char* const partials = workspace + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling);
-  const auto sums_of = [&](Index share) -> Gradients {
-    if (share == 0) return grads;
-    return scratch_of<PartialGradients>(share - 1, sizes, tiling, partials);
+  char* const partial_space = workspace + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling);
+  const auto sums_of = [&](Index run) -> Gradients {
+    if (run == 0) return grads;
+    return scratch_of<PartialGradients>(run - 1, sizes, tiling, partial_space);
   };
-  const auto inherited_picture = [&](Index share) {
-    const Tile first = tiling.tile(tiling.first_tile(share));
-    return tiling.starts_picture(first) ? Index(-1) : first.first_picture;
+  const auto inherited_sample = [&](Index run) {
+    const Tile first = tiling.tile(tiling.first_tile(run));
+    return tiling.starts_sample(first) ? Index(-1) : first.first_sample;
   };
 
-  in_parallel(tiling.shares, problem.threads, [&](Index share, int worker) {
+  in_parallel(tiling.partials, problem.threads, [&](Index run, int worker) {
     const auto scratch = scratch_of<BackwardScratch>(worker, sizes, tiling, workspace);
-    const Gradients sums = sums_of(share);
-    const Index first_tile = tiling.first_tile(share), inherited = inherited_picture(share);
-    for (Index i = first_tile; i < tiling.first_tile(share + 1); i++) {
+    const Gradients sums = sums_of(run);
+    const Index first_tile = tiling.first_tile(run), inherited = inherited_sample(run);
+    for (Index i = first_tile; i < tiling.first_tile(run + 1); i++) {
       const Tile tile = tiling.tile(i);
       const BackwardTile pass(problem, weights, tile, scratch);
       pass.run(d_out, grads.context);
-      const Write write = i == first_tile || tiling.starts_picture(tile) ? Write::kReplace : Write::kAdd;
-      for (Index p = 0; p < tile.pictures && grads.capsules; p++) {
-        const Index b = tile.first_picture + p;
-        float* d_U = b == inherited ? sums.capsules : grads.capsules + b * picture_floats;
+      const Write write = i == first_tile || tiling.starts_sample(tile) ? Write::kReplace : Write::kAdd;
+      for (Index p = 0; p < tile.samples && grads.capsules; p++) {
+        const Index b = tile.first_sample + p;
+        float* d_U = b == inherited ? sums.capsules : grads.capsules + b * sample_floats;
         pass.write_capsule_gradient(p, d_U, write);
       }
       pass.write_weight_gradients(sums, i == first_tile ? Write::kReplace : Write::kAdd);
@@ -70,17 +70,17 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
 
   const int slices = tiling.workers;
   in_parallel(slices, problem.threads, [&](Index slice, int) {
-    const auto add_slice = [&](float* total, const float* part, Index size) {
+    const auto add_slice = [&](float* sum, const float* part, Index size) {
       const Index lines = size / kPadding, begin = slice * lines / slices, end = (slice + 1) * lines / slices;
-      add(total + begin * kPadding, part + begin * kPadding, (end - begin) * kPadding);
+      add(sum + begin * kPadding, part + begin * kPadding, (end - begin) * kPadding);
     };
-    for (Index share = 1; share < tiling.shares; share++) {
-      const Gradients part = sums_of(share);
+    for (Index run = 1; run < tiling.partials; run++) {
+      const Gradients part = sums_of(run);
       for_weight_gradients(sizes, [&](auto member, Index size) { add_slice(grads.*member, part.*member, size); });
-      if (const Index b = inherited_picture(share); b >= 0 && grads.capsules)
-        add_slice(grads.capsules + b * picture_floats, part.capsules, picture_floats);
+      if (const Index b = inherited_sample(run); b >= 0 && grads.capsules)
+        add_slice(grads.capsules + b * sample_floats, part.capsules, sample_floats);
     }
   });
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::context

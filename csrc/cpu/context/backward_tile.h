@@ -4,37 +4,37 @@
 
 #include "routing.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::context {
 
 struct BackwardScratch {
-  Pictures pictures;
+  Samples samples;
   // For each iteration, a row for each of the tile's. d_projected is d_gate, and then the next d_z.
   Rows m, d_projected, d_votes, d_pooled, d_query, weights, d_scores, d_agreement;
   Rows d_m, d_logits, d_weights;
-  Rows norm_shares;  // for each picture, the sum over rows of d_pearson * pearson
+  Rows norm_sums;  // for each sample, the sum over rows of d_pearson * pearson
   struct { Rows d_projected, d_votes, d_u; } capsules;  // over few capsules, for each (capsule, j)
   const float **coefficients, **factors;                // of d_U's outer products
   Rows slabs;
 
   BackwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, all = sizes.iterations * rows, N = round_up(sizes.N, kPadding);
-    const Index pairs = sizes.has_few_capsules() ? tiling.most_pictures * sizes.N * sizes.J : 0;
-    pictures = Pictures(sizes, tiling, arena);
+    const Index pairs = sizes.has_few_capsules() ? tiling.most_samples * sizes.N * sizes.J : 0;
+    samples = Samples(sizes, tiling, arena);
     m = arena.rows(all, sizes.Dm), d_projected = arena.rows(all, sizes.Dm + sizes.Du);
     d_votes = arena.rows(all, sizes.Dv), d_pooled = arena.rows(all, sizes.Du), d_query = arena.rows(all, sizes.Du);
     weights = arena.rows(all, N), d_scores = arena.rows(all, N), d_agreement = arena.rows(all, N);
     d_m = arena.rows(rows, sizes.Dm), d_logits = arena.rows(rows, N), d_weights = arena.rows(rows, N);
-    norm_shares = arena.rows(tiling.most_pictures, N);
+    norm_sums = arena.rows(tiling.most_samples, N);
     capsules = {arena.rows(pairs, sizes.Dm + sizes.Du), arena.rows(pairs, sizes.Dv), arena.rows(pairs, sizes.Du)};
     coefficients = arena.take<const float*>(3 * all), factors = arena.take<const float*>(3 * all);
-    slabs = arena.rows(tiling.spans, min(kSlabFloats, 3 * max(all, pairs) * max(sizes.Dv, sizes.Dm + sizes.Du)));
+    slabs = arena.rows(tiling.splits, min(kSlabFloats, 3 * max(all, pairs) * max(sizes.Dv, sizes.Dm + sizes.Du)));
   }
 };
 
 class BackwardTile : TileOfRows {
  public:
   BackwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const BackwardScratch& scratch)
-      : TileOfRows(problem, weights, tile, scratch.pictures), scratch(scratch), d_m(scratch.d_m) {}
+      : TileOfRows(problem, weights, tile, scratch.samples), scratch(scratch), d_m(scratch.d_m) {}
 
   void run(const float* d_out, float* d_context) const {
     replay();
@@ -43,7 +43,7 @@ class BackwardTile : TileOfRows {
       update_backward(r);
       if (!has_few_capsules)
         project_backward(tokens, of(scratch.d_projected, r), r + 1 < iterations, of(scratch.d_votes, r), of(scratch.d_pooled, r));
-      for_pictures([&](Index p, int spans) { routing_backward(p, r, spans); });
+      for_samples([&](Index p, int splits) { routing_backward(p, r, splits); });
       queries_backward(r);
     }
     for (Index row = 0; row < rows; row++)
@@ -60,8 +60,8 @@ class BackwardTile : TileOfRows {
     for (Index j = 0; j < J; j++) {
       if (has_few_capsules) {
         const Index count = capsule_count();
-        write_projection_gradients(sums, j, count, count, scratch.capsules.d_projected, scratch.capsules.d_votes, pictures.all(),
-                                   pictures.votes.every(j, J), write);
+        write_projection_gradients(sums, j, count, count, scratch.capsules.d_projected, scratch.capsules.d_votes, samples.all(),
+                                   samples.votes.every(j, J), write);
         continue;
       }
       for (Index r = 0, term = 0; r < iterations; r++) {
@@ -75,33 +75,33 @@ class BackwardTile : TileOfRows {
 
   // d_U = w^T d_s + d_score^T q + d_agreement^T z, and the part that flows through U's norms.
   void write_capsule_gradient(Index p, float* d_U, Write write) const {
-    const Picture& picture = pictures[p];
+    const Sample& sample = samples[p];
     Index terms = 0;
     const auto add_term = [&](const float* left, const float* right) { scratch.coefficients[terms] = left, scratch.factors[terms++] = right; };
     for (Index r = 0; r < iterations; r++) {
       const Record now = kept(r);
-      for (Index row = p * picture_rows; row < (p + 1) * picture_rows; row++) {
+      for (Index row = p * sample_rows; row < (p + 1) * sample_rows; row++) {
         if (!has_few_capsules) add_term(of(scratch.weights, r)(row), of(scratch.d_pooled, r)(row));
         add_term(of(scratch.d_scores, r)(row), now.query(row));
         if (r > 0) add_term(of(scratch.d_agreement, r)(row), now.z(row));
       }
     }
     for (Index i = 0; i < N && in.mask && write == Write::kReplace; i++)
-      if (!in.mask[(tile.first_picture + p) * N + i]) fill(d_U + i * Du, Du, 0);
+      if (!in.mask[(tile.first_sample + p) * N + i]) fill(d_U + i * Du, Du, 0);
 
-    const auto d_u = [&](Index i) { return d_U + pictures.place(picture, i) * Du; };
-    in_spans(picture.n, tile.spans, [&](Index begin, Index some, Index span) {
+    const auto d_u = [&](Index i) { return d_U + samples.place(sample, i) * Du; };
+    in_splits(sample.n, tile.splits, [&](Index begin, Index some, Index split) {
       // A block of d_U stays in L2 from its first write to its last.
       for_chunks(some, max<Index>(64 * 1024 / Du, 96), [&](Index offset, Index count) {
         const Index first = begin + offset;
         transposed_product(count, terms, Du, part_of(Listed<const float>{scratch.coefficients}, 0, first),
-                           Listed<const float>{scratch.factors}, part_of(d_u, first, 0), write, scratch.slabs(span));
+                           Listed<const float>{scratch.factors}, part_of(d_u, first, 0), write, scratch.slabs(split));
         for (Index i = first; i < first + count; i++) {
-          const float inverse_norm = picture.inverse_norms[i], mean = picture.means[i], *u = picture.capsules[i];
-          const float pull = -scratch.norm_shares(p)[i] * inverse_norm * inverse_norm;
+          const float inverse_norm = sample.inverse_norms[i], mean = sample.means[i], *u = sample.capsules[i];
+          const float pull = -scratch.norm_sums(p)[i] * inverse_norm * inverse_norm;
           float* to = d_u(i);
           for (Index d = 0; d < Du; d += kLanes) store(to + d, load(to + d) + pull * (load(u + d) - mean));
-          for (Index j = 0; j < J && has_few_capsules; j++) add(to, scratch.capsules.d_u((picture.first + i) * J + j), Du);
+          for (Index j = 0; j < J && has_few_capsules; j++) add(to, scratch.capsules.d_u((sample.first + i) * J + j), Du);
         }
       });
     });
@@ -111,8 +111,8 @@ class BackwardTile : TileOfRows {
   Rows of(Rows all, Index r) const { return all.every(r * rows); }
 
   template <class A, class B> void outer_products(Index height, Index terms, Index width, A a, B b, Rows c, Write write) const {
-    in_spans(height, tile.spans, [&](Index first, Index count, Index span) {
-      transposed_product(count, terms, width, part_of(a, 0, first), b, c.every(first), write, scratch.slabs(span));
+    in_splits(height, tile.splits, [&](Index first, Index count, Index split) {
+      transposed_product(count, terms, width, part_of(a, 0, first), b, c.every(first), write, scratch.slabs(split));
     });
   }
 
@@ -126,12 +126,12 @@ class BackwardTile : TileOfRows {
         for (Index i = 0; i < count; i++) copy(to(i), tape + i * width, width);
       });
     } else {
-      for_pictures([&](Index p, int spans) { read(p, spans); });
+      for_samples([&](Index p, int splits) { read(p, splits); });
     }
     for (Index r = 0; r < iterations; r++) {
       const Record now = kept(r);
       for (Index row = 0; row < rows; row += J)
-        couple(problem, pictures[row / picture_rows], r, now.from(row), scratch.d_logits.every(row), of(scratch.weights, r).every(row));
+        couple(problem, samples[row / sample_rows], r, now.from(row), scratch.d_logits.every(row), of(scratch.weights, r).every(row));
       for (Index row = 0; row < rows && r + 1 < iterations; row++) {
         const float *m = of(scratch.m, r)(row), *gate = now.gate(row);
         float* next = of(scratch.m, r + 1)(row);
@@ -139,7 +139,7 @@ class BackwardTile : TileOfRows {
         drop_out(problem, r, first_row + row, next);
       }
     }
-    fill(scratch.norm_shares.first, tile.pictures * scratch.norm_shares.stride, 0);
+    fill(scratch.norm_sums.first, tile.samples * scratch.norm_sums.stride, 0);
     fill(scratch.d_logits.first, rows * scratch.d_logits.stride, 0);
   }
 
@@ -188,52 +188,52 @@ class BackwardTile : TileOfRows {
 
   // Over few capsules, each one's d_gate and d_z are the sums of the rows', weighted by w.
   void capsule_projection_backward() const {
-    const Index each = tile.tokens_per_picture;
-    for (Index p = 0; p < tile.pictures; p++) {
+    const Index each = tile.tokens_per_sample;
+    for (Index p = 0; p < tile.samples; p++) {
       for (Index j = 0; j < J; j++) {
-        const auto terms = [&](Rows all) { return [=](Index k) { return of(all, k / each)(p * picture_rows + k % each * J + j); }; };
-        transposed_product(pictures[p].n, iterations * each, Dm + Du, terms(scratch.weights), terms(scratch.d_projected),
-                           scratch.capsules.d_projected.every(pictures[p].first * J + j, J), Write::kReplace, scratch.slabs(0));
+        const auto terms = [&](Rows all) { return [=](Index k) { return of(all, k / each)(p * sample_rows + k % each * J + j); }; };
+        transposed_product(samples[p].n, iterations * each, Dm + Du, terms(scratch.weights), terms(scratch.d_projected),
+                           scratch.capsules.d_projected.every(samples[p].first * J + j, J), Write::kReplace, scratch.slabs(0));
       }
     }
     project_backward(capsule_count(), scratch.capsules.d_projected, true, scratch.capsules.d_votes, scratch.capsules.d_u);
   }
 
   // Through s = w U, w = alpha c + beta rho, b += rho * agreement and rho = tanh(pearson).
-  void routing_backward(Index p, Index r, int spans) const {
-    const Picture& picture = pictures[p];
-    const Index first = p * picture_rows, n = picture.n;
+  void routing_backward(Index p, Index r, int splits) const {
+    const Sample& sample = samples[p];
+    const Index first = p * sample_rows, n = sample.n;
     const Record now = kept(r).from(first);
     const auto mine = [&](Rows all) { return of(all, r).every(first); };
     const Rows d_w = scratch.d_weights.every(first), d_b = scratch.d_logits.every(first);
     const Rows w = mine(scratch.weights), d_score = mine(scratch.d_scores), d_agreement = mine(scratch.d_agreement);
 
-    if (!has_few_capsules) picture.score(picture_rows, Du, mine(scratch.d_pooled), d_w, spans);
+    if (!has_few_capsules) sample.score(sample_rows, Du, mine(scratch.d_pooled), d_w, splits);
     for (Index j = 0; j < J && has_few_capsules; j++)
-      dot_products(tile.tokens_per_picture, n, r + 1 < iterations ? Dm + Du : Dm, mine(scratch.d_projected).every(j, J),
-                   pictures.projected.every(picture.first * J + j, J), d_w.every(j, J));
-    for (Index row = 0; row < picture_rows; row++) fill(d_w(row) + n, picture.padded_n - n, 0);
-    for (Index row = 0; row < picture_rows && r > 0; row += J)
-      softmax_backward(J, picture.padded_n, problem.options.softmax_over_outputs, w.every(row), picture.alpha, d_w.every(row), d_b.every(row));
+      dot_products(tile.tokens_per_sample, n, r + 1 < iterations ? Dm + Du : Dm, mine(scratch.d_projected).every(j, J),
+                   samples.projected.every(sample.first * J + j, J), d_w.every(j, J));
+    for (Index row = 0; row < sample_rows; row++) fill(d_w(row) + n, sample.padded_n - n, 0);
+    for (Index row = 0; row < sample_rows && r > 0; row += J)
+      softmax_backward(J, sample.padded_n, problem.options.softmax_over_outputs, w.every(row), sample.alpha, d_w.every(row), d_b.every(row));
 
-    float* norm_shares = scratch.norm_shares(p);
-    for (Index row = 0; row < picture_rows; row++) {
-      for (Index i = 0; i < picture.padded_n; i += kLanes) {
+    float* norm_sums = scratch.norm_sums(p);
+    for (Index row = 0; row < sample_rows; row++) {
+      for (Index i = 0; i < sample.padded_n; i += kLanes) {
         const Vec pearson = load(now.pearson(row) + i), rho = tanh_of_correlation(pearson);
-        Vec d_rho = picture.beta * load(d_w(row) + i);
+        Vec d_rho = sample.beta * load(d_w(row) + i);
         if (r > 0) {
           d_rho += load(d_b(row) + i) * load(now.agreement(row) + i);
           store(d_agreement(row) + i, load(d_b(row) + i) * rho);
         }
         const Vec d_pearson = d_rho * (1.f - rho * rho);
-        store(d_score(row) + i, d_pearson * load(picture.inverse_norms + i));
-        store(norm_shares + i, load(norm_shares + i) + d_pearson * pearson);
-        store(w(row) + i, picture.alpha * load(w(row) + i) + picture.beta * rho);
+        store(d_score(row) + i, d_pearson * load(sample.inverse_norms + i));
+        store(norm_sums + i, load(norm_sums + i) + d_pearson * pearson);
+        store(w(row) + i, sample.alpha * load(w(row) + i) + sample.beta * rho);
       }
     }
     const Rows d_z = of(scratch.d_projected, max<Index>(r - 1, 0)).every(first).from_column(Dm);
     const Interleaved d_scores{d_score, d_agreement, r > 0}, d_probes{mine(scratch.d_query), d_z, r > 0};
-    picture.weighted_sums(d_scores.count(picture_rows), Du, d_scores, d_probes, spans);
+    sample.weighted_sums(d_scores.count(sample_rows), Du, d_scores, d_probes, splits);
   }
 
   // Through q = (x - mean(x)) / |x - mean(x)| and x = W_m m + query_bias.
@@ -256,4 +256,4 @@ class BackwardTile : TileOfRows {
   const Rows d_m;
 };
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::context

@@ -3,16 +3,16 @@
 
 #include "routing.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::context {
 
 struct ForwardScratch {
-  Pictures pictures;
+  Samples samples;
   Rows logits, weights;
   Record record;  // serves every iteration in turn when no tape is kept
 
   ForwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, N = round_up(sizes.N, kPadding);
-    pictures = Pictures(sizes, tiling, arena);
+    samples = Samples(sizes, tiling, arena);
     logits = arena.rows(rows, N);
     weights = arena.rows(rows, N);
     record.query = arena.rows(rows, sizes.Du);
@@ -29,7 +29,7 @@ struct ForwardScratch {
 class ForwardTile : TileOfRows {
  public:
   ForwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const ForwardScratch& scratch, float* out)
-      : TileOfRows(problem, weights, tile, scratch.pictures), scratch(scratch), m{out + first_row * Dm, Dm} {}
+      : TileOfRows(problem, weights, tile, scratch.samples), scratch(scratch), m{out + first_row * Dm, Dm} {}
 
   void run() const {
     for (Index row = 0; row < rows; row++) copy(m(row), in.context + (tile.first_token + row / J) * Dm, Dm);
@@ -38,12 +38,12 @@ class ForwardTile : TileOfRows {
       const Record now = record_of(r);
       const Rows z = r + 1 < iterations ? record_of(r + 1).z : Rows{};
       make_queries(now);
-      for_pictures([&](Index p, int spans) {
-        const Picture& picture = r == 0 && !has_few_capsules ? read(p, spans) : pictures[p];
-        const Index row = p * picture_rows;
-        correlate(picture, r, now.from(row), spans);
-        weigh(picture, r, now.from(row), scratch.logits.every(row), scratch.weights.every(row));
-        aggregate(picture, scratch.weights.every(row), now.from(row), z.first ? z.every(row) : z, spans);
+      for_samples([&](Index p, int splits) {
+        const Sample& sample = r == 0 && !has_few_capsules ? read(p, splits) : samples[p];
+        const Index row = p * sample_rows;
+        correlate(sample, r, now.from(row), splits);
+        weigh(sample, r, now.from(row), scratch.logits.every(row), scratch.weights.every(row));
+        aggregate(sample, scratch.weights.every(row), now.from(row), z.first ? z.every(row) : z, splits);
       });
       if (!has_few_capsules) project(tokens, [&](Index j) { return now.pooled.every(j, J); }, now.vote, now.gate, z);
       update(r, now);
@@ -67,41 +67,41 @@ class ForwardTile : TileOfRows {
   }
 
   // pearson_i = (u_i - mean_i) . q / |u_i - mean_i|, and agreement_i = u_i . z.
-  void correlate(const Picture& picture, Index r, const Record& now, int spans) const {
+  void correlate(const Sample& sample, Index r, const Record& now, int splits) const {
     const Interleaved probes{now.query, now.z, r > 0}, scores{now.pearson, now.agreement, r > 0};
-    picture.score(probes.count(picture_rows), Du, probes, scores, spans);
-    for (Index i = 0; i < scores.count(picture_rows); i++) fill(scores(i) + picture.n, round_up(N, kPadding) - picture.n, 0);
-    for (Index row = 0; row < picture_rows; row++) {
+    sample.score(probes.count(sample_rows), Du, probes, scores, splits);
+    for (Index i = 0; i < scores.count(sample_rows); i++) fill(scores(i) + sample.n, round_up(N, kPadding) - sample.n, 0);
+    for (Index row = 0; row < sample_rows; row++) {
       Vec sums{};
       for (Index d = 0; d < Du; d += kLanes) sums += load(now.query(row) + d);
       const float query_sum = sum_lanes(sums);  // 0 but for rounding, which a large mean magnifies
       float* pearson = now.pearson(row);
-      for (Index i = 0; i < picture.padded_n; i += kLanes) {
-        const Vec centred = load(pearson + i) - load(picture.means + i) * query_sum;
-        store(pearson + i, centred * load(picture.inverse_norms + i));
+      for (Index i = 0; i < sample.padded_n; i += kLanes) {
+        const Vec centred = load(pearson + i) - load(sample.means + i) * query_sum;
+        store(pearson + i, centred * load(sample.inverse_norms + i));
       }
     }
   }
 
   // w = alpha c + beta rho
-  void weigh(const Picture& picture, Index r, const Record& now, Rows logits, Rows w) const {
-    for (Index row = 0; row < picture_rows; row += J) couple(problem, picture, r, now.from(row), logits.every(row), w.every(row));
-    for (Index row = 0; row < picture_rows; row++) {
-      for (Index i = 0; i < picture.padded_n; i += kLanes) {
+  void weigh(const Sample& sample, Index r, const Record& now, Rows logits, Rows w) const {
+    for (Index row = 0; row < sample_rows; row += J) couple(problem, sample, r, now.from(row), logits.every(row), w.every(row));
+    for (Index row = 0; row < sample_rows; row++) {
+      for (Index i = 0; i < sample.padded_n; i += kLanes) {
         const Vec rho = tanh_of_correlation(load(now.pearson(row) + i));
-        store(w(row) + i, picture.alpha * load(w(row) + i) + picture.beta * rho);
+        store(w(row) + i, sample.alpha * load(w(row) + i) + sample.beta * rho);
       }
     }
   }
 
   // s = w U. Over few capsules, the gate and z come straight from those of the capsules.
-  void aggregate(const Picture& picture, Rows w, const Record& now, Rows z, int spans) const {
-    if (!has_few_capsules) return picture.weighted_sums(picture_rows, Du, w, now.pooled, spans);
+  void aggregate(const Sample& sample, Rows w, const Record& now, Rows z, int splits) const {
+    if (!has_few_capsules) return sample.weighted_sums(sample_rows, Du, w, now.pooled, splits);
     for (Index j = 0; j < J; j++) {
-      const Rows projected = pictures.projected.every(picture.first * J + j, J);
-      const Index count = tile.tokens_per_picture;
-      multiply(count, picture.n, Dm, w.every(j, J), projected, now.gate.every(j, J), Write::kReplace);
-      if (z.first) multiply(count, picture.n, Du, w.every(j, J), projected.from_column(Dm), z.every(j, J), Write::kReplace);
+      const Rows projected = samples.projected.every(sample.first * J + j, J);
+      const Index count = tile.tokens_per_sample;
+      multiply(count, sample.n, Dm, w.every(j, J), projected, now.gate.every(j, J), Write::kReplace);
+      if (z.first) multiply(count, sample.n, Du, w.every(j, J), projected.from_column(Dm), z.every(j, J), Write::kReplace);
     }
   }
 
@@ -120,8 +120,8 @@ class ForwardTile : TileOfRows {
 
   void project_capsules() const {
     const Index count = read_all();
-    const Rows projected = pictures.projected;
-    project(count, [&](Index) { return pictures.all(); }, pictures.votes, projected, projected.from_column(Dm));
+    const Rows projected = samples.projected;
+    project(count, [&](Index) { return samples.all(); }, samples.votes, projected, projected.from_column(Dm));
     if (!problem.tape.probes || tile.first_token % T) return;
     for_kept_projections([](float* tape, Index room, Rows from, Index count, Index width) {
       for (Index i = 0; i < count; i++) copy(tape + i * width, from(i), width);
@@ -161,4 +161,4 @@ inline void forward(const Problem& problem, float* out, char* workspace) {
   });
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::context

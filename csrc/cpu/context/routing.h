@@ -5,7 +5,7 @@
 #include "samples.h"
 #include "weights.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::context {
 
 // Iteration r's part of the tape, from some row on.
 struct Record {
@@ -22,45 +22,45 @@ struct Record {
 // What a tile knows in either direction. Its rows are (token, j) pairs.
 class TileOfRows : protected Dimensions {
  protected:
-  TileOfRows(const Problem& problem, const Weights& weights, const Tile& tile, const Pictures& pictures)
-      : Dimensions(problem.sizes), problem(problem), in(problem.in), weights(weights), tile(tile), pictures(pictures),
-        tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J), picture_rows(tile.tokens_per_picture * J),
+  TileOfRows(const Problem& problem, const Weights& weights, const Tile& tile, const Samples& samples)
+      : Dimensions(problem.sizes), problem(problem), in(problem.in), weights(weights), tile(tile), samples(samples),
+        tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J), sample_rows(tile.tokens_per_sample * J),
         has_few_capsules(Dimensions::has_few_capsules()) {}
 
   Record kept(Index r) const {
     const Tape& tape = problem.tape;
-    const Index I = iterations, probes = 2 * I - 1, query = 2 * r, z = max<Index>(query - 1, 0);
+    const Index R = iterations, probes = 2 * R - 1, query = 2 * r, z = max<Index>(query - 1, 0);
     const Rows probe{tape.probes, Du}, score{tape.scores, round_up(N, kPadding)};
-    const auto each = [&](float* part, Index width) { return Rows{part, width}.every(r, I); };
+    const auto each = [&](float* part, Index width) { return Rows{part, width}.every(r, R); };
     return Record{probe.every(query, probes), probe.every(z, probes), score.every(query, probes), score.every(z, probes),
                   each(tape.pooled, Du),      each(tape.votes, Dv),   each(tape.gates, Dm),       each(tape.query_norms, 1)}
         .from(first_row);
   }
 
-  // Calls body(p, spans). The tile's threads take a picture each, or else share every picture.
-  template <class Body> void for_pictures(Body body) const {
-    if (tile.spans > 1 && tile.pictures >= tile.spans) return in_parallel(tile.pictures, tile.spans, [&](Index p, int) { body(p, 1); });
-    for (Index p = 0; p < tile.pictures; p++) body(p, tile.spans);
+  // Calls body(p, splits) for the sample at each place p. The tile's threads take a sample each, or else share every sample.
+  template <class Body> void for_samples(Body body) const {
+    if (tile.splits > 1 && tile.samples >= tile.splits) return in_parallel(tile.samples, tile.splits, [&](Index p, int) { body(p, 1); });
+    for (Index p = 0; p < tile.samples; p++) body(p, tile.splits);
   }
 
-  const Picture& read(Index p, int spans) const { return pictures.read(p, p * N, problem, tile.first_picture + p, spans); }
+  const Sample& read(Index p, int splits) const { return samples.read(p, p * N, problem, tile.first_sample + p, splits); }
 
-  // Lists the capsules of all pictures without gaps, and counts them.
+  // Lists the capsules of all samples without gaps, and counts them.
   Index read_all() const {
     Index count = 0;
-    for (Index p = 0; p < tile.pictures; p++) count += pictures.read(p, count, problem, tile.first_picture + p, 1).n;
+    for (Index p = 0; p < tile.samples; p++) count += samples.read(p, count, problem, tile.first_sample + p, 1).n;
     return count;
   }
-  Index capsule_count() const { return pictures[tile.pictures - 1].first + pictures[tile.pictures - 1].n; }
+  Index capsule_count() const { return samples[tile.samples - 1].first + samples[tile.samples - 1].n; }
 
   // Over few capsules there is no s, and the tape has the capsules' projections in the place of the rows'.
-  // Calls visit(a picture's part of the tape, its size, the tile's rows for it, their number, their width).
+  // Calls visit(a sample's part of the tape, its size, the tile's rows for it, their number, their width).
   template <class Visit> void for_kept_projections(Visit visit) const {
-    for (Index p = 0; p < tile.pictures; p++) {
-      const Index slots = T * J * iterations, start = (tile.first_picture + p) * slots;
-      const Index first = pictures[p].first * J, count = pictures[p].n * J;
-      visit(problem.tape.pooled + start * Du, slots * Du, pictures.projected.every(first), count, Dm + Du);
-      if (!is_folded()) visit(problem.tape.votes + start * Dv, slots * Dv, pictures.votes.every(first), count, Dv);
+    for (Index p = 0; p < tile.samples; p++) {
+      const Index slots = T * J * iterations, start = (tile.first_sample + p) * slots;
+      const Index first = samples[p].first * J, count = samples[p].n * J;
+      visit(problem.tape.pooled + start * Du, slots * Du, samples.projected.every(first), count, Dm + Du);
+      if (!is_folded()) visit(problem.tape.votes + start * Dv, slots * Dv, samples.votes.every(first), count, Dv);
     }
   }
 
@@ -68,8 +68,8 @@ class TileOfRows : protected Dimensions {
   const Inputs& in;
   const Weights& weights;
   const Tile tile;
-  const Pictures& pictures;
-  const Index tokens, rows, first_row, picture_rows;
+  const Samples& samples;
+  const Index tokens, rows, first_row, sample_rows;
   const bool has_few_capsules;
 };
 
@@ -82,9 +82,9 @@ struct Interleaved {
 };
 
 // Brings the logits b of one token's J rows up to iteration r, and takes c = softmax(b).
-inline void couple(const Problem& problem, const Picture& picture, Index r, const Record& token,
+inline void couple(const Problem& problem, const Sample& sample, Index r, const Record& token,
                    Rows logits, Rows coupling) {
-  const Index J = problem.sizes.J, n = picture.n, padded_n = picture.padded_n;
+  const Index J = problem.sizes.J, n = sample.n, padded_n = sample.padded_n;
   const bool over_outputs = problem.options.softmax_over_outputs;
   for (Index j = 0; j < J; j++) {
     float* b = logits(j);
@@ -112,4 +112,4 @@ inline void drop_out(const Problem& problem, Index r, Index row, float* __restri
   for (Index d = 0; d < sizes.Dm; d++) x[d] *= keep[d] * scale;
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::context

@@ -1,9 +1,9 @@
-// A tile's pictures: the capsules that are present, and their norms.
+// A tile's samples: the capsules that are present, and their norms.
 #pragma once
 
 #include "tiling.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::context {
 
 struct Moments { float mean, inverse_norm; };
 
@@ -18,17 +18,17 @@ inline Moments moments(const float* x, Index features, float eps) {
       even += term(load(x + i) - origin);
       odd += term(load(x + i + kLanes) - origin);
     }
-    float total = sum_lanes(even + odd);
-    for (Index i = whole; i < features; i++) total += term(x[i] - origin);
-    return total;
+    float sum = sum_lanes(even + odd);
+    for (Index i = whole; i < features; i++) sum += term(x[i] - origin);
+    return sum;
   };
   const float offset = sum_of([](auto y) { return y; }) / features;
   const float squares = sum_of([=](auto y) { return (y - offset) * (y - offset); });
   return {origin + offset, squares <= eps ? 0.f : 1 / __builtin_sqrtf(squares + eps)};
 }
 
-// The capsules of one picture that are present. Masked ones are never read.
-struct Picture {
+// The capsules of one sample that are present. Masked ones are never read.
+struct Sample {
   Index first;  // the place of its first capsule among the tile's
   Index n, padded_n;
   float alpha, beta;
@@ -38,47 +38,47 @@ struct Picture {
   Listed<const float> U() const { return {capsules}; }
 
   // scores = probes U^T
-  template <class A, class C> void score(Index rows, Index Du, A probes, C scores, int spans) const {
-    in_spans(n, spans, [&](Index begin, Index count, Index) {
+  template <class A, class C> void score(Index rows, Index Du, A probes, C scores, int splits) const {
+    in_splits(n, splits, [&](Index begin, Index count, Index) {
       dot_products(rows, count, Du, probes, Listed<const float>{capsules + begin}, part_of(scores, 0, begin));
     });
   }
 
   // sums = factors U
-  template <class A, class C> void weighted_sums(Index rows, Index Du, A factors, C sums, int spans) const {
-    in_spans(Du, spans, [&](Index begin, Index count, Index) {
+  template <class A, class C> void weighted_sums(Index rows, Index Du, A factors, C sums, int splits) const {
+    in_splits(Du, splits, [&](Index begin, Index count, Index) {
       multiply(rows, n, count, factors, part_of(U(), 0, begin), part_of(sums, 0, begin), Write::kReplace);
     });
   }
 };
 
-// Room for the pictures of one tile.
-class Pictures {
+// Room for the samples of one tile.
+class Samples {
  public:
-  Pictures() = default;
-  Pictures(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : N(round_up(sizes.N, kPadding)) {
-    const Index count = tiling.most_pictures, pairs = sizes.has_few_capsules() ? count * sizes.N * sizes.J : 0;
-    pictures = arena.take<Picture>(count);
+  Samples() = default;
+  Samples(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : N(round_up(sizes.N, kPadding)) {
+    const Index count = tiling.most_samples, pairs = sizes.has_few_capsules() ? count * sizes.N * sizes.J : 0;
+    samples = arena.take<Sample>(count);
     capsules = arena.take<const float*>(count * N), places = arena.take<Index>(count * N);
     means = arena.rows(count, N), inverse_norms = arena.rows(count, N);
     widened = arena.rows(sizes.has_bfloat16_capsules ? count * N : 0, sizes.Du);
     projected = arena.rows(pairs, sizes.Dm + sizes.Du), votes = arena.rows(pairs, sizes.Dv);
   }
 
-  const Picture& operator[](Index p) const { return pictures[p]; }
+  const Sample& operator[](Index p) const { return samples[p]; }
   Listed<const float> all() const { return {capsules}; }
-  Index place(const Picture& picture, Index i) const { return places[picture.first + i]; }  // among the N
+  Index place(const Sample& sample, Index i) const { return places[sample.first + i]; }  // among the N
 
-  // Makes picture b of the batch the tile's picture p, and lists its capsules from `first` on.
-  const Picture& read(Index p, Index first, const Problem& problem, Index b, int spans) const {
+  // Makes sample b of the batch the tile's sample p, and lists its capsules from `first` on.
+  const Sample& read(Index p, Index first, const Problem& problem, Index b, int splits) const {
     const Inputs& in = problem.in;
     const Dimensions& sizes = problem.sizes;
     Index n = 0;
     for (Index i = 0; i < sizes.N; i++)
       if (!in.mask || in.mask[b * sizes.N + i]) places[first + n++] = i;
-    in_spans(n, spans, [&](Index begin, Index count, Index) {
+    in_splits(n, splits, [&](Index begin, Index count, Index) {
       for (Index i = begin; i < begin + count; i++) {
-        const Index place = places[first + i], start = b * in.picture_stride + place * in.capsule_stride;
+        const Index place = places[first + i], start = b * in.sample_stride + place * in.capsule_stride;
         if (sizes.has_bfloat16_capsules) widen(widened(first + i), in.bfloat16_capsules + start, sizes.Du);
         const float* u = capsules[first + i] = sizes.has_bfloat16_capsules ? widened(first + i) : in.capsules + start;
         const float* known = in.statistics ? in.statistics + 2 * (b * sizes.N + place) : nullptr;
@@ -90,7 +90,7 @@ class Pictures {
     fill(means(p) + n, padded_n - n, 0), fill(inverse_norms(p) + n, padded_n - n, 0);
     const auto power = [n](float exponent) { return __builtin_powf(float(max<Index>(n, 1)), -exponent); };
     const float alpha = power(problem.options.alpha_power), beta = power(problem.options.beta_power);
-    return pictures[p] = {first, n, padded_n, alpha, beta, capsules + first, means(p), inverse_norms(p)};
+    return samples[p] = {first, n, padded_n, alpha, beta, capsules + first, means(p), inverse_norms(p)};
   }
 
   // Over few capsules, a row for each (capsule, j): its gate and its z side by side, and its vote.
@@ -98,10 +98,10 @@ class Pictures {
 
  private:
   Index N;
-  Picture* pictures;
+  Sample* samples;
   const float** capsules;
   Index* places;
   Rows means, inverse_norms, widened;
 };
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::context

@@ -3,7 +3,7 @@
 
 #include "tiling.h"
 
-namespace capsroute::CAPSROUTE_ISA {
+namespace capsroute::CAPSROUTE_ISA::context {
 
 // A stack of matrices [height, width], to multiply rows by from the right: as W, or as W^T.
 class Weight {
@@ -11,7 +11,7 @@ class Weight {
   Weight() = default;
   Weight(const float* stack, Index count, Index height, Index width, bool is_transposed, const Tiling& tiling, Arena& arena)
       : stack(stack), count(count), terms(is_transposed ? width : height), columns(is_transposed ? height : width),
-        is_transposed(is_transposed), spans(tiling.spans),
+        is_transposed(is_transposed), splits(tiling.splits),
         packed(tiling.packs_weights ? arena.take<float>(count * lanes_for(terms) * columns) : nullptr) {}
 
   Index panels() const { return packed ? count * ceil_div(columns, kPanelWidth) : 0; }
@@ -40,7 +40,7 @@ class Weight {
   // c = a W_j or a W_j^T. Only the first can be added to c.
   template <class A> void multiply_rows(Index rows, A a, Index j, Rows c, Write write = Write::kReplace) const {
     if (packed) return multiply_packed(rows, terms, columns, a, packed + j * columns * lanes_for(terms), c, write);
-    in_spans(columns, spans, [&](Index first, Index some, Index) {
+    in_splits(columns, splits, [&](Index first, Index some, Index) {
       if (is_transposed) dot_products(rows, some, terms, a, matrix(j).every(first), c.from_column(first));
       else multiply(rows, terms, some, a, matrix(j).from_column(first), c.from_column(first), write);
     });
@@ -60,7 +60,7 @@ class Weight {
   const float* stack = nullptr;
   Index count = 0, terms = 0, columns = 0;
   bool is_transposed = false;
-  int spans = 1;
+  int splits = 1;
   float* packed = nullptr;
 };
 
@@ -101,4 +101,4 @@ inline Index packed_bytes(const Dimensions& sizes, bool is_forward, const Tiling
   return arena.bytes;
 }
 
-}  // namespace capsroute::CAPSROUTE_ISA
+}  // namespace capsroute::CAPSROUTE_ISA::context

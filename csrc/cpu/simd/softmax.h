@@ -15,30 +15,30 @@ inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
         for (Index j = 0; j < J; j++)
           CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) body(k, b(j) + (first + k) * kLanes, c(j) + (first + k) * kLanes);
       };
-      Vec top[count.kValue], total[count.kValue] = {};
-      for (Vec& x : top) x = splat(kLowest);
-      each([&](int k, const float* logit, float*) { top[k] = max(top[k], load(logit)); });
+      Vec maxima[count.kValue], sums[count.kValue] = {};
+      for (Vec& x : maxima) x = splat(kLowest);
+      each([&](int k, const float* logit, float*) { maxima[k] = max(maxima[k], load(logit)); });
       each([&](int k, const float* logit, float* coupling) {
-        const Vec power = exp_nonpositive(load(logit) - top[k]);
-        store(coupling, power), total[k] += power;
+        const Vec power = exp_nonpositive(load(logit) - maxima[k]);
+        store(coupling, power), sums[k] += power;
       });
-      for (Vec& x : total) x = 1.f / max(x, splat(1));
-      each([&](int k, const float*, float* coupling) { store(coupling, load(coupling) * total[k]); });
+      for (Vec& x : sums) x = 1.f / max(x, splat(1));
+      each([&](int k, const float*, float* coupling) { store(coupling, load(coupling) * sums[k]); });
     });
     return;
   }
   for (Index j = 0; j < J && n > 0; j++) {
     const float* logits = b(j);
     float* coupling = c(j);
-    Vec tops = splat(kLowest), total{};
-    for (Index i = 0; i < n; i += kLanes) tops = max(tops, load(logits + i));
-    const float top = max_lanes(tops);
+    Vec maxima = splat(kLowest), sums{};
+    for (Index i = 0; i < n; i += kLanes) maxima = max(maxima, load(logits + i));
+    const float row_max = max_lanes(maxima);
     for (Index i = 0; i < n; i += kLanes) {
-      store(coupling + i, exp_nonpositive(load(logits + i) - top));
-      total += load(coupling + i);
+      store(coupling + i, exp_nonpositive(load(logits + i) - row_max));
+      sums += load(coupling + i);
     }
-    const float share = 1 / max(sum_lanes(total), 1.f);
-    for (Index i = 0; i < n; i += kLanes) store(coupling + i, load(coupling + i) * share);
+    const float inverse_sum = 1 / max(sum_lanes(sums), 1.f);
+    for (Index i = 0; i < n; i += kLanes) store(coupling + i, load(coupling + i) * inverse_sum);
   }
 }
 

@@ -153,9 +153,9 @@ inline void widen(float* to, const std::uint16_t* from, Index count) {
 }
 
 inline float dot(const float* a, const float* b, Index count) {
-  Vec total{};
-  for (Index i = 0; i < count; i += kLanes) total += load(a + i) * load(b + i);
-  return sum_lanes(total);
+  Vec sums{};
+  for (Index i = 0; i < count; i += kLanes) sums += load(a + i) * load(b + i);
+  return sum_lanes(sums);
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA
