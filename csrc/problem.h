@@ -3,6 +3,15 @@
 
 #include <cstdint>
 
+// Ends a struct that Python fills by its members' names, through `from_dict` in structs.h.
+#define CAPSROUTE_MEMBERS(...) \
+  template <class Visit> void members(Visit visit) { visit(#__VA_ARGS__, __VA_ARGS__); }
+#define CAPSROUTE_MEMBERS_BEYOND(Base, ...)          \
+  template <class Visit> void members(Visit visit) { \
+    Base::members(visit);                            \
+    visit(#__VA_ARGS__, __VA_ARGS__);                \
+  }
+
 namespace capsroute {
 
 using Index = std::int64_t;
@@ -12,6 +21,7 @@ struct Sizes {
   Index Dm, Du;     // the widths, padded with zeros
   Index features;   // Du before padding: the correlation runs over these
   Index iterations;
+  CAPSROUTE_MEMBERS(B, T, N, J, Dm, Du, features, iterations)
 };
 
 struct Options {
@@ -19,6 +29,7 @@ struct Options {
   float alpha_power, beta_power;  // alpha = n^-alpha_power, beta = n^-beta_power
   float keep_scale;               // what dropout multiplies the survivors by
   float eps;
+  CAPSROUTE_MEMBERS(softmax_over_outputs, alpha_power, beta_power, keep_scale, eps)
 };
 
 // Dense and row-major, except for the capsules' first two axes.
@@ -34,6 +45,7 @@ template <class Real> struct InputsOf {
   const std::uint8_t* mask;  // [B, N], or null
   const float* statistics;   // [B, N, 2] each capsule's mean and inverse norm, or null
   const std::uint8_t* keep;  // [iterations, B, T, J, Dm] dropout's survivors, or null
+  CAPSROUTE_MEMBERS(context, capsules, sample_stride, capsule_stride, query_weight, query_bias, gate_weight, gate_bias, gram_weight, mask, statistics, keep)
 };
 
 }  // namespace capsroute

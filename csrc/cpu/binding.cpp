@@ -9,45 +9,13 @@
 
 namespace capsroute {
 
-template <class Visit> void members(Dimensions& x, Visit visit) {
-  members(static_cast<Sizes&>(x), visit), CAPSROUTE_MEMBER(Dv), CAPSROUTE_MEMBER(has_bfloat16_capsules);
-}
-
-template <class Visit> void members(Inputs& x, Visit visit) {
-  members(static_cast<InputsOf<float>&>(x), visit);
-  CAPSROUTE_MEMBER(bfloat16_capsules), CAPSROUTE_MEMBER(vote_weight), CAPSROUTE_MEMBER(gamma);
-}
-
-template <class Visit> void members(Tape& x, Visit visit) {
-  CAPSROUTE_MEMBER(probes), CAPSROUTE_MEMBER(scores), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(gates);
-  CAPSROUTE_MEMBER(votes), CAPSROUTE_MEMBER(query_norms);
-}
-
-template <class Visit> void members(Gradients& x, Visit visit) {
-  CAPSROUTE_MEMBER(context), CAPSROUTE_MEMBER(capsules), CAPSROUTE_MEMBER(query_weight), CAPSROUTE_MEMBER(query_bias);
-  CAPSROUTE_MEMBER(gate_weight), CAPSROUTE_MEMBER(gate_bias), CAPSROUTE_MEMBER(gram_weight), CAPSROUTE_MEMBER(vote_weight);
-}
-
-template <class Visit> void members(Agreement& x, Visit visit) {
-  CAPSROUTE_MEMBER(B), CAPSROUTE_MEMBER(I), CAPSROUTE_MEMBER(J);
-  CAPSROUTE_MEMBER(D), CAPSROUTE_MEMBER(K), CAPSROUTE_MEMBER(iterations);
-  CAPSROUTE_MEMBER(softmax_over_outputs), CAPSROUTE_MEMBER(detach), CAPSROUTE_MEMBER(squash_output);
-  CAPSROUTE_MEMBER(squash_constant), CAPSROUTE_MEMBER(inputs), CAPSROUTE_MEMBER(sample_stride);
-  CAPSROUTE_MEMBER(input_stride), CAPSROUTE_MEMBER(output_stride), CAPSROUTE_MEMBER(weight);
-  CAPSROUTE_MEMBER(weight_stride), CAPSROUTE_MEMBER(logits), CAPSROUTE_MEMBER(logit_stride);
-  CAPSROUTE_MEMBER(input_weights), CAPSROUTE_MEMBER(mask), CAPSROUTE_MEMBER(output_mask);
-  CAPSROUTE_MEMBER(sums), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(probes);
-  CAPSROUTE_MEMBER(normalizers), CAPSROUTE_MEMBER(out), CAPSROUTE_MEMBER(d_out);
-  CAPSROUTE_MEMBER(d_inputs), CAPSROUTE_MEMBER(d_logits), CAPSROUTE_MEMBER(d_input_weights);
-  CAPSROUTE_MEMBER(d_weight), CAPSROUTE_MEMBER(threads), CAPSROUTE_MEMBER(workspace);
-}
-
 // The kernels' other pointers, so that these too come by name.
-struct ForwardBuffers { float* out; char* workspace; };
-struct BackwardBuffers { const float* d_out; char* workspace; };
-
-template <class Visit> void members(ForwardBuffers& x, Visit visit) { CAPSROUTE_MEMBER(out), CAPSROUTE_MEMBER(workspace); }
-template <class Visit> void members(BackwardBuffers& x, Visit visit) { CAPSROUTE_MEMBER(d_out), CAPSROUTE_MEMBER(workspace); }
+struct ForwardBuffers { float* out; char* workspace;
+CAPSROUTE_MEMBERS(out, workspace)
+};
+struct BackwardBuffers { const float* d_out; char* workspace;
+CAPSROUTE_MEMBERS(d_out, workspace)
+};
 
 namespace {
 

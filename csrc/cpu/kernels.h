@@ -11,6 +11,7 @@ constexpr Index kPadding = 16;
 struct Dimensions : Sizes {
   Index Dv;  // padded; 0 where the weights are folded
   bool has_bfloat16_capsules;
+  CAPSROUTE_MEMBERS_BEYOND(Sizes, Dv, has_bfloat16_capsules)
 
   __attribute__((always_inline)) bool is_folded() const { return Dv == 0; }
   // If so, it is cheaper to apply the weights to each capsule once than to each iteration's s.
@@ -24,6 +25,7 @@ struct Inputs : InputsOf<float> {
   const std::uint16_t* bfloat16_capsules;  // in place of `capsules`
   const float* vote_weight;                // [J, Dv, Du], if unfolded
   float gamma;
+  CAPSROUTE_MEMBERS_BEYOND(InputsOf, bfloat16_capsules, vote_weight, gamma)
 };
 
 // What forward keeps for backward, for each of the B T J rows. All null if nothing is kept.
@@ -35,6 +37,7 @@ struct Tape {
   float* votes;        // [R, Dv]  W_j s, if unfolded
   float* gates;        // [R, Dm]
   float* query_norms;  // [R]  the inverse norm of the centred query
+  CAPSROUTE_MEMBERS(probes, scores, pooled, votes, gates, query_norms)
 };
 
 // Dense, each in the shape of its input.
@@ -47,6 +50,7 @@ struct Gradients {
   float* gate_bias;
   float* gram_weight;  // One of these two is null.
   float* vote_weight;
+  CAPSROUTE_MEMBERS(context, capsules, query_weight, query_bias, gate_weight, gate_bias, gram_weight, vote_weight)
 };
 
 struct Problem {
@@ -84,6 +88,7 @@ struct Agreement {
   float* d_weight;  // Shared weights have a partial of zeros for each of min(threads, B) workers.
   int threads;
   char* workspace;
+  CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, squash_constant, inputs, sample_stride, input_stride, output_stride, weight, weight_stride, logits, logit_stride, input_weights, mask, output_mask, sums, pooled, probes, normalizers, out, d_out, d_inputs, d_logits, d_input_weights, d_weight, threads, workspace)
 };
 
 struct AgreementKernel {
