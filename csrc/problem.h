@@ -18,8 +18,8 @@ using Index = std::int64_t;
 
 struct Sizes {
   Index B, T, N, J;
-  Index Dm, Du;     // the widths, padded with zeros
-  Index features;   // Du before padding: the correlation runs over these
+  Index Dm, Du;    // the widths, padded with zeros
+  Index features;  // Du before padding: the correlation runs over these
   Index iterations;
   CAPSROUTE_MEMBERS(B, T, N, J, Dm, Du, features, iterations)
 };
@@ -45,7 +45,8 @@ template <class Real> struct InputsOf {
   const std::uint8_t* mask;  // [B, N], or null
   const float* statistics;   // [B, N, 2] each capsule's mean and inverse norm, or null
   const std::uint8_t* keep;  // [iterations, B, T, J, Dm] dropout's survivors, or null
-  CAPSROUTE_MEMBERS(context, capsules, sample_stride, capsule_stride, query_weight, query_bias, gate_weight, gate_bias, gram_weight, mask, statistics, keep)
+  CAPSROUTE_MEMBERS(context, capsules, sample_stride, capsule_stride, query_weight, query_bias, gate_weight, gate_bias,
+                    gram_weight, mask, statistics, keep)
 };
 
 }  // namespace capsroute

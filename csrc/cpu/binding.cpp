@@ -10,11 +10,15 @@
 namespace capsroute {
 
 // The kernels' other pointers, so that these too come by name.
-struct ForwardBuffers { float* out; char* workspace;
-CAPSROUTE_MEMBERS(out, workspace)
+struct ForwardBuffers {
+  float* out;
+  char* workspace;
+  CAPSROUTE_MEMBERS(out, workspace)
 };
-struct BackwardBuffers { const float* d_out; char* workspace;
-CAPSROUTE_MEMBERS(d_out, workspace)
+struct BackwardBuffers {
+  const float* d_out;
+  char* workspace;
+  CAPSROUTE_MEMBERS(d_out, workspace)
 };
 
 namespace {
@@ -24,14 +28,17 @@ struct InstructionSet {
   const Kernels* kernels;
   const Kernels* for_bfloat16 = nullptr;  // with products in bfloat16
 
-  const Kernels& guided(const Dimensions& sizes) const { return sizes.has_bfloat16_capsules && for_bfloat16 ? *for_bfloat16 : *kernels; }
+  const Kernels& guided(const Dimensions& sizes) const {
+    return sizes.has_bfloat16_capsules && for_bfloat16 ? *for_bfloat16 : *kernels;
+  }
 };
 
 // Those that this processor runs, the fastest first.
 std::vector<InstructionSet> supported_sets() {
   std::vector<InstructionSet> sets;
 #if defined(CAPSROUTE_GENERIC_VECTORS)  // for tests: the wide code, built from narrow instructions
-  sets = {{"avx512", &avx512::kernels}, {"avx2", &avx2::kernels}, {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels}};
+  sets = {
+      {"avx512", &avx512::kernels}, {"avx2", &avx2::kernels}, {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels}};
 #elif defined(CAPSROUTE_X86)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
@@ -39,7 +46,8 @@ std::vector<InstructionSet> supported_sets() {
 #ifdef CAPSROUTE_HAS_BFLOAT16
   // On Intel's processors that instruction does less in a cycle than multiply-adds in float32 do.
   if (!sets.empty() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16"))
-    sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels});
+    sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),
+                {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels});
 #endif
   if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
 #endif
@@ -47,9 +55,12 @@ std::vector<InstructionSet> supported_sets() {
   return sets;
 }
 
-Problem make_problem(const py::dict& sizes, const py::dict& options, const py::dict& inputs, const py::dict& tape,
-                     int threads) {
-  return {from_dict<Dimensions>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs), from_dict<Tape>(tape), threads};
+using Set = const InstructionSet&;
+using Dict = const py::dict&;
+
+Problem make_problem(Dict sizes, Dict options, Dict inputs, Dict tape, int threads) {
+  return {from_dict<Dimensions>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs), from_dict<Tape>(tape),
+          threads};
 }
 
 template <class Kernel, class... Arguments> void run(Kernel kernel, const Arguments&... arguments) {
@@ -57,44 +68,52 @@ template <class Kernel, class... Arguments> void run(Kernel kernel, const Argume
   kernel(arguments...);
 }
 
+Index forward_workspace(Set set, Dict given, int threads) {
+  const auto sizes = from_dict<Dimensions>(given);
+  return set.guided(sizes).forward_workspace(sizes, threads);
+}
+
+Index backward_workspace(Set set, Dict given, int threads) {
+  const auto sizes = from_dict<Dimensions>(given);
+  return set.guided(sizes).backward_workspace(sizes, threads);
+}
+
+void forward(Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict buffers) {
+  const auto [out, workspace] = from_dict<ForwardBuffers>(buffers);
+  const Problem problem = make_problem(sizes, options, inputs, tape, threads);
+  run(set.guided(problem.sizes).forward, problem, out, workspace);
+}
+
+void backward(Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict gradients, Dict buffers) {
+  const auto [d_out, workspace] = from_dict<BackwardBuffers>(buffers);
+  const Problem problem = make_problem(sizes, options, inputs, tape, threads);
+  run(set.guided(problem.sizes).backward, problem, d_out, from_dict<Gradients>(gradients), workspace);
+}
+
 }  // namespace
 }  // namespace capsroute
 
 PYBIND11_MODULE(cpu, module) {
   using namespace capsroute;
-  using Set = const InstructionSet&;
-  using Dict = const py::dict&;
 
   py::class_<AgreementKernel>(module, "AgreementKernel", py::module_local())
-      .def("workspace", [](const AgreementKernel& kernel, Dict call) { return kernel.workspace(from_dict<Agreement>(call)); })
+      .def("workspace",
+           [](const AgreementKernel& kernel, Dict call) { return kernel.workspace(from_dict<Agreement>(call)); })
       .def("run", [](const AgreementKernel& kernel, Dict call) { run(kernel.run, from_dict<Agreement>(call)); });
 
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
       .def_property_readonly("has_bfloat16_products", [](Set set) { return set.for_bfloat16 != nullptr; })
-      .def("forward_workspace", [](Set set, Dict given, int threads) {
-        const auto sizes = from_dict<Dimensions>(given);
-        return set.guided(sizes).forward_workspace(sizes, threads);
-      })
-      .def("backward_workspace", [](Set set, Dict given, int threads) {
-        const auto sizes = from_dict<Dimensions>(given);
-        return set.guided(sizes).backward_workspace(sizes, threads);
-      })
-      .def("forward", [](Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict buffers) {
-        const auto [out, workspace] = from_dict<ForwardBuffers>(buffers);
-        const Problem problem = make_problem(sizes, options, inputs, tape, threads);
-        run(set.guided(problem.sizes).forward, problem, out, workspace);
-      })
-      .def("backward", [](Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict gradients, Dict buffers) {
-        const auto [d_out, workspace] = from_dict<BackwardBuffers>(buffers);
-        const Problem problem = make_problem(sizes, options, inputs, tape, threads);
-        run(set.guided(problem.sizes).backward, problem, d_out, from_dict<Gradients>(gradients), workspace);
-      })
+      .def("forward_workspace", forward_workspace)
+      .def("backward_workspace", backward_workspace)
+      .def("forward", forward)
+      .def("backward", backward)
       .def_property_readonly("given_votes", [](Set set) { return set.kernels->given_votes; })
       .def_property_readonly("shared_weights", [](Set set) { return set.kernels->shared_weights; })
       .def_property_readonly("paired_weights", [](Set set) { return set.kernels->paired_weights; });
 
   module.attr("PADDING") = kPadding;
   module.def("instruction_sets", supported_sets);
-  module.def("prefer_huge_pages", [](py::handle start, Index bytes) { prefer_huge_pages(from_python<void*>(start), bytes); });
+  module.def("prefer_huge_pages",
+             [](py::handle start, Index bytes) { prefer_huge_pages(from_python<void*>(start), bytes); });
 }

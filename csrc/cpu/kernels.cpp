@@ -12,7 +12,10 @@
 namespace capsroute::CAPSROUTE_ISA {
 
 const Kernels kernels = {
-    context::forward_workspace, context::forward, context::backward_workspace, context::backward,
+    context::forward_workspace,
+    context::forward,
+    context::backward_workspace,
+    context::backward,
 #ifndef CAPSROUTE_BFLOAT16
     {agreement::votes::workspace, agreement::votes::run},
     {agreement::shared::workspace, agreement::shared::run},

@@ -88,7 +88,10 @@ struct Agreement {
   float* d_weight;  // Shared weights have a partial of zeros for each of min(threads, B) workers.
   int threads;
   char* workspace;
-  CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, squash_constant, inputs, sample_stride, input_stride, output_stride, weight, weight_stride, logits, logit_stride, input_weights, mask, output_mask, sums, pooled, probes, normalizers, out, d_out, d_inputs, d_logits, d_input_weights, d_weight, threads, workspace)
+  CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, squash_constant, inputs,
+                    sample_stride, input_stride, output_stride, weight, weight_stride, logits, logit_stride,
+                    input_weights, mask, output_mask, sums, pooled, probes, normalizers, out, d_out, d_inputs, d_logits,
+                    d_input_weights, d_weight, threads, workspace)
 };
 
 struct AgreementKernel {
@@ -105,10 +108,12 @@ struct Kernels {
   AgreementKernel given_votes, shared_weights, paired_weights;
 };
 
+// clang-format off
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }  // context-guided routing alone
+// clang-format on
 
 // Calls job(state, task, worker) for each task, with denormals flushed. Each of the
 // min(tasks, threads) workers takes the next task when it is free, so a slow core holds no one up.

@@ -17,9 +17,7 @@ class Arena {
   }
 
   // One cache line between rows keeps a column from falling into a single cache set.
-  Rows rows(Index count, Index width) {
-    return {take<float>(count * (width + kPadding)), width + kPadding};
-  }
+  Rows rows(Index count, Index width) { return {take<float>(count * (width + kPadding)), width + kPadding}; }
 
   Index bytes = 0;
 
@@ -28,9 +26,7 @@ class Arena {
 };
 
 template <class Body> void in_parallel(Index tasks, int threads, const Body& body) {
-  const Job call = [](const void* state, Index task, int worker) {
-    (*static_cast<const Body*>(state))(task, worker);
-  };
+  const Job call = [](const void* state, Index task, int worker) { (*static_cast<const Body*>(state))(task, worker); };
   run_tasks(tasks, threads, call, &body);
 }
 

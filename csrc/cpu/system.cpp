@@ -48,7 +48,8 @@ void run_tasks(Index tasks, int threads, Job job, const void* state) {
   if (workers == 1) return work(0);
 #ifdef _OPENMP
   // The team keeps PyTorch's size: a smaller one would end threads that it then starts again.
-#pragma omp parallel for num_threads(threads > omp_get_max_threads() ? threads : omp_get_max_threads()) schedule(static, 1)
+  const int team = threads > omp_get_max_threads() ? threads : omp_get_max_threads();
+#pragma omp parallel for num_threads(team) schedule(static, 1)
   for (int worker = 0; worker < workers; worker++) work(worker);
 #else
   std::vector<std::thread> team;

@@ -15,7 +15,9 @@ static std::minstd_rand generator;
 constexpr int kThreads = 2;
 
 static float* zeros(Index count) { return arrays.emplace_back(count).data(); }
-static char* bytes(Index count) { return reinterpret_cast<char*>((std::uintptr_t(zeros(count / 4 + 32)) + 63) / 64 * 64); }
+static char* bytes(Index count) {
+  return reinterpret_cast<char*>((std::uintptr_t(zeros(count / 4 + 32)) + 63) / 64 * 64);
+}
 
 static float* noise(Index count, float size = 1, float mean = 0) {
   float* x = zeros(count);
@@ -43,14 +45,19 @@ static void route(Index B, Index T, Index N, Index Dv) {
       {{B, T, N, J, Dm, Du, Du, R}, Dv, false},
       {false, 0, 1, 1, 1e-6f},
       {{noise(B * T * Dm), noise(B * N * Du), N * Du, Du, noise(Du * Dm, 0.2f), noise(Du), noise(gate, 0.2f),
-        noise(Dm, 0.3f, 1), Dv ? nullptr : matrices, mask(B * N), nullptr, nullptr}, nullptr, Dv ? matrices : nullptr, 0.3f},
-      {zeros(rows * 5 * Du), zeros(rows * 5 * (N + kPadding)), zeros(rows * R * Du), zeros(rows * R * Dv), zeros(rows * R * Dm), zeros(rows * R)},
+        noise(Dm, 0.3f, 1), Dv ? nullptr : matrices, mask(B * N), nullptr, nullptr},
+       nullptr,
+       Dv ? matrices : nullptr,
+       0.3f},
+      {zeros(rows * 5 * Du), zeros(rows * 5 * (N + kPadding)), zeros(rows * R * Du), zeros(rows * R * Dv),
+       zeros(rows * R * Dm), zeros(rows * R)},
       kThreads};
   const Kernels& kernels = portable::kernels;
   kernels.forward(problem, result(rows * Dm), bytes(kernels.forward_workspace(problem.sizes, kThreads)));
   float* d_matrices = result(last);
-  const Gradients gradients{result(B * T * Dm), result(B * N * Du), result(Du * Dm), result(Du), result(gate), result(Dm),
-                            Dv ? nullptr : d_matrices, Dv ? d_matrices : nullptr};
+  const Gradients gradients{
+      result(B * T * Dm), result(B * N * Du), result(Du * Dm),           result(Du),
+      result(gate),       result(Dm),         Dv ? nullptr : d_matrices, Dv ? d_matrices : nullptr};
   kernels.backward(problem, noise(rows * Dm), gradients, bytes(kernels.backward_workspace(problem.sizes, kThreads)));
 }
 
@@ -58,18 +65,30 @@ static void agree(const AgreementKernel& kernel, Index K, Index matrices, Index 
   constexpr Index B = 19, I = 21, J = 3, D = 16, R = 3;
   const Index width = matrices ? K : J * D;
   Agreement x{B, I, J, D, K, R, true, false, true, 1, noise(B * I * width, 0.5f), I * width, width, D};
-  if (matrices) x.weight = noise(matrices * D * K, 0.3f), x.weight_stride = D * K;
-  x.mask = mask(B * I), x.threads = kThreads;
-  x.sums = zeros(B * R * J * D), x.pooled = zeros(B * R * J * K), x.probes = zeros(B * R * J * K), x.normalizers = zeros(B * R * J * 2);
+  if (matrices) {
+    x.weight = noise(matrices * D * K, 0.3f);
+    x.weight_stride = D * K;
+  }
+  x.mask = mask(B * I);
+  x.threads = kThreads;
+  x.sums = zeros(B * R * J * D);
+  x.pooled = zeros(B * R * J * K);
+  x.probes = zeros(B * R * J * K);
+  x.normalizers = zeros(B * R * J * 2);
   x.out = result(B * J * D);
-  x.workspace = bytes(kernel.workspace(x)), kernel.run(x);
-  x.d_out = noise(B * J * D), x.d_inputs = result(B * I * width);
+  x.workspace = bytes(kernel.workspace(x));
+  kernel.run(x);
+  x.d_out = noise(B * J * D);
+  x.d_inputs = result(B * I * width);
   if (matrices) x.d_weight = result(partials * matrices * D * K);
-  x.workspace = bytes(kernel.workspace(x)), kernel.run(x);
+  x.workspace = bytes(kernel.workspace(x));
+  kernel.run(x);
 }
 
 int main() {
-  route(9, 16, 70, 0), route(9, 16, 7, 0), route(1, 5, 70, 16);  // folded, few capsules, unfolded
+  route(9, 16, 70, 0);  // folded
+  route(9, 16, 7, 0);   // few capsules
+  route(1, 5, 70, 16);  // unfolded
   agree(portable::kernels.given_votes, 16, 0, 0);
   agree(portable::kernels.shared_weights, 32, 3, kThreads);
   agree(portable::kernels.paired_weights, 8, 21 * 3, 1);

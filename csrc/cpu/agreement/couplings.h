@@ -10,7 +10,9 @@
 namespace capsroute::CAPSROUTE_ISA::agreement {
 
 // A common width as a constant, so that loops over it unroll.
-template <Index value> struct Width { constexpr operator Index() const { return value; } };
+template <Index value> struct Width {
+  constexpr operator Index() const { return value; }
+};
 
 // The inputs' gradient is a sum of terms, a weight for each (i, j) times a vector for each j:
 // (c, d_s) for each iteration that has a gradient, and (d_b, a) for each but the first of those.
@@ -27,21 +29,27 @@ class Couplings {
  public:
   Couplings(const Agreement& x, Arena& arena, int splits = 1) : x(x), splits(splits) {
     const Index padded = round_up(x.I, kPadding);
-    present = arena.take<Index>(padded), weights = arena.take<float>(padded), d_weights = arena.take<float>(padded);
-    initial = arena.rows(x.J, padded), d_initial = arena.rows(x.d_logits ? x.J : 0, padded);
+    present = arena.take<Index>(padded);
+    weights = arena.take<float>(padded);
+    d_weights = arena.take<float>(padded);
+    initial = arena.rows(x.J, padded);
+    d_initial = arena.rows(x.d_logits ? x.J : 0, padded);
   }
 
   // Lists the inputs that are present. Masked ones are never read.
   void read(Index sample) {
-    b = sample, n = 0;
+    b = sample;
+    n = 0;
     for (Index i = 0; i < x.I; i++)
       if (!x.mask || x.mask[b * x.I + i]) present[n++] = i;
     padded_n = round_up(n, kLanes);
     for (Index i = n; i < padded_n; i++) present[i] = present[0];
-    for (Index i = 0; i < padded_n; i++) weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
+    for (Index i = 0; i < padded_n; i++)
+      weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
     for (Index j = 0; j < x.J && has_initial(); j++) {
       fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
-      for (Index i = 0; i < n && x.logits && has_output(j); i++) initial(j)[i] = x.logits[b * x.logit_stride + present[i] * x.J + j];
+      for (Index i = 0; i < n && x.logits && has_output(j); i++)
+        initial(j)[i] = x.logits[b * x.logit_stride + present[i] * x.J + j];
       fill(initial(j) + n, padded_n - n, -kInfinity);
     }
     fill(d_weights, padded_n, 0);
@@ -61,7 +69,8 @@ class Couplings {
   bool is_even(Index r) const { return r == 0 && !x.logits && !x.output_mask; }
 
   void couple_evenly(float* c) const {
-    fill(c, n, 1.f / float(x.softmax_over_outputs ? x.J : max<Index>(n, 1))), fill(c + n, padded_n - n, 0);
+    fill(c, n, 1.f / float(x.softmax_over_outputs ? x.J : max<Index>(n, 1)));
+    fill(c + n, padded_n - n, 0);
   }
 
   // Turns the agreements in c into the softmax. The first iteration has none.
@@ -70,7 +79,8 @@ class Couplings {
     if (is_even(r)) return;
     const auto run = [&](Index begin, Index end, Index) {
       const Rows mine{c.first + begin, c.stride}, logits{initial.first + begin, initial.stride};
-      for (Index j = 0; j < x.J && r > 0 && has_initial(); j++) (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
+      for (Index j = 0; j < x.J && r > 0 && has_initial(); j++)
+        (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
       softmax(x.J, end - begin, x.softmax_over_outputs, r > 0 ? mine : logits, mine);
     };
     x.softmax_over_outputs ? for_splits(run) : run(0, padded_n, 0);
@@ -90,7 +100,8 @@ class Couplings {
   void couple_backward(Rows c, Rows d_c, Rows d_b) const {
     for (Index j = 0; j < x.J; j++) {
       const Index first = has_output(j) ? n : 0;  // An absent output's votes may be NaN.
-      fill(d_c(j) + first, padded_n - first, 0), fill(d_b(j), padded_n, 0);
+      fill(d_c(j) + first, padded_n - first, 0);
+      fill(d_b(j), padded_n, 0);
       for (Index i = 0; i < padded_n && x.d_input_weights; i += kLanes)
         store(d_weights + i, load(d_weights + i) + load(c(j) + i) * load(d_c(j) + i));
     }
@@ -135,7 +146,8 @@ class Couplings {
 inline void write_output(const Agreement& x, Index row, const float* s) {
   float* out = x.out + row * x.D;
   if (!x.squash_output) return copy(out, s, x.D);
-  fill(out, x.D, 0), add_squashed(out, s, x.D, x.squash_constant);
+  fill(out, x.D, 0);
+  add_squashed(out, s, x.D, x.squash_constant);
 }
 
 inline void output_backward(const Agreement& x, Index row, const float* s, float* d_s) {

@@ -16,20 +16,28 @@ class Layer {
     const Index width = round_up(min(x.B, kGroup), kPadding), count = x.d_out ? terms.count() : 0;
     // With several splits for each thread, a slow core holds no one up.
     splits = int(max<Index>(1, min<Index>(x.threads * (x.I >= 16 * kChunk * x.threads ? 4 : 1), x.I)));
-    s = arena.rows(J * D, width), a = arena.rows(J * D, width), d_v = arena.rows(J * D, width);
-    normalizers = arena.rows(2 * J, width), expected = arena.rows(J, width);
-    vectors = arena.rows(count * J * D, width), weights = {arena.take<float>(x.I * count * J * width), width};
+    s = arena.rows(J * D, width);
+    a = arena.rows(J * D, width);
+    d_v = arena.rows(J * D, width);
+    normalizers = arena.rows(2 * J, width);
+    expected = arena.rows(J, width);
+    vectors = arena.rows(count * J * D, width);
+    weights = {arena.take<float>(x.I * count * J * width), width};
     scratch = arena.take<Scratch>(splits);
     for (int split = 0; split < splits; split++) {
-      const Scratch mine{arena.rows(J * D, width), arena.rows(2 * J, width), arena.take<Vec>(kChunk * K),
-                         arena.take<Vec>(J * D),   arena.take<Vec>(J),       arena.take<Vec>(J),
-                         arena.rows(K, width),     arena.rows(K, width),     arena.rows(D, width),
+      const Scratch mine{arena.rows(J * D, width),     arena.rows(2 * J, width), arena.take<Vec>(kChunk * K),
+                         arena.take<Vec>(J * D),       arena.take<Vec>(J),       arena.take<Vec>(J),
+                         arena.rows(K, width),         arena.rows(K, width),     arena.rows(D, width),
                          arena.rows(D, round_up(K, 4))};
       if (scratch) scratch[split] = mine;
     }
   }
 
-  void start(Index sample) { first = sample, count = min(kGroup, x.B - first), width = round_up(count, kPadding); }
+  void start(Index sample) {
+    first = sample;
+    count = min(kGroup, x.B - first);
+    width = round_up(count, kPadding);
+  }
 
   void forward() const {
     fill(a.first, J * D * a.stride, 0);
@@ -44,9 +52,13 @@ class Layer {
         for (Index b = 0; b < count; b++) {
           const float factor = squash_factor(column_dot(s, s, j, b), x.squash_constant);
           float *kept = tape(x.sums, r, j, b, D), *out = x.out + ((first + b) * J + j) * D;
-          for (Index d = 0; d < D; d++) kept[d] = s(j * D + d)[b], a(j * D + d)[b] += factor * kept[d];
+          for (Index d = 0; d < D; d++) {
+            kept[d] = s(j * D + d)[b];
+            a(j * D + d)[b] += factor * kept[d];
+          }
           for (Index d = 0; d < D && r == terms.last; d++) out[d] = kept[d] * (x.squash_output ? factor : 1);
-          for (int which = 0; which < 2; which++) tape(x.normalizers, r, j, b, 2)[which] = normalizers(2 * j + which)[b];
+          for (int which = 0; which < 2; which++)
+            tape(x.normalizers, r, j, b, 2)[which] = normalizers(2 * j + which)[b];
         }
       }
     }
@@ -81,7 +93,10 @@ class Layer {
     in_parallel(splits, x.threads, [&](Index split, int) {
       const Scratch& mine = scratch[split];
       fill(mine.sums.first, J * D * mine.sums.stride, 0);
-      for (Index j = 0; j < J; j++) fill(mine.normalizers(2 * j), width, kLowest), fill(mine.normalizers(2 * j + 1), width, 0);
+      for (Index j = 0; j < J; j++) {
+        fill(mine.normalizers(2 * j), width, kLowest);
+        fill(mine.normalizers(2 * j + 1), width, 0);
+      }
       for (Index begin = split * x.I / splits, last = (split + 1) * x.I / splits, end; begin < last; begin = end) {
         end = min(last, (begin / kChunk + 1) * kChunk);
         for (Index column = 0; column < width; column += kLanes) {
@@ -93,7 +108,9 @@ class Layer {
   }
 
   bool is_present(Index i, Index b) const { return b < count && (!x.mask || x.mask[(first + b) * x.I + i]); }
-  float* tape(float* part, Index r, Index j, Index b, Index size) const { return part + (((first + b) * x.iterations + r) * J + j) * size; }
+  float* tape(float* part, Index r, Index j, Index b, Index size) const {
+    return part + (((first + b) * x.iterations + r) * J + j) * size;
+  }
 
   template <class Value> Vec gather(Index i, Index column, float otherwise, Value value) const {
     Vec lanes = splat(otherwise);
@@ -139,8 +156,10 @@ class Layer {
       for (Index i = begin; i < end; i++) {
         float* to = lanes + (i - begin) * K * kLanes + (b - column);
         const float* capsule = x.inputs + (first + b) * x.sample_stride + i * x.input_stride;
-        if (is_present(i, b)) for (Index k = 0; k < K; k++) to[k * kLanes] = capsule[k];
-        else for (Index k = 0; k < K; k++) to[k * kLanes] = 0;
+        if (is_present(i, b))
+          for (Index k = 0; k < K; k++) to[k * kLanes] = capsule[k];
+        else
+          for (Index k = 0; k < K; k++) to[k * kLanes] = 0;
       }
     }
   }
@@ -152,8 +171,9 @@ class Layer {
         Vec sums[count.kValue] = {};
         const Index terms = K;
         const float* matrix = W + row * K;
-        CAPSROUTE_UNROLL for (Index k = 0; k < terms; k++)
+        CAPSROUTE_UNROLL for (Index k = 0; k < terms; k++) {
           CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) sums[n] += matrix[n * K + k] * u[k];
+        }
         CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) votes[row + n] = sums[n];
       });
     };
@@ -166,8 +186,9 @@ class Layer {
   Vec vote_dot(const Scratch& mine, Rows y, Index j, Index column) const {
     Vec sums[4] = {};  // One sum would wait for each multiply-add in turn.
     Index row = j * D;
-    for (; row + 4 <= (j + 1) * D; row += 4)
+    for (; row + 4 <= (j + 1) * D; row += 4) {
       CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) sums[n] += mine.votes[row + n] * load(y(row + n) + column);
+    }
     for (; row < (j + 1) * D; row++) sums[0] += mine.votes[row] * load(y(row) + column);
     return sums[0] + sums[1] + (sums[2] + sums[3]);
   }
@@ -183,7 +204,8 @@ class Layer {
         return x.logits ? x.logits[sample * x.logit_stride + i * J + j] : 0;
       });
       if (r > 0) b += vote_dot(mine, a, j, column);
-      mine.c[j] = b, row_max = max(row_max, b);
+      mine.c[j] = b;
+      row_max = max(row_max, b);
     }
     if (!x.softmax_over_outputs) return;
     for (Index j = 0; j < J; j++) sum += mine.c[j] = exp_nonpositive(mine.c[j] - row_max);
@@ -192,7 +214,8 @@ class Layer {
   }
 
   Vec input_weight(Index i, Index column) const {
-    return !x.input_weights ? splat(1) : gather(i, column, 0, [&](Index sample) { return x.input_weights[sample * x.I + i]; });
+    return !x.input_weights ? splat(1)
+                            : gather(i, column, 0, [&](Index sample) { return x.input_weights[sample * x.I + i]; });
   }
 
   void add_votes(const Scratch& mine, Index j, Index column, Vec shrink, Vec factor) const {
@@ -209,25 +232,30 @@ class Layer {
       for (Index i = begin; i < end; i++) {
         const float* matrix = x.weight + (i * J * D + row) * K;
         const Vec* u = mine.chunk + i % kChunk * K;
-        for (Index k = 0; k < K; k++)
+        for (Index k = 0; k < K; k++) {
           CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) sums[n] += matrix[n * K + k] * u[k];
+        }
       }
-      CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++)
+      CAPSROUTE_UNROLL for (int n = 0; n < rows.kValue; n++) {
         store(mine.sums(row + n) + column, load(mine.sums(row + n) + column) + sums[n] / float(J));
+      }
     });
   }
 
   // s_j += c_ij vote_ij, with a running softmax if that is over inputs.
   void add_input(const Scratch& mine, Index r, Index i, Index column) const {
-    make_votes(mine, i), couple(mine, r, i, column);
+    make_votes(mine, i);
+    couple(mine, r, i, column);
     const Vec weight = input_weight(i, column);
     for (Index j = 0; j < J; j++) {
       Vec c = mine.c[j], shrink = splat(1);
       if (!x.softmax_over_outputs) {
         float *running_max = mine.normalizers(2 * j) + column, *running_sum = mine.normalizers(2 * j + 1) + column;
         const Vec new_max = max(load(running_max), c);
-        shrink = exp_nonpositive(load(running_max) - new_max), c = exp_nonpositive(c - new_max);
-        store(running_max, new_max), store(running_sum, load(running_sum) * shrink + c);
+        shrink = exp_nonpositive(load(running_max) - new_max);
+        c = exp_nonpositive(c - new_max);
+        store(running_max, new_max);
+        store(running_sum, load(running_sum) * shrink + c);
       }
       add_votes(mine, j, column, shrink, c * weight);
     }
@@ -241,7 +269,8 @@ class Layer {
         Vec row_max = splat(kLowest), sum{};
         for (int split = 0; split < splits; split++) row_max = max(row_max, of(split, 0));
         for (int split = 0; split < splits; split++) sum += of(split, 1) * exp_nonpositive(of(split, 0) - row_max);
-        store(normalizers(2 * j) + column, row_max), store(normalizers(2 * j + 1) + column, sum);
+        store(normalizers(2 * j) + column, row_max);
+        store(normalizers(2 * j + 1) + column, sum);
         for (int split = 0; split < splits; split++) {
           const Vec factor = exp_nonpositive(of(split, 0) - row_max) / max(sum, splat(1));
           for (Index row = j * D; row < (j + 1) * D; row++)
@@ -260,17 +289,20 @@ class Layer {
   // Iteration r's a, normalizers and d_s, and s . d_s, which is the sum of c d_c over inputs.
   void recall(Index r) const {
     const Rows d_s = vectors.every(terms.of_coupling(r) * J * D);
-    fill(a.first, J * D * a.stride, 0), fill(normalizers.first, 2 * J * normalizers.stride, 0);
+    fill(a.first, J * D * a.stride, 0);
+    fill(normalizers.first, 2 * J * normalizers.stride, 0);
     fill(expected.first, J * expected.stride, 0);
     for (Index j = 0; j < J; j++) {
       for (Index b = 0; b < count; b++) {
         float squares = 0, factor = 0;
         for (Index earlier = 0; earlier <= r; earlier++) {
           for (Index d = 0; d < D; d++) s(j * D + d)[b] = tape(x.sums, earlier, j, b, D)[d];
-          squares = column_dot(s, s, j, b), factor = squash_factor(squares, x.squash_constant);
+          squares = column_dot(s, s, j, b);
+          factor = squash_factor(squares, x.squash_constant);
           for (Index row = j * D; row < (j + 1) * D && earlier < r; row++) a(row)[b] += factor * s(row)[b];
         }
-        for (Index d = 0; d < D; d++) d_s(j * D + d)[b] = r == terms.last ? x.d_out[((first + b) * J + j) * D + d] : d_v(j * D + d)[b];
+        for (Index d = 0; d < D; d++)
+          d_s(j * D + d)[b] = r == terms.last ? x.d_out[((first + b) * J + j) * D + d] : d_v(j * D + d)[b];
         if (r < terms.last || x.squash_output) {
           const float slope = squash_slope(squares, column_dot(s, d_s, j, b), x.squash_constant);
           for (Index row = j * D; row < (j + 1) * D; row++) d_s(row)[b] = factor * d_s(row)[b] + slope * s(row)[b];
@@ -292,24 +324,31 @@ class Layer {
     Vec d_weight{};
     for (Index j = 0; j < J; j++) {
       if (!x.softmax_over_outputs)
-        mine.c[j] = exp_nonpositive(mine.c[j] - load(normalizers(2 * j) + column)) / max(load(normalizers(2 * j + 1) + column), splat(1));
+        mine.c[j] = exp_nonpositive(mine.c[j] - load(normalizers(2 * j) + column)) /
+                    max(load(normalizers(2 * j + 1) + column), splat(1));
       store(weights_of(i, terms.of_coupling(r), j) + column, mine.c[j] * weight);
       if (!needs_d_b) continue;
       mine.d_c[j] = vote_dot(mine, vectors.every(terms.of_coupling(r) * J * D), j, column);
       d_weight += mine.c[j] * mine.d_c[j];
     }
     const auto add_lanes = [&](float* gradient, Index stride, Vec lanes) {
-      for (Index lane = 0; lane < min<Index>(kLanes, count - column); lane++) gradient[(first + column + lane) * stride] += lanes[lane];
+      for (Index lane = 0; lane < min<Index>(kLanes, count - column); lane++)
+        gradient[(first + column + lane) * stride] += lanes[lane];
     };
     for (Index j = 0; j < J && needs_d_b; j++) {
-      const Vec d_b = mine.c[j] * (x.softmax_over_outputs ? weight * (mine.d_c[j] - d_weight) : weight * mine.d_c[j] - load(expected(j) + column));
+      const Vec d_b = mine.c[j] * (x.softmax_over_outputs ? weight * (mine.d_c[j] - d_weight)
+                                                          : weight * mine.d_c[j] - load(expected(j) + column));
       if (x.d_logits) add_lanes(x.d_logits + i * J + j, x.I * J, d_b);
-      if (terms.has_logit(r)) store(weights_of(i, terms.of_logit(r), j) + column, d_b), add_votes(mine, j, column, splat(1), d_b);
+      if (terms.has_logit(r)) {
+        store(weights_of(i, terms.of_logit(r), j) + column, d_b);
+        add_votes(mine, j, column, splat(1), d_b);
+      }
     }
     if (x.d_input_weights) add_lanes(x.d_input_weights + i, x.I, d_weight);
   }
 
-  // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j; d_W_ij = d_vote_ij u_i^T; d_u_i = sum_j W_ij^T d_vote_ij
+  // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j
+  // d_W_ij = d_vote_ij u_i^T      d_u_i = sum_j W_ij^T d_vote_ij
   void write_gradients(const Scratch& mine, Index i) const {
     load_capsules(mine.u, i);
     for (Index j = 0; j < J; j++) {
@@ -325,7 +364,8 @@ class Layer {
         });
       }
       const Index matrix = (i * J + j) * D * K;
-      weighted_sums(K, D, width, [W = x.weight + matrix](Index k) { return W + k; }, K, mine.d_votes, mine.d_u, j ? Write::kAdd : Write::kReplace);
+      const auto W_column = [W = x.weight + matrix](Index k) { return W + k; };
+      weighted_sums(K, D, width, W_column, K, mine.d_votes, mine.d_u, j ? Write::kAdd : Write::kReplace);
       dot_products(D, K, width, mine.d_votes, mine.u, mine.d_weight);
       for (Index d = 0; d < D; d++) {
         float* row = x.d_weight + matrix + d * K;

@@ -44,8 +44,13 @@ class Sample : public Couplings {
 
   // p_j = c_j U. It takes the agreements in c.
   void pool(Index r, Rows c, Rows p) const {
-    if (!is_even(r)) return couple(r, c), weigh(c), weighted_sum(c, p);
-    couple_evenly(c(0)), weigh(c, 1);
+    if (!is_even(r)) {
+      couple(r, c);
+      weigh(c);
+      return weighted_sum(c, p);
+    }
+    couple_evenly(c(0));
+    weigh(c, 1);
     multiply(1, n, x.K, c, [this](Index i) { return input(i); }, p, Write::kReplace);
     for (Index j = 1; j < x.J; j++) copy(p(j), p(0), x.K);
   }
@@ -53,8 +58,9 @@ class Sample : public Couplings {
   // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j
   void write_capsule_gradient(Rows vectors) const {
     clear_masked(x.K);
-    weighted_sums(n, Terms(x).count() * x.J, x.K, [first = weights.first](Index i) { return first + i; }, weights.stride,
-                  vectors, [this](Index i) { return x.d_inputs + (b * x.I + present[i]) * x.K; }, Write::kReplace);
+    const auto column = [first = weights.first](Index i) { return first + i; };
+    const auto d_u = [this](Index i) { return x.d_inputs + (b * x.I + present[i]) * x.K; };
+    weighted_sums(n, Terms(x).count() * x.J, x.K, column, weights.stride, vectors, d_u, Write::kReplace);
   }
 
   Rows weights;  // J rows for each term
@@ -85,13 +91,18 @@ class Tile {
       if (samples) new (samples + i) Sample(sample);
     }
     scores = arena.rows(2 * J, round_up(x.I, kPadding));
-    a = arena.rows(most * J, D), p = arena.rows(most * J, K), q = arena.rows(most * J, K);
-    left = arena.rows(rows, D), right = arena.rows(rows, K), vectors = arena.rows(rows, K);
+    a = arena.rows(most * J, D);
+    p = arena.rows(most * J, K);
+    q = arena.rows(most * J, K);
+    left = arena.rows(rows, D);
+    right = arena.rows(rows, K);
+    vectors = arena.rows(rows, K);
     slab = arena.take<float>(min(kSlabFloats, rows * K));
   }
 
   void start(Index tile) {
-    first = tile * x.B / tiles_of(x), count = (tile + 1) * x.B / tiles_of(x) - first;
+    first = tile * x.B / tiles_of(x);
+    count = (tile + 1) * x.B / tiles_of(x) - first;
     for (Index i = 0; i < count; i++) samples[i].start(first + i);
     fill(a.first, count * J * a.stride, 0);
   }
@@ -141,7 +152,10 @@ class Tile {
         const Rows d_b = terms.has_logit(r) ? sample.weights.every(terms.of_logit(r) * J) : scores.every(J);
         if (r > 0) sample.score(kept(x.probes, r, K)[i], c);
         sample.couple(r, c);
-        if (terms.has_logit(r) || sample.wants_gradients()) sample.score(d_p[i], scores), sample.couple_backward(c, scores, d_b);
+        if (terms.has_logit(r) || sample.wants_gradients()) {
+          sample.score(d_p[i], scores);
+          sample.couple_backward(c, scores, d_b);
+        }
         if (terms.has_logit(r)) sample.weighted_sum(d_b, term(right, terms.of_logit(r))[i]);
         sample.weigh(c);
       }
@@ -151,10 +165,14 @@ class Tile {
         each_row([&](Index i, Index j) { add(d_v(i * J + j), d_a[i](j), D); });
       }
     }
-    for (Index i = 0; i < count; i++) samples[i].write_capsule_gradient(term(vectors, 0)[i]), samples[i].write_gradients();
+    for (Index i = 0; i < count; i++) {
+      samples[i].write_capsule_gradient(term(vectors, 0)[i]);
+      samples[i].write_gradients();
+    }
     const Index matrices = !x.weight ? 0 : x.weight_stride ? J : 1, rows = count * terms.count() * J;
     for (Index j = 0; j < matrices; j++)
-      transposed_product(D, rows / matrices, K, left.every(j, matrices), right.every(j, matrices), Rows{d_weight + j * D * K, K}, Write::kAdd, slab);
+      transposed_product(D, rows / matrices, K, left.every(j, matrices), right.every(j, matrices),
+                         Rows{d_weight + j * D * K, K}, Write::kAdd, slab);
   }
 
  private:
@@ -182,16 +200,20 @@ class Tile {
       for (Index i = 0; i < count; i++) product(J, from[i], ConstRows{x.weight, K}, to[i]);
     } else {
       for (Index j = 0; j < J; j++)
-        product(count, from.rows.every(j, from.step), ConstRows{x.weight + j * x.weight_stride, K}, to.rows.every(j, to.step));
+        product(count, from.rows.every(j, from.step), ConstRows{x.weight + j * x.weight_stride, K},
+                to.rows.every(j, to.step));
     }
   }
 
   void to_votes(Block from, Block to) const {
-    for_matrices(from, to, [&](Index rows, Rows y, ConstRows W, Rows result) { dot_products(rows, D, K, y, W, result); });
+    for_matrices(from, to,
+                 [&](Index rows, Rows y, ConstRows W, Rows result) { dot_products(rows, D, K, y, W, result); });
   }
 
   void to_capsules(Block from, Block to) const {
-    for_matrices(from, to, [&](Index rows, Rows y, ConstRows W, Rows result) { multiply(rows, D, K, y, W, result, Write::kReplace); });
+    for_matrices(from, to, [&](Index rows, Rows y, ConstRows W, Rows result) {
+      multiply(rows, D, K, y, W, result, Write::kReplace);
+    });
   }
 
   const Agreement& x;

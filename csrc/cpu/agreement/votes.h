@@ -15,14 +15,18 @@ class Sample : Couplings {
  public:
   Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, splits_of(x)), J(x.J), D(x.D), terms(x) {
     const Index padded = round_up(x.I, kPadding), count = x.d_out ? terms.count() : 1;
-    weights = arena.rows(count * J, padded), vectors = arena.rows(count * J, D);
+    weights = arena.rows(count * J, padded);
+    vectors = arena.rows(count * J, D);
     d_c = arena.rows(x.d_out ? 2 * J : 0, padded);
-    a = arena.rows(x.iterations * J, D), d_v = arena.rows(J, D), partials = arena.rows(splits * J, D);
+    a = arena.rows(x.iterations * J, D);
+    d_v = arena.rows(J, D);
+    partials = arena.rows(splits * J, D);
   }
 
   void expect(Index next) {
     if (next >= x.B || splits > 1 || x.mask || x.output_stride != D || x.input_stride != J * D) return;
-    upcoming = x.inputs + next * x.sample_stride, to_fetch = x.I * J * D;
+    upcoming = x.inputs + next * x.sample_stride;
+    to_fetch = x.I * J * D;
   }
 
   void forward(Index sample) {
@@ -30,7 +34,8 @@ class Sample : Couplings {
     for (Index r = 0; r < x.iterations; r++) {
       sum_earlier_outputs(r);
       if (r > 0) score(a.every(r * J), weights);
-      couple(r, weights), weigh(weights);
+      couple(r, weights);
+      weigh(weights);
       fill(s(r)(0), J * D, 0);
       add_weighted_votes(weights, s(r));
     }
@@ -50,14 +55,18 @@ class Sample : Couplings {
       if (r > 0) score(a.every(r * J), c);
       couple(r, c);
       const Rows d_b = terms.has_logit(r) ? weights.every(terms.of_logit(r) * J) : d_c.every(J);
-      if (terms.has_logit(r) || wants_gradients()) score(d_s, d_c), couple_backward(c, d_c, d_b);
+      if (terms.has_logit(r) || wants_gradients()) {
+        score(d_s, d_c);
+        couple_backward(c, d_c, d_b);
+      }
       if (terms.has_logit(r)) {
         add_weighted_votes(d_b, d_v);
         for (Index j = 0; j < J; j++) copy(vectors(terms.of_logit(r) * J + j), a(r * J + j), D);
       }
       weigh(c);
     }
-    write_vote_gradient(), write_gradients();
+    write_vote_gradient();
+    write_gradients();
   }
 
  private:
@@ -68,8 +77,12 @@ class Sample : Couplings {
   void sum_earlier_outputs(Index r) const {
     for (Index j = 0; j < J; j++) {
       float* sum = a(r * J + j);
-      if (r == 0) fill(sum, D, 0);
-      else copy(sum, a((r - 1) * J + j), D), add_squashed(sum, s(r - 1)(j), D, x.squash_constant);
+      if (r == 0) {
+        fill(sum, D, 0);
+      } else {
+        copy(sum, a((r - 1) * J + j), D);
+        add_squashed(sum, s(r - 1)(j), D, x.squash_constant);
+      }
     }
   }
 
@@ -93,7 +106,8 @@ class Sample : Couplings {
 
   // scores(j)[i] = vote_ij . probes(j)
   void score(const Rows probes, const Rows scores) const {
-    for_fours([=, J = J, stride = x.output_stride, ahead = kAhead * x.input_stride](Index i, auto& four, auto width, Index) {
+    const Index stride = x.output_stride, ahead = kAhead * x.input_stride;
+    for_fours([=, J = J](Index i, auto& four, auto width, Index) {
       for (Index j = 0; j < J; j++) {
         Vec sums[4] = {};
         for (Index d = 0; d < width; d += kLanes) {
@@ -111,8 +125,8 @@ class Sample : Couplings {
   // sums(j) += sum over i of factors(j)[i] vote_ij
   void add_weighted_votes(const Rows factors, const Rows sums) const {
     fill(partials.first, splits * J * partials.stride, 0);
-    for_fours([=, J = J, partials = partials, stride = x.output_stride, ahead = kAhead * x.input_stride](
-                  Index i, auto& four, auto width, Index split) {
+    const Index stride = x.output_stride, ahead = kAhead * x.input_stride;
+    for_fours([=, J = J, partials = partials](Index i, auto& four, auto width, Index split) {
       for (Index j = 0; j < J; j++) {
         float* partial = partials(split * J + j);
         Vec w[4];
@@ -144,12 +158,15 @@ class Sample : Couplings {
           Vec sums[4][kVectors] = {};
           for (Index row = j; row < count * J; row += J) {
             const float *w = weights(row) + i, *vector = vectors(row) + d;
-            CAPSROUTE_UNROLL for (int k = 0; k < 4; k++)
+            CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
               CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++) sums[k][v] += w[k] * load(vector + v * kLanes);
+            }
           }
-          CAPSROUTE_UNROLL for (int k = 0; k < 4; k++)
-            CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++)
+          CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
+            CAPSROUTE_UNROLL for (int v = 0; v < kVectors; v++) {
               store(rows[k] + j * width + d + v * kLanes, sums[k][v]);
+            }
+          }
         }
       }
     });

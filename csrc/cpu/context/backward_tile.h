@@ -12,21 +12,32 @@ struct BackwardScratch {
   Rows m, d_projected, d_votes, d_pooled, d_query, weights, d_scores, d_agreement;
   Rows d_m, d_logits, d_weights;
   Rows norm_sums;  // for each sample, the sum over rows of d_pearson * pearson
-  struct { Rows d_projected, d_votes, d_u; } capsules;  // over few capsules, for each (capsule, j)
-  const float **coefficients, **factors;                // of d_U's outer products
+  // Over few capsules, for each (capsule, j).
+  struct {
+    Rows d_projected, d_votes, d_u;
+  } capsules;
+  const float **coefficients, **factors;  // of d_U's outer products
   Rows slabs;
 
   BackwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, all = sizes.iterations * rows, N = round_up(sizes.N, kPadding);
     const Index pairs = sizes.has_few_capsules() ? tiling.most_samples * sizes.N * sizes.J : 0;
     samples = Samples(sizes, tiling, arena);
-    m = arena.rows(all, sizes.Dm), d_projected = arena.rows(all, sizes.Dm + sizes.Du);
-    d_votes = arena.rows(all, sizes.Dv), d_pooled = arena.rows(all, sizes.Du), d_query = arena.rows(all, sizes.Du);
-    weights = arena.rows(all, N), d_scores = arena.rows(all, N), d_agreement = arena.rows(all, N);
-    d_m = arena.rows(rows, sizes.Dm), d_logits = arena.rows(rows, N), d_weights = arena.rows(rows, N);
+    m = arena.rows(all, sizes.Dm);
+    d_projected = arena.rows(all, sizes.Dm + sizes.Du);
+    d_votes = arena.rows(all, sizes.Dv);
+    d_pooled = arena.rows(all, sizes.Du);
+    d_query = arena.rows(all, sizes.Du);
+    weights = arena.rows(all, N);
+    d_scores = arena.rows(all, N);
+    d_agreement = arena.rows(all, N);
+    d_m = arena.rows(rows, sizes.Dm);
+    d_logits = arena.rows(rows, N);
+    d_weights = arena.rows(rows, N);
     norm_sums = arena.rows(tiling.most_samples, N);
     capsules = {arena.rows(pairs, sizes.Dm + sizes.Du), arena.rows(pairs, sizes.Dv), arena.rows(pairs, sizes.Du)};
-    coefficients = arena.take<const float*>(3 * all), factors = arena.take<const float*>(3 * all);
+    coefficients = arena.take<const float*>(3 * all);
+    factors = arena.take<const float*>(3 * all);
     slabs = arena.rows(tiling.splits, min(kSlabFloats, 3 * max(all, pairs) * max(sizes.Dv, sizes.Dm + sizes.Du)));
   }
 };
@@ -42,7 +53,8 @@ class BackwardTile : TileOfRows {
     for (Index r = iterations - 1; r >= 0; r--) {
       update_backward(r);
       if (!has_few_capsules)
-        project_backward(tokens, of(scratch.d_projected, r), r + 1 < iterations, of(scratch.d_votes, r), of(scratch.d_pooled, r));
+        project_backward(tokens, of(scratch.d_projected, r), r + 1 < iterations, of(scratch.d_votes, r),
+                         of(scratch.d_pooled, r));
       for_samples([&](Index p, int splits) { routing_backward(p, r, splits); });
       queries_backward(r);
     }
@@ -54,22 +66,32 @@ class BackwardTile : TileOfRows {
   void write_weight_gradients(const Gradients& sums, Write write) const {
     const Index all = iterations * rows;
     outer_products(Du, all, Dm, scratch.d_query, scratch.m, Rows{sums.query_weight, Dm}, write);
-    if (write == Write::kReplace) fill(sums.query_bias, Du, 0), fill(sums.gate_bias, Dm, 0);
-    for (Index row = 0; row < all; row++) add(sums.query_bias, scratch.d_query(row), Du), add(sums.gate_bias, scratch.d_projected(row), Dm);
+    if (write == Write::kReplace) {
+      fill(sums.query_bias, Du, 0);
+      fill(sums.gate_bias, Dm, 0);
+    }
+    for (Index row = 0; row < all; row++) {
+      add(sums.query_bias, scratch.d_query(row), Du);
+      add(sums.gate_bias, scratch.d_projected(row), Dm);
+    }
 
     for (Index j = 0; j < J; j++) {
       if (has_few_capsules) {
         const Index count = capsule_count();
-        write_projection_gradients(sums, j, count, count, scratch.capsules.d_projected, scratch.capsules.d_votes, samples.all(),
-                                   samples.votes.every(j, J), write);
+        write_projection_gradients(sums, j, count, count, scratch.capsules.d_projected, scratch.capsules.d_votes,
+                                   samples.all(), samples.votes.every(j, J), write);
         continue;
       }
       for (Index r = 0, term = 0; r < iterations; r++) {
         const Record now = kept(r);
-        for (Index row = j; row < rows; row += J, term++) scratch.factors[term] = now.pooled(row), scratch.coefficients[term] = now.vote(row);
+        for (Index row = j; row < rows; row += J, term++) {
+          scratch.factors[term] = now.pooled(row);
+          scratch.coefficients[term] = now.vote(row);
+        }
       }
-      write_projection_gradients(sums, j, iterations * tokens, (iterations - 1) * tokens, scratch.d_projected, scratch.d_votes,
-                                 Listed<const float>{scratch.factors}, Listed<const float>{scratch.coefficients}, write);
+      write_projection_gradients(sums, j, iterations * tokens, (iterations - 1) * tokens, scratch.d_projected,
+                                 scratch.d_votes, Listed<const float>{scratch.factors},
+                                 Listed<const float>{scratch.coefficients}, write);
     }
   }
 
@@ -77,7 +99,10 @@ class BackwardTile : TileOfRows {
   void write_capsule_gradient(Index p, float* d_U, Write write) const {
     const Sample& sample = samples[p];
     Index terms = 0;
-    const auto add_term = [&](const float* left, const float* right) { scratch.coefficients[terms] = left, scratch.factors[terms++] = right; };
+    const auto add_term = [&](const float* left, const float* right) {
+      scratch.coefficients[terms] = left;
+      scratch.factors[terms++] = right;
+    };
     for (Index r = 0; r < iterations; r++) {
       const Record now = kept(r);
       for (Index row = p * sample_rows; row < (p + 1) * sample_rows; row++) {
@@ -101,7 +126,8 @@ class BackwardTile : TileOfRows {
           const float pull = -scratch.norm_sums(p)[i] * inverse_norm * inverse_norm;
           float* to = d_u(i);
           for (Index d = 0; d < Du; d += kLanes) store(to + d, load(to + d) + pull * (load(u + d) - mean));
-          for (Index j = 0; j < J && has_few_capsules; j++) add(to, scratch.capsules.d_u((sample.first + i) * J + j), Du);
+          for (Index j = 0; j < J && has_few_capsules; j++)
+            add(to, scratch.capsules.d_u((sample.first + i) * J + j), Du);
         }
       });
     });
@@ -110,7 +136,8 @@ class BackwardTile : TileOfRows {
  private:
   Rows of(Rows all, Index r) const { return all.every(r * rows); }
 
-  template <class A, class B> void outer_products(Index height, Index terms, Index width, A a, B b, Rows c, Write write) const {
+  template <class A, class B>
+  void outer_products(Index height, Index terms, Index width, A a, B b, Rows c, Write write) const {
     in_splits(height, tile.splits, [&](Index first, Index count, Index split) {
       transposed_product(count, terms, width, part_of(a, 0, first), b, c.every(first), write, scratch.slabs(split));
     });
@@ -131,7 +158,8 @@ class BackwardTile : TileOfRows {
     for (Index r = 0; r < iterations; r++) {
       const Record now = kept(r);
       for (Index row = 0; row < rows; row += J)
-        couple(problem, samples[row / sample_rows], r, now.from(row), scratch.d_logits.every(row), of(scratch.weights, r).every(row));
+        couple(problem, samples[row / sample_rows], r, now.from(row), scratch.d_logits.every(row),
+               of(scratch.weights, r).every(row));
       for (Index row = 0; row < rows && r + 1 < iterations; row++) {
         const float *m = of(scratch.m, r)(row), *gate = now.gate(row);
         float* next = of(scratch.m, r + 1)(row);
@@ -152,7 +180,8 @@ class BackwardTile : TileOfRows {
       drop_out(problem, r, first_row + row, d_x);
       for (Index d = 0; d < Dm; d += kLanes) {
         const Vec d_product = load(d_x + d);
-        store(d_gate + d, d_product * load(m + d)), store(d_x + d, d_product * load(gate + d));
+        store(d_gate + d, d_product * load(m + d));
+        store(d_x + d, d_product * load(gate + d));
       }
       if (has_few_capsules && r + 1 == iterations) fill(d_gate + Dm, Du, 0);
     }
@@ -171,8 +200,8 @@ class BackwardTile : TileOfRows {
 
   // Of `count` rows s and v of output j, the first `with_z` have a z.
   template <class V>
-  void write_projection_gradients(const Gradients& sums, Index j, Index count, Index with_z, Rows d_projected, Rows d_votes,
-                                  Listed<const float> s, V v, Write write) const {
+  void write_projection_gradients(const Gradients& sums, Index j, Index count, Index with_z, Rows d_projected,
+                                  Rows d_votes, Listed<const float> s, V v, Write write) const {
     const Rows d_gate = d_projected.every(j, J), d_z = d_gate.from_column(Dm);
     if (is_folded()) {
       outer_products(Dm, count, Du, d_gate, s, Rows{sums.gate_weight + j * Dm * Du, Du}, write);
@@ -191,12 +220,16 @@ class BackwardTile : TileOfRows {
     const Index each = tile.tokens_per_sample;
     for (Index p = 0; p < tile.samples; p++) {
       for (Index j = 0; j < J; j++) {
-        const auto terms = [&](Rows all) { return [=](Index k) { return of(all, k / each)(p * sample_rows + k % each * J + j); }; };
+        const auto terms = [&](Rows all) {
+          return [=](Index k) { return of(all, k / each)(p * sample_rows + k % each * J + j); };
+        };
         transposed_product(samples[p].n, iterations * each, Dm + Du, terms(scratch.weights), terms(scratch.d_projected),
-                           scratch.capsules.d_projected.every(samples[p].first * J + j, J), Write::kReplace, scratch.slabs(0));
+                           scratch.capsules.d_projected.every(samples[p].first * J + j, J), Write::kReplace,
+                           scratch.slabs(0));
       }
     }
-    project_backward(capsule_count(), scratch.capsules.d_projected, true, scratch.capsules.d_votes, scratch.capsules.d_u);
+    project_backward(capsule_count(), scratch.capsules.d_projected, true, scratch.capsules.d_votes,
+                     scratch.capsules.d_u);
   }
 
   // Through s = w U, w = alpha c + beta rho, b += rho * agreement and rho = tanh(pearson).
@@ -214,7 +247,8 @@ class BackwardTile : TileOfRows {
                    samples.projected.every(sample.first * J + j, J), d_w.every(j, J));
     for (Index row = 0; row < sample_rows; row++) fill(d_w(row) + n, sample.padded_n - n, 0);
     for (Index row = 0; row < sample_rows && r > 0; row += J)
-      softmax_backward(J, sample.padded_n, problem.options.softmax_over_outputs, w.every(row), sample.alpha, d_w.every(row), d_b.every(row));
+      softmax_backward(J, sample.padded_n, problem.options.softmax_over_outputs, w.every(row), sample.alpha,
+                       d_w.every(row), d_b.every(row));
 
     float* norm_sums = scratch.norm_sums(p);
     for (Index row = 0; row < sample_rows; row++) {

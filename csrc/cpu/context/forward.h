@@ -28,7 +28,8 @@ struct ForwardScratch {
 
 class ForwardTile : TileOfRows {
  public:
-  ForwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const ForwardScratch& scratch, float* out)
+  ForwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const ForwardScratch& scratch,
+              float* out)
       : TileOfRows(problem, weights, tile, scratch.samples), scratch(scratch), m{out + first_row * Dm, Dm} {}
 
   void run() const {
@@ -70,7 +71,8 @@ class ForwardTile : TileOfRows {
   void correlate(const Sample& sample, Index r, const Record& now, int splits) const {
     const Interleaved probes{now.query, now.z, r > 0}, scores{now.pearson, now.agreement, r > 0};
     sample.score(probes.count(sample_rows), Du, probes, scores, splits);
-    for (Index i = 0; i < scores.count(sample_rows); i++) fill(scores(i) + sample.n, round_up(N, kPadding) - sample.n, 0);
+    for (Index i = 0; i < scores.count(sample_rows); i++)
+      fill(scores(i) + sample.n, round_up(N, kPadding) - sample.n, 0);
     for (Index row = 0; row < sample_rows; row++) {
       Vec sums{};
       for (Index d = 0; d < Du; d += kLanes) sums += load(now.query(row) + d);
@@ -85,7 +87,8 @@ class ForwardTile : TileOfRows {
 
   // w = alpha c + beta rho
   void weigh(const Sample& sample, Index r, const Record& now, Rows logits, Rows w) const {
-    for (Index row = 0; row < sample_rows; row += J) couple(problem, sample, r, now.from(row), logits.every(row), w.every(row));
+    for (Index row = 0; row < sample_rows; row += J)
+      couple(problem, sample, r, now.from(row), logits.every(row), w.every(row));
     for (Index row = 0; row < sample_rows; row++) {
       for (Index i = 0; i < sample.padded_n; i += kLanes) {
         const Vec rho = tanh_of_correlation(load(now.pearson(row) + i));
@@ -101,7 +104,8 @@ class ForwardTile : TileOfRows {
       const Rows projected = samples.projected.every(sample.first * J + j, J);
       const Index count = tile.tokens_per_sample;
       multiply(count, sample.n, Dm, w.every(j, J), projected, now.gate.every(j, J), Write::kReplace);
-      if (z.first) multiply(count, sample.n, Du, w.every(j, J), projected.from_column(Dm), z.every(j, J), Write::kReplace);
+      if (z.first)
+        multiply(count, sample.n, Du, w.every(j, J), projected.from_column(Dm), z.every(j, J), Write::kReplace);
     }
   }
 
@@ -112,8 +116,12 @@ class ForwardTile : TileOfRows {
         weights.gate.multiply_rows(count, x, matrix, gates.every(j, J));
         if (z.first) weights.gram.multiply_rows(count, x, j, z.every(j, J));
       };
-      if (is_folded()) from(s_of(j), j);
-      else weights.vote.multiply_rows(count, s_of(j), j, votes.every(j, J)), from(votes.every(j, J), 0);
+      if (is_folded()) {
+        from(s_of(j), j);
+      } else {
+        weights.vote.multiply_rows(count, s_of(j), j, votes.every(j, J));
+        from(votes.every(j, J), 0);
+      }
     }
     for (Index row = 0; row < count * J && z.first && !is_folded(); row++) scale(z(row), in.gamma, Du);
   }
@@ -135,7 +143,8 @@ class ForwardTile : TileOfRows {
       float *gate = now.gate(row), *x = m(row);
       for (Index d = 0; d < Dm; d += kLanes) {
         const Vec whole = load(gate + d) + load(in.gate_bias + d);
-        store(gate + d, whole), store(x + d, load(x + d) * whole);
+        store(gate + d, whole);
+        store(x + d, load(x + d) * whole);
       }
       drop_out(problem, r, first_row + row, x);
     }

@@ -24,26 +24,30 @@ class TileOfRows : protected Dimensions {
  protected:
   TileOfRows(const Problem& problem, const Weights& weights, const Tile& tile, const Samples& samples)
       : Dimensions(problem.sizes), problem(problem), in(problem.in), weights(weights), tile(tile), samples(samples),
-        tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J), sample_rows(tile.tokens_per_sample * J),
-        has_few_capsules(Dimensions::has_few_capsules()) {}
+        tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J),
+        sample_rows(tile.tokens_per_sample * J), has_few_capsules(Dimensions::has_few_capsules()) {}
 
   Record kept(Index r) const {
     const Tape& tape = problem.tape;
     const Index R = iterations, probes = 2 * R - 1, query = 2 * r, z = max<Index>(query - 1, 0);
     const Rows probe{tape.probes, Du}, score{tape.scores, round_up(N, kPadding)};
     const auto each = [&](float* part, Index width) { return Rows{part, width}.every(r, R); };
-    return Record{probe.every(query, probes), probe.every(z, probes), score.every(query, probes), score.every(z, probes),
-                  each(tape.pooled, Du),      each(tape.votes, Dv),   each(tape.gates, Dm),       each(tape.query_norms, 1)}
+    return Record{probe.every(query, probes), probe.every(z, probes),   score.every(query, probes),
+                  score.every(z, probes),     each(tape.pooled, Du),    each(tape.votes, Dv),
+                  each(tape.gates, Dm),       each(tape.query_norms, 1)}
         .from(first_row);
   }
 
-  // Calls body(p, splits) for the sample at each place p. The tile's threads take a sample each, or else share every sample.
+  // Calls body(p, splits) for each sample p of the tile. Its threads take a sample each, or else share every sample.
   template <class Body> void for_samples(Body body) const {
-    if (tile.splits > 1 && tile.samples >= tile.splits) return in_parallel(tile.samples, tile.splits, [&](Index p, int) { body(p, 1); });
+    if (tile.splits > 1 && tile.samples >= tile.splits)
+      return in_parallel(tile.samples, tile.splits, [&](Index p, int) { body(p, 1); });
     for (Index p = 0; p < tile.samples; p++) body(p, tile.splits);
   }
 
-  const Sample& read(Index p, int splits) const { return samples.read(p, p * N, problem, tile.first_sample + p, splits); }
+  const Sample& read(Index p, int splits) const {
+    return samples.read(p, p * N, problem, tile.first_sample + p, splits);
+  }
 
   // Lists the capsules of all samples without gaps, and counts them.
   Index read_all() const {
@@ -82,8 +86,8 @@ struct Interleaved {
 };
 
 // Brings the logits b of one token's J rows up to iteration r, and takes c = softmax(b).
-inline void couple(const Problem& problem, const Sample& sample, Index r, const Record& token,
-                   Rows logits, Rows coupling) {
+inline void couple(const Problem& problem, const Sample& sample, Index r, const Record& token, Rows logits,
+                   Rows coupling) {
   const Index J = problem.sizes.J, n = sample.n, padded_n = sample.padded_n;
   const bool over_outputs = problem.options.softmax_over_outputs;
   for (Index j = 0; j < J; j++) {

@@ -5,7 +5,9 @@
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
-struct Moments { float mean, inverse_norm; };
+struct Moments {
+  float mean, inverse_norm;
+};
 
 // A vector's mean, and 1 / sqrt(|x - mean|^2 + eps), which is 0 for a constant vector.
 inline Moments moments(const float* x, Index features, float eps) {
@@ -59,10 +61,13 @@ class Samples {
   Samples(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : N(round_up(sizes.N, kPadding)) {
     const Index count = tiling.most_samples, pairs = sizes.has_few_capsules() ? count * sizes.N * sizes.J : 0;
     samples = arena.take<Sample>(count);
-    capsules = arena.take<const float*>(count * N), places = arena.take<Index>(count * N);
-    means = arena.rows(count, N), inverse_norms = arena.rows(count, N);
+    capsules = arena.take<const float*>(count * N);
+    places = arena.take<Index>(count * N);
+    means = arena.rows(count, N);
+    inverse_norms = arena.rows(count, N);
     widened = arena.rows(sizes.has_bfloat16_capsules ? count * N : 0, sizes.Du);
-    projected = arena.rows(pairs, sizes.Dm + sizes.Du), votes = arena.rows(pairs, sizes.Dv);
+    projected = arena.rows(pairs, sizes.Dm + sizes.Du);
+    votes = arena.rows(pairs, sizes.Dv);
   }
 
   const Sample& operator[](Index p) const { return samples[p]; }
@@ -83,11 +88,13 @@ class Samples {
         const float* u = capsules[first + i] = sizes.has_bfloat16_capsules ? widened(first + i) : in.capsules + start;
         const float* known = in.statistics ? in.statistics + 2 * (b * sizes.N + place) : nullptr;
         const Moments of_u = known ? Moments{known[0], known[1]} : moments(u, sizes.features, problem.options.eps);
-        means(p)[i] = of_u.mean, inverse_norms(p)[i] = of_u.inverse_norm;
+        means(p)[i] = of_u.mean;
+        inverse_norms(p)[i] = of_u.inverse_norm;
       }
     });
     const Index padded_n = round_up(n, kLanes);
-    fill(means(p) + n, padded_n - n, 0), fill(inverse_norms(p) + n, padded_n - n, 0);
+    fill(means(p) + n, padded_n - n, 0);
+    fill(inverse_norms(p) + n, padded_n - n, 0);
     const auto power = [n](float exponent) { return __builtin_powf(float(max<Index>(n, 1)), -exponent); };
     const float alpha = power(problem.options.alpha_power), beta = power(problem.options.beta_power);
     return samples[p] = {first, n, padded_n, alpha, beta, capsules + first, means(p), inverse_norms(p)};

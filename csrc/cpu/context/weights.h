@@ -9,7 +9,8 @@ namespace capsroute::CAPSROUTE_ISA::context {
 class Weight {
  public:
   Weight() = default;
-  Weight(const float* stack, Index count, Index height, Index width, bool is_transposed, const Tiling& tiling, Arena& arena)
+  Weight(const float* stack, Index count, Index height, Index width, bool is_transposed, const Tiling& tiling,
+         Arena& arena)
       : stack(stack), count(count), terms(is_transposed ? width : height), columns(is_transposed ? height : width),
         is_transposed(is_transposed), splits(tiling.splits),
         packed(tiling.packs_weights ? arena.take<float>(count * lanes_for(terms) * columns) : nullptr) {}

@@ -24,7 +24,7 @@ CAPSROUTE_INLINE void dot_block(const float* const* a, const float* const* b, co
       CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) sums[i][j] = multiply_add(x[i], y, sums[i][j]);
     }
   } while ((k += kLanes) < lanes);
-  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) *reinterpret_cast<Quad*>(c[i] + column) = sum_lanes(sums[i]);
+  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) { *reinterpret_cast<Quad*>(c[i] + column) = sum_lanes(sums[i]); }
 }
 
 // B has `known` rows, of which those past `columns` are only fetched.
@@ -34,7 +34,10 @@ CAPSROUTE_NOINLINE void dot_listed(Index rows, Index columns, Index known, Index
   for (Index column = 0; column < columns; column += 4) {
     const float* right[8];  // these four rows, and the next four
     for (int j = 0; j < 8; j++) right[j] = b[min(column + j, known - 1)];
-    for (int j = 0; j < 4 && kPairsTerms; j++) pair_row(paired + j * lanes, right[j], width), right[j] = paired + j * lanes;
+    for (int j = 0; j < 4 && kPairsTerms; j++) {
+      pair_row(paired + j * lanes, right[j], width);
+      right[j] = paired + j * lanes;
+    }
     unsigned block = 0;
     for_row_blocks<kDotRows>(rows, [&](Index row, auto count) {
       dot_block<count.kValue>(a + row, right, right[4 + block++ % 4], lanes, c + row, column);
@@ -47,11 +50,13 @@ constexpr Index kMostRows = 96, kMostColumns = 256, kPairedFloats = kPairsTerms 
 // Calls body(first, count, those rows of A as lanes), and leaves `spare` rows at the start of `paired`.
 template <class A, class Body> void for_lanes_of(A a, Index rows, Index terms, float* paired, Index spare, Body body) {
   const Index lanes = round_up(lanes_for(terms), kLanes), stride = lanes + kLanes;
-  for_chunks(rows, kPairsTerms ? min(kMostRows, kPairedFloats / stride - spare) : kMostRows, [&](Index first, Index count) {
+  const Index most = kPairsTerms ? min(kMostRows, kPairedFloats / stride - spare) : kMostRows;
+  for_chunks(rows, most, [&](Index first, Index count) {
     RowList<const float, kMostRows> left(a, first, count);
     for (Index i = 0; i < count && kPairsTerms; i++) {
       float* to = paired + (spare + i) * stride;
-      pair_row(to, left.rows[i], terms), left.rows[i] = to;
+      pair_row(to, left.rows[i], terms);
+      left.rows[i] = to;
     }
     body(first, count, left.rows);
   });

@@ -40,7 +40,9 @@ template <class Body> CAPSROUTE_INLINE void for_chunks(Index end, Index most, Bo
   for (Index first = 0; first < end; first += chunk) body(first, min(chunk, end - first));
 }
 
-template <int value> struct Constant { static constexpr int kValue = value; };
+template <int value> struct Constant {
+  static constexpr int kValue = value;
+};
 
 // Calls body(Constant<count>) for a count in 1..most that is known only at run time.
 template <int most, class Body> CAPSROUTE_INLINE void with_constant(Index count, Body body) {

@@ -18,8 +18,9 @@ template <int rows, int vectors, class B>
 CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, B b, float* const* c, Index column,
                                 Write write, const float* upcoming) {
   Vec sums[rows][vectors] = {};
-  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++)
+  CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
     CAPSROUTE_UNROLL for (int j = 0; j < vectors * kLanes; j += kPadding) __builtin_prefetch(c[i] + column + j, 1);
+  }
   Index k = 0;
   do {
     if (upcoming) __builtin_prefetch(upcoming + k * kPadding, 0, 2);
@@ -33,8 +34,9 @@ CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, 
   } while (++k < lanes);
   CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
     float* out = c[i] + column;
-    CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++, out += kLanes)
+    CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++, out += kLanes) {
       store(out, write == Write::kAdd ? load(out) + sums[i][j] : sums[i][j]);
+    }
   }
 }
 
@@ -49,9 +51,11 @@ inline void pack(float* packed, const float* const* b, Index terms, Index begin,
   const Index lanes = lanes_for(terms);
   for_panels<kPanelVectors>(begin, end, [&](Index column, auto vectors) {
     float* to = packed + (column - begin) * lanes;
-    for (Index k = 0; k < lanes; k++)
-      CAPSROUTE_UNROLL for (int j = 0; j < vectors.kValue; j++, to += kLanes)
+    for (Index k = 0; k < lanes; k++) {
+      CAPSROUTE_UNROLL for (int j = 0; j < vectors.kValue; j++, to += kLanes) {
         store(to, lane_of([&](Index term) { return load(b[term] + column + j * kLanes); }, k, terms));
+      }
+    }
   });
 }
 
@@ -64,8 +68,8 @@ CAPSROUTE_NOINLINE void sum_packed(Index rows, Index lanes, Index begin, Index e
     Index fetched = column + kWidth < end && rows > sum_rows(kPanelVectors) ? 0 : kWidth;
     for_row_blocks<sum_rows(vectors.kValue)>(rows, [&](Index row, auto count) {
       const float* upcoming = panel + (fetched < kWidth ? (kWidth + fetched) * lanes : 0);
-      sum_block<count.kValue, vectors.kValue>(a + row, step, lanes, [=](Index k) { return panel + k * kWidth; }, c + row, column,
-                                              write, upcoming);
+      const auto right = [=](Index k) { return panel + k * kWidth; };
+      sum_block<count.kValue, vectors.kValue>(a + row, step, lanes, right, c + row, column, write, upcoming);
       fetched += kPadding;
     });
   });
@@ -85,7 +89,8 @@ CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const f
   }
   const auto in_place = [&](Index column, auto vectors) {
     for_row_blocks<sum_rows(vectors.kValue)>(rows, [&](Index row, auto count) {
-      sum_block<count.kValue, vectors.kValue>(a + row, step, terms, [=](Index k) { return b[k] + column; }, c + row, column, write, nullptr);
+      const auto right = [=](Index k) { return b[k] + column; };
+      sum_block<count.kValue, vectors.kValue>(a + row, step, terms, right, c + row, column, write, nullptr);
     });
   };
   if (kPanelVectors < 4 && rows <= sum_rows(4)) for_panels<4>(0, width, in_place);
@@ -103,7 +108,8 @@ void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C
   alignas(64) float paired[kPairedFloats];
   for_chunks(terms, rows < kRowsWorthPacking ? kUnpackedTerms : kMostTerms, [&](Index first, Index some) {
     const RowList<const float, kMostTerms> right(b, first, some);
-    for_lanes_of(part_of(a, 0, first * step), rows, some, paired, 0, [&](Index row, Index count, const float* const* left) {
+    const auto columns = part_of(a, 0, first * step);
+    for_lanes_of(columns, rows, some, paired, 0, [&](Index row, Index count, const float* const* left) {
       const RowList<float, kMostRows> results(c, row, count);
       sum_listed(count, some, width, left, step, right.rows, results.rows, first ? Write::kAdd : write);
     });
@@ -116,7 +122,8 @@ template <class A, class B, class C> void multiply(Index rows, Index terms, Inde
 }
 
 // The same for a B that is packed already.
-template <class A, class C> void multiply_packed(Index rows, Index terms, Index width, A a, const float* packed, C c, Write write) {
+template <class A, class C>
+void multiply_packed(Index rows, Index terms, Index width, A a, const float* packed, C c, Write write) {
   alignas(64) float paired[kPairedFloats];
   for_lanes_of(a, rows, terms, paired, 0, [&](Index row, Index count, const float* const* left) {
     const RowList<float, kMostRows> results(c, row, count);
@@ -143,10 +150,12 @@ void transposed_product(Index rows, Index terms, Index width, A a, B b, C c, Wri
         alignas(64) float block[kSlabTerms * kBlockStep];
         for (Index k = 0; k < lanes; k++)
           for (Index i = 0; i < kBlockStep; i += kLanes)
-            store(block + k * kBlockStep + i, lane_of([&](Index term) { return load(left.rows[term] + start + i); }, k, some));
+            store(block + k * kBlockStep + i,
+                  lane_of([&](Index term) { return load(left.rows[term] + start + i); }, k, some));
         const RowList<const float, kBlockRows> columns_of_a(ConstRows{block, 1}, row - start, count);
         const RowList<float, kBlockRows> results(c, row, count);
-        sum_packed(count, lanes, begin, end, columns_of_a.rows, kBlockStep, slab, results.rows, first ? Write::kAdd : write);
+        sum_packed(count, lanes, begin, end, columns_of_a.rows, kBlockStep, slab, results.rows,
+                   first ? Write::kAdd : write);
       }
     }
   });

@@ -12,15 +12,19 @@ inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
     // Several columns at once, because each one's maximum and sum wait for themselves.
     for_row_blocks<4>(n / kLanes, [=](Index first, auto count) {
       const auto each = [&](auto body) {
-        for (Index j = 0; j < J; j++)
-          CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) body(k, b(j) + (first + k) * kLanes, c(j) + (first + k) * kLanes);
+        for (Index j = 0; j < J; j++) {
+          CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) {
+            body(k, b(j) + (first + k) * kLanes, c(j) + (first + k) * kLanes);
+          }
+        }
       };
       Vec maxima[count.kValue], sums[count.kValue] = {};
       for (Vec& x : maxima) x = splat(kLowest);
       each([&](int k, const float* logit, float*) { maxima[k] = max(maxima[k], load(logit)); });
       each([&](int k, const float* logit, float* coupling) {
         const Vec power = exp_nonpositive(load(logit) - maxima[k]);
-        store(coupling, power), sums[k] += power;
+        store(coupling, power);
+        sums[k] += power;
       });
       for (Vec& x : sums) x = 1.f / max(x, splat(1));
       each([&](int k, const float*, float* coupling) { store(coupling, load(coupling) * sums[k]); });

@@ -48,8 +48,7 @@ CAPSROUTE_INLINE Vec splat(float x) { return x - Vec{}; }
 CAPSROUTE_INLINE Vec max(Vec a, Vec b) { return a < b ? b : a; }
 
 // Lane i of the result is lane Pattern::source(i) of a followed by b.
-template <class Pattern, int... lane>
-CAPSROUTE_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, lane...>) {
+template <class Pattern, int... lane> CAPSROUTE_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, lane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, Pattern::source(lane)...);
 #else
@@ -67,14 +66,10 @@ template <int distance> struct Exchange {
 
 // In each group of four lanes: two of a's, then the same two of b's.
 template <int parity> struct Alternate {
-  static constexpr int source(int lane) {
-    return lane / 4 * 4 + lane % 2 * 2 + parity + (lane % 4 < 2 ? 0 : kLanes);
-  }
+  static constexpr int source(int lane) { return lane / 4 * 4 + lane % 2 * 2 + parity + (lane % 4 < 2 ? 0 : kLanes); }
 };
 
-CAPSROUTE_INLINE Vec add_pairs(Vec a, Vec b) {
-  return shuffle<Alternate<0>>(a, b) + shuffle<Alternate<1>>(a, b);
-}
+CAPSROUTE_INLINE Vec add_pairs(Vec a, Vec b) { return shuffle<Alternate<0>>(a, b) + shuffle<Alternate<1>>(a, b); }
 
 // The first or the second half of a's lanes, each followed by the same lane of b.
 template <int half> struct Zip {
@@ -84,8 +79,10 @@ template <int half> struct Zip {
 CAPSROUTE_INLINE void transpose(Vec (&x)[kLanes]) {
   CAPSROUTE_UNROLL for (int stage = 1; stage < kLanes; stage *= 2) {
     Vec y[kLanes];
-    CAPSROUTE_UNROLL for (int i = 0; i < kLanes / 2; i++)
-      y[2 * i] = shuffle<Zip<0>>(x[i], x[i + kLanes / 2]), y[2 * i + 1] = shuffle<Zip<1>>(x[i], x[i + kLanes / 2]);
+    CAPSROUTE_UNROLL for (int i = 0; i < kLanes / 2; i++) {
+      y[2 * i] = shuffle<Zip<0>>(x[i], x[i + kLanes / 2]);
+      y[2 * i + 1] = shuffle<Zip<1>>(x[i], x[i + kLanes / 2]);
+    }
     CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) x[i] = y[i];
   }
 }
