@@ -68,10 +68,7 @@ class Couplings {
   // If so, all outputs have the same couplings.
   bool is_even(Index r) const { return r == 0 && !x.logits && !x.output_mask; }
 
-  void couple_evenly(float* c) const {
-    fill(c, n, 1.f / float(x.softmax_over_outputs ? x.J : max<Index>(n, 1)));
-    fill(c + n, padded_n - n, 0);
-  }
+  void couple_evenly(float* c) const { even_softmax(x.J, n, padded_n, x.softmax_over_outputs, c); }
 
   // Turns the agreements in c into the softmax. The first iteration has none.
   void couple(Index r, Rows c) const {

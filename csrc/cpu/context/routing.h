@@ -95,8 +95,7 @@ inline void couple(const Problem& problem, const Sample& sample, Index r, const 
     if (r == 0) {
       fill(b, padded_n, 0);
       if (!over_outputs) fill(b + n, padded_n - n, -kInfinity);
-      fill(coupling(j), n, 1.f / float(over_outputs ? J : max<Index>(n, 1)));
-      fill(coupling(j) + n, padded_n - n, 0);
+      even_softmax(J, n, padded_n, over_outputs, coupling(j));
       continue;
     }
     for (Index i = 0; i < padded_n; i += kLanes) {

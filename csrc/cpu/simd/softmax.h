@@ -5,31 +5,32 @@
 
 namespace capsroute::CAPSROUTE_ISA {
 
+// c = softmax(b) over the J rows. Several vectors go at once, because each one's max and sum wait for themselves.
+template <int vectors> CAPSROUTE_INLINE void softmax_over_outputs(Index J, Rows b, Rows c) {
+  const auto each = [&](auto body) {
+    for (Index j = 0; j < J; j++) {
+      CAPSROUTE_UNROLL for (int k = 0; k < vectors; k++) body(k, b(j) + k * kLanes, c(j) + k * kLanes);
+    }
+  };
+  Vec maxima[vectors], sums[vectors] = {};
+  for (Vec& x : maxima) x = splat(kLowest);
+  each([&](int k, const float* logit, float*) { maxima[k] = max(maxima[k], load(logit)); });
+  each([&](int k, const float* logit, float* coupling) {
+    const Vec power = exp_nonpositive(load(logit) - maxima[k]);
+    store(coupling, power);
+    sums[k] += power;
+  });
+  for (Vec& x : sums) x = 1.f / max(x, splat(1));
+  each([&](int k, const float*, float* coupling) { store(coupling, load(coupling) * sums[k]); });
+}
+
 // c = softmax(b). Over inputs, b must be -infinity in the padding. c may be b.
 // A sum is at least 1 unless all its logits are -infinity, and then c is 0.
 inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
   if (over_outputs) {
-    // Several columns at once, because each one's maximum and sum wait for themselves.
-    for_row_blocks<4>(n / kLanes, [=](Index first, auto count) {
-      const auto each = [&](auto body) {
-        for (Index j = 0; j < J; j++) {
-          CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) {
-            body(k, b(j) + (first + k) * kLanes, c(j) + (first + k) * kLanes);
-          }
-        }
-      };
-      Vec maxima[count.kValue], sums[count.kValue] = {};
-      for (Vec& x : maxima) x = splat(kLowest);
-      each([&](int k, const float* logit, float*) { maxima[k] = max(maxima[k], load(logit)); });
-      each([&](int k, const float* logit, float* coupling) {
-        const Vec power = exp_nonpositive(load(logit) - maxima[k]);
-        store(coupling, power);
-        sums[k] += power;
-      });
-      for (Vec& x : sums) x = 1.f / max(x, splat(1));
-      each([&](int k, const float*, float* coupling) { store(coupling, load(coupling) * sums[k]); });
+    return for_row_blocks<4>(n / kLanes, [=](Index first, auto count) {
+      softmax_over_outputs<count.kValue>(J, b.from_column(first * kLanes), c.from_column(first * kLanes));
     });
-    return;
   }
   for (Index j = 0; j < J && n > 0; j++) {
     const float* logits = b(j);
@@ -44,6 +45,12 @@ inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
     const float inverse_sum = 1 / max(sum_lanes(sums), 1.f);
     for (Index i = 0; i < n; i += kLanes) store(coupling + i, load(coupling + i) * inverse_sum);
   }
+}
+
+// A row of softmax(0), where the first `present` of the n inputs are there.
+inline void even_softmax(Index J, Index present, Index n, bool over_outputs, float* c) {
+  fill(c, present, 1.f / float(over_outputs ? J : max<Index>(present, 1)));
+  fill(c + present, n - present, 0);
 }
 
 // d_b += c * (d_c - sum(c * d_c)), with d_c = scale * d_w.
