@@ -197,6 +197,7 @@ class Layer {
   void couple(const Scratch& mine, Index r, Index i, Index column) const {
     const bool is_whole = !x.mask && column + kLanes <= count;
     const Vec absent = is_whole ? Vec{} : gather(i, column, -kInfinity, [](Index) { return 0.f; });
+    Vec row_max = splat(kLowest);
     for (Index j = 0; j < J; j++) {
       Vec b = !x.logits && !x.output_mask ? absent : gather(i, column, -kInfinity, [&](Index sample) {
         if (x.output_mask && !x.output_mask[sample * J + j]) return -kInfinity;
@@ -204,9 +205,10 @@ class Layer {
       });
       if (r > 0) b += vote_dot(mine, a, j, column);
       mine.c[j] = b;
+      row_max = max(row_max, b);
     }
     const Rows c{reinterpret_cast<float*>(mine.c), kLanes};
-    if (x.softmax_over_outputs) softmax_over_outputs<1>(J, c, c);
+    if (x.softmax_over_outputs) softmax_over_outputs<1>(J, c, {row_max}, c);
   }
 
   Vec input_weight(Index i, Index column) const {

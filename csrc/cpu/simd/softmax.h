@@ -5,31 +5,38 @@
 
 namespace capsroute::CAPSROUTE_ISA {
 
-// c = softmax(b) over the J rows. Several vectors go at once, because each one's max and sum wait for themselves.
-template <int vectors> CAPSROUTE_INLINE void softmax_over_outputs(Index J, Rows b, Rows c) {
-  const auto each = [&](auto body) {
-    for (Index j = 0; j < J; j++) {
-      CAPSROUTE_UNROLL for (int k = 0; k < vectors; k++) body(k, b(j) + k * kLanes, c(j) + k * kLanes);
+// c = softmax(b) over the J rows, given each column's max, which a caller may take while it makes b.
+template <int vectors>
+CAPSROUTE_INLINE void softmax_over_outputs(Index J, Rows b, const Vec (&maxima)[vectors], Rows c) {
+  Vec sums[vectors] = {};
+  for (Index j = 0; j < J; j++) {
+    CAPSROUTE_UNROLL for (int k = 0; k < vectors; k++) {
+      const Vec power = exp_nonpositive(load(b(j) + k * kLanes) - maxima[k]);
+      store(c(j) + k * kLanes, power);
+      sums[k] += power;
     }
-  };
-  Vec maxima[vectors], sums[vectors] = {};
-  for (Vec& x : maxima) x = splat(kLowest);
-  each([&](int k, const float* logit, float*) { maxima[k] = max(maxima[k], load(logit)); });
-  each([&](int k, const float* logit, float* coupling) {
-    const Vec power = exp_nonpositive(load(logit) - maxima[k]);
-    store(coupling, power);
-    sums[k] += power;
-  });
+  }
   for (Vec& x : sums) x = 1.f / max(x, splat(1));
-  each([&](int k, const float*, float* coupling) { store(coupling, load(coupling) * sums[k]); });
+  for (Index j = 0; j < J; j++) {
+    CAPSROUTE_UNROLL for (int k = 0; k < vectors; k++) store(c(j) + k * kLanes, load(c(j) + k * kLanes) * sums[k]);
+  }
 }
 
 // c = softmax(b). Over inputs, b must be -infinity in the padding. c may be b.
 // A sum is at least 1 unless all its logits are -infinity, and then c is 0.
 inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
   if (over_outputs) {
+    // Several columns at once, because each one's max and sum wait for themselves.
     return for_row_blocks<4>(n / kLanes, [=](Index first, auto count) {
-      softmax_over_outputs<count.kValue>(J, b.from_column(first * kLanes), c.from_column(first * kLanes));
+      const Rows logits = b.from_column(first * kLanes);
+      Vec maxima[count.kValue];
+      for (Vec& x : maxima) x = splat(kLowest);
+      for (Index j = 0; j < J; j++) {
+        CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) {
+          maxima[k] = max(maxima[k], load(logits(j) + k * kLanes));
+        }
+      }
+      softmax_over_outputs(J, logits, maxima, c.from_column(first * kLanes));
     });
   }
   for (Index j = 0; j < J && n > 0; j++) {
