@@ -29,11 +29,20 @@ test-fast: .venv/with-dev kernels
 test-slow: .venv/with-dev kernels
 	$(RUN_TESTS) -m slow
 
+# Versions differ in their layout, so only this one is looked for. .ci/run installs it.
+CLANG_FORMAT ?= $(shell command -v clang-format-19)
+CXX_FILES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu') tests/builds/every_kernel.cpp
+
 lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+ifeq ($(CLANG_FORMAT),)
+	@echo "Skipped the C++ layout: install clang-format-19, or give its path as CLANG_FORMAT."
+else
+	$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
+endif
 
 # Without build isolation, so that ninja rebuilds only what has changed.
 .venv/with-tools:
