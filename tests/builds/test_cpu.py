@@ -1,4 +1,4 @@
-"""The CPU kernels on every instruction set, under sanitizers, and for another architecture."""
+"""The CPU kernels on every instruction set, under sanitizers, with Clang, and for Arm."""
 
 import shutil
 
@@ -31,13 +31,16 @@ def needs_a_compiler(require):
     require("cpu")
 
 
-def build(folder, flags):
-    """Every vector width, made of whatever instructions this processor has."""
-    flags = f"-DCAPSROUTE_GENERIC_VECTORS {flags}"
-    python(
-        "setup.py", "build_ext", "--inplace", cwd=copy_sources(folder), CXXFLAGS=flags, **NO_NVCC
-    )
+def build(folder, **environment):
+    python("setup.py", "build_ext", "--inplace", cwd=copy_sources(folder), **environment, **NO_NVCC)
+    log = folder / "capsroute/_native/cpu.log"
+    assert not log.exists(), log.read_text()
     return folder
+
+
+def build_generic(folder, flags):
+    """Every vector width, made of whatever instructions this processor has."""
+    return build(folder, CXXFLAGS=f"-DCAPSROUTE_GENERIC_VECTORS {flags}")
 
 
 def assert_suite_passes(folder, instruction_set, **environment):
@@ -50,7 +53,18 @@ def assert_suite_passes(folder, instruction_set, **environment):
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_the_whole_suite_on_every_instruction_set(instruction_set, tmp_path):
     native = instruction_set in [s.name for s in BACKENDS["cpu"].library.instruction_sets()]
-    assert_suite_passes(ROOT if native else build(tmp_path / "generic", "-O1"), instruction_set)
+    folder = ROOT if native else build_generic(tmp_path / "generic", "-O1")
+    assert_suite_passes(folder, instruction_set)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++ (Debian: clang)")
+def test_the_whole_suite_as_macos_builds_it(tmp_path):
+    """With Clang and plain threads. test_cpu_kernels.py takes each instruction set that runs."""
+    folder = build(tmp_path / "clang", CXX="clang++", CXXFLAGS="-fno-openmp")
+    recipe = (folder / "build/ninja/capsroute._native.cpu/build.ninja").read_text()
+    assert ("avx512_bf16.o" in recipe) == ("avx512.o" in recipe), "setup.py left out bfloat16"
+    python(*SUITE, cwd=folder, CAPSROUTE_CPU_ISA=None)
 
 
 def test_an_instruction_set_that_the_processor_lacks():
@@ -60,9 +74,21 @@ def test_an_instruction_set_that_the_processor_lacks():
 
 @pytest.mark.slow
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    folder = build(tmp_path / "sanitized", SANITIZERS)
+    folder = build_generic(tmp_path / "sanitized", SANITIZERS)
     for instruction_set in INSTRUCTION_SETS:
         assert_suite_passes(folder, instruction_set, **sanitizer_environment())
+
+
+def test_neither_operator_includes_the_other():
+    for folder, others in {
+        "context": ["agreement"],
+        "agreement": ["context"],
+        "simd": ["context", "agreement"],
+    }.items():
+        headers = (ROOT / "csrc/cpu" / folder).glob("*.h")
+        included = run("c++", "-MM", "-DCAPSROUTE_LANES=4", "-xc++", *headers).stdout
+        assert "vector.h" in included
+        assert not [other for other in others if f"../{other}/" in included], folder
 
 
 def results_of_every_kernel(program, compiler, *emulator):
