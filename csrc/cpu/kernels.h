@@ -11,6 +11,7 @@ constexpr Index kPadding = 16;
 struct Dimensions : Sizes {
   Index Dv;  // padded; 0 where the weights are folded
   bool has_bfloat16_capsules;
+  CAPSROUTE_MEMBERS_BEYOND(Sizes, Dv, has_bfloat16_capsules)
 
   __attribute__((always_inline)) bool is_folded() const { return Dv == 0; }
   // If so, it is cheaper to apply the weights to each capsule once than to each iteration's s.
@@ -24,17 +25,19 @@ struct Inputs : InputsOf<float> {
   const std::uint16_t* bfloat16_capsules;  // in place of `capsules`
   const float* vote_weight;                // [J, Dv, Du], if unfolded
   float gamma;
+  CAPSROUTE_MEMBERS_BEYOND(InputsOf, bfloat16_capsules, vote_weight, gamma)
 };
 
 // What forward keeps for backward, for each of the B T J rows. All null if nothing is kept.
-// With I iterations there are 2 I - 1 probes: q_0, z_1, q_1, z_2, q_2 and so on.
+// With R iterations there are 2 R - 1 probes: q_0, z_1, q_1, z_2, q_2 and so on.
 struct Tape {
-  float* probes;       // [2 I - 1, Du]  the unit query q, and z = gamma W_j^T W_j s
-  float* scores;       // [2 I - 1, N padded]  pearson(u, q), and the agreement u . z
-  float* pooled;       // [I, Du]  s = w U
-  float* votes;        // [I, Dv]  W_j s, if unfolded
-  float* gates;        // [I, Dm]
-  float* query_norms;  // [I]  the inverse norm of the centred query
+  float* probes;       // [2 R - 1, Du]  the unit query q, and z = gamma W_j^T W_j s
+  float* scores;       // [2 R - 1, N padded]  pearson(u, q), and the agreement u . z
+  float* pooled;       // [R, Du]  s = w U
+  float* votes;        // [R, Dv]  W_j s, if unfolded
+  float* gates;        // [R, Dm]
+  float* query_norms;  // [R]  the inverse norm of the centred query
+  CAPSROUTE_MEMBERS(probes, scores, pooled, votes, gates, query_norms)
 };
 
 // Dense, each in the shape of its input.
@@ -47,6 +50,7 @@ struct Gradients {
   float* gate_bias;
   float* gram_weight;  // One of these two is null.
   float* vote_weight;
+  CAPSROUTE_MEMBERS(context, capsules, query_weight, query_bias, gate_weight, gate_bias, gram_weight, vote_weight)
 };
 
 struct Problem {
@@ -76,14 +80,18 @@ struct Agreement {
   // The tape, [B, iterations, J, ...]: forward writes it, and backward reads it.
   float* sums;             // s
   float *pooled, *probes;  // with shared weights: c U, and W^T a
-  float* normalisers;      // with a weight for each pair: the top and the sum of a softmax over inputs
+  float* normalizers;      // with a weight for each pair: the max and the sum of a softmax over inputs
 
   float* out;
   const float* d_out;
   float *d_inputs, *d_logits, *d_input_weights;  // d_logits is [B, I, J]
-  float* d_weight;  // Shared weights have a share of zeros for each of min(threads, B) workers.
+  float* d_weight;  // Shared weights have a partial of zeros for each of min(threads, B) workers.
   int threads;
   char* workspace;
+  CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, squash_constant, inputs,
+                    sample_stride, input_stride, output_stride, weight, weight_stride, logits, logit_stride,
+                    input_weights, mask, output_mask, sums, pooled, probes, normalizers, out, d_out, d_inputs, d_logits,
+                    d_input_weights, d_weight, threads, workspace)
 };
 
 struct AgreementKernel {
@@ -100,10 +108,12 @@ struct Kernels {
   AgreementKernel given_votes, shared_weights, paired_weights;
 };
 
+// clang-format off
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }  // context-guided routing alone
+// clang-format on
 
 // Calls job(state, task, worker) for each task, with denormals flushed. Each of the
 // min(tasks, threads) workers takes the next task when it is free, so a slow core holds no one up.
