@@ -13,9 +13,6 @@
 
 #include "problem.h"
 
-// For a struct without CAPSROUTE_MEMBERS, in an overload of `members`.
-#define CAPSROUTE_MEMBER(name) visit(#name, x.name)
-
 namespace capsroute {
 
 namespace py = pybind11;
@@ -33,13 +30,11 @@ template <class T> T from_python(py::handle value) {
   }
 }
 
-template <class Struct, class Visit> void members(Struct& x, Visit visit) { x.members(visit); }
-
 // Interned once, a name is found by its address. pybind11's keyword arguments are hashed on each call.
 template <class Struct> std::vector<PyObject*> interned_names() {
   std::vector<PyObject*> names;
   Struct x{};
-  members(x, [&](const char* listed, const auto&...) {
+  x.members([&](const char* listed, const auto&...) {
     while (*listed) {
       const std::string name(listed, std::strcspn(listed, ", "));
       names.push_back(PyUnicode_InternFromString(name.c_str()));
@@ -71,7 +66,7 @@ template <class Struct> Struct from_dict(const py::dict& given) {
     member = from_python<std::remove_reference_t<decltype(member)>>(value);
   };
   Struct x{};
-  members(x, [&](const char*, auto&... each) { (fill(each), ...); });
+  x.members([&](const char*, auto&... each) { (fill(each), ...); });
   return x;
 }
 

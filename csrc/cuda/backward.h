@@ -33,21 +33,23 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
   }
 
  private:
-  struct Probes { Patches q, z; };
+  struct Probes {
+    Patches q, z;
+  };
 
   CAPSROUTE_DEVICE bool is_last(int r) const { return r + 1 == problem.sizes.iterations; }
 
   CAPSROUTE_DEVICE PerRow recall(int p, int r, RowScalar which) const {
     PerRow x{};
     CAPSROUTE_EACH_ROW(h)
-      if (tiles[p].is_live(h)) x[h] = problem.tape.row_scalars[tiles[p].row(r, h) * kRowScalars + which];
+      if (tiles[p].is_valid(h)) x[h] = problem.tape.row_scalars[tiles[p].row(r, h) * kRowScalars + which];
     return x;
   }
 
   CAPSROUTE_DEVICE Patch couplings(int p, int r, const Slab& U, Index first) const {
-    const PerRow top = recall(p, r, kTop), total = recall(p, r, kTotal);
+    const PerRow b_max = recall(p, r, kMax), b_sum = recall(p, r, kSum);
     Patch c = tiles[p].load_scores(problem.tape.logits, r, first);
-    CAPSROUTE_EACH(h, e) c[h][e] = tiles[p].coupling(c[h][e], top[h], total[h], has_column(U, e));
+    CAPSROUTE_EACH(h, e) c[h][e] = tiles[p].coupling(c[h][e], b_max[h], b_sum[h], has_column(U, e));
     return c;
   }
 
@@ -57,7 +59,8 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
     CAPSROUTE_EACH_TILE(p) tiles[p].drop_out(r, d_m[p]);
     Patches d_gate = this->load_vectors(problem.tape.m, r);
     const Patches gate = this->load_vectors(problem.tape.gate, r);
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH(h, e) d_gate[p][h][e] *= d_m[p][h][e], d_m[p][h][e] *= gate[p][h][e];
+    CAPSROUTE_EACH_TILE(p)
+      CAPSROUTE_EACH(h, e) d_gate[p][h][e] *= d_m[p][h][e], d_m[p][h][e] *= gate[p][h][e];
     this->store_vectors(grads.d_gate, r, d_gate);
     this->publish(d_gate);
     Patches d_s = this->add_times(Patches{}, 0, this->of_my_output(problem.in.gate_weight));
@@ -104,7 +107,8 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
 
   // Through w = alpha c + beta rho, c = softmax(b), b += rho (u . z) and rho = tanh(pearson), for one
   // slab. Its d_score and d_agreement become the operands.
-  CAPSROUTE_DEVICE void scores_backward(int p, int r, Index first, float alpha, float beta, const PerRow& mean_d_w) const {
+  CAPSROUTE_DEVICE void scores_backward(int p, int r, Index first, float alpha, float beta,
+                                        const PerRow& mean_d_w) const {
     const auto& tile = tiles[p];
     const bool logits_matter = r > 0 && !problem.options.softmax_over_outputs;
     const Slab U = this->my_capsules(p, first);
@@ -165,7 +169,8 @@ template <class Real, int D, Plan plan> class Backward : Block<Real, D, plan> {
 };
 
 template <class Real, int D, Plan plan>
-CAPSROUTE_KERNEL(D, kRegistersOf<plan>) void route_backward(Problem problem, Gradients grads, int slabs) {
+CAPSROUTE_KERNEL(D, kRegistersOf<plan>)
+void route_backward(Problem problem, Gradients grads, int slabs) {
   Backward<Real, D, plan>(problem, grads, slabs).run();
 }
 

@@ -8,23 +8,6 @@
 
 namespace capsroute::gpu {
 
-template <class Visit> void members(Tape& x, Visit visit) {
-  CAPSROUTE_MEMBER(m), CAPSROUTE_MEMBER(query), CAPSROUTE_MEMBER(z), CAPSROUTE_MEMBER(pooled), CAPSROUTE_MEMBER(gate);
-  CAPSROUTE_MEMBER(pearson), CAPSROUTE_MEMBER(agreement), CAPSROUTE_MEMBER(logits);
-  CAPSROUTE_MEMBER(row_scalars), CAPSROUTE_MEMBER(statistics);
-}
-
-template <class Visit> void members(Gradients& x, Visit visit) {
-  CAPSROUTE_MEMBER(d_out), CAPSROUTE_MEMBER(d_gate), CAPSROUTE_MEMBER(d_pooled), CAPSROUTE_MEMBER(d_query), CAPSROUTE_MEMBER(d_z);
-  CAPSROUTE_MEMBER(weights), CAPSROUTE_MEMBER(d_scores), CAPSROUTE_MEMBER(d_agreement);
-  CAPSROUTE_MEMBER(d_weights), CAPSROUTE_MEMBER(d_logits), CAPSROUTE_MEMBER(norm_sums);
-  CAPSROUTE_MEMBER(d_m), CAPSROUTE_MEMBER(d_context), CAPSROUTE_MEMBER(d_capsules);
-}
-
-template <class Visit> void members(Place& x, Visit visit) {
-  CAPSROUTE_MEMBER(is_bfloat16), CAPSROUTE_MEMBER(device), CAPSROUTE_MEMBER(stream);
-}
-
 namespace {
 
 Plan plan_named(std::string_view name) {
@@ -35,7 +18,8 @@ Plan plan_named(std::string_view name) {
 }
 
 Problem make_problem(const py::dict& sizes, const py::dict& options, const py::dict& inputs, const py::dict& tape) {
-  return {from_dict<Sizes>(sizes), from_dict<Options>(options), from_dict<InputsOf<Bits>>(inputs), from_dict<Tape>(tape)};
+  return {from_dict<Sizes>(sizes), from_dict<Options>(options), from_dict<InputsOf<Bits>>(inputs),
+          from_dict<Tape>(tape)};
 }
 
 template <class Launcher, class... Arguments> void run(Launcher launcher, const Arguments&... arguments) {
@@ -56,11 +40,14 @@ PYBIND11_MODULE(cuda, module) {
   module.attr("TILE_ROWS") = kRows;
   module.attr("WIDEST_RESIDENT") = kWidestResident;
   module.def("probe", probe);
-  module.def("forward", [](std::string_view plan, Dict sizes, Dict options, Dict inputs, Dict tape, py::handle out, Dict place) {
-    run(forward, plan_named(plan), make_problem(sizes, options, inputs, tape), from_python<Bits*>(out), from_dict<Place>(place));
-  });
-  module.def("backward", [](std::string_view plan, Dict sizes, Dict options, Dict inputs, Dict tape, Dict gradients, Dict place) {
-    run(backward, plan_named(plan), make_problem(sizes, options, inputs, tape), from_dict<Gradients>(gradients),
-        from_dict<Place>(place));
-  });
+  module.def("forward",
+             [](std::string_view plan, Dict sizes, Dict options, Dict inputs, Dict tape, py::handle out, Dict place) {
+               run(forward, plan_named(plan), make_problem(sizes, options, inputs, tape), from_python<Bits*>(out),
+                   from_dict<Place>(place));
+             });
+  module.def("backward",
+             [](std::string_view plan, Dict sizes, Dict options, Dict inputs, Dict tape, Dict gradients, Dict place) {
+               run(backward, plan_named(plan), make_problem(sizes, options, inputs, tape),
+                   from_dict<Gradients>(gradients), from_dict<Place>(place));
+             });
 }

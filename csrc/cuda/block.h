@@ -44,7 +44,8 @@ template <class Real, int D, Plan plan> class Block {
 
   CAPSROUTE_DEVICE Patches load_vectors(const Bits* array, int slot) const {
     Patches x;
-    CAPSROUTE_EACH_TILE(p) x[p] = kIsResident<plan> ? tiles[p].load_rows_at_once(array, slot) : tiles[p].load_vectors(array, slot);
+    CAPSROUTE_EACH_TILE(p)
+      x[p] = kIsResident<plan> ? tiles[p].load_rows_at_once(array, slot) : tiles[p].load_vectors(array, slot);
     return x;
   }
 
@@ -57,8 +58,8 @@ template <class Real, int D, Plan plan> class Block {
 
   // This warp's slab in some run of D capsules.
   CAPSROUTE_DEVICE Slab my_capsules(int p, Index first) const {
-    if (kIsResident<plan> && first < D) return capsules_from(problem, tiles[p].picture, first, first_present[p]);
-    return capsules_from(problem, tiles[p].picture, first);
+    if (kIsResident<plan> && first < D) return capsules_from(problem, tiles[p].sample, first, first_present[p]);
+    return capsules_from(problem, tiles[p].sample, first);
   }
 
   // ---- Resident capsules.
@@ -66,8 +67,9 @@ template <class Real, int D, Plan plan> class Block {
   CAPSROUTE_DEVICE void start_copying_capsules() const {
     if constexpr (kIsResident<plan>) {
       CAPSROUTE_EACH_TILE(p) {
-        if (p > 0 && !has_two_pictures()) break;
-        CAPSROUTE_UNROLL(1) for (int first = warp() * kColumns; first < resident[p].rows; first += D)
+        if (p > 0 && !has_two_samples()) break;
+        CAPSROUTE_UNROLL(1)
+        for (int first = warp() * kColumns; first < resident[p].rows; first += D)
           resident[p].from(first).start_copy(my_capsules(p, first));
       }
     }
@@ -78,12 +80,13 @@ template <class Real, int D, Plan plan> class Block {
   }
 
   // kStreamed leaves this to measure_capsules.
-  CAPSROUTE_DEVICE void measure_pictures() const {
+  CAPSROUTE_DEVICE void measure_samples() const {
     if constexpr (kIsResident<plan>) {
       if (!problem.tape.statistics) return;
-      CAPSROUTE_UNROLL(1) for (int p = 0; p <= has_two_pictures(); p++) {
-        const Resident<D> mine{p ? resident[kLast].offset : resident[0].offset, p ? resident[kLast].rows : resident[0].rows};
-        measure_picture<Real, D>(problem, tiles[0].picture + p, mine);
+      CAPSROUTE_UNROLL(1) for (int p = 0; p <= has_two_samples(); p++) {
+        const Resident<D> mine{p ? resident[kLast].offset : resident[0].offset,
+                               p ? resident[kLast].rows : resident[0].rows};
+        measure_sample<Real, D>(problem, tiles[0].sample + p, mine);
       }
       barrier();
     }
@@ -91,8 +94,12 @@ template <class Real, int D, Plan plan> class Block {
 
   // ---- Products. Each tile has two operands in shared memory, to which each warp gives 32 columns.
 
-  CAPSROUTE_DEVICE void put(int operand, int p, const Patch& x) const { shared.operand[operand][p].template put<Real>(x); }
-  CAPSROUTE_DEVICE void put(int operand, const Patches& x) const { CAPSROUTE_EACH_TILE(p) put(operand, p, x[p]); }
+  CAPSROUTE_DEVICE void put(int operand, int p, const Patch& x) const {
+    shared.operand[operand][p].template put<Real>(x);
+  }
+  CAPSROUTE_DEVICE void put(int operand, const Patches& x) const {
+    CAPSROUTE_EACH_TILE(p) put(operand, p, x[p]);
+  }
 
   // Makes x the first operand, once every warp is done with the last one.
   CAPSROUTE_DEVICE void publish(const Patches& x) const {
@@ -118,7 +125,8 @@ template <class Real, int D, Plan plan> class Block {
   // c += tile p's operands times U^T, where U is my_capsules(p, first).
   template <int count> CAPSROUTE_DEVICE void add_scores(int p, Patch (&c)[count], const Slab& U, Index first) const {
     if constexpr (kIsResident<plan>) {
-      if (first < resident[p].rows) return add_dot_products<Real, D, 2>(c, operands_of(p), resident[p].from(int(first)));
+      if (first < resident[p].rows)
+        return add_dot_products<Real, D, 2>(c, operands_of(p), resident[p].from(int(first)));
     }
     add_dot_products<Real, D, kCapsuleDepth>(c, operands_of(p), U);
   }
@@ -131,7 +139,7 @@ template <class Real, int D, Plan plan> class Block {
       if (run < resident[p].rows) done = within_run(resident[p].rows);
       add_weighted_rows<Real, 1>(c, operands_of(p), 0, done, [&](int k) { return resident[p].from(int(run) + k); });
     }
-    const auto rows_from = [&](int k) { return capsules_from(problem, tiles[p].picture, run + k); };
+    const auto rows_from = [&](int k) { return capsules_from(problem, tiles[p].sample, run + k); };
     add_weighted_rows<Real, 2>(c, operands_of(p), done, within_run(problem.sizes.N), rows_from);
   }
 
@@ -140,36 +148,45 @@ template <class Real, int D, Plan plan> class Block {
   // Combines every lane's number for each row, in a fixed order. It holds a barrier.
   template <class Combine> CAPSROUTE_DEVICE Rows reduce(Rows x, Combine combine) {
     turn ^= 1;  // A slow warp may still be reading the other buffer.
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH_ROW(h) {
-      x[p][h] = combine(x[p][h], shuffle_xor(x[p][h], 1));
-      x[p][h] = combine(x[p][h], shuffle_xor(x[p][h], 2));
-      if (my_column() == 0) shared.partial[turn][p][my_row(h)][warp()] = x[p][h];
-    }
+    CAPSROUTE_EACH_TILE(p)
+      CAPSROUTE_EACH_ROW(h) {
+        x[p][h] = combine(x[p][h], shuffle_xor(x[p][h], 1));
+        x[p][h] = combine(x[p][h], shuffle_xor(x[p][h], 2));
+        if (my_column() == 0) shared.partial[turn][p][my_row(h)][warp()] = x[p][h];
+      }
     barrier();
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH_ROW(h) {
-      x[p][h] = shared.partial[turn][p][my_row(h)][0];
-      CAPSROUTE_UNROLL() for (int w = 1; w < kWarps; w++) x[p][h] = combine(x[p][h], shared.partial[turn][p][my_row(h)][w]);
-    }
+    CAPSROUTE_EACH_TILE(p)
+      CAPSROUTE_EACH_ROW(h) {
+        x[p][h] = shared.partial[turn][p][my_row(h)][0];
+        CAPSROUTE_UNROLL()
+        for (int w = 1; w < kWarps; w++) x[p][h] = combine(x[p][h], shared.partial[turn][p][my_row(h)][w]);
+      }
     return x;
   }
 
-  CAPSROUTE_DEVICE Rows sum(Rows x) { return reduce(x, [](float a, float b) { return a + b; }); }
-  CAPSROUTE_DEVICE Rows max(Rows x) { return reduce(x, [](float a, float b) { return fmaxf(a, b); }); }
+  CAPSROUTE_DEVICE Rows sum(Rows x) {
+    return reduce(x, [](float a, float b) { return a + b; });
+  }
+  CAPSROUTE_DEVICE Rows max(Rows x) {
+    return reduce(x, [](float a, float b) { return fmaxf(a, b); });
+  }
 
   CAPSROUTE_DEVICE Rows dot(const Patches& a, const Patches& b) {
-    Rows total{};
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH(h, e) total[p][h] += a[p][h][e] * b[p][h][e];
-    return sum(total);
+    Rows acc{};
+    CAPSROUTE_EACH_TILE(p)
+      CAPSROUTE_EACH(h, e) acc[p][h] += a[p][h][e] * b[p][h][e];
+    return sum(acc);
   }
 
   // Subtracts each row's mean from its features. The padding is 0 before and after.
   CAPSROUTE_DEVICE void centre(Patches& x) {
-    Rows total{};
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH(h, e) total[p][h] += x[p][h][e];
-    total = sum(total);
+    Rows acc{};
+    CAPSROUTE_EACH_TILE(p)
+      CAPSROUTE_EACH(h, e) acc[p][h] += x[p][h][e];
+    acc = sum(acc);
     const int features = int(problem.sizes.features);
     CAPSROUTE_EACH_TILE(p) {
-      const PerRow mean{{total[p][0] / features, total[p][1] / features}};
+      const PerRow mean{{acc[p][0] / features, acc[p][1] / features}};
       CAPSROUTE_EACH(h, e) x[p][h][e] = feature(e) < features ? x[p][h][e] - mean[h] : 0;
     }
   }
@@ -199,7 +216,7 @@ template <class Real, int D, Plan plan> class Block {
     const MyTile first(problem, index, block % J);
     if constexpr (plan == Plan::kPaired) {
       // An odd tile out is paired with an empty copy of itself.
-      const bool is_odd_one = index + 1 == problem.sizes.B * tiles_per_picture(problem.sizes);
+      const bool is_odd_one = index + 1 == problem.sizes.B * tiles_per_sample(problem.sizes);
       MyTile second(problem, index + !is_odd_one, first.j);
       if (is_odd_one) second.tokens = 0;
       return {{first, second}};
@@ -208,19 +225,19 @@ template <class Real, int D, Plan plan> class Block {
     }
   }
 
-  CAPSROUTE_DEVICE bool has_two_pictures() const { return tiles[kLast].picture != tiles[0].picture; }
+  CAPSROUTE_DEVICE bool has_two_samples() const { return tiles[kLast].sample != tiles[0].sample; }
 
-  // Two pictures get half of the slabs each, and two tiles of one picture share them all.
+  // Two samples get half of the slabs each, and two tiles of one sample share them all.
   CAPSROUTE_DEVICE void share_out(int slabs) {
     const auto rows_in = [&](int count) {
       const Index all = padded_scores(problem.sizes);
       return int(count * kColumns < all ? count * kColumns : all);
     };
-    const bool is_split = has_two_pictures();
+    const bool is_split = has_two_samples();
     const Resident<D> first{sizeof shared / sizeof(Bits), rows_in(is_split ? slabs - slabs / 2 : slabs)};
     CAPSROUTE_EACH_TILE(p) {
       resident[p] = p > 0 && is_split ? Resident<D>{first.offset + first.rows * D, rows_in(slabs / 2)} : first;
-      first_present[p] = capsules_from(problem, tiles[p].picture, warp() * kColumns).present;
+      first_present[p] = capsules_from(problem, tiles[p].sample, warp() * kColumns).present;
     }
   }
 

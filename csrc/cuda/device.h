@@ -51,7 +51,8 @@ template <class Vector> CAPSROUTE_DEVICE Vector read_shared(const Bits* from) {
 CAPSROUTE_DEVICE void copy_async(Bits* to, const Bits* from, bool is_present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(__cvta_generic_to_global(from)), "r"(is_present ? 16 : 0)
+               : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(__cvta_generic_to_global(from)),
+                 "r"(is_present ? 16 : 0)
                : "memory");
 }
 
@@ -66,10 +67,11 @@ CAPSROUTE_DEVICE unsigned low_halves(unsigned a, unsigned b) { return __byte_per
 CAPSROUTE_DEVICE unsigned high_halves(unsigned a, unsigned b) { return __byte_perm(a, b, 0x7632); }
 
 // c += a b for a 16 x 16 and a 16 x 8 matrix, in the fragments of PTX's mma.m16n8k16.
-#define CAPSROUTE_MMA(type)                                                                     \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                   \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-               : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                                         \
+#define CAPSROUTE_MMA(type)                                                      \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                          \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
 
 // A register holds two numbers, the first in its low half.
@@ -95,9 +97,7 @@ struct BFloat16 {
   }
 };
 
-inline const char* describe(cudaError_t error) {
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
-}
+inline const char* describe(cudaError_t error) { return error == cudaSuccess ? nullptr : cudaGetErrorString(error); }
 
 // Lets a kernel without static shared memory have all the `bytes` that the card gives one block.
 // Only the first call for a device asks CUDA, and none touches a stream, so graph capture allows it.

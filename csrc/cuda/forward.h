@@ -17,14 +17,16 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
     const auto& in = problem.in;
     const Tape& tape = problem.tape;
     Patches m{};
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH_ROW(h)
-      if (tiles[p].is_live(h)) m[p][h] = load_eight<Real>(in.context + (tiles[p].first_token + my_row(h)) * D + feature(0));
+    CAPSROUTE_EACH_TILE(p)
+      CAPSROUTE_EACH_ROW(h)
+        if (tiles[p].is_valid(h))
+          m[p][h] = load_eight<Real>(in.context + (tiles[p].first_token + my_row(h)) * D + feature(0));
     this->start_copying_capsules();
 
     CAPSROUTE_UNROLL(1) for (int r = 0; r < problem.sizes.iterations; r++) {
       this->store_vectors(tape.m, r, m);
       const Rows query_sum = publish_query(r, m);
-      if (r == 0) this->wait_for_capsules(), this->measure_pictures();
+      if (r == 0) this->wait_for_capsules(), this->measure_samples();
       const Softmax softmax = correlate(r, query_sum);
       const Patches s = aggregate(r, softmax);
       this->store_vectors(tape.pooled, r, s);
@@ -33,11 +35,13 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
       this->publish(s);
       Patches gate = this->times_transposed(this->of_my_output(in.gate_weight));
       const Eight bias = load_eight<Real>(in.gate_bias + feature(0));
-      CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH(h, e) m[p][h][e] *= gate[p][h][e] += bias[e];
+      CAPSROUTE_EACH_TILE(p)
+        CAPSROUTE_EACH(h, e) m[p][h][e] *= gate[p][h][e] += bias[e];
       CAPSROUTE_EACH_TILE(p) tiles[p].drop_out(r, m[p]);
       this->store_vectors(tape.gate, r, gate);
       if (r + 1 < problem.sizes.iterations) {
-        if constexpr (kIsResident<plan>) barrier();  // Or nvcc holds all of s in registers, and has none to load weights.
+        if constexpr (kIsResident<plan>)
+          barrier();  // Or nvcc holds all of s in registers, and has none to load weights.
         const Patches z = this->times_transposed(this->of_my_output(in.gram_weight));
         this->put(1, z);
         this->store_vectors(tape.z, r, z);
@@ -47,7 +51,9 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
   }
 
  private:
-  struct Softmax { Rows top, total; };
+  struct Softmax {
+    Rows b_max, b_sum;
+  };
   PerTile<float, plan> count{};  // of the capsules that are present
 
   // Without a tape, the scores of all iterations share one slot.
@@ -55,7 +61,7 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
 
   CAPSROUTE_DEVICE void record(int p, int r, RowScalar which, const PerRow& x) const {
     CAPSROUTE_EACH_ROW(h)
-      if (problem.tape.row_scalars && tiles[p].is_live(h) && feature(0) == 0)
+      if (problem.tape.row_scalars && tiles[p].is_valid(h) && feature(0) == 0)
         problem.tape.row_scalars[tiles[p].row(r, h) * kRowScalars + which] = x[h];
   }
 
@@ -65,7 +71,8 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
     this->publish(m);
     Patches q = this->times_transposed(problem.in.query_weight);
     const Eight bias = load_eight<Real>(problem.in.query_bias + feature(0));
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH(h, e) q[p][h][e] += bias[e];
+    CAPSROUTE_EACH_TILE(p)
+      CAPSROUTE_EACH(h, e) q[p][h][e] += bias[e];
     this->centre(q);
     Rows norm = this->dot(q, q), rounded_sum{};
     CAPSROUTE_EACH_TILE(p) {
@@ -81,32 +88,36 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
     return this->sum(rounded_sum);
   }
 
-  // Scores every capsule, and returns the softmax's top and sum.
+  // Scores every capsule, and returns the softmax's max and sum.
   CAPSROUTE_DEVICE Softmax correlate(int r, const Rows& query_sum) {
-    Rows top, total{}, n{};
-    CAPSROUTE_EACH_TILE(p) top[p] = {{kLowest, kLowest}};
+    Rows b_max, b_sum{}, n{};
+    CAPSROUTE_EACH_TILE(p) b_max[p] = {{kLowest, kLowest}};
     for (Index first = warp() * kColumns; first < problem.sizes.N; first += D) {
       CAPSROUTE_EACH_TILE(p) {
         const Slab U = this->my_capsules(p, first);
-        score_slab(p, r, U, first, query_sum[p], top[p], total[p]);
+        score_slab(p, r, U, first, query_sum[p], b_max[p], b_sum[p]);
         n[p][1] = n[p][0] += count_bits(U.present >> my_column() & 0xff);
       }
     }
-    const Rows row_top = this->max(top);
+    const Rows row_max = this->max(b_max);
     if (r == 0) {
       n = this->sum(n);
       CAPSROUTE_EACH_TILE(p) count[p] = n[p][0];
     }
-    CAPSROUTE_EACH_TILE(p) CAPSROUTE_EACH_ROW(h) total[p][h] *= fast_exp(top[p][h] - row_top[p][h]);
-    total = this->sum(total);
     CAPSROUTE_EACH_TILE(p)
-      record(p, r, kTop, row_top[p]), record(p, r, kTotal, total[p]), record(p, r, kCount, {{count[p], count[p]}});
-    return {row_top, total};
+      CAPSROUTE_EACH_ROW(h) b_sum[p][h] *= fast_exp(b_max[p][h] - row_max[p][h]);
+    b_sum = this->sum(b_sum);
+    CAPSROUTE_EACH_TILE(p) {
+      record(p, r, kMax, row_max[p]);
+      record(p, r, kSum, b_sum[p]);
+      record(p, r, kCount, {{count[p], count[p]}});
+    }
+    return {row_max, b_sum};
   }
 
-  // rho = tanh(pearson(u, q)) and b += rho (u . z), with the softmax's running top and sum.
-  CAPSROUTE_DEVICE void score_slab(int p, int r, const Slab& U, Index first, const PerRow& query_sum, PerRow& top,
-                                   PerRow& total) const {
+  // rho = tanh(pearson(u, q)) and b += rho (u . z), with the softmax's running max and sum.
+  CAPSROUTE_DEVICE void score_slab(int p, int r, const Slab& U, Index first, const PerRow& query_sum, PerRow& b_max,
+                                   PerRow& b_sum) const {
     const Tape& tape = problem.tape;
     const auto& tile = tiles[p];
     Patch scores[2] = {}, &pearson = scores[0], &agreement = scores[1], b{};
@@ -118,18 +129,18 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
       this->add_scores(p, scores, U, first);
       b = tile.load_scores(tape.logits, slot(r - 1), first);
     }
-    PerRow new_top = top;
+    PerRow new_max = b_max;
     CAPSROUTE_EACH_COLUMN(e) {
       const auto [mean, norm] = tile.statistics(U, first, e);
       CAPSROUTE_EACH_ROW(h) {
         pearson[h][e] = (pearson[h][e] - mean * query_sum[h]) * norm;
         b[h][e] += tanh_of_correlation(pearson[h][e]) * agreement[h][e];
-        if (has_column(U, e)) new_top[h] = fmaxf(new_top[h], b[h][e]);
+        if (has_column(U, e)) new_max[h] = fmaxf(new_max[h], b[h][e]);
       }
     }
-    CAPSROUTE_EACH_ROW(h) total[h] *= fast_exp(top[h] - new_top[h]);
-    CAPSROUTE_EACH(h, e) total[h] += has_column(U, e) ? fast_exp(b[h][e] - new_top[h]) : 0;
-    top = new_top;
+    CAPSROUTE_EACH_ROW(h) b_sum[h] *= fast_exp(b_max[h] - new_max[h]);
+    CAPSROUTE_EACH(h, e) b_sum[h] += has_column(U, e) ? fast_exp(b[h][e] - new_max[h]) : 0;
+    b_max = new_max;
     tile.store_scores(tape.pearson, slot(r), first, pearson);
     tile.store_scores(tape.agreement, slot(r), first, agreement);
     tile.store_scores(tape.logits, slot(r), first, b);
@@ -151,7 +162,7 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
           const Patch pearson = tiles[p].load_scores(problem.tape.pearson, slot(r), first);
           const Patch b = tiles[p].load_scores(problem.tape.logits, slot(r), first);
           CAPSROUTE_EACH(h, e) {
-            const float c = tiles[p].coupling(b[h][e], softmax.top[p][h], softmax.total[p][h], has_column(U, e));
+            const float c = tiles[p].coupling(b[h][e], softmax.b_max[p][h], softmax.b_sum[p][h], has_column(U, e));
             w[p][h][e] = alpha[p] * c + beta[p] * tanh_of_correlation(pearson[h][e]);
           }
         }
@@ -166,7 +177,8 @@ template <class Real, int D, Plan plan> class Forward : Block<Real, D, plan> {
 };
 
 template <class Real, int D, Plan plan>
-CAPSROUTE_KERNEL(D, kRegistersOf<plan>) void route(Problem problem, Bits* out, int slabs) {
+CAPSROUTE_KERNEL(D, kRegistersOf<plan>)
+void route(Problem problem, Bits* out, int slabs) {
   Forward<Real, D, plan>(problem, slabs).run(out);
 }
 

@@ -31,7 +31,7 @@ template <class Real, int D, Plan plan> struct Launchers {
     return launch(capsule_gradient<Real, D>, blocks, D, 0, place, problem, grads);
   }
 
-  // With room for all slabs of a block's pictures, or for as many as the card allows.
+  // With room for all slabs of a block's samples, or for as many as the card allows.
   template <auto kernel, class Results>
   static const char* launch_on_tiles(const Place& place, const Problem& problem, Results results) {
     const Sizes& sizes = problem.sizes;
@@ -43,9 +43,9 @@ template <class Real, int D, Plan plan> struct Launchers {
         return "this plan counts rows and capsules in 32 bits";
       int most_bytes;
       if (const char* error = opt_in_to_shared_memory<kernel>(place.device, most_bytes)) return error;
-      const Index pictures = sizes.B > 1 && tiles % kTilesOf<plan> ? 2 : 1;
+      const Index samples = sizes.B > 1 && tiles % kTilesOf<plan> ? 2 : 1;
       const Index fitting = std::max(most_bytes - kOperandBytes, 0) / kSlabBytes;
-      slabs = int(std::min(pictures * ceil_div(sizes.N, kColumns), fitting));
+      slabs = int(std::min(samples * ceil_div(sizes.N, kColumns), fitting));
       bytes = kOperandBytes + slabs * kSlabBytes;
     }
     return launch(kernel, blocks, D, bytes, place, problem, results, slabs);
@@ -63,11 +63,16 @@ template <class Real, int D, class Call> const char* for_plan(Plan plan, Call ca
 
 template <class Real, class Call> const char* for_width(Index width, Plan plan, Call call) {
   switch (width) {
-    case 64: return for_plan<Real, 64>(plan, call);
-    case 128: return for_plan<Real, 128>(plan, call);
-    case 256: return for_plan<Real, 256>(plan, call);
-    case 512: return for_plan<Real, 512>(plan, call);
-    default: return "there is no kernel of this width";
+    case 64:
+      return for_plan<Real, 64>(plan, call);
+    case 128:
+      return for_plan<Real, 128>(plan, call);
+    case 256:
+      return for_plan<Real, 256>(plan, call);
+    case 512:
+      return for_plan<Real, 512>(plan, call);
+    default:
+      return "there is no kernel of this width";
   }
 }
 

@@ -20,12 +20,13 @@ enum class Plan {
 
 constexpr int kWidestResident = 256;  // Wider blocks have too few registers for each thread.
 
-// `Tape` of capsroute/backends/gpu_tape.py: for each iteration, a row for each (sample, token, j).
+// `Tape` of capsroute/context/tape.py: for each iteration, a row for each (sample, token, j).
 // Without a backward pass to come, there are only `pearson` and `logits`, for one iteration.
 struct Tape {
   Bits *m, *query, *z, *pooled, *gate;
   float *pearson, *agreement, *logits, *row_scalars;
   float* statistics;  // where forward puts them, if the inputs bring none
+  CAPSROUTE_MEMBERS(m, query, z, pooled, gate, pearson, agreement, logits, row_scalars, statistics)
 };
 
 // Laid out like the tape. d_x is the gradient of the loss with respect to x.
@@ -40,6 +41,8 @@ struct Gradients {
   float* d_m;        // for each j; null if J is 1
   Bits* d_context;   // null unless J is 1
   Bits* d_capsules;  // null if not wanted
+  CAPSROUTE_MEMBERS(d_out, d_gate, d_pooled, d_query, d_z, weights, d_scores, d_agreement, d_weights, d_logits,
+                    norm_sums, d_m, d_context, d_capsules)
 };
 
 struct Problem {
@@ -53,6 +56,7 @@ struct Place {
   bool is_bfloat16;
   int device;
   void* stream;
+  CAPSROUTE_MEMBERS(is_bfloat16, device, stream)
 };
 
 // Each returns CUDA's description of what went wrong, or null. None allocates or waits.

@@ -15,7 +15,9 @@
 // Over a lane's two rows h and eight columns e.
 #define CAPSROUTE_EACH_ROW(h) CAPSROUTE_UNROLL() for (int h = 0; h < 2; h++)
 #define CAPSROUTE_EACH_COLUMN(e) CAPSROUTE_UNROLL() for (int e = 0; e < 8; e++)
-#define CAPSROUTE_EACH(h, e) CAPSROUTE_EACH_ROW(h) CAPSROUTE_EACH_COLUMN(e)
+#define CAPSROUTE_EACH(h, e) \
+  CAPSROUTE_EACH_ROW(h)      \
+    CAPSROUTE_EACH_COLUMN(e)
 
 namespace capsroute::gpu {
 
@@ -62,7 +64,9 @@ template <class Real> CAPSROUTE_DEVICE uint4 pack_eight(const Eight& x) {
 
 template <class Real> CAPSROUTE_DEVICE float rounded(float x) { return Real::unpack(Bits(Real::pack(x, 0))); }
 
-template <class Real> CAPSROUTE_DEVICE void store_eight(Bits* to, const Eight& x) { store_at_once(to, pack_eight<Real>(x)); }
+template <class Real> CAPSROUTE_DEVICE void store_eight(Bits* to, const Eight& x) {
+  store_at_once(to, pack_eight<Real>(x));
+}
 
 template <class Real> CAPSROUTE_DEVICE void store_eight(float* to, const Eight& x) {
   reinterpret_cast<float4*>(to)[0] = {x[0], x[1], x[2], x[3]};
@@ -75,12 +79,14 @@ struct Slab {
   Index stride;
   unsigned present;
 
-  CAPSROUTE_DEVICE Slab from(int row, int column) const { return {first + row * stride + column, stride, present >> row}; }
+  CAPSROUTE_DEVICE Slab from(int row, int column) const {
+    return {first + row * stride + column, stride, present >> row};
+  }
 
   template <class Vector, int count> CAPSROUTE_DEVICE void load_rows(Vector (&rows)[count]) const {
     const Bits* row = first;
-    CAPSROUTE_UNROLL() for (int n = 0; n < count; n++, row += stride)
-      rows[n] = present >> n & 1 ? read_only<Vector>(row) : Vector{};
+    CAPSROUTE_UNROLL()
+    for (int n = 0; n < count; n++, row += stride) rows[n] = present >> n & 1 ? read_only<Vector>(row) : Vector{};
   }
 };
 
@@ -109,10 +115,10 @@ template <int width> struct Operand {
 
 // c += a b over 32 terms. Of these, b[n] holds this lane's eight for the result's column 4 g + n.
 template <class Real> CAPSROUTE_DEVICE void add_32_terms(Patch& c, const Fragments& a, const uint4 (&b)[4]) {
-  CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++)
-    Real::mma(c[0][n], c[0][n + 4], c[1][n], c[1][n + 4], a.first, {b[n].x, b[n].y});
-  CAPSROUTE_UNROLL() for (int n = 0; n < 4; n++)
-    Real::mma(c[0][n], c[0][n + 4], c[1][n], c[1][n + 4], a.second, {b[n].z, b[n].w});
+  CAPSROUTE_UNROLL()
+  for (int n = 0; n < 4; n++) Real::mma(c[0][n], c[0][n + 4], c[1][n], c[1][n + 4], a.first, {b[n].x, b[n].y});
+  CAPSROUTE_UNROLL()
+  for (int n = 0; n < 4; n++) Real::mma(c[0][n], c[0][n + 4], c[1][n], c[1][n + 4], a.second, {b[n].z, b[n].w});
 }
 
 // c[i] += a(i) b^T, for operands a(i) and a slab b whose rows are `width` long.
@@ -151,9 +157,15 @@ template <class Real, int depth, int count, class Operands, class Slabs>
 CAPSROUTE_DEVICE void add_weighted_rows(Patch (&c)[count], Operands a, int begin, int end, Slabs slab_from) {
   CAPSROUTE_UNROLL(1) for (int w = begin / kColumns; w * kColumns < end; w += depth) {
     Columns b[depth];
-    CAPSROUTE_UNROLL() for (int d = 0; d < depth; d++) b[d].load(slab_from((w + d) * kColumns), my_column(), warp() * kColumns);
-    CAPSROUTE_UNROLL() for (int d = 0; d < depth; d++) CAPSROUTE_UNROLL() for (int i = 0; i < count; i++)
-      if ((w + d) * kColumns < end) add_32_terms<Real>(c[i], a(i)[w + d], {b[d][0], b[d][1], b[d][2], b[d][3]});
+    CAPSROUTE_UNROLL()
+    for (int d = 0; d < depth; d++) b[d].load(slab_from((w + d) * kColumns), my_column(), warp() * kColumns);
+    CAPSROUTE_UNROLL()
+    for (int d = 0; d < depth; d++) {
+      CAPSROUTE_UNROLL()
+      for (int i = 0; i < count; i++) {
+        if ((w + d) * kColumns < end) add_32_terms<Real>(c[i], a(i)[w + d], {b[d][0], b[d][1], b[d][2], b[d][3]});
+      }
+    }
   }
 }
 

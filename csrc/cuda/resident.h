@@ -37,7 +37,7 @@ template <int D> struct SharedSlab {
   }
 };
 
-// A picture's first slabs.
+// A sample's first slabs.
 template <int D> struct Resident {
   int offset;  // in dynamic shared memory. A choice between two pointers would make the loads generic.
   int rows;    // a multiple of 32

@@ -12,15 +12,15 @@ template <int D, bool is_padded, class Features>
 CAPSROUTE_DEVICE Statistics measure(const Problem& problem, bool is_present, Features eight_from) {
   const int features = int(problem.sizes.features);
   const auto sum_of = [&](auto term) {
-    float total = 0;
+    float acc = 0;
     if (is_present) {
       CAPSROUTE_UNROLL(4) for (int w = 0; w < D / kColumns; w++) {
         const int d = w * kColumns + my_column();
         const Eight x = eight_from(d);
-        CAPSROUTE_EACH_COLUMN(e) total += !is_padded || d + e < features ? term(x[e]) : 0;
+        CAPSROUTE_EACH_COLUMN(e) acc += !is_padded || d + e < features ? term(x[e]) : 0;
       }
     }
-    return sum_over_quad(total);
+    return sum_over_quad(acc);
   };
   // Sums of equal 16-bit numbers are exact in float32, so a constant capsule centres to 0.
   const float mean = sum_of([](float x) { return x; }) / features;
@@ -28,14 +28,15 @@ CAPSROUTE_DEVICE Statistics measure(const Problem& problem, bool is_present, Fea
   return {mean, inverse_norm(squares, problem.options.eps)};
 }
 
-// `place` counts the capsules through all pictures.
+// `place` counts the capsules through all samples.
 CAPSROUTE_DEVICE void store_statistics(const Problem& problem, Index place, Statistics statistics) {
   if (my_column() != 0) return;
   problem.tape.statistics[2 * place] = statistics.mean;
   problem.tape.statistics[2 * place + 1] = statistics.inverse_norm;
 }
 
-template <class Real, int D> CAPSROUTE_DEVICE void measure_in_global_memory(const Problem& problem, Index place, bool exists) {
+template <class Real, int D>
+CAPSROUTE_DEVICE void measure_in_global_memory(const Problem& problem, Index place, bool exists) {
   const auto& in = problem.in;
   const Index N = problem.sizes.N;
   const bool is_present = exists && (!in.mask || in.mask[place]);
@@ -44,20 +45,23 @@ template <class Real, int D> CAPSROUTE_DEVICE void measure_in_global_memory(cons
   if (exists) store_statistics(problem, place, statistics);
 }
 
-// By one block. Every block of a picture stores the same bits, and so need wait for no other.
+// By one block. Every block of a sample stores the same bits, and so need wait for no other.
 template <class Real, int D>
-CAPSROUTE_DEVICE void measure_picture(const Problem& problem, Index picture, const Resident<D>& resident) {
+CAPSROUTE_DEVICE void measure_sample(const Problem& problem, Index sample, const Resident<D>& resident) {
   const Index N = problem.sizes.N;
   // A warp takes every fourth row of a slab, as in a dot product, so that no banks conflict.
   CAPSROUTE_UNROLL(1) for (int quarter = warp(); quarter < resident.rows / 8; quarter += D / kColumns) {
     const int first = quarter / 4 * kColumns, row = lane() / 4 * 4 + quarter % 4;
-    const auto eight_from = [&](int d) { return unpack_eight<Real>(read_shared<uint4>(resident.from(first).from(row, d).first())); };
+    const auto eight_from = [&](int d) {
+      return unpack_eight<Real>(read_shared<uint4>(resident.from(first).from(row, d).first()));
+    };
     const Statistics statistics = problem.sizes.features < D ? measure<D, true>(problem, true, eight_from)
                                                              : measure<D, false>(problem, true, eight_from);
-    if (first + row < N) store_statistics(problem, picture * N + first + row, statistics);
+    if (first + row < N) store_statistics(problem, sample * N + first + row, statistics);
   }
-  CAPSROUTE_UNROLL(1) for (Index first = resident.rows + warp() * 8; first < N; first += D / 4)
-    measure_in_global_memory<Real, D>(problem, picture * N + first + lane() / 4, first + lane() / 4 < N);
+  CAPSROUTE_UNROLL(1)
+  for (Index first = resident.rows + warp() * 8; first < N; first += D / 4)
+    measure_in_global_memory<Real, D>(problem, sample * N + first + lane() / 4, first + lane() / 4 < N);
 }
 
 constexpr int kMeasuringThreads = 128, kMeasuredCapsules = kMeasuringThreads / 4;

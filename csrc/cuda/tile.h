@@ -1,4 +1,4 @@
-// A tile is up to 16 tokens of one picture, for one output capsule j. This is its place in global
+// A tile is up to 16 tokens of one sample, for one output capsule j. This is its place in global
 // memory. Of a vector, warp w holds the features from 32 w on; of the scores, the capsules from
 // 32 w on, in each run of D capsules.
 #pragma once
@@ -9,9 +9,11 @@ namespace capsroute::gpu {
 
 constexpr float kLowest = -3.0e38f;  // a finite start for a running maximum, as -inf - -inf is NaN
 
-enum RowScalar { kQueryNorm, kTop, kTotal, kCount, kRowScalars };
+enum RowScalar { kQueryNorm, kMax, kSum, kCount, kRowScalars };
 
-struct alignas(8) Statistics { float mean, inverse_norm; };
+struct alignas(8) Statistics {
+  float mean, inverse_norm;
+};
 
 // One number for each of a lane's two rows.
 struct PerRow {
@@ -51,41 +53,39 @@ CAPSROUTE_DEVICE Index padded_scores(const Sizes& sizes) {
   return (sizes.N + kScorePadding - 1) / kScorePadding * kScorePadding;
 }
 
-// Capsules `first` to `first + 31` of a picture.
-CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index picture, Index first, unsigned present) {
+// Capsules `first` to `first + 31` of a sample.
+CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index sample, Index first, unsigned present) {
   const auto& in = problem.in;
-  return {in.capsules + picture * in.sample_stride + first * in.capsule_stride, in.capsule_stride, present};
+  return {in.capsules + sample * in.sample_stride + first * in.capsule_stride, in.capsule_stride, present};
 }
 
-CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index picture, Index first) {
+CAPSROUTE_DEVICE Slab capsules_from(const Problem& problem, Index sample, Index first) {
   const Index N = problem.sizes.N, i = first + lane();
-  return capsules_from(problem, picture, first, ballot(i < N && (!problem.in.mask || problem.in.mask[picture * N + i])));
+  return capsules_from(problem, sample, first, ballot(i < N && (!problem.in.mask || problem.in.mask[sample * N + i])));
 }
 
-CAPSROUTE_DEVICE bool has_column(const Slab& capsules, int e) {
-  return capsules.present >> (my_column() + e) & 1;
-}
+CAPSROUTE_DEVICE bool has_column(const Slab& capsules, int e) { return capsules.present >> (my_column() + e) & 1; }
 
 CAPSROUTE_DEVICE int feature(int e) { return warp() * kColumns + my_column() + e; }
 
 // There are fewer than 2^31 blocks, and a 64-bit division is slow.
-CAPSROUTE_DEVICE unsigned tiles_per_picture(const Sizes& sizes) { return unsigned((sizes.T + kRows - 1) / kRows); }
+CAPSROUTE_DEVICE unsigned tiles_per_sample(const Sizes& sizes) { return unsigned((sizes.T + kRows - 1) / kRows); }
 
 // Rows, and the numbers in one, are counted in `Count`.
 template <class Real, int D, class Count> class Tile {
  public:
-  // Each j has its own tiles, and `index` counts them through all pictures.
+  // Each j has its own tiles, and `index` counts them through all samples.
   CAPSROUTE_DEVICE Tile(const Problem& problem, unsigned index, int j) : problem(problem), index(index), j(j) {
     const Sizes& sizes = problem.sizes;
-    const Index first = Index(index % tiles_per_picture(sizes)) * kRows;
-    picture = index / tiles_per_picture(sizes);
-    first_token = picture * sizes.T + first;
+    const Index first = Index(index % tiles_per_sample(sizes)) * kRows;
+    sample = index / tiles_per_sample(sizes);
+    first_token = sample * sizes.T + first;
     tokens = int(sizes.T - first < kRows ? sizes.T - first : kRows);
   }
 
   // Arrays are [slots, B T, J, width]. A null one is not stored to.
 
-  CAPSROUTE_DEVICE bool is_live(int h) const { return my_row(h) < tokens; }
+  CAPSROUTE_DEVICE bool is_valid(int h) const { return my_row(h) < tokens; }
 
   CAPSROUTE_DEVICE Index row(int slot, int h) const {
     const Sizes& sizes = problem.sizes;
@@ -95,13 +95,13 @@ template <class Real, int D, class Count> class Tile {
   template <class T> CAPSROUTE_DEVICE Patch load(const T* array, int slot, Count width, Index column) const {
     Patch x{};
     CAPSROUTE_EACH_ROW(h)
-      if (is_live(h)) x[h] = load_eight<Real>(array + row(slot, h) * width + column + my_column());
+      if (is_valid(h)) x[h] = load_eight<Real>(array + row(slot, h) * width + column + my_column());
     return x;
   }
 
   template <class T> CAPSROUTE_DEVICE void store(T* array, int slot, Count width, Index column, const Patch& x) const {
     CAPSROUTE_EACH_ROW(h)
-      if (array && is_live(h)) store_eight<Real>(array + row(slot, h) * width + column + my_column(), x[h]);
+      if (array && is_valid(h)) store_eight<Real>(array + row(slot, h) * width + column + my_column(), x[h]);
   }
 
   CAPSROUTE_DEVICE Patch load_vectors(const Bits* array, int slot) const {
@@ -111,7 +111,7 @@ template <class Real, int D, class Count> class Tile {
   CAPSROUTE_DEVICE Patch load_rows_at_once(const Bits* array, int slot) const {
     uint4 rows[2] = {};
     CAPSROUTE_EACH_ROW(h)
-      if (is_live(h)) rows[h] = read_only<uint4>(array + row(slot, h) * D + feature(0));
+      if (is_valid(h)) rows[h] = read_only<uint4>(array + row(slot, h) * D + feature(0));
     return {{unpack_eight<Real>(rows[0]), unpack_eight<Real>(rows[1])}};
   }
   template <class T> CAPSROUTE_DEVICE void store_vectors(T* array, int slot, const Patch& x) const {
@@ -128,27 +128,27 @@ template <class Real, int D, class Count> class Tile {
   CAPSROUTE_DEVICE Statistics statistics(const Slab& capsules, Index first, int e) const {
     const auto* all = reinterpret_cast<const Statistics*>(problem.in.statistics);
     Statistics found{};
-    if (has_column(capsules, e)) found = all[picture * problem.sizes.N + first + my_column() + e];
+    if (has_column(capsules, e)) found = all[sample * problem.sizes.N + first + my_column() + e];
     return found;
   }
 
   CAPSROUTE_DEVICE void drop_out(int r, Patch& x) const {
     CAPSROUTE_EACH_ROW(h) {
-      if (!problem.in.keep || !is_live(h)) continue;
+      if (!problem.in.keep || !is_valid(h)) continue;
       const uint2 keep = *reinterpret_cast<const uint2*>(problem.in.keep + row(r, h) * D + feature(0));
       CAPSROUTE_EACH_COLUMN(e)
         x[h][e] *= (e < 4 ? keep.x : keep.y) >> e % 4 * 8 & 0xff ? problem.options.keep_scale : 0;
     }
   }
 
-  // c_i, given the top and the sum of its row. With J = 1, a softmax over outputs is always 1.
-  CAPSROUTE_DEVICE float coupling(float logit, float top, float total, bool is_present) const {
-    const float c = fast_exp(logit - top) * fast_divide(1, fmaxf(total, 1));
+  // c_i, given the max and the sum of its row. With J = 1, a softmax over outputs is always 1.
+  CAPSROUTE_DEVICE float coupling(float logit, float b_max, float b_sum, bool is_present) const {
+    const float c = fast_exp(logit - b_max) * fast_divide(1, fmaxf(b_sum, 1));
     return is_present ? problem.options.softmax_over_outputs ? 1 : c : 0;
   }
 
   const Problem& problem;
-  Index picture, first_token;
+  Index sample, first_token;
   unsigned index;
   int j, tokens;
 };
