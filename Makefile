@@ -19,12 +19,9 @@ test: lint kernels
 	$(RUN_TESTS)
 
 # Without emulation, compilers, downloads, or the tests that train many models.
-LONG := translation/test_resilience translation/test_reproduce translation/test_colours
-LONG += translation/test_train translation/test_latent routing/test_hugging_face
-LONG += translation/test_pretrained translation/test_masking translation/test_raw
 test-fast: BACKENDS = reference,cpu
 test-fast: .venv/with-dev kernels
-	$(RUN_TESTS) tests/routing tests/translation $(LONG:%=--ignore=tests/%.py) -k "not (compile or inductor or export or onnx)"
+	$(RUN_TESTS) tests/routing tests/translation -m "not (slow or compiles or trains)"
 
 test-slow: .venv/with-dev kernels
 	$(RUN_TESTS) -m slow

@@ -7,10 +7,10 @@ import capsroute
 from benchmarks.contest import FOR_SCALE, Contest
 from benchmarks.measure import DTYPES, measure_hardware
 from benchmarks.report import Row, describe_machine, format_table, write_results
+from benchmarks.requests import request_at
 from benchmarks.shapes import DEFAULT_SHAPES, PREPARED, SHAPES
-from capsroute import dispatch
-from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS
 
 ROWS = pytest.StashKey[list[Row]]()
 
@@ -66,18 +66,14 @@ def contest(request):
 
 @pytest.fixture(autouse=True)
 def skip_what_cannot_run(contest, contender):
-    if contest[1].by_agreement:
-        able = {"auto", "reference", *(plan.backend.name for plan in plans_of(AGREEMENT))}
-        if contender not in able:
-            pytest.skip(f"{contender} has no routing by agreement")
-        return
-    B, T, N, D, _ = contest[1].shape
-    request = Request(CONTEXT, contest[1].device, contest[1].dtype, 1, D, D, 3, False)
+    request = request_at(contest[1].shape, contest[1].device, contest[1].dtype)
     if contender in BACKENDS and not dispatch.covering(contender, request):
-        pytest.skip(f"{contender} does not take this width or dtype")
+        pytest.skip(f"{contender} does not take this operator, width or dtype")
+    if contender in FOR_SCALE and contest[1].by_agreement:
+        pytest.skip(f"{contender} has no routing by agreement")
     if contender in FOR_SCALE and contest[1].mode == PREPARED:
         pytest.skip(f"{contender} has no prepared form")
-    if contender == "broadcast" and B * T * N * D > 1 << 30:
+    if contender == "broadcast" and request.B * request.T * request.N * request.Du > 1 << 30:
         pytest.skip("each of its temporaries would take several GB")
 
 

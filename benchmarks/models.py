@@ -15,7 +15,7 @@ import torch
 import capsroute
 from benchmarks.measure import Timed
 from benchmarks.report import write_csv
-from capsroute.backends import BACKENDS
+from capsroute.runtime.backends import BACKENDS
 from mmt_models import Batch, DataSpec, Model
 from mmt_models.common.settings import SearchSettings, TrainingSettings
 from mmt_models.data.store import Features, FeatureSpec

@@ -16,12 +16,14 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.contest import Contest, Results
 from benchmarks.measure import peak_bytes
+from benchmarks.requests import request_at
 from benchmarks.shapes import FORWARD, SHAPES, WITH_BACKWARD, Layer, Shape, Votes
-from benchmarks.winners import GPU_PLANS, add_rows, rows_of
-from capsroute import dispatch, tune
-from capsroute.backends.base import Plan
-from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Request
-from capsroute.workers import in_process, try_every_plan, try_plans
+from benchmarks.winners import add_rows, rows_of
+from capsroute import tune
+from capsroute.runtime import dispatch
+from capsroute.runtime.plan import Plan, plans_for
+from capsroute.runtime.workers import in_process, try_every_plan, try_plans
+from capsroute.tune import AGREEMENT, CONTEXT
 
 
 class ThreeOutputs(Shape):
@@ -54,13 +56,9 @@ def shape_named(name: str, is_rehearsal: bool) -> Shape | Votes | Layer:
 
 def plans_at(name: str, is_rehearsal: bool, dtype: torch.dtype = torch.bfloat16) -> list[Plan]:
     """Those whose limits allow the shape, whether or not they have been built."""
-    shape = shape_named(name, is_rehearsal)
-    operator = CONTEXT if isinstance(shape, Shape) else AGREEMENT
-    if isinstance(shape, Layer):
-        operator = PAIRED if shape.weights == "pair" else SHARED
-    sizes = shape.out_shape[-2], shape.D, getattr(shape, "K", shape.D)
-    request = Request(operator, torch.device("cuda"), dtype, *sizes, 3, operator != CONTEXT)
-    return [p for p in GPU_PLANS if p.operator == operator and not p.unsupported(request)]
+    request = request_at(shape_named(name, is_rehearsal), torch.device("cuda"), dtype)
+    plans = [plan for plan in plans_for(request) if not plan.name.startswith("cpu")]
+    return [plan for plan in plans if not plan.unsupported(request)]
 
 
 def with_one_seed(operator: Callable[..., Tensor], *inputs: Tensor, **options: object) -> Tensor:

@@ -16,7 +16,7 @@ from cpuinfo import get_cpu_info
 
 from benchmarks import mkl
 from benchmarks.measure import Hardware
-from capsroute.backends import BACKENDS
+from capsroute.runtime.backends import BACKENDS
 
 
 @dataclass(frozen=True)

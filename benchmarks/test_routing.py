@@ -5,7 +5,7 @@ from statistics import median
 import capsroute
 from benchmarks.measure import measure_hardware, peak_bytes
 from benchmarks.report import Row
-from capsroute.backends import BACKENDS
+from capsroute.runtime.backends import BACKENDS
 
 SECONDS_EACH = 2
 

@@ -7,7 +7,7 @@ import argparse
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -15,26 +15,48 @@ from statistics import median
 import torch
 
 from benchmarks.measure import Timed
-from benchmarks.shapes import PREPARED, SHAPES, WITH_BACKWARD, Shape
+from benchmarks.shapes import PREPARED, SHAPES, TRAINING, WITH_BACKWARD, Layer, Shape, Votes
 
-ROUNDS, CPU = 9, torch.device("cpu")
+ROUNDS, CPU = 15, torch.device("cpu")
+# Calls with almost no work, which show what the host costs.
+LEAST = Shape(1, 1, 1, 16, TRAINING)
+CASES = {
+    "least": LEAST,
+    "least-module": LEAST,
+    "least-votes": Votes(1, 1, 2, 16),
+    "least-layer": Layer(1, 1, 16, 2, 16, "output"),
+    **SHAPES,
+}
 
 
 @lru_cache(maxsize=1)
 def timed(name: str, mode: str, dtype: torch.dtype) -> Timed:
     import capsroute  # Only now is this side's checkout on the path.
 
-    shape = SHAPES[name]
-    operator = capsroute.context_routing if isinstance(shape, Shape) else capsroute.dynamic_routing
-    inputs = [x.requires_grad_(mode == WITH_BACKWARD) for x in shape.inputs(CPU, dtype)]
-    if mode == PREPARED:
+    shape, learns = CASES[name], mode == WITH_BACKWARD
+    leaves = inputs = [x.requires_grad_(learns) for x in shape.inputs(CPU, dtype)]
+    if isinstance(shape, Layer):
+        U, W, *logits = inputs
+        count, is_one = len(W) if shape.weights == "pair" else None, shape.weights == "one"
+        layer = capsroute.DynamicRouting(shape.K, shape.D, shape.J, count, one_matrix=is_one)
+        layer.load_state_dict({"vote_weight": W})
+        call, leaves = (
+            partial(layer.requires_grad_(learns), U, None, *logits),
+            [U, layer.vote_weight],
+        )
+    elif mode == PREPARED:
         module = capsroute.ContextRouting(shape.D, shape.D, bias=False).requires_grad_(False)
-        prepared = module.prepare(inputs[1])
-        return Timed.of(lambda: module(inputs[0], prepared), CPU)
-    if mode == WITH_BACKWARD:
-        d_out = torch.randn(shape.out_shape, dtype=dtype)
-        return Timed.of(lambda: torch.autograd.grad(operator(*inputs), inputs, d_out), CPU)
-    return Timed.of(lambda: operator(*inputs), CPU)
+        call = partial(module, inputs[0], module.prepare(inputs[1]))
+    elif name == "least-module":
+        module = capsroute.ContextRouting(shape.D, shape.D).requires_grad_(learns)
+        call, leaves = partial(module, *inputs[:2]), [*inputs[:2], *module.parameters()]
+    else:
+        is_guided = isinstance(shape, Shape)
+        call = partial(
+            capsroute.context_routing if is_guided else capsroute.dynamic_routing, *inputs
+        )
+    d_out = torch.randn_like(call())
+    return Timed.of((lambda: torch.autograd.grad(call(), leaves, d_out)) if learns else call, CPU)
 
 
 def seconds(*case: object) -> float:
@@ -52,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--shapes", default="grid,regions,beam,one,vqa,large,video,capsnet,text")
+    parser.add_argument("--shapes", default=",".join(CASES))
     args = parser.parse_args()
     sides = [
         ProcessPoolExecutor(1, get_context("spawn"), use, (checkout.resolve(),))
@@ -61,7 +83,7 @@ def main() -> None:
     rows = []
     for name in args.shapes.split(","):
         for dtype in [torch.float32, *[torch.bfloat16] * (name == "grid")]:
-            for mode in SHAPES[name].modes:
+            for mode in CASES[name].modes:
                 rounds = [
                     [side.submit(seconds, name, mode, dtype).result() for side in sides]
                     for _ in range(ROUNDS)

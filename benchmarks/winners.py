@@ -5,20 +5,22 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.report import write_csv
-from capsroute.backends import BACKENDS
-from capsroute.backends.base import Plan
-from capsroute.cache import Record
-from capsroute.trial import winners
-from capsroute.workers import Kind
+from capsroute.runtime.cache import Record
+from capsroute.runtime.plan import PLANS, Plan, plans_for
+from capsroute.runtime.trial import winners
+from capsroute.runtime.workers import Kind
 
 Rows = list[dict[str, str]]
-GPU_PLANS = [plan for name in ("cuda", "triton", "torch") for plan in BACKENDS[name].plans]
+
+
+def form_of(plan: Plan) -> str:
+    return getattr(plan, "form", "context")
 
 
 def rows_of(shape: str, mode: str, kind: Kind, record: Record) -> Rows:
     """A row for each plan and direction, or with the reason why the plan has no time."""
     key, rows = kind.key, []
-    by_name = {plan.name: plan for plan in GPU_PLANS if plan.operator == key.request.operator}
+    by_name = {plan.name: plan for plan in plans_for(key.request)}
     plans = [by_name[name] for name in kind.plans if name in record.passed]
     best = {
         how: dict(zip(("forward", "backward"), found, strict=False))
@@ -33,7 +35,7 @@ def rows_of(shape: str, mode: str, kind: Kind, record: Record) -> Rows:
                     "mode": mode,
                     "dtype": str(key.request.dtype).removeprefix("torch."),
                     "direction": direction,
-                    "operator": key.request.operator,
+                    "form": form_of(by_name[name]),
                     "plan": name,
                     "device_us": f"{timing.device * 1e6:.1f}" if timing else "",
                     "host_us": f"{timing.host * 1e6:.1f}" if timing else "",
@@ -72,15 +74,17 @@ def summary(rows: Rows) -> list[str]:
         graph, eager = each["graph"], each["eager"]
         lines.append(f"  {title}: {graph}" + f"; {eager}" * (eager.split()[0] != graph.split()[0]))
 
+    on_gpu = [p for plans in PLANS.values() for p in plans if not p.name.startswith("cpu")]
+
     def named(plans: list[Plan]) -> str:
-        return ", ".join(f"{plan.name} ({plan.operator})" for plan in plans) or "none"
+        return ", ".join(f"{plan.name} ({form_of(plan)})" for plan in plans) or "none"
 
     def having(column: str) -> list[Plan]:
-        found = {(row["operator"], row["plan"]) for row in rows if row[column]}
-        return [plan for plan in GPU_PLANS if (plan.operator, plan.name) in found]
+        found = {(row["form"], row["plan"]) for row in rows if row[column]}
+        return [plan for plan in on_gpu if (form_of(plan), plan.name) in found]
 
     dtypes = " or ".join(sorted({row["dtype"] for row in rows}))
-    kernels, timed = [plan for plan in GPU_PLANS if not plan.is_oracle], having("device_us")
+    kernels, timed = [plan for plan in on_gpu if not plan.is_oracle], having("device_us")
     losers = [plan for plan in kernels if plan in timed and plan not in having("wins")]
     return [
         *lines,

@@ -1,15 +1,22 @@
-"""Fused kernels for context-guided dynamic routing between capsules."""
+"""Fused kernels for dynamic routing between capsules, guided by a context or by agreement."""
 
-from capsroute.agreement import dynamic_routing, squash
-from capsroute.attention import RoutingAttention
-from capsroute.backends import available_backends
-from capsroute.dispatch import calls_by_plan
-from capsroute.functional import context_routing
-from capsroute.layer import DynamicRouting
-from capsroute.modules import ContextRouting
-from capsroute.prepare import PreparedCapsules
-from capsroute.version import __version__ as __version__
+import torch
 
+from capsroute.agreement.functional import dynamic_routing, squash
+from capsroute.agreement.module import DynamicRouting
+from capsroute.context.attention import RoutingAttention
+from capsroute.context.functional import context_routing
+from capsroute.context.linear import MeanLinear as _MeanLinear
+from capsroute.context.linear import XavierLinear as _XavierLinear
+from capsroute.context.module import ContextRouting
+from capsroute.context.module import Trace as _Trace
+from capsroute.context.origin import Origin as _Origin
+from capsroute.context.origin import after_loading as _after_loading
+from capsroute.context.prepared import PreparedCapsules
+from capsroute.runtime.backends import available_backends
+from capsroute.runtime.dispatch import calls_by_plan
+
+__version__ = "0.1.0"
 __all__ = [
     "ContextRouting",
     "DynamicRouting",
@@ -21,3 +28,10 @@ __all__ = [
     "dynamic_routing",
     "squash",
 ]
+
+# A pickle names these here, and not in their files, which may move.
+_PICKLED = _MeanLinear, _XavierLinear, _Trace, _Origin, _after_loading
+for _name in [*__all__, *(f"_{each.__name__}" for each in _PICKLED)]:
+    globals()[_name].__module__, globals()[_name].__qualname__ = __name__, _name
+# A saved program holds its example inputs, and these classes run no code of their own on loading.
+torch.serialization.add_safe_globals([PreparedCapsules, _Origin])

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from capsroute import tune
-from capsroute.backends import BACKENDS
+from capsroute.runtime.backends import BACKENDS
 
 
 def list_backends() -> None:

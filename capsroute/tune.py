@@ -8,20 +8,20 @@ import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
-from capsroute import dispatch
-from capsroute.agreement import dynamic_routing
-from capsroute.backends.calls import AGREEMENT, CONTEXT, Key
-from capsroute.cache import Record
-from capsroute.layer import DynamicRouting
-from capsroute.modules import ContextRouting
-from capsroute.options import BACKEND_NAMES
-from capsroute.tuner import is_turned_off
-from capsroute.workers import Kind, in_process, kind_of, try_every_plan
+from capsroute.agreement.functional import dynamic_routing
+from capsroute.agreement.module import DynamicRouting
+from capsroute.context.module import ContextRouting
+from capsroute.runtime import dispatch
+from capsroute.runtime.cache import Key, Record
+from capsroute.runtime.checks import BackendName
+from capsroute.runtime.tuner import is_turned_off
+from capsroute.runtime.workers import Kind, in_process, kind_of, try_every_plan
 
+CONTEXT, AGREEMENT = "context_routing", "dynamic_routing"
 Calls = Iterator[tuple[str, Callable[[], object]]]  # each with the name of its mode
 
 
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         each.add_argument("--mask", action="store_true", help="calls will have a mask")
         each.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
         each.add_argument("--tf32", action="store_true", help="float32 products may use TF32")
-        each.add_argument("--backend", choices=BACKEND_NAMES, default="auto")
+        each.add_argument("--backend", choices=get_args(BackendName), default="auto")
         each.add_argument(
             "--timeout", type=positive, default=300, help="seconds for each plan (%(default)s)"
         )

@@ -5,12 +5,11 @@ from contextlib import suppress
 import pytest
 import torch
 
-from capsroute import dispatch, folding
-from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, UNFOLDED
-from capsroute.backends.with_votes import WithVotes
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS
 from tests.host_cuda import HostCuda
 from tests.interpreter import speed_up_interpreter
+from tests.plans import CONTEXT, PAIRS, SHARED, VOTES, plans_of
 
 if not torch.cuda.is_available():
     BACKENDS["cuda"] = HostCuda()
@@ -19,20 +18,15 @@ if not torch.cuda.is_available():
     with suppress(ImportError):
         speed_up_interpreter()
 
-# These test the kernels themselves. The other files test what all plans of a back end share.
-KERNEL_TESTS = "test_results", "test_edges", "test_agreement", "test_layer", "test_plans"
-LONG_IN_EMULATION = "half_precision", "same_bits", "many_iterations", "opcheck", "compiled"
-LONG_IN_EMULATION += ("large_sizes",)
-
 
 def is_quick(plan, test):
     """Whether `make test` runs this test on this plan. `make test-slow` runs the others."""
-    if isinstance(plan, WithVotes) and plan.backend.name == "triton":  # It adds two products.
-        return torch.cuda.is_available() or "each_pair" in test.name
-    if plan.can_be_default or torch.cuda.is_available():
+    if torch.cuda.is_available() or plan.backend.name in ("cpu", "torch"):
         return True
-    is_long = any(word in test.name for word in LONG_IN_EMULATION)
-    return test.path.stem in KERNEL_TESTS and (plan.is_oracle or not is_long)
+    if hasattr(plan, "routing"):  # It only adds two products to another plan.
+        return bool(test.get_closest_marker("makes_votes"))
+    is_short = plan.can_be_default or not test.get_closest_marker("long_in_emulation")
+    return bool(test.get_closest_marker("kernel")) and is_short
 
 
 def pytest_addoption(parser):
@@ -47,33 +41,31 @@ def pytest_generate_tests(metafunc):
     """A test that takes one of these fixtures runs once for each plan in the table."""
     names = metafunc.config.getoption("--backends").split(",")
 
-    def cases(*operators, label=lambda name: name):
+    def cases(form, label=lambda name: name):
         found = [pytest.param(label("reference"), id="reference")] * ("reference" in names)
-        for plan in [plan for operator in operators for plan in plans_of(operator)]:
+        for plan in plans_of(form, **{"Dv": 1} if form == CONTEXT else {}):
             marks = () if is_quick(plan, metafunc.definition) else pytest.mark.slow
             case = pytest.param(label(plan.name), id=plan.name, marks=marks)
             found += [case] * (plan.backend.name in names)
         return found
 
     for fixture, found in {
-        "backend": cases(CONTEXT, UNFOLDED),
-        "fused": [case for case in cases(CONTEXT, UNFOLDED) if case.id != "reference"],
-        "agreeing": cases(AGREEMENT),
+        "backend": cases(CONTEXT),
+        "fused": [case for case in cases(CONTEXT) if case.id != "reference"],
+        "agreeing": cases(VOTES),
         "sharing": cases(SHARED),
-        "pairing": cases(PAIRED),
+        "pairing": cases(PAIRS),
         "any_layer": cases(SHARED, label=lambda name: (name, "output"))
-        + cases(PAIRED, label=lambda name: (name, "pair")),
+        + cases(PAIRS, label=lambda name: (name, "pair")),
     }.items():
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, found, indirect=True)
 
 
-def forced_backend(request, monkeypatch):
+def forced_backend(request):
     """Forces a plan, and gives its back end's name."""
     if "unfolded" in request.param and request.node.get_closest_marker("folded"):
-        pytest.skip("prepared and traced calls always fold the weights")
-    if request.param.startswith("cpu"):
-        monkeypatch.setattr(folding, "is_cheaper_unfolded", lambda *_: "unfolded" in request.param)
+        pytest.skip("prepared calls and traces of dynamic sizes always fold the weights")
     with dispatch.force_plan(request.param):
         yield request.param.partition(".")[0]
 

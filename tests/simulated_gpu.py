@@ -7,10 +7,11 @@ from contextlib import nullcontext
 import pytest
 
 import tests.conftest  # noqa: F401  (It sets up the interpreter and the emulator.)
-from capsroute import dispatch
-from capsroute.backends import BACKENDS
-from capsroute.clock import Clock, Timing
-from capsroute.tuner import Tuner
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS
+from capsroute.runtime.clock import Clock, Timing
+from capsroute.runtime.plan import PLANS
+from capsroute.runtime.tuner import Tuner
 
 
 class HostClock(Clock):
@@ -58,8 +59,10 @@ def simulate_gpu(patch=None, faults=()):
     patch.delitem(BACKENDS, "cpu")
     for backend in BACKENDS.values():
         patch.setattr(backend, "device_type", "cpu")
-        for plan in backend.plans:
+    for operator, plans in PLANS.items():
+        patch.setitem(PLANS, operator, [plan for plan in plans if not plan.name.startswith("cpu")])
+        for plan in plans:
             patch.setattr(plan, "forward", dict(faults).get(plan.name, plan.forward))
     patch.setattr(dispatch, "tuner", Tuner(SimulatedCard(faults)))
-    patch.setattr("capsroute.trial.ROUNDS", 1)
+    patch.setattr("capsroute.runtime.trial.ROUNDS", 1)
     return dispatch.tuner.clock

@@ -82,7 +82,7 @@ def test_the_three_calls_with_a_plan_that_crashes_and_one_that_hangs(require, tm
     )
     assert len(crashed) == len(hung) == 1
     assert "outputs cuda.paired" in crashed[0] and "capsnet triton.split" in hung[0]
-    assert "Failed in some row: cuda.paired (context_routing), triton.split" in two.stdout
+    assert "Failed in some row: cuda.paired (context), triton.split" in two.stdout
     assert three.returncode == 0 and "Win no row in bfloat16: " in three.stdout
     rows = list(csv.DictReader((tmp_path / "plans.csv").read_text().splitlines()))
     assert sum("graph" in row["wins"] for row in rows) == 6  # two shapes, by three directions

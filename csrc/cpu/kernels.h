@@ -11,13 +11,10 @@ constexpr Index kPadding = 16;
 struct Dimensions : Sizes {
   Index Dv;  // padded; 0 where the weights are folded
   bool has_bfloat16_capsules;
-  CAPSROUTE_MEMBERS_BEYOND(Sizes, Dv, has_bfloat16_capsules)
+  bool has_few_capsules;  // If so, the weights are applied to each capsule once, not to each iteration's s.
+  CAPSROUTE_MEMBERS_BEYOND(Sizes, Dv, has_bfloat16_capsules, has_few_capsules)
 
   __attribute__((always_inline)) bool is_folded() const { return Dv == 0; }
-  // If so, it is cheaper to apply the weights to each capsule once than to each iteration's s.
-  __attribute__((always_inline)) bool has_few_capsules() const {
-    return iterations > 1 && N * (Dm + Du) <= (T < 48 ? T : 48) * iterations * Du;
-  }
 };
 
 // Unfolded, gate_weight is W_v, [Dm, Dv], and there is no gram_weight.

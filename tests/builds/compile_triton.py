@@ -17,22 +17,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from capsroute import dispatch
-from capsroute.backends import BACKENDS
-from capsroute.backends.calls import (
-    AGREEMENT,
-    CONTEXT,
-    PAIRED,
-    AgreementCall,
-    Call,
-    Key,
-    make_request,
-)
-from capsroute.backends.triton import launch
-from capsroute.clock import Clock, Timing
-from capsroute.trial import Trial
-from capsroute.tuner import Tuner
+from capsroute.agreement.call import Call as AgreementCall
+from capsroute.context.call import Call
+from capsroute.runtime import dispatch, launch
+from capsroute.runtime.backends import BACKENDS
+from capsroute.runtime.cache import Key
+from capsroute.runtime.clock import Clock, Timing
+from capsroute.runtime.trial import Trial
+from capsroute.runtime.tuner import Tuner
 from tests.builds.test_triton import SHARED_MEMORY_KB
+from tests.plans import FORMS, PAIRS, VOTES, plans_of
 
 
 class AbsentCard:
@@ -57,26 +51,26 @@ def context_call(dtype, width, outputs, B, T, N):
     mask = torch.ones(B, N, dtype=torch.bool) if extras else None
     keep = torch.ones(3, B, T, outputs, width, dtype=torch.bool) if extras else None
     tensors = [torch.zeros(shape, dtype=dtype) for shape in shapes]
-    return Call(*tensors, mask, None, keep, 3, extras, 0.0, 1.0, 1.0, 1e-6)
+    return Call(*tensors, mask, None, keep, 3, extras, 0.0, 1.0, 1.0, 1.0, 1e-6)
 
 
-def agreement_call(operator, dtype, width, outputs, B, T, N):
+def agreement_call(form, dtype, width, outputs, B, T, N):
     """An odd number of outputs takes the softmax over inputs, and every option that adds code."""
-    B, is_odd, K = B * T, outputs % 2 == 1, {PAIRED: 8}.get(operator, width)
-    inputs = torch.zeros(B, N, *[outputs] * (operator == AGREEMENT), K, dtype=dtype)
-    W = torch.zeros(*[N] * (operator == PAIRED), outputs, width, K, dtype=dtype)
+    B, is_odd, K = B * T, outputs % 2 == 1, {PAIRS: 8}.get(form, width)
+    inputs = torch.zeros(B, N, *[outputs] * (form == VOTES), K, dtype=dtype)
+    W = torch.zeros(*[N] * (form == PAIRS), outputs, width, K, dtype=dtype)
     extras = (torch.zeros(B, N, outputs), torch.zeros(B, N)) if is_odd else (None, None)
     tensors = (
         inputs,
         *extras,
-        None if operator == AGREEMENT else W,
+        None if form == VOTES else W,
         torch.ones(B, N, dtype=torch.bool),
     )
     return AgreementCall(*tensors, None, 3, not is_odd, False, True, 1.0)
 
 
 def launch_all(plan, args, T, N):
-    make = context_call if plan.operator == CONTEXT else partial(agreement_call, plan.operator)
+    make = partial(agreement_call, plan.form) if hasattr(plan, "form") else context_call
     dtype = getattr(torch, args.dtype)
     call = make(dtype if dtype in plan.dtypes else torch.float16, args.width, args.outputs, 2, T, N)
     tape = plan.new_tape(call)
@@ -146,19 +140,24 @@ def count_first_call(args):
     Trial.passes, Trial.time = run_and_pass, lambda _, plans: {p.name: times for p in plans}
     for backend in BACKENDS.values():
         backend.device_type, backend.missing = "cpu", lambda *_: None
-    del BACKENDS["cpu"]
+    BACKENDS["cpu"].device_type = "none"
     clock = Clock()
     clock.on, clock.is_capturing, clock.identify = nullcontext, bool, str
     call = context_call(
         getattr(torch, args.dtype), args.width, 1, args.first_call, *args.tokens, args.capsules
     )
-    key, tuner = Key("auto", make_request(call.describe()), True, True, False), Tuner(clock)
+    key, tuner = Key("auto", call.request().rounded(), True, True, False), Tuner(clock)
     tuner.choose(key, dispatch.covering("auto", key.request), "forward", None, call)
     return {"plans": list(tuner.records[key, False].passed), "kernels": len(variants)}
 
 
 def main():
-    plans = {plan.name.removeprefix("triton."): plan for plan in BACKENDS["triton"].plans[::-1]}
+    plans = {
+        plan.name.removeprefix("triton."): plan
+        for form in FORMS[::-1]
+        for plan in plans_of(form)
+        if plan.backend.name == "triton"
+    }
     parser = argparse.ArgumentParser()
     parser.add_argument("plans", nargs="*", help=f"some of {', '.join(plans)}")
     parser.add_argument("--capability", type=int, default=86, choices=SHARED_MEMORY_KB)

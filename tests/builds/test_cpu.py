@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from capsroute.backends import BACKENDS
+from capsroute.runtime.backends import BACKENDS
 from tests.programs import NO_NVCC, ROOT, copy_sources, python, run
 from tests.routing.cases import is_near
 

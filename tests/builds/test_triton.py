@@ -4,15 +4,14 @@ import json
 
 import pytest
 
-from capsroute.backends import BACKENDS
-from capsroute.backends.calls import AGREEMENT, CONTEXT
+from tests.plans import CONTEXT, VOTES, plans_of
 from tests.programs import python
 
 # The most that one block may have.
 SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PLANS = {
-    operator: [p.name.partition(".")[2] for p in BACKENDS["triton"].plans if p.operator == operator]
-    for operator in (CONTEXT, AGREEMENT)
+    form: [p.name.partition(".")[2] for p in plans_of(form) if p.backend.name == "triton"]
+    for form in (CONTEXT, VOTES)
 } | {"layers": ["shared", "paired"]}
 
 
@@ -40,21 +39,21 @@ def test_the_default_plan_fits_sm_86_at_its_largest():
 @pytest.mark.slow
 def test_the_largest_variants_fit_sm_86():
     assert_fit(["one_pass", "bmm"], 86, "--width 512 --outputs 8 --capsules 600 --tokens 4 16")
-    assert_fit(PLANS[AGREEMENT], 86, "--dtype float32 --width 512 --outputs 64 --tokens 1")
+    assert_fit(PLANS[VOTES], 86, "--dtype float32 --width 512 --outputs 64 --tokens 1")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
 @pytest.mark.parametrize(
-    ("operator", "options"),
+    ("form", "options"),
     [
         (CONTEXT, "--width 512 --capsules 600 --tokens 16 64"),  # The widest tiles need the most.
-        (AGREEMENT, "--width 16 --outputs 10"),
+        (VOTES, "--width 16 --outputs 10"),
         ("layers", "--width 16 --outputs 9"),
     ],
 )
-def test_every_architecture(capability, operator, options):
-    assert_fit(PLANS[operator], capability, options)
+def test_every_architecture(capability, form, options):
+    assert_fit(PLANS[form], capability, options)
 
 
 @pytest.mark.slow
@@ -73,7 +72,7 @@ def test_other_dtypes_and_few_rows(capability, options):
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
 def test_width_1024(capability):
     assert_fit(["two_pass", "bmm"], capability, "--width 1024")
-    assert_fit(PLANS[AGREEMENT], capability, "--width 1024 --outputs 4 --tokens 1")
+    assert_fit(PLANS[VOTES], capability, "--width 1024 --outputs 4 --tokens 1")
 
 
 @pytest.mark.slow
@@ -124,13 +123,13 @@ def test_two_blocks_of_capsnets_layer_fit_a_multiprocessor():
 )
 def test_lanes_that_share_a_sum_round_it_alike(options):
     """Otherwise they race to store it, which racecheck reports."""
-    kernels = assert_fit(PLANS[AGREEMENT], 90, options)
+    kernels = assert_fit(PLANS[VOTES], 90, options)
     assert "vote_gradient" in {kernel["name"] for kernel in kernels}
     assert not [kernel for kernel in kernels if kernel["fused_shuffle_sums"]]
 
 
 def test_a_new_b_t_or_n_compiles_nothing_but_a_few_tiles():
-    plans = [*PLANS[CONTEXT], *PLANS[AGREEMENT], *PLANS["layers"]]
+    plans = [*PLANS[CONTEXT], *PLANS[VOTES], *PLANS["layers"]]
     counts = compile_kernels(plans, "--sweep --dtype float32 --width 16")
     assert all(0 < at_first == in_the_end for at_first, in_the_end in counts.values()), counts
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import pybind11
 from filelock import FileLock
 
-from capsroute.backends.cuda import CudaBackend
+from capsroute.runtime.backends import CudaBackend
 from tests.programs import ROOT, run
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import capsroute
-from capsroute import dispatch
+from capsroute.context.folding import fold
+from capsroute.context.functional import make_call, with_dropout
 from capsroute.definition import algorithm_1, procedure_1
-from capsroute.functional import draw_dropout
-from capsroute.options import AgreementOptions, Extras, Options, Weights
+from capsroute.runtime import dispatch
 
-NAMES = ("context", "capsules", *Weights._fields)
+NAMES = "context capsules vote_weight query_weight gate_weight query_bias gate_bias".split()  # noqa: SIM905
 OUTPUT_TOLERANCE, GRADIENT_TOLERANCE, HARD_GRADIENT_TOLERANCE = 2e-5, 2e-4, 5e-3
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -70,8 +70,30 @@ def make_module(backend, context_dim=16, capsule_dim=12, kind=capsroute.ContextR
     return module.to(device_of(backend), dtype_of(backend))
 
 
-def by_definition(context, capsules, *weights, mask=None, keep=None, **options):
-    return algorithm_1(context, capsules, Weights(*weights), mask, Options(**options), keep)
+def by_definition(*inputs, dropout_p=0.0, **options):
+    """`keep` must come with any dropout."""
+    keep_p = (1 - dropout_p) ** (1 / options.get("iterations", 3))
+    return algorithm_1(*inputs, keep_scale=1 / keep_p if keep_p else 0.0, **options)
+
+
+def as_call(inputs, mask=None, iterations=3):
+    return make_call(*inputs[:2], inputs[2:], mask, iterations, "inputs", "mean", 1e-6)
+
+
+def folded(call):
+    gate_weight, gram_weight = fold(call.vote_weight, call.gate_weight, call.gamma, False)
+    return call._replace(gate_weight=gate_weight, vote_weight=gram_weight)
+
+
+def check_ops(operator, call, backend, with_tape=True):
+    request = call.request()
+    layout = dispatch.choose_layout(backend, type(request), request, True, True)
+    tensors, rest = call.leaves, (*call[len(call.leaves) :], backend, layout)
+    leaves = [x if x is None else x.clone().requires_grad_(with_tape) for x in tensors]
+    torch.library.opcheck(operator.forward_op, (*leaves, *rest, with_tape, with_tape))
+    out, tape = operator.forward_op(*tensors, *rest, True, True)
+    d_out = torch.randn_like(out)
+    torch.library.opcheck(operator.backward_op, (*tensors, *rest, with_tape, d_out, *tape))
 
 
 def with_gradients(function, inputs, d_out=None):
@@ -119,7 +141,8 @@ def assert_close(found, wanted, gradient_tolerance=GRADIENT_TOLERANCE):
 
 def assert_matches_definition(backend, inputs, tolerance=GRADIENT_TOLERANCE, mask=None, **options):
     torch.manual_seed(7)
-    keep = draw_dropout(inputs[0], inputs[2].shape[-3], Options(**options))
+    call = as_call([*inputs, None, None][:7], iterations=options.get("iterations", 3))
+    keep = with_dropout(call, options.get("dropout_p", 0)).keep
     definition = partial(by_definition, mask=mask, keep=keep, **options)
     wanted = with_gradients(definition, in_float64(inputs))
     torch.manual_seed(7)
@@ -146,8 +169,7 @@ def agree_on(backend, **options):
 
 
 def by_procedure(votes, initial_logits, return_couplings=False, **options):
-    extras = Extras(initial_logits, *(options.pop(name, None) for name in Extras._fields[1:]))
-    results = procedure_1(votes, extras, AgreementOptions(**options))
+    results = procedure_1(votes, initial_logits, **options)
     return results if return_couplings else results[0]
 
 

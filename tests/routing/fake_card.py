@@ -5,12 +5,12 @@ from collections import defaultdict
 import pytest
 import torch
 
-from capsroute import dispatch
-from capsroute.backends import BACKENDS
-from capsroute.backends.base import Backend
-from capsroute.backends.plain import TorchAgreement, TorchBackend, TorchRouting
-from capsroute.clock import Timing
-from capsroute.tuner import Tuner
+from capsroute.context.torch import TorchPlan
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS, Backend, TorchBackend
+from capsroute.runtime.clock import Timing
+from capsroute.runtime.plan import PLANS
+from capsroute.runtime.tuner import Tuner
 from tests.simulated_gpu import HostClock
 
 
@@ -28,9 +28,9 @@ class Card(HostClock):
         self.faults = {}  # by plan: what is done to its last result
         self.ran, self.timed = [], defaultdict(int)
         backend, plain = Fake(), TorchBackend()
-        backend.plans = [Watched(self, backend, name) for name in list(self.seconds)[:-1]]
-        plain.device_type, plain.plans = "cpu", [Watched(self, plain), TorchAgreement(plain)]
-        self.plans = {plan.label: plan for plan in (*backend.plans, plain.plans[0])}
+        plain.device_type = "cpu"
+        self.plans = {label: Watched(self, label) for label in self.seconds}
+        patch.setitem(PLANS, "context_routing", list(self.plans.values()))
         for name in list(BACKENDS):
             patch.delitem(BACKENDS, name)
         patch.setitem(BACKENDS, backend.name, backend)
@@ -84,11 +84,11 @@ class Fake(Backend):
         return "a stand-in"
 
 
-class Watched(TorchRouting):
-    def __init__(self, card, backend, variant=""):
-        super().__init__(backend, variant)
-        self.card, self.label, self.is_oracle = card, variant or "torch", not variant
-        self.can_be_default, self.is_tried_first = variant == "default", variant == "rival"
+class Watched(TorchPlan):
+    def __init__(self, card, label):
+        super().__init__(label if label == "torch" else f"cpu.{label}")
+        self.card, self.label, self.is_oracle = card, label, label == "torch"
+        self.can_be_default, self.is_tried_first = label == "default", label == "rival"
 
     def can_beat(self, default):
         return not self.is_oracle
@@ -98,7 +98,7 @@ class Watched(TorchRouting):
 
     def new_tape(self, call):
         """One part more for the light one, so that a tape given to the wrong plan raises."""
-        return super().new_tape(call) + [call.context.new_zeros(1)] * (self.label == "light")
+        return list(super().new_tape(call)) + [call.context.new_zeros(1)] * (self.label == "light")
 
     def finish(self, direction, results):
         self.card.ran.append((self.label, direction))

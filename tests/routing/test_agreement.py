@@ -20,6 +20,8 @@ from tests.routing.cases import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.kernel
+
 
 def present(votes, share=0.7):
     return (torch.rand(votes.shape[:2]) < share).to(votes.device)
@@ -130,6 +132,7 @@ def test_detach_is_the_loop_of_public_code(agreeing):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.long_in_emulation
 def test_half_precision_beside_the_definition_in_that_dtype(agreeing, dtype):
     ours, theirs = [], []
     for _ in range(10):
@@ -190,6 +193,7 @@ def test_a_sample_does_not_depend_on_the_others(agreeing):
     assert is_near(agree_on(agreeing)(votes)[4:], agree_on(agreeing)(votes[4:]))
 
 
+@pytest.mark.long_in_emulation
 def test_the_same_bits_every_time(agreeing):
     is_slow = is_simulated(agreeing)
     inputs = make_votes(agreeing, B=2 if is_slow else 33, count=70)

@@ -6,13 +6,16 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from capsroute import DynamicRouting, dispatch, dynamic_routing, ops
-from capsroute.backends.calls import AgreementCall
+from capsroute import DynamicRouting, dynamic_routing
+from capsroute.agreement.call import Call
+from capsroute.agreement.op import OPERATOR
+from capsroute.runtime import dispatch
 from tests.routing.cases import (
     agree_on,
     assert_close,
     assert_matches_procedure,
     by_procedure,
+    check_ops,
     device_of,
     error,
     in_float64,
@@ -74,18 +77,16 @@ def test_autocast_with_backward_outside_it(agreeing):
 
 
 @pytest.mark.parametrize("with_tape", [True, False])
+@pytest.mark.kernel
+@pytest.mark.long_in_emulation
+@pytest.mark.compiles
 def test_opcheck(kernel, with_tape):
     tensors = make_votes(kernel, D=10)
     call = None, None, tensors[0][:, :, 0, 0] < 0.2, None, 2, True, False, True, 1.0
-    call += kernel, dispatch.choose_layout(kernel, AgreementCall(*tensors, *call).describe())
-    leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
-    torch.library.opcheck(ops.AGREEMENT.forward_op, (*leaves, *call, with_tape))
-    out, tape = ops.AGREEMENT.forward_op(*tensors, *call, True)
-    torch.library.opcheck(
-        ops.AGREEMENT.backward_op, (*tensors, *call, torch.randn_like(out), with_tape, *tape)
-    )
+    check_ops(OPERATOR, Call(*tensors, *call), kernel, with_tape)
 
 
+@pytest.mark.compiles
 def test_compiled_once_and_exported_for_every_size(sharing):
     torch.compiler.reset()
     module = DynamicRouting(6, 5, 3, **placed_for(sharing))

@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from capsroute import calls_by_plan, dispatch, folding
-from capsroute.backends import BACKENDS
+from capsroute import calls_by_plan
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS
 from tests.routing import test_layer
 from tests.routing.cases import (
     assert_close,
@@ -38,9 +39,10 @@ def instruction_set(request, require, monkeypatch):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
 
 
-@pytest.fixture(params=["folded", "unfolded"])
-def order(request, monkeypatch):
-    monkeypatch.setattr(folding, "is_cheaper_unfolded", lambda *_: request.param == "unfolded")
+@pytest.fixture(params=["cpu", "cpu.unfolded"])
+def order(request):
+    with dispatch.force_plan(request.param):
+        yield
 
 
 CASES = [

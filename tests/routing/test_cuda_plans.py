@@ -3,14 +3,20 @@
 import pytest
 import torch
 
-from capsroute import dispatch
-from capsroute.backends import BACKENDS, cpu, cuda, gpu_tape, plans_of
-from capsroute.backends.calls import CONTEXT, Call, Request
-from capsroute.backends.native import Problem
-from capsroute.folding import fold
-from capsroute.options import Options, Weights
-from capsroute.reference import capsule_statistics
-from tests.routing.cases import assert_matches_definition, error, make_inputs, make_mask
+from capsroute.context import cuda, native
+from capsroute.context.reference import capsule_statistics
+from capsroute.context.tape import SCORE_PADDING
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS, CPU_PADDING
+from tests.plans import CONTEXT, plan_named, request_for
+from tests.routing.cases import (
+    as_call,
+    assert_matches_definition,
+    error,
+    folded,
+    make_inputs,
+    make_mask,
+)
 
 PLANS = "cuda.resident", "cuda.paired"
 on_the_host = pytest.mark.skipif(
@@ -26,11 +32,7 @@ def needs_cuda(require):
 @pytest.fixture(autouse=True)
 def without_the_fused_tail(monkeypatch):
     """The operator's suite tests it, and in Triton's interpreter it would take most of the time."""
-    monkeypatch.setattr(cuda.Resident, "fuses_tail", False)
-
-
-def plan_named(name):
-    return next(plan for plan in plans_of(CONTEXT) if plan.name == name)
+    monkeypatch.setattr(cuda.Resident, "weight_gradients", cuda.Streamed.weight_gradients)
 
 
 def shared_bytes(name, width, slabs):
@@ -40,13 +42,12 @@ def shared_bytes(name, width, slabs):
 
 
 def make_call(masked=True, with_statistics=False, **sizes):
-    context, capsules, *weights = inputs = make_inputs("cuda", **sizes)
-    options, mask = Options(), make_mask(inputs) if masked else None
-    statistics = capsule_statistics(capsules, options.eps) if with_statistics else None
+    inputs = make_inputs("cuda", **sizes)
+    call = folded(as_call(inputs, make_mask(inputs) if masked else None))
+    statistics = capsule_statistics(call.capsules, call.eps) if with_statistics else None
     if masked:
-        capsules[~mask] = float("nan")
-    folded = fold(Weights(*weights), options)
-    return Call(context, capsules, *folded, mask, statistics, None, *options.for_kernels())
+        call.capsules[~call.mask] = float("nan")
+    return call._replace(statistics=statistics)
 
 
 def run(name, call):
@@ -166,17 +167,17 @@ def test_two_plans_together_match_the_definition(names):
 
 @pytest.mark.parametrize("name", PLANS)
 def test_wider_calls_are_declined(name):
-    request = Request(CONTEXT, torch.device("cpu"), torch.bfloat16, 1, 64, 256, 3, False)
+    request = request_for(CONTEXT, Dm=64)
     assert plan_named(name).unsupported(request) is None
     assert plan_named(name).unsupported(request._replace(Du=257)).limit == "width"
 
 
 def test_pythons_constants_are_the_librarys(require):
     library = BACKENDS["cuda"].library
-    assert gpu_tape.SCORE_PADDING == library.SCORE_PADDING
+    assert SCORE_PADDING == library.SCORE_PADDING
     assert (cuda.TILE_ROWS, cuda.WIDEST_RESIDENT) == (library.TILE_ROWS, library.WIDEST_RESIDENT)
     require("cpu")
-    assert cpu.PADDING == BACKENDS["cpu"].library.PADDING
+    assert CPU_PADDING == BACKENDS["cpu"].library.PADDING
 
 
 @pytest.mark.parametrize(
@@ -191,11 +192,12 @@ def test_pythons_constants_are_the_librarys(require):
 def test_a_missing_or_unknown_member_raises(require, monkeypatch, name, dropped, added, message):
     require(name.partition(".")[0])
 
-    def spoilt(self, *arguments, make=Problem.__init__):
-        make(self, *arguments)
-        self.inputs.pop(dropped, None)
-        self.inputs.update({added: None} if added else {})
+    def spoilt(*arguments):
+        _, inputs = structs = native.structs(*arguments)
+        inputs.pop(dropped, None)
+        inputs.update({added: None} if added else {})
+        return structs
 
-    monkeypatch.setattr(Problem, "__init__", spoilt)
+    monkeypatch.setattr(f"capsroute.context.{name.partition('.')[0]}.structs", spoilt)
     with pytest.raises(TypeError, match=f"Inputs.*{message}"):
         plan_named(name).forward(make_call(), [])

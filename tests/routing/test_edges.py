@@ -15,6 +15,8 @@ from tests.routing.cases import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.kernel
+
 
 @pytest.mark.parametrize("softmax_over", ["inputs", "outputs"])
 @pytest.mark.parametrize("junk", [float("nan"), float("inf"), 6e4])
@@ -54,6 +56,7 @@ def test_a_large_constant_capsule_is_still_constant(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.long_in_emulation
 def test_constant_vectors_in_half_precision(backend, dtype):
     inputs = [*make_inputs(backend, dtype=dtype)[:5], None, None]
     inputs[1][:, 0], inputs[1][:, 1], inputs[0][:, 0] = 0, 0.7, 0
@@ -127,6 +130,7 @@ def test_samples_and_tokens_are_independent_even_of_nan(backend):
     assert out[0].isnan().all() and out[1, 1].isnan().all() and out[2].isfinite().all()
 
 
+@pytest.mark.long_in_emulation
 def test_repeated_calls_give_the_same_bits(backend):
     inputs = make_inputs(backend, B=3, T=50, N=30, J=2, Dm=32, Du=32)
     function = on(backend, mask=make_mask(inputs), dropout_p=0.2)

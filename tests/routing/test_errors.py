@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import capsroute
-from capsroute import backends
+from capsroute.runtime import backends
 from tests.routing.cases import (
     NAMES,
     by_definition,
@@ -72,6 +72,7 @@ BEYOND_THE_KERNELS = [
 
 
 @pytest.mark.parametrize(("sizes", "options", "words"), BEYOND_THE_KERNELS)
+@pytest.mark.kernel
 def test_a_named_back_end_never_hands_the_work_on(fused, sizes, options, words):
     inputs = make_inputs(fused, **sizes)
     if fused == "torch":  # It has no limits.
@@ -83,6 +84,7 @@ def test_a_named_back_end_never_hands_the_work_on(fused, sizes, options, words):
         on(fused, **options)(*inputs)
 
 
+@pytest.mark.kernel
 def test_what_only_the_reference_takes(fused):
     with pytest.raises(TypeError, match="float64"):
         on(fused)(*make_inputs(fused, dtype=torch.float64))
@@ -139,5 +141,6 @@ def test_what_cuda_leaves_to_triton(require):
         on("cuda", softmax_over="outputs")(*make_inputs("cuda", J=2))
 
 
+@pytest.mark.kernel
 def test_this_machine_has_the_back_end(backend):
     assert backend in capsroute.available_backends()

@@ -6,16 +6,14 @@ import pytest
 import torch
 
 import capsroute
-from capsroute import dispatch
-from capsroute.backends import BACKENDS, plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT, PAIRED, SHARED, Key, Request
-from capsroute.backends.cuda import CudaBackend
-from capsroute.backends.plain import TorchBackend
-from capsroute.backends.triton import TritonBackend
-from capsroute.clock import Timing
-from capsroute.trial import Trial
-from capsroute.tuner import Tuner
-from capsroute.workers import kind_of, try_plans
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS, CudaBackend, TorchBackend, TritonBackend
+from capsroute.runtime.cache import Key
+from capsroute.runtime.clock import Timing
+from capsroute.runtime.trial import Trial
+from capsroute.runtime.tuner import Tuner
+from capsroute.runtime.workers import kind_of, try_plans
+from tests.plans import CONTEXT, FORMS, PAIRS, SHARED, VOTES, plans_of, request_for
 from tests.routing.cases import (
     assert_close,
     assert_matches_definition,
@@ -32,31 +30,28 @@ from tests.routing.cases import (
 from tests.routing.test_layer import check, make_layer_inputs, random_masks
 from tests.simulated_gpu import HostClock, simulate_gpu
 
-GRID = Request(CONTEXT, torch.device("cuda:0"), torch.bfloat16, 1, 256, 256, 3, False, 256, 16, 256)
-
 
 class Card:
     def __init__(self):
         self.capability, self.unbuilt = (9, 0), set()
 
-    def choose(self, name="auto", **changes):
+    def choose(self, name="auto", form=CONTEXT, **changes):
         """The back end, then what two calls warn of."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            request = GRID._asdict() | changes
-            (chosen,) = {dispatch.choose_backend(name, False, **request) for _ in range(2)}
+            (chosen,) = {dispatch.choose(name, request_for(form, **changes)).backend for _ in "ab"}
         return chosen, *(str(warning.message) for warning in caught)
 
-    def first_use(self, name="auto", **changes):
+    def first_use(self, name="auto", form=CONTEXT, **changes):
         """The plans that a first call runs, with the default first."""
-        request = GRID._replace(**changes)
+        request = request_for(form, **changes)
         key, plans = Key(name, request, False, False, False), dispatch.covering(name, request)
         tuner = Tuner(HostClock())
         tuner.choose(key, plans, "inference", None, call=())
         return list(tuner.records[key, False].passed)
 
-    def ahead_of_time(self, name="auto", **changes):
-        default, *others = dispatch.covering(name, GRID._replace(**changes))
+    def ahead_of_time(self, name="auto", form=CONTEXT, **changes):
+        default, *others = dispatch.covering(name, request_for(form, **changes))
         return {default.name, *(plan.name for plan in others if plan.can_beat(default))}
 
 
@@ -78,7 +73,7 @@ def test_each_back_end_is_the_default_for_its_share(card):
     assert card.choose() == card.choose(softmax_over_outputs=True) == ("cuda",)
     assert card.choose(Du=512) == card.choose(J=2, softmax_over_outputs=True) == ("triton",)
     assert card.choose(N=8_192) == card.choose(dtype=torch.float32) == ("triton",)
-    assert card.choose(operator=AGREEMENT, J=64) == ("triton",)
+    assert card.choose(form=VOTES, J=64) == ("triton",)
     assert card.choose(dtype=torch.float64) == ("reference",)
 
 
@@ -91,9 +86,9 @@ def test_a_first_call_tries_only_what_a_card_has_run_and_can_win(card, monkeypat
     assert card.first_use() == ["cuda.streamed"]
     assert card.first_use(Du=512) == card.first_use(N=8_192) == ["triton.two_pass", "cuda.streamed"]
     assert card.first_use(dtype=torch.float32) == card.first_use("triton") == ["triton.two_pass"]
-    assert card.first_use(operator=SHARED) == ["torch"]
-    for operator in (AGREEMENT, PAIRED):
-        assert card.first_use(operator=operator, Dm=16, Du=8) == ["triton.per_sample", "torch"]
+    assert card.first_use(form=SHARED) == ["torch"]
+    for form in (VOTES, PAIRS):
+        assert card.first_use(form=form) == ["triton.per_sample", "torch"]
 
 
 def test_tuning_ahead_of_time_leaves_out_what_cannot_win(card):
@@ -135,19 +130,19 @@ def simulated(require, monkeypatch, tmp_path):
 
 @pytest.mark.filterwarnings("error:.*capsroute")
 @pytest.mark.parametrize("width", [16, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("operator", [CONTEXT, AGREEMENT, SHARED, PAIRED])
-def test_every_plan_passes_the_tuners_check(simulated, operator, width):
+@pytest.mark.parametrize("form", FORMS)
+def test_every_plan_passes_the_tuners_check(simulated, form, width):
     def call():
-        if operator == CONTEXT:
+        if form == CONTEXT:
             inputs = make_inputs("cpu", B=1, Du=width, dtype=torch.bfloat16)
             assert_matches_definition("auto", inputs, mask=make_mask(inputs), dropout_p=0.1)
-        elif operator != AGREEMENT:
-            inputs = make_layer_inputs("cpu", "pair" if operator == PAIRED else "one", B=1, K=width)
+        elif form != VOTES:
+            inputs = make_layer_inputs("cpu", "pair" if form == PAIRS else "one", B=1, K=width)
             check("auto", [x.bfloat16() for x in inputs], **random_masks(inputs, 3))
         else:
             assert_matches_procedure("auto", make_votes("cpu", B=1, D=width, dtype=torch.bfloat16))
 
-    names = [plan.name for plan in plans_of(operator)]
+    names = [plan.name for plan in plans_of(form)]
     (record,) = try_plans([kind_of(call)._replace(plans=names)]).values()
     assert not record.failed and list(record.passed) == names
     if width == 16:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import capsroute
-from capsroute import dispatch
-from capsroute.workers import kind_of, try_every_plan
+from capsroute.runtime import dispatch
+from capsroute.runtime.workers import kind_of, try_every_plan
 from tests.programs import python
 from tests.routing.cases import (
     agree_on,

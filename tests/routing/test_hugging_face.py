@@ -8,6 +8,8 @@ from examples import t5_adapter
 from examples.t5_adapter import T5WithPictures
 from tests.routing.cases import is_near
 
+pytestmark = pytest.mark.trains
+
 SOURCES, TARGETS = torch.arange(2, 17).view(3, 5), torch.arange(20, 32).view(3, 4)
 
 

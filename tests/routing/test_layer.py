@@ -8,13 +8,15 @@ import torch
 import torch._functorch.config
 
 import capsroute
-from capsroute import DynamicRouting, dispatch, ops
-from capsroute.backends.calls import AgreementCall
+from capsroute import DynamicRouting
+from capsroute.agreement.call import Call
+from capsroute.agreement.op import OPERATOR
 from tests.routing.cases import (
     HARD_GRADIENT_TOLERANCE,
     agree_on,
     assert_close,
     by_procedure,
+    check_ops,
     device_of,
     error,
     in_float64,
@@ -22,6 +24,8 @@ from tests.routing.cases import (
     is_simulated,
     with_gradients,
 )
+
+pytestmark = pytest.mark.kernel
 
 SETTINGS = "iterations", "softmax_over", "detach", "squash_output", "squash_constant"
 
@@ -97,6 +101,7 @@ def test_shared_weights(sharing, weights, sizes, extras, options):
 
 
 @pytest.mark.parametrize(("sizes", "extras", "options"), CASES)
+@pytest.mark.makes_votes
 def test_a_matrix_for_each_pair(pairing, sizes, extras, options):
     check_case(pairing, "pair", sizes, extras, options)
 
@@ -157,6 +162,7 @@ def test_the_couplings(any_layer, iterations):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.long_in_emulation
 def test_half_precision_beside_the_definition_in_that_dtype(any_layer, dtype):
     (backend, weights), ours, theirs = any_layer, [], []
     for _ in range(10):
@@ -182,6 +188,7 @@ def test_any_strides_and_samples_that_stay_apart(any_layer):
     assert out[0].isnan().all() and is_near(out[1], wanted[0][1])
 
 
+@pytest.mark.long_in_emulation
 def test_the_same_bits_every_time(any_layer):
     backend, weights = any_layer
     is_slow = is_simulated(backend)
@@ -226,6 +233,8 @@ def test_the_votes_are_never_stored(require, name, weights):
     assert 0 < max(sizes) < 4 * B * count * J * D / 2
 
 
+@pytest.mark.long_in_emulation
+@pytest.mark.compiles
 def test_opcheck(any_layer):
     backend, weights = any_layer
     if backend == "reference":
@@ -233,15 +242,13 @@ def test_opcheck(any_layer):
     U, W, logits, input_weights = inputs = make_layer_inputs(backend, weights, count=3, J=2, D=5)
     tensors = U, logits, input_weights, W
     call = *random_masks(inputs, 2).values(), 2, True, False, True, 1.0
-    call += backend, dispatch.choose_layout(backend, AgreementCall(*tensors, *call).describe())
-    op, leaves = ops.PAIRED if weights == "pair" else ops.SHARED, [x.clone() for x in tensors]
-    torch.library.opcheck(op.forward_op, (*[x.requires_grad_() for x in leaves], *call, True))
-    out, tape = op.forward_op(*tensors, *call, True)
-    torch.library.opcheck(op.backward_op, (*tensors, *call, torch.randn_like(out), True, *tape))
+    check_ops(OPERATOR, Call(*tensors, *call), backend)
 
 
 # By default, torch.compile supposes that backward too will run under autocast.
 @torch._functorch.config.patch(backward_pass_autocast="off")
+@pytest.mark.long_in_emulation
+@pytest.mark.compiles
 def test_compiled_with_couplings_under_autocast(any_layer):
     backend, weights = any_layer
     torch.compiler.reset()

@@ -208,3 +208,24 @@ def test_the_couplings_and_the_chosen_back_end(backend):
     assert torch.equal(out, module(*data)) and not c.requires_grad
     assert is_near(c, trace.c[-1]) and module.chosen_backend() == backend
     assert is_near(trace.weights, trace.c + trace.rho / data[2].sum(1).view(3, 1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("iterations", 0), ("scale", "men"), ("dropout", 2), ("backend", "gpu")]
+)
+def test_an_option_is_checked_when_it_is_set(name, value):
+    module = ContextRouting(4, 4)
+    before = getattr(module, name)
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        setattr(module, name, value)
+    assert getattr(module, name) == before
+
+
+def test_a_parametrized_weight_is_read_through_its_parametrization():
+    module, data = make_module("auto").cpu(), make_data("cpu")
+    wanted = module(*data)
+    for owner, name in ((module, "gate_weight"), (module.fuse, "weight")):
+        torch.nn.utils.parametrizations.weight_norm(owner, name)
+    assert is_near(module(*data), wanted)
+    module(*data).sum().backward()
+    assert all(parameter.grad is not None for parameter in module.parameters())

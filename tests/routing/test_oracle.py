@@ -5,10 +5,11 @@ from itertools import product
 import pytest
 import torch
 
-from capsroute.backends import plans_of
-from capsroute.backends.calls import AgreementCall, Call, Key, make_request
-from capsroute.oracle import Oracle
-from capsroute.samples import Sample
+from capsroute.agreement.call import Call as AgreementCall
+from capsroute.context.call import Call
+from capsroute.runtime.cache import Key
+from capsroute.runtime.oracle import SAMPLES, Oracle
+from capsroute.runtime.plan import plans_for
 from tests.routing.cases import agree_on, by_procedure, is_near
 
 DTYPES = torch.float32, torch.float16, torch.bfloat16
@@ -22,7 +23,9 @@ def like(kind, dtype, over="inputs", B=2, N=50, J=3, D=16, K=16, masked=False):
     mask = empty(B, N) if masked else None
     if kind == "context":
         tensors = empty(B, 4, D), empty(B, N, K), empty(K, D), empty(K), empty(J, D, K)
-        return Call(*tensors, None, None, mask, None, None, 3, over == "outputs", 0, 1, 1, 1e-6)
+        return Call(
+            *tensors, None, empty(J, K, K), mask, None, None, 3, over == "outputs", 0, 1, 1, 1, 1e-6
+        )
     inputs = empty(B, N, J, D) if kind == "votes" else empty(B, N, K)
     W = {"shared": empty(J, D, K), "pairs": empty(N, J, D, K)}.get(kind)
     return AgreementCall(inputs, None, None, W, mask, None, 3, over == "outputs", False, True, 1.0)
@@ -32,8 +35,8 @@ class Altered:
     """Plain PyTorch in the call's dtype, with something done to its call or to its results."""
 
     def __init__(self, call, before=lambda call: call, after=lambda x: x, gradient=lambda x: x):
-        self.request = make_request(call.describe())._replace(device=torch.device("cpu"))
-        self.plan = next(plan for plan in plans_of(self.request.operator) if plan.is_oracle)
+        self.request = call.request().rounded()._replace(device=torch.device("cpu"))
+        self.plan = next(plan for plan in plans_for(self.request) if plan.is_oracle)
         self.call, self.before, self.after, self.gradient = call, before, after, gradient
         self.new_tape = self.plan.new_tape
 
@@ -46,7 +49,11 @@ class Altered:
 
     def fault(self, with_backward=False):
         key = Key("auto", self.request, with_backward, isinstance(self.call, Call), False)
-        return Oracle(Sample(key, self.call)).fault(self)
+        return Oracle(SAMPLES[self.request.operator](key, self.call)).fault(self)
+
+
+def widths(call):
+    return call.out_shape[-1], call[isinstance(call, Call)].shape[-1]
 
 
 def without_one_sample(x):
@@ -84,7 +91,7 @@ def test_dropping_the_last_of_thousands_of_capsules_is_refused(kind, masked):
 def test_a_plan_that_ignores_agreement_is_refused(kind, over, N):
     def without_agreement(call):
         if kind == "context":
-            return call._replace(gram_weight=call.gram_weight * 0)
+            return call._replace(vote_weight=call.gram_weight * 0)
         return call._replace(iterations=1)
 
     assert Altered(like(kind, torch.bfloat16, over, N=N), before=without_agreement).fault()
@@ -95,8 +102,8 @@ def test_a_plan_that_ignores_agreement_is_refused(kind, over, N):
 def test_narrow_widths_are_checked_as_they_are_and_pass(kind, dtype, D, K):
     for B, over in product([1, 64], ["inputs", "outputs"]):
         call, seen = like(kind, dtype, over, B=B, N=5, D=D, K=K), []
-        plan = Altered(call, before=lambda x, seen=seen: seen.append(x.sizes[-2:]) or x)
-        assert plan.fault(with_backward=True) is None and set(seen) == {call.sizes[-2:]}
+        plan = Altered(call, before=lambda x, seen=seen: seen.append(widths(x)) or x)
+        assert plan.fault(with_backward=True) is None and set(seen) == {widths(call)}
 
 
 @pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 5_256), (torch.float16, 200_000)])

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import capsroute
-from capsroute import dispatch
-from capsroute.backends import plans_of
-from capsroute.backends.calls import AGREEMENT, CONTEXT, Request
+from capsroute.runtime import dispatch
+from tests.plans import CONTEXT, VOTES, plans_of, request_for
 from tests.routing.cases import (
     assert_matches_definition,
     assert_matches_procedure,
@@ -20,10 +19,12 @@ from tests.routing.cases import (
     on,
 )
 
+pytestmark = pytest.mark.kernel
 
-def pairs_on_one_tape(operator):
-    request = Request(operator, torch.device("cuda"), torch.float16, 1, 64, 64, 3, False)
-    for first, second in permutations(plans_of(operator), 2):
+
+def pairs_on_one_tape(form):
+    request = request_for(form)
+    for first, second in permutations(plans_of(form), 2):
         if first.layout(request) == second.layout(request):
             marks = () if first.can_be_default or second.can_be_default else pytest.mark.slow
             yield pytest.param(first, second, id=f"{first.name}-{second.name}", marks=marks)
@@ -35,10 +36,6 @@ def in_turn(require, monkeypatch, forward, backward):
     ran = []
     for name in (forward.backend.name, backward.backend.name):
         require(name)
-    forward, backward = (
-        next(plan for plan in plans_of(old.operator) if plan.name == old.name)
-        for old in (forward, backward)
-    )
     monkeypatch.setattr(dispatch, "covering", lambda *_: [forward, backward])
     run = backward.backward
     monkeypatch.setattr(backward, "backward", lambda *x: ran.append(True) or run(*x))
@@ -65,12 +62,12 @@ def test_any_forward_goes_with_any_backward(in_turn):
 )
 def test_a_padded_tape_goes_with_plans_that_do_not_pad(in_turn, monkeypatch):
     monkeypatch.setattr(dispatch, "choose_layout", lambda *_: "padded scores")
-    monkeypatch.setattr("capsroute.ops.is_eager", lambda _: False)
+    monkeypatch.setattr("capsroute.context.functional.mode_of", lambda _: "observed")
     inputs = make_inputs(in_turn, N=37, J=2, Dm=24, Du=20, dtype=torch.float16)
     assert_matches_definition(in_turn, inputs, mask=make_mask(inputs))
 
 
-@pytest.mark.parametrize(("forward", "backward"), list(pairs_on_one_tape(AGREEMENT)))
+@pytest.mark.parametrize(("forward", "backward"), list(pairs_on_one_tape(VOTES)))
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
 def test_any_forward_goes_with_any_backward_in_agreement(in_turn, over):
     votes, logits = make_votes(in_turn, J=2)
@@ -96,12 +93,12 @@ def test_a_forced_plan_that_does_not_take_the_call_raises(require):
     assert not capsroute.calls_by_plan()
 
 
-@pytest.mark.parametrize("spans", [1, 2, 7])  # The last is more than there are tiles.
+@pytest.mark.parametrize("splits", [1, 2, 7])  # The last is more than there are tiles.
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
-def test_one_pass_over_any_number_of_spans(require, monkeypatch, spans, over):
+def test_one_pass_over_any_number_of_splits(require, monkeypatch, splits, over):
     require("triton")
-    steps = "capsroute.backends.triton.one_pass_steps.OnePass"
-    monkeypatch.setattr(f"{steps}.count_spans", lambda *_: spans)
+    steps = "capsroute.context.triton.one_pass.Launcher"
+    monkeypatch.setattr(f"{steps}.count_splits", lambda *_: splits)
     inputs = make_inputs("triton", B=1, T=2, N=150, J=2, dtype=torch.float16)
     mask = make_mask(inputs)
     mask[:, :64] = False
@@ -109,12 +106,12 @@ def test_one_pass_over_any_number_of_spans(require, monkeypatch, spans, over):
         assert_matches_definition("triton", inputs, mask=mask, softmax_over=over, iterations=3)
 
 
-@pytest.mark.parametrize("spans", [1, 2, 7])
+@pytest.mark.parametrize("splits", [1, 2, 7])
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
-def test_split_agreement_over_any_number_of_spans(require, monkeypatch, spans, over):
+def test_split_agreement_over_any_number_of_splits(require, monkeypatch, splits, over):
     require("triton")
-    steps = "capsroute.backends.triton.agreement_steps.Split"
-    monkeypatch.setattr(f"{steps}.count_spans", lambda *_: spans)
+    steps = "capsroute.agreement.triton.split.Launcher"
+    monkeypatch.setattr(f"{steps}.count_splits", lambda *_: splits)
     votes, logits = make_votes("triton", B=1, count=18)
     mask = torch.arange(18, device=votes.device)[None] > 4
     with dispatch.force_plan("triton.split"):
@@ -135,12 +132,13 @@ def test_one_pass_over_many_rows_and_capsules(require, T):
 )
 def test_the_fused_tail_equals_the_librarys_products(require, dtype, iterations, J, Dm, Du):
     require("triton")
-    from capsroute.backends.gpu_tape import Factors, Tape, weight_gradients
+    from capsroute.context.tape import Factors, Tape, weight_gradients
+    from capsroute.context.triton.weight_gradients import weight_gradients as in_triton
 
     def integers(width, slots=iterations):  # Their sums are exact, in whatever order.
         return torch.randint(-1, 2, (slots, 1_100, J, width)).to(device_of("triton"), dtype)
 
     tape = Tape(*[None] * len(Tape._fields))._replace(m=integers(Dm), pooled=integers(Du))
     factors = Factors(integers(Dm), None, integers(Du), integers(Du, iterations - 1), *[None] * 3)
-    fused, library = (weight_gradients(tape, factors, fused) for fused in (True, False))
+    fused, library = in_triton(tape, factors), weight_gradients(tape, factors)
     assert all(map(torch.equal, fused, library))

@@ -73,6 +73,7 @@ def test_what_keeps_them_valid(module):
 
 @pytest.mark.parametrize("options", [{"num_outputs": 2}, {"route_dim": 8, "fuse": False}])
 @pytest.mark.folded
+@pytest.mark.kernel
 def test_beams_on_the_batch_axis(backend, options):
     module, (_, capsules, mask) = make_module(backend, **options), make_data(backend)
     context = make_data(backend, B=3 * 4, T=2)[0]
@@ -111,6 +112,7 @@ def test_they_are_a_pytree(module):
 
 @pytest.mark.parametrize("strict", [False, True])
 @torch.no_grad()
+@pytest.mark.compiles
 def test_they_are_an_input_of_a_saved_program(module, strict):
     context, capsules, mask = make_data("cpu")
     program = torch.export.export(module, (context, module.prepare(capsules, mask)), strict=strict)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -18,6 +19,8 @@ from tests.routing.cases import (
     outputs_for,
 )
 from tests.routing.test_edges import every_other, inside_a_wider_tensor, reversed_axes
+
+pytestmark = pytest.mark.kernel
 
 SIZES = st.fixed_dictionaries(
     {
@@ -55,6 +58,7 @@ def examples(backend):
     )
 
 
+@pytest.mark.long_in_emulation
 def test_results_and_gradients_match_the_definition(backend):
     @examples(backend)
     @given(SIZES, OPTIONS, LAYOUTS, SHARES, st.sampled_from([0.0, 0.3]))
@@ -68,6 +72,7 @@ def test_results_and_gradients_match_the_definition(backend):
     check()
 
 
+@pytest.mark.long_in_emulation
 def test_half_precision_stays_within_a_few_roundings(backend):
     @examples(backend)
     @given(SIZES, OPTIONS, LAYOUTS, SHARES, st.sampled_from([torch.float16, torch.bfloat16]))

@@ -7,17 +7,19 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from capsroute import RoutingAttention, dispatch, ops
-from capsroute.backends import BACKENDS
-from capsroute.backends.calls import Call
-from capsroute.folding import fold
-from capsroute.options import Options, Weights
+from capsroute import RoutingAttention
+from capsroute.context.op import OPERATOR
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import BACKENDS
 from tests.programs import python
 from tests.routing.cases import (
+    as_call,
     assert_close,
     by_definition,
+    check_ops,
     device_of,
     error,
+    folded,
     in_float64,
     is_near,
     make_inputs,
@@ -35,6 +37,7 @@ def nothing_compiled_yet():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.kernel
 def test_autocast_with_backward_outside_it(backend, dtype):
     inputs = make_inputs(backend, dtype=torch.float32)
     inputs[0] = inputs[0].to(dtype)
@@ -75,20 +78,18 @@ def test_a_module_under_autocast(backend, is_prepared):
 
 @pytest.mark.parametrize("with_tape", [True, False])
 @pytest.mark.folded
+@pytest.mark.kernel
+@pytest.mark.long_in_emulation
+@pytest.mark.compiles
 def test_opcheck(fused, with_tape):
-    context, capsules, *weights = inputs = make_inputs(fused, J=2, Dm=10, Du=20)
-    tensors = context, capsules, *fold(Weights(*weights), Options())
-    call = (make_mask(inputs), None, None, 2, False, 0.0, 1.0, 1.0, 1e-6)
-    call += fused, dispatch.choose_layout(fused, Call(*tensors, *call).describe())
-    leaves = [x.clone().requires_grad_(with_tape) for x in tensors]
-    torch.library.opcheck(ops.CONTEXT.forward_op, (*leaves, *call, with_tape))
-    out, tape = ops.CONTEXT.forward_op(*tensors, *call, True)
-    torch.library.opcheck(
-        ops.CONTEXT.backward_op, (*tensors, *call, torch.randn_like(out), with_tape, *tape)
-    )
+    inputs = make_inputs(fused, J=2, Dm=10, Du=20)
+    check_ops(OPERATOR, folded(as_call(inputs, make_mask(inputs), 2)), fused, with_tape)
 
 
 @pytest.mark.folded
+@pytest.mark.kernel
+@pytest.mark.long_in_emulation
+@pytest.mark.compiles
 def test_compiled_once_for_every_size(backend):
     module = make_module(backend, num_outputs=2)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -104,6 +105,7 @@ def test_compiled_once_for_every_size(backend):
 
 
 @pytest.mark.folded
+@pytest.mark.compiles
 def test_the_function_under_inductor(fused):
     compiled = torch.compile(on(fused, scale="sqrt"), fullgraph=True, dynamic=True)
     for T in (5, 17):
@@ -115,6 +117,7 @@ def test_the_function_under_inductor(fused):
 
 
 @pytest.mark.folded
+@pytest.mark.compiles
 def test_compiled_with_dropout_autocast_and_prepared_capsules(backend):
     module, (context, capsules, mask) = make_module(backend, dropout=0.3), make_data(backend)
     results = []
@@ -128,6 +131,7 @@ def test_compiled_with_dropout_autocast_and_prepared_capsules(backend):
 
 
 @pytest.mark.folded
+@pytest.mark.compiles
 def test_compiled_attention(backend):
     attention = make_module(backend, kind=RoutingAttention, batch_first=True)
     query, key, present = make_data(backend)
@@ -154,6 +158,7 @@ def test_the_warning_of_auto_breaks_no_graph(monkeypatch):
     ],
 )
 @pytest.mark.folded
+@pytest.mark.compiles
 def test_export_with_dynamic_shapes(backend, strict, with_grad):
     module = make_module(backend, num_outputs=2).eval()
     B, T, N = torch.export.dims("B", "T", "N")
@@ -183,6 +188,7 @@ def test_activation_checkpointing_with_dropout(backend, reentrant):
     assert all(map(torch.equal, *results))
 
 
+@pytest.mark.kernel
 def test_inference_mode_and_a_retained_graph(backend):
     inputs = [x.requires_grad_() for x in make_inputs(backend)]
     out = on(backend)(*inputs)
@@ -196,6 +202,20 @@ def test_the_result_may_be_changed_in_place(backend):
     inputs = make_inputs(backend)
     found = with_gradients(lambda *x: on(backend)(*x).mul_(2), inputs)
     assert_close(found, with_gradients(lambda *x: on(backend)(*x) * 2, inputs))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(fused):
+    _, *gradients = with_gradients(lambda *x: on(fused)(*x).sgn(), make_inputs(fused))
+    assert not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.compiles
+def test_a_graph_of_static_sizes_takes_the_order_of_an_eager_call(require):
+    require("cpu")
+    inputs = make_inputs("cpu", B=1, Dm=64, Du=64, Dv=64)
+    compiled = torch.compile(on("auto"), fullgraph=True, dynamic=False, backend="aot_eager")
+    assert all(map(torch.equal, *(with_gradients(f, inputs) for f in (compiled, on("auto")))))
+    assert dispatch.calls_by_plan() == {"cpu.unfolded": 2}
 
 
 def test_a_gradient_penalty_raises(fused):
@@ -217,6 +237,7 @@ def test_forward_mode_derivatives_are_right_or_raise(backend):
             derivative(on(backend))
 
 
+@pytest.mark.kernel
 def test_no_allocation_grows_as_b_t_n_d(backend, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)  # Each has a workspace.

@@ -7,9 +7,8 @@ from statistics import median
 import pytest
 import torch
 
-from capsroute import dispatch
-from capsroute.backends import plans_of
-from capsroute.backends.calls import CONTEXT
+from capsroute.runtime import dispatch
+from tests.plans import CONTEXT, plans_of
 from tests.routing.cases import (
     HARD_GRADIENT_TOLERANCE,
     assert_matches_definition,
@@ -26,6 +25,8 @@ from tests.routing.cases import (
     outputs_for,
     with_gradients,
 )
+
+pytestmark = pytest.mark.kernel
 
 WORKED_CASE = {
     ("inputs", "mean"): [[0.179709, -1.228184, 0.094017], [-0.017524, -8.420699, 0.006175]],
@@ -99,6 +100,7 @@ def test_sizes_and_options(backend, sizes, masked, options):
         ({"B": 1, "N": 1_300, "J": 3}, False, {"softmax_over": "outputs"}),
     ],
 )
+@pytest.mark.long_in_emulation
 def test_large_sizes(backend, sizes, masked, options):
     for plan in plans_of(CONTEXT):
         if plan.name == dispatch.forced["forward"] and sizes.get("Dm", 0) > plan.max_width:
@@ -115,6 +117,7 @@ def check_sizes(backend, sizes, masked, options):
 
 
 @pytest.mark.parametrize(("mean", "iterations"), [(3.0, 3), (30.0, 3), (0.0, 8)])
+@pytest.mark.long_in_emulation
 def test_large_means_and_many_iterations(backend, mean, iterations):
     dtype = torch.bfloat16 if dtype_of(backend) == torch.float16 else None  # Gradients exceed it.
     inputs = make_inputs(backend, N=49, Dm=100, Du=100, mean=mean, dtype=dtype)
@@ -140,6 +143,7 @@ def test_without_a_tape_the_result_is_the_same(fused):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("mean", [0.0, 3.0])
+@pytest.mark.long_in_emulation
 def test_half_precision_is_no_worse_than_the_definition_in_it(backend, dtype, mean):
     ours, definitions = [], []
     for _ in range(10):

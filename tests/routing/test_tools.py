@@ -9,7 +9,8 @@ from torch import nn
 from torch.autograd.functional import jacobian
 from torch.utils.flop_counter import FlopCounterMode
 
-from capsroute import ContextRouting, DynamicRouting, RoutingAttention, tracing
+from capsroute import ContextRouting, DynamicRouting, RoutingAttention
+from capsroute.runtime import tracing
 from tests.routing.cases import agree_on, assert_close, is_near, make_module, with_gradients
 from tests.routing.test_module import make_data
 
@@ -52,6 +53,7 @@ def other_data(kind):
 @each_model
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.compiles
 def test_onnx_runtime_agrees(kind, dynamo, tmp_path):
     model, names = MODELS[kind]().eval(), ["x", "capsules", "mask"]
     pictures = {0: "B"} if kind == "paired" else {0: "B", 1: "N"}
@@ -67,6 +69,7 @@ def test_onnx_runtime_agrees(kind, dynamo, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.compiles
 def test_the_older_exporter_takes_each_module_on_its_own(tmp_path):
     x, capsules, _ = make_data("cpu")
     attention = make_module("auto", kind=RoutingAttention, batch_first=True).cpu()
@@ -89,6 +92,7 @@ def test_a_trace_needs_no_python_and_takes_other_sizes(kind):
     assert "prim::PythonOp" not in kinds and not any("capsroute" in name for name in kinds)
 
 
+@pytest.mark.compiles
 def test_exported_attention_takes_two_views_of_its_key():
     model, data = Attending(), make_data("cpu")
     assert is_near(torch.export.export(model, data).module()(*data), model(*data))

@@ -15,11 +15,11 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import capsroute
-from capsroute import dispatch
 from capsroute.__main__ import main
-from capsroute.cache import source_digest
-from capsroute.clock import Timing
-from capsroute.workers import in_process
+from capsroute.runtime import dispatch
+from capsroute.runtime.cache import source_digest
+from capsroute.runtime.clock import Timing
+from capsroute.runtime.workers import in_process
 from tests.programs import python
 from tests.routing.cases import (
     assert_close,
@@ -115,10 +115,10 @@ def test_an_earlier_crash_is_not_held_against_a_plan(card, cache):
 
 def test_a_slow_first_call_says_so_once(card, monkeypatch, capsys):
     monkeypatch.setattr("logging.root.handlers", [])
-    monkeypatch.setattr("capsroute.tuner.PATIENCE", 600)
+    monkeypatch.setattr("capsroute.runtime.tuner.PATIENCE", 600)
     infer(card)
     assert not capsys.readouterr().err
-    monkeypatch.setattr("capsroute.tuner.PATIENCE", 0)
+    monkeypatch.setattr("capsroute.runtime.tuner.PATIENCE", 0)
     card.faults["default"] = lambda x: threading.Event().wait(0.02) or x
     with monkeypatch.context() as patch:
         patch.setenv("CAPSROUTE_TUNE", "0")
@@ -350,7 +350,7 @@ def test_another_card_or_version_has_a_cache_of_its_own(card):
 def test_changed_kernels_have_a_cache_of_their_own(card, tmp_path):
     assert source_digest() in dispatch.tuner.cache.folder(torch.device("cpu")).name
     digests = set()
-    for name in ("backends/triton/update.py", "_native/cuda.cpython-311.so"):
+    for name in ("context/triton/update.py", "_native/cuda.cpython-311.so"):
         path = tmp_path / "package" / name
         path.parent.mkdir(parents=True)
         for content in ("old", "new"):
@@ -429,6 +429,7 @@ def test_two_processes_at_once(card, cache):
     assert infer(card, B=3) in ("rival", "light") and not card.timed
 
 
+@pytest.mark.compiles
 def test_a_compiled_graph_is_tuned_when_it_runs_among_the_plans_of_its_tape(card):
     card.seconds |= {"rival": 5, "light": 1}
     card.plans["light"].is_tried_first = True
@@ -446,6 +447,7 @@ def test_a_compiled_graph_is_tuned_when_it_runs_among_the_plans_of_its_tape(card
     assert infer(card, compiled, B=4, T=5) == "light"  # Without a tape, all compete.
 
 
+@pytest.mark.compiles
 def test_a_graph_of_static_sizes_takes_the_stored_winners_tape(card):
     card.seconds["light"], card.plans["light"].is_tried_first = 1, True
     train(card)

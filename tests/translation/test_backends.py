@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from capsroute import dispatch
+from capsroute.runtime import dispatch
 from tests.simulated_gpu import simulate_gpu
 
 

@@ -15,6 +15,8 @@ from mmt_models.engine.trainer import Trainer
 from mmt_models.experiments.holdout import divide
 from tests.translation.conftest import SMALL, metrics
 
+pytestmark = pytest.mark.trains
+
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
 ARMS = ["text", "mean", "attention", "routing"]
 PICTURES, PHOTOGRAPHED = 160, 120

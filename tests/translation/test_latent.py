@@ -28,6 +28,8 @@ from tests.translation.conftest import (
     metrics,
 )
 
+pytestmark = pytest.mark.trains
+
 WITH_PICTURES = ["g", "g+o-avg", "g+o-rnn", "g+o-txt"]
 SIZES = {"embedding_size": 6, "hidden_size": 5, "latent_size": 4}
 NOISE = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))

@@ -15,6 +15,8 @@ from mmt_models.engine.trainer import Trainer
 from mmt_models.experiments.table import read_table
 from tests.translation.conftest import NAMES, put
 
+pytestmark = pytest.mark.trains
+
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
 PREPARE = "prepare --data text --source en --target de --out captioned"
 

@@ -16,6 +16,8 @@ from mmt_models import load, routing_weights, write_features
 from tests.translation.conftest import NAMES, PAIRS, edit_json, put
 from tests.translation.translators import CODES, SENTENCES, original, save_translator, without_boxes
 
+pytestmark = pytest.mark.trains
+
 
 @pytest.fixture
 def adapt(project):

@@ -12,6 +12,8 @@ from mmt_models.data.corpus import Corpus
 from mmt_models.models.registry import SYSTEMS
 from tests.translation.conftest import PAIRS, RECURRENT, TRANSFORMERS, metrics, put
 
+pytestmark = pytest.mark.trains
+
 WRITTEN = [
     'Der Hund sagt: "Wau!" &amp; rennt (schnell).',
     "Ένας Σκύλος τρέχει, γρήγορα!",

@@ -10,6 +10,8 @@ from mmt_models.engine.trainer import Trainer
 from mmt_models.experiments.table import TABLES, read_table
 from tests.translation.conftest import SMALL, SMALL_RECURRENT, unless_given
 
+pytestmark = pytest.mark.trains
+
 
 @pytest.fixture
 def reproduce(mmt, data, tmp_path):

@@ -23,6 +23,8 @@ NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_ever
 SERVER = """
 import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.api
 from mmt_models.cli import main
+
+pytestmark = pytest.mark.trains
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 for _ in sys.stdin:
     if not (child := os.fork()):

@@ -30,6 +30,8 @@ from tests.translation.conftest import (
     switch_off,
 )
 
+pytestmark = pytest.mark.trains
+
 PRINTED = {"softmax_over": "outputs", "scale": "none", "bias": False, "placement": "output"}
 
 

@@ -21,7 +21,7 @@ struct BackwardScratch {
 
   BackwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, all = sizes.iterations * rows, N = round_up(sizes.N, kPadding);
-    const Index pairs = sizes.has_few_capsules() ? tiling.most_samples * sizes.N * sizes.J : 0;
+    const Index pairs = sizes.has_few_capsules ? tiling.most_samples * sizes.N * sizes.J : 0;
     samples = Samples(sizes, tiling, arena);
     m = arena.rows(all, sizes.Dm);
     d_projected = arena.rows(all, sizes.Dm + sizes.Du);

@@ -25,7 +25,7 @@ class TileOfRows : protected Dimensions {
   TileOfRows(const Problem& problem, const Weights& weights, const Tile& tile, const Samples& samples)
       : Dimensions(problem.sizes), problem(problem), in(problem.in), weights(weights), tile(tile), samples(samples),
         tokens(tile.tokens()), rows(tokens * J), first_row(tile.first_token * J),
-        sample_rows(tile.tokens_per_sample * J), has_few_capsules(Dimensions::has_few_capsules()) {}
+        sample_rows(tile.tokens_per_sample * J) {}
 
   Record kept(Index r) const {
     const Tape& tape = problem.tape;
@@ -74,7 +74,6 @@ class TileOfRows : protected Dimensions {
   const Tile tile;
   const Samples& samples;
   const Index tokens, rows, first_row, sample_rows;
-  const bool has_few_capsules;
 };
 
 // The rows of two matrices in turn, or of the first alone, so that one pass over U serves both.

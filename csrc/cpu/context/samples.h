@@ -59,7 +59,7 @@ class Samples {
  public:
   Samples() = default;
   Samples(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : N(round_up(sizes.N, kPadding)) {
-    const Index count = tiling.most_samples, pairs = sizes.has_few_capsules() ? count * sizes.N * sizes.J : 0;
+    const Index count = tiling.most_samples, pairs = sizes.has_few_capsules ? count * sizes.N * sizes.J : 0;
     samples = arena.take<Sample>(count);
     capsules = arena.take<const float*>(count * N);
     places = arena.take<Index>(count * N);

@@ -1,0 +1,1 @@
+"""Routing by agreement (Sabour et al. 2017)."""

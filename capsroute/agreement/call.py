@@ -1,0 +1,141 @@
+"""One call as a plan gets it, what of it decides who runs it, and the limits of the kernels."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsroute.runtime.plan import Order, Plan, Refusal
+from capsroute.runtime.tensors import half_octave, power_of_two
+
+# A plan routes given votes, or capsules with weights that the inputs share or one for each pair.
+Form = Literal["votes", "shared", "pairs"]
+# A kernel makes each pair's vote anew in every pass, at K operations for each number. From wider
+# capsules it is faster to make the votes once and store them.
+WIDEST_PAIRED = 16
+
+
+class Sizes(NamedTuple):
+    B: int
+    N: int  # the inputs, which the docs call I
+    J: int
+    D: int
+    K: int  # D where there is no weight
+
+
+class Request(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    form: Form
+    B: int
+    N: int
+    J: int
+    D: int
+    K: int
+    iterations: int = 3
+    softmax_over_outputs: bool = True
+    detach: bool = False
+    has_logits: bool = False
+    has_input_weights: bool = False
+    has_weight: bool = False
+    has_mask: bool = False
+    has_output_mask: bool = False
+
+    @property
+    def operator(self) -> str:
+        return "dynamic_routing"
+
+    def rounded(self) -> "Request":
+        return self._replace(B=half_octave(self.B), N=power_of_two(self.N))
+
+    def cheapest_order(self) -> Order:
+        return Order(makes_votes=self.form == "pairs" and self.K > WIDEST_PAIRED)
+
+
+class Call(NamedTuple):
+    # Votes [B, I, J, D]; or capsules [B, I, K], which without a weight are votes for all outputs.
+    inputs: Tensor
+    initial_logits: Tensor | None  # [I, J] or [B, I, J], float32
+    input_weights: Tensor | None  # [B, I], float32
+    weight: Tensor | None  # [J, D, K], [1, D, K] or [I, J, D, K]
+    mask: Tensor | None  # [B, I]
+    output_mask: Tensor | None  # [B, J]
+    iterations: int
+    softmax_over_outputs: bool
+    detach: bool
+    squash_output: bool
+    squash_constant: float
+
+    @property
+    def leaves(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        return self[:4]
+
+    @property
+    def form(self) -> Form:
+        if self.weight is None:
+            return "votes" if self.inputs.dim() == 4 else "shared"
+        return "pairs" if self.weight.dim() == 4 else "shared"
+
+    @property
+    def sizes(self) -> Sizes:
+        (B, N, *outputs, K), logits, W = self.inputs.shape, self.initial_logits, self.weight
+        J, D = (outputs[0] if outputs else 1, K) if W is None else W.shape[-3:-1]
+        return Sizes(B, N, J if logits is None else logits.shape[-1], D, K)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        B, _, J, D, _ = self.sizes
+        return B, J, D
+
+    @property
+    def first_with_gradient(self) -> int:
+        return self.iterations - 1 if self.detach else 0
+
+    def request(self, dtype: torch.dtype | None = None) -> Request:
+        x, options = self.inputs, (self.iterations, self.softmax_over_outputs, self.detach)
+        optional = self.initial_logits, self.input_weights, self.weight, self.mask, self.output_mask
+        flags = [tensor is not None for tensor in optional]
+        return Request(x.device, dtype or x.dtype, self.form, *self.sizes, *options, *flags)
+
+    def multiply_adds(self, order: Order) -> int:
+        (B, N, J, D, K), passes = self.sizes, 2 * self.iterations - 1
+        if self.weight is None:
+            return B * J * passes * N * D
+        return B * J * (N * D * (K + passes) if self.form == "pairs" else passes * K * (N + D))
+
+    def gradients(
+        self, d_inputs: Tensor, d_logits: Tensor | None, d_input_weights: Tensor | None,
+        d_weight: Tensor | None,
+    ) -> list[Tensor]:  # fmt: skip
+        """As a plan returns them: dense, and empty for None. Logits [I, J] get their sum."""
+        logits = self.initial_logits
+        if d_logits is not None and logits is not None and logits.dim() == 2:
+            d_logits = d_logits.sum(0)
+        found = d_inputs, d_logits, d_input_weights, d_weight
+        return [self.inputs.new_empty(0) if x is None else _dense(x) for x in found]
+
+
+def _dense(x: Tensor) -> Tensor:
+    """With the strides of a new tensor, as a trace expects, on axes of one element too."""
+    return x.contiguous().view(-1).view(x.shape)
+
+
+class AgreementPlan(Plan[Call, Request]):
+    form: Form = "votes"
+    max_width: float = 1_024
+    max_outputs: float = 256
+
+    def takes(self, request: Request) -> bool:
+        return self.form == ("votes" if request.cheapest_order().makes_votes else request.form)
+
+    def unsupported(self, request: Request) -> Refusal | None:
+        width = request.D if self.form == "votes" else max(request.D, request.K)
+        if request.dtype in self.dtypes and (
+            width > self.max_width or self.max_outputs < request.J
+        ):
+            reason = (
+                f"takes J up to {self.max_outputs} and widths up to {self.max_width}, "
+                f"got {request.J} and {width}. Use smaller ones."
+            )
+            return Refusal(ValueError, reason, "votes")
+        return super().unsupported(request)

@@ -1,0 +1,137 @@
+"""`DynamicRouting`: routing by agreement with the weights that make its votes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from capsroute.agreement.call import Call, Form, Request
+from capsroute.agreement.functional import CHECKS, checked, route
+from capsroute.runtime import checks, dispatch, tracing
+from capsroute.runtime.checks import BackendName, SoftmaxOver, check_count, check_flag, result_dtype
+
+
+class DynamicRouting(checks.CheckedModule):
+    """A capsule layer: each input capsule votes for each output, and the votes are routed.
+
+    Args:
+        input_dim: K, the width of an input capsule.
+        output_dim: D, the width of an output capsule.
+        num_outputs: J.
+        num_inputs: I, for a matrix for each pair, as in CapsNet. With None, all inputs share an
+            output's matrix, and there may be any number of them.
+        one_matrix: True gives all outputs one matrix, as in MIND. Only the `initial_logits` of a
+            call then tell the outputs apart.
+        learn_logits: True makes `initial_logits` a parameter. It needs `num_inputs`.
+
+    The other arguments are those of `dynamic_routing`.
+
+    Example:
+        >>> digits = capsroute.DynamicRouting(8, 16, num_outputs=10, num_inputs=1152)
+        >>> digits(torch.randn(32, 1152, 8)).shape
+        torch.Size([32, 10, 16])
+    """
+
+    _checks = CHECKS
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        num_outputs: int,
+        num_inputs: int | None = None,
+        *,
+        one_matrix: bool = False,
+        learn_logits: bool = False,
+        iterations: int = 3,
+        softmax_over: SoftmaxOver = "outputs",
+        detach: bool = False,
+        squash_output: bool = True,
+        squash_constant: float = 1.0,
+        backend: BackendName = "auto",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("input_dim", input_dim)
+        check_count("output_dim", output_dim)
+        check_count("num_outputs", num_outputs)
+        check_flag("one_matrix", one_matrix)
+        if num_inputs is not None:
+            check_count("num_inputs", num_inputs)
+            if one_matrix:
+                raise ValueError(
+                    f"num_inputs must be None with one_matrix=True, got {num_inputs}: it asks for "
+                    "a matrix for each pair"
+                )
+        elif learn_logits:
+            raise ValueError("learn_logits needs num_inputs, got None")
+        self.input_dim, self.output_dim = input_dim, output_dim
+        self.num_outputs, self.num_inputs, self.one_matrix = num_outputs, num_inputs, one_matrix
+        self.iterations, self.softmax_over, self.backend = iterations, softmax_over, backend
+        self.detach, self.squash_output = detach, squash_output
+        self.squash_constant = squash_constant
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        shared = (1 if one_matrix else num_outputs,)
+        pairs = shared if num_inputs is None else (num_inputs, num_outputs)
+        self.vote_weight = nn.Parameter(torch.empty(*pairs, output_dim, input_dim, **factory))
+        self.initial_logits = nn.Parameter(torch.empty(pairs, **factory)) if learn_logits else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        # A Xavier matrix for each output. With one for each pair, I independent votes add up.
+        spread = (2 / (self.input_dim + self.output_dim) / (self.num_inputs or 1)) ** 0.5
+        nn.init.normal_(self.vote_weight, std=spread)
+        if self.initial_logits is not None:
+            nn.init.zeros_(self.initial_logits)
+
+    def forward(
+        self,
+        capsules: Tensor,
+        mask: Tensor | None = None,
+        initial_logits: Tensor | None = None,
+        output_mask: Tensor | None = None,
+        input_weights: Tensor | None = None,
+        return_couplings: bool = False,
+    ) -> Any:
+        """[B, J, output_dim], from [B, I, input_dim] capsules; with the couplings, a pair.
+
+        `initial_logits` are added to the learnt ones.
+        """
+        W, learnt = checks.parameter(self, "vote_weight"), checks.parameter(self, "initial_logits")
+        J = self.num_outputs
+        with tracing.quiet_jit():
+            sizes = None, self.num_inputs, self.input_dim
+            checks.check_shape("capsules", capsules, "B I input_dim", *sizes)
+            dtype = result_dtype("vote_weight", W)
+            checks.check_like("capsules", capsules, "the module's weights", W.device, dtype)
+            call = Call(
+                capsules, initial_logits, input_weights, W, mask, output_mask, self.iterations,
+                self.softmax_over == "outputs", self.detach, self.squash_output,
+                float(self.squash_constant),
+            )  # fmt: skip
+            call = checked(call, "capsules", J, dtype)
+            if self.one_matrix and J > 1 and initial_logits is None:
+                raise ValueError(
+                    "initial_logits must be given with one_matrix=True, or all outputs would be "
+                    f"equal. MIND draws them at random: torch.randn(B, I, {J})"
+                )
+            if learnt is not None:
+                logits = learnt if initial_logits is None else learnt + initial_logits
+                call = call._replace(initial_logits=logits)
+            return route(call, self.backend, dtype, tracing.read_flag(return_couplings))
+
+    def chosen_backend(self) -> str:
+        """The back end that a call would now take. On a GPU, the tuner may find a faster one."""
+        W, sizes = self.vote_weight, (0, 0, self.num_outputs, self.output_dim, self.input_dim)
+        form: Form = "shared" if self.num_inputs is None else "pairs"
+        request = Request(W.device, result_dtype("vote_weight", W), form, *sizes, self.iterations)
+        return dispatch.choose(self.backend, request, tracing.mode_of((W,))).backend
+
+    def extra_repr(self) -> str:
+        names = "num_inputs one_matrix iterations softmax_over detach squash_output squash_constant"
+        settings = ", ".join(
+            f"{name}={getattr(self, name)!r}" for name in [*names.split(), "backend"]
+        )
+        return f"{self.input_dim}, {self.output_dim}, {self.num_outputs}, {settings}"

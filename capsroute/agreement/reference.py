@@ -1,0 +1,104 @@
+"""Routing by agreement in plain PyTorch, for any device. Logits and couplings are [B, J, I].
+
+    q_j = W_j^T a_j      b_ij = initial_ij + u_i . q_j      p_j = sum_i c_ij u_i      s_j = W_j p_j
+
+a_j is the sum of the earlier v_j. Given votes stand for the u_i of each j, and have no W.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsroute.agreement.call import Call
+from capsroute.definition import masked_softmax, squash
+from capsroute.runtime.tensors import at_least_float32, zero_absent
+
+
+class Iteration(NamedTuple):
+    a: Tensor | None  # None stands for the 0 of the first iteration.
+    q: Tensor | None
+    b: Tensor
+    p: Tensor
+    s: Tensor
+
+
+def with_votes(call: Call) -> Call:
+    """The same call, with the votes made from a matrix for each pair."""
+    votes = torch.einsum("ijdk,bik->bijd", call.weight, zero_absent(call.inputs, call.mask))
+    return call._replace(inputs=votes, weight=None)
+
+
+class Reference:
+    def __init__(self, call: Call) -> None:
+        self.call = call = with_votes(call) if call.form == "pairs" else call
+        (B, N, J, _, _), mask, weights = call.sizes, call.mask, call.input_weights
+        self.shape, self.has_votes = (B, J, N), call.form == "votes"
+        self.dim, self.dtype = (
+            1 if call.softmax_over_outputs else 2,
+            at_least_float32(call.inputs.dtype),
+        )
+        self.present = None if mask is None else mask[:, None]
+        if call.output_mask is not None:
+            outputs = call.output_mask[..., None]
+            self.present = outputs if self.present is None else self.present & outputs
+        if self.has_votes:  # Each (sample, j) is a problem of its own.
+            self.U = zero_absent(call.inputs.transpose(1, 2), self.present).flatten(0, 1)
+        else:
+            self.U = zero_absent(call.inputs, mask)
+        if weights is not None:
+            weights = (weights if mask is None else weights.where(mask, 0))[:, None]
+        self.weights = weights
+
+    def bmm(self, a: Tensor, b: Tensor, keeps_bits: bool = False) -> Tensor:
+        return torch.bmm(a, b)
+
+    def over_inputs(self, x: Tensor, U: Tensor, keeps_bits: bool = False) -> Tensor:
+        if not self.has_votes:
+            return self.bmm(x, U, keeps_bits)
+        product = self.bmm(x.flatten(0, 1)[:, None], U, keeps_bits)
+        return product.view(x.shape[0], x.shape[1], U.shape[2])
+
+    def dot(self, q: Tensor) -> Tensor:
+        """u_i . q_j"""
+        return self.over_inputs(q, self.U.transpose(1, 2))  # The older ONNX exporter lacks `mT`.
+
+    def weighted_sum(self, w: Tensor) -> Tensor:
+        """sum_i w_ij u_i"""
+        return self.over_inputs(w.expand(self.shape), self.U, keeps_bits=True)
+
+    def times(self, x: Tensor, transposed: bool = False) -> Tensor:
+        """x_j W_j, or x_j W_j^T."""
+        if (W := self.call.weight) is None:
+            return x
+        W = (W.transpose(1, 2) if transposed else W).expand(x.shape[1], -1, -1)
+        return self.bmm(x.transpose(0, 1), W).transpose(0, 1)
+
+    def logits(self, q: Tensor | None) -> Tensor:
+        """Without a q they are the same for all samples, unless each has initial ones."""
+        b = self.U.new_zeros(1, *self.shape[1:], dtype=self.dtype) if q is None else self.dot(q)
+        b, initial = b.detach() if self.call.detach else b, self.call.initial_logits
+        return b if initial is None else b + initial.transpose(-1, -2)
+
+    def weighed(self, x: Tensor) -> Tensor:
+        return x if self.weights is None else x * self.weights
+
+    def couplings(self, b: Tensor) -> Tensor:
+        return self.weighed(masked_softmax(b, self.present, self.dim))
+
+    def forward(self, record: list[Iteration] | None = None) -> tuple[Tensor, Tensor]:
+        """The result, and the last couplings."""
+        call, a = self.call, None
+        is_even = self.present is None and self.weights is None and call.initial_logits is None
+        for _ in range(call.iterations):
+            q = None if a is None else self.times(a)
+            c = self.couplings(b := self.logits(q))
+            if a is None and is_even and self.has_votes:
+                p = call.inputs.sum(1, dtype=self.dtype) * c[:, :, :1].sum(2, keepdim=True)
+            else:
+                p = self.weighted_sum(c)
+            v = squash(s := self.times(p, transposed=True), constant=call.squash_constant)
+            if record is not None:
+                record.append(Iteration(a, q, b, p, s))
+            a = v if a is None else a + v
+        return (v if call.squash_output else s).contiguous(), c

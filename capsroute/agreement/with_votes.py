@@ -1,0 +1,42 @@
+"""A layer with a matrix for each pair: a library product makes the votes for another plan."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from capsroute.agreement.call import AgreementPlan, Call, Request
+from capsroute.agreement.reference import with_votes
+from capsroute.runtime.plan import Refusal
+from capsroute.runtime.tensors import zero_absent
+
+
+class WithVotes(AgreementPlan):
+    """The votes last only for one direction: backward makes them again."""
+
+    form = "pairs"
+
+    def __init__(self, routing: AgreementPlan, name: str = "") -> None:
+        self.routing, self.name, self.is_oracle = routing, name or routing.name, routing.is_oracle
+        self.can_be_default, self.is_tried_first = routing.can_be_default, routing.is_tried_first
+
+    def unsupported(self, request: Request) -> Refusal | None:
+        return self.routing.unsupported(request)
+
+    def layout(self, request: Request) -> str:
+        return self.routing.layout(request)
+
+    def new_tape(self, call: Call) -> Sequence[Tensor]:
+        return self.routing.new_tape(call)
+
+    def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
+        return self.routing.forward(with_votes(call), tape)
+
+    def backward(
+        self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
+    ) -> list[Tensor]:
+        d_votes, *others, _ = self.routing.backward(with_votes(call), tape, d_out, with_logits)
+        d_U = torch.einsum("bijd,ijdk->bik", d_votes, call.weight)
+        d_W = torch.einsum("bijd,bik->ijdk", d_votes, zero_absent(call.inputs, call.mask))
+        d_U, _, _, d_W = call.gradients(d_U, None, None, d_W)
+        return [d_U, *others, d_W]

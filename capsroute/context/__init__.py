@@ -1,0 +1,1 @@
+"""Context-guided routing (Lin et al. 2020)."""

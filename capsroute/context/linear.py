@@ -1,0 +1,41 @@
+"""The linear layers of `ContextRouting`, which reset themselves rightly in any order."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from capsroute.runtime.checks import parameter
+from capsroute.runtime.tensors import cast
+from capsroute.runtime.tracing import is_autocasting
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        """A float32 residual stream is not rounded, even by 16-bit weights."""
+        weight, bias = parameter(self, "weight"), parameter(self, "bias")
+        if weight.dtype == input.dtype or is_autocasting(input):
+            return linear(input, weight, bias)
+        return linear(
+            input, weight.to(input.dtype), None if bias is None else cast(bias, input.dtype)
+        )
+
+
+class XavierLinear(_Linear):
+    def reset_parameters(self) -> None:
+        nn.init.xavier_uniform_(self.weight)
+
+
+class MeanLinear(_Linear):
+    """Starts as the mean of the vectors that its input holds side by side."""
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+        # Hugging Face patches `nn.init` to spare loaded weights, so only what it marks is filled.
+        weight, width = self.weight, self.out_features
+        nn.init.constant_(weight, torch.nan)
+        ones = torch.ones_like(weight, dtype=torch.int32)  # as sharded as the weight
+        is_diagonal = (ones.cumsum(1) - ones.cumsum(0)) % width == 0
+        mean = is_diagonal.to(weight.dtype) / (self.in_features // width)
+        weight.copy_(torch.where(weight.isnan(), mean, weight))

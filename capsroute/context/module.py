@@ -1,0 +1,267 @@
+"""`ContextRouting`: context-guided routing with its parameters."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from capsroute.context import origin
+from capsroute.context.call import Call, Request
+from capsroute.context.functional import CHECKS, Scale, make_call, route, with_dropout
+from capsroute.context.linear import MeanLinear, XavierLinear
+from capsroute.context.prepared import PreparedCapsules, prepare
+from capsroute.context.reference import Iteration
+from capsroute.runtime import checks, dispatch, tracing
+from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
+from capsroute.runtime.tensors import at_least_float32, cast, zero_absent
+
+WEIGHT_NAMES = "vote_weight", "query_weight", "gate_weight", "query_bias", "gate_bias"
+WEIGHTS = "the module's weights"
+
+
+class _Pair(NamedTuple):
+    c: Tensor
+    rho: Tensor
+
+
+class Trace(_Pair):
+    """What each iteration aggregated with, as [iterations, B, T, J, N]; 0 at masked capsules.
+
+    It unpacks as `c, rho`. `weights` is alpha c + beta rho, by which the votes were summed.
+    """
+
+    weights: Tensor
+
+
+class ContextRouting(checks.CheckedModule):
+    """Gates each context vector by what it finds among its sample's capsules.
+
+    A fresh module returns its context (unless `bias=False`), so it can join a trained model.
+
+    Args:
+        context_dim: the width of the context and of the result.
+        capsule_dim: the width of the capsules.
+        num_outputs: J. One linear layer fuses the J results.
+        route_dim: if given, both inputs are projected to this width and routed there.
+        bias: False leaves out every bias, as in the printed algorithm.
+        fuse: False leaves out the fusing layer, so the result is [B, T, J, context_dim].
+        dropout: `dropout_p` of `context_routing`, applied in training mode only.
+
+    The other arguments are those of `context_routing`.
+
+    Example:
+        >>> routing = capsroute.ContextRouting(context_dim=256, capsule_dim=128)
+        >>> words, regions = torch.randn(8, 16, 256), torch.randn(8, 196, 128)
+        >>> torch.allclose(routing(words, regions), words)
+        True
+    """
+
+    _checks = CHECKS | {"dropout": CHECKS["dropout_p"]}
+
+    def __init__(
+        self,
+        context_dim: int,
+        capsule_dim: int,
+        num_outputs: int = 1,
+        *,
+        route_dim: int | None = None,
+        bias: bool = True,
+        fuse: bool = True,
+        iterations: int = 3,
+        softmax_over: SoftmaxOver = "inputs",
+        scale: Scale = "mean",
+        dropout: float = 0.0,
+        eps: float = 1e-6,
+        backend: BackendName = "auto",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks.check_count("context_dim", context_dim)
+        checks.check_count("capsule_dim", capsule_dim)
+        checks.check_count("num_outputs", num_outputs)
+        if route_dim is not None:
+            checks.check_count("route_dim", route_dim)
+        checks.check_flag("fuse", fuse)
+        self.context_dim, self.capsule_dim = context_dim, capsule_dim
+        self.num_outputs, self.route_dim = num_outputs, route_dim
+        self.iterations, self.softmax_over, self.scale = iterations, softmax_over, scale
+        self.dropout, self.eps, self.backend = dropout, eps, backend
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        Dm, Du = route_dim or context_dim, route_dim or capsule_dim
+        self.vote_weight = nn.Parameter(torch.empty(num_outputs, Dm, Du, **factory))
+        self.query_weight = nn.Parameter(torch.empty(Du, Dm, **factory))
+        self.gate_weight = nn.Parameter(torch.empty(Dm, Dm, **factory))
+        self.query_bias = nn.Parameter(torch.empty(Du, **factory)) if bias else None
+        self.gate_bias = nn.Parameter(torch.empty(Dm, **factory)) if bias else None
+        self.fuse = MeanLinear(num_outputs * Dm, Dm, bias=bias, **factory) if fuse else None
+        if route_dim is not None:
+            self.context_in = XavierLinear(context_dim, route_dim, bias=False, **factory)
+            self.capsule_in = XavierLinear(capsule_dim, route_dim, bias=False, **factory)
+            self.context_out = XavierLinear(route_dim, context_dim, bias=False, **factory)
+        self.register_load_state_dict_post_hook(origin.after_loading)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Makes the module fresh, with the layers inside it."""
+        # Only `nn.init` is used, and on whole parameters: Hugging Face patches it to spare loaded
+        # weights, and FSDP shards their first axis.
+        bound = (6 / sum(self.query_weight.shape)) ** 0.5  # Xavier's, for each W_j
+        nn.init.uniform_(self.vote_weight, -bound, bound)
+        nn.init.xavier_uniform_(self.query_weight)
+        if self.query_bias is None or self.gate_bias is None:
+            nn.init.xavier_uniform_(self.gate_weight)
+        else:
+            nn.init.zeros_(self.gate_weight)
+            nn.init.zeros_(self.query_bias)
+            nn.init.ones_(self.gate_bias)
+        for layer in self.modules():
+            if isinstance(layer, MeanLinear | XavierLinear):
+                layer.reset_parameters()
+
+    def forward(
+        self,
+        context: Tensor,
+        capsules: Tensor | PreparedCapsules,
+        mask: Tensor | None = None,
+        return_couplings: bool = False,
+    ) -> Any:
+        """[B, T, context_dim], from a context of that shape and [B, N, capsule_dim] capsules.
+
+        The result has the context's dtype, under autocast too. Over B prepared samples the
+        context may have k B rows, with k neighbouring rows for each sample. `return_couplings`
+        adds the last c of `trace`, [B, T, J, N], which passes no gradient.
+        """
+        with tracing.quiet_jit():
+            checks.check_flag("return_couplings", return_couplings)
+            call, dtype, prepared_for = self._read(context, capsules, mask)
+            if context.dtype == dtype:
+                out = self._route(call, dtype, prepared_for)
+            else:  # Autocast would round the residual stream.
+                call = call._replace(context=call.context.float())
+                with tracing.without_autocast(context):
+                    out = cast(self._route(call, dtype, prepared_for), context.dtype)
+            if prepared_for and out.shape[0] != context.shape[0]:
+                out = out.reshape(*context.shape[:2], *out.shape[2:])
+            if not return_couplings:
+                return out
+        with torch.no_grad():
+            return out, cast(self.trace(context, capsules, mask).c[-1], out.dtype)
+
+    def prepare(self, capsules: Tensor, mask: Tensor | None = None) -> PreparedCapsules:
+        """Does once all that depends only on the capsules and the weights as they now are.
+
+        Example:
+            >>> routing = capsroute.ContextRouting(64, 32).eval()
+            >>> prepared = routing.prepare(torch.randn(2, 49, 32))
+            >>> routing(torch.randn(2 * 5, 1, 64), prepared).shape  # five beams for each sample
+            torch.Size([10, 1, 64])
+        """
+        with tracing.quiet_jit():
+            no_tokens = self.gate_weight.new_empty(0, 0, self.route_dim or self.context_dim)
+            call, dtype = self._call(no_tokens, None, capsules, mask)
+            now = None if tracing.is_traced() else origin.Origin(self, self._options())
+            return prepare(call, self.backend, dtype, now)
+
+    def trace(
+        self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None = None
+    ) -> Trace:
+        """Each iteration's `c` and `rho`, both [iterations, B, T, J, N], without dropout.
+
+        Example:
+            >>> routing = capsroute.ContextRouting(64, 32)
+            >>> c, rho = routing.trace(torch.randn(2, 5, 64), torch.randn(2, 49, 32))
+            >>> c.shape
+            torch.Size([3, 2, 5, 1, 49])
+        """
+        c, rho, w = map(torch.stack, zip(*self._iterations(context, capsules, mask), strict=True))
+        trace = Trace(c, rho)
+        trace.weights = w
+        return trace
+
+    def chosen_backend(self) -> str:
+        """The back end that a call would now take. On a GPU, the tuner may find a faster one."""
+        (J, Dm, Du), W = self.vote_weight.shape, self.vote_weight
+        options = self.iterations, self.softmax_over == "outputs"
+        request = Request(
+            W.device, result_dtype("vote_weight", W), 0, 0, 0, J, Dm, Du, Dm, *options
+        )
+        return dispatch.choose(self.backend, request, tracing.mode_of((W,))).backend
+
+    def extra_repr(self) -> str:
+        names = "num_outputs route_dim iterations softmax_over scale dropout backend"
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
+        return f"{self.context_dim}, {self.capsule_dim}, {settings}"
+
+    def _options(self) -> tuple:
+        return self.iterations, self.softmax_over, self.scale, self.dropout, self.eps, self.backend
+
+    def _route(self, call: Call, dtype: torch.dtype, prepared_for: str) -> Tensor:
+        context = narrow = call.context
+        if self.route_dim is not None:
+            call = call._replace(context=(narrow := self.context_in(context)))
+        if self.training:
+            call = with_dropout(call, self.dropout)
+        m = route(call, self.backend, dtype, narrow.dtype, prepared_for)
+        if (fuse := self.fuse) is not None:
+            m = fuse(m.flatten(2))
+        elif self.route_dim is not None:
+            context, narrow = context[:, :, None], narrow[:, :, None]
+        return m if self.route_dim is None else context + self.context_out(m - narrow)
+
+    def _iterations(
+        self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None
+    ) -> list[Iteration]:
+        record: list[Iteration] = []
+        with tracing.quiet_jit():
+            call, dtype, prepared_for = self._read(context, capsules, mask)
+            if self.route_dim is not None:
+                with tracing.without_autocast(context):
+                    wide = cast(call.context, at_least_float32(dtype))
+                    call = call._replace(context=self.context_in(wide))
+            route(call, "reference", dtype, dtype, prepared_for, record)
+        B, T = context.shape[:2]
+        return [Iteration(*[x.reshape(B, T, *x.shape[2:]) for x in parts]) for parts in record]
+
+    def _read(
+        self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None
+    ) -> tuple[Call, torch.dtype, str]:
+        """The call, with a row for each sample; its dtype; and any back end it was prepared for."""
+        check_shape("context", context, "B T context_dim", None, None, self.context_dim)
+        if not isinstance(capsules, PreparedCapsules):
+            call, dtype = self._call(context, context.shape[0], capsules, mask)
+            check_like("context", context, WEIGHTS, call.query_weight.device, dtype)
+            return call, dtype, ""
+
+        if mask is not None:
+            raise ValueError("mask must be None with prepared capsules; give it to prepare()")
+        source = None if torch.compiler.is_compiling() else capsules._origin
+        if source is not None and (cause := source.difference(self, self._options())):
+            raise ValueError(f"capsules were prepared {cause}; prepare them again")
+        W_m, U = checks.parameter(self, "query_weight"), capsules._fields["capsules"]
+        check_like("context", context, WEIGHTS, W_m.device, result_dtype("query_weight", W_m))
+        check_like("context", context, "the prepared capsules", U.device, capsules._dtype)
+        (rows, T, width), B = context.shape, U.shape[0]
+        if rows != B:
+            if B == 0 or rows % B:
+                raise ValueError(
+                    f"context must have B={B} rows, one for each prepared sample, or a multiple "
+                    f"of that, got {list(context.shape)}"
+                )
+            context = context.reshape(B, rows // B * T, width)
+        return Call(context, **capsules._fields), capsules._dtype, capsules.backend
+
+    def _call(
+        self, context: Tensor, B: int | None, capsules: Tensor, mask: Tensor | None
+    ) -> tuple[Call, torch.dtype]:
+        _, W_m, *_ = weights = [checks.parameter(self, name) for name in WEIGHT_NAMES]
+        dtype = result_dtype("query_weight", W_m)
+        check_shape("capsules", capsules, "B N capsule_dim", B, None, self.capsule_dim)
+        check_like("capsules", capsules, WEIGHTS, W_m.device, dtype)
+        if mask is not None:
+            mask = checks.read_mask("mask", mask, "capsules", capsules, "N", capsules.shape[1])
+        if self.route_dim is not None:
+            capsules = self.capsule_in(zero_absent(capsules, mask))
+        options = self.iterations, self.softmax_over, self.scale, self.eps
+        return make_call(context, capsules, weights, mask, *options), dtype

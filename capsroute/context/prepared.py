@@ -1,0 +1,134 @@
+"""`PreparedCapsules`: all of a call that depends only on the capsules and the weights."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capsroute.context.call import Call
+from capsroute.context.functional import arrange
+from capsroute.context.origin import Origin
+from capsroute.context.reference import capsule_statistics
+from capsroute.runtime import dispatch
+from capsroute.runtime.backends import CPU
+from capsroute.runtime.tracing import mode_of, without_autocast
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedCapsules:
+    """Capsules ready for routing, from `ContextRouting.prepare`.
+
+    `prepared[rows]` keeps some of the samples, `len(prepared)` counts them, and
+    `prepared.backend` names the back end that will route them. The other fields are private.
+
+    Example:
+        >>> routing = capsroute.ContextRouting(64, 32)
+        >>> prepared = routing.prepare(torch.randn(4, 49, 32))
+        >>> routing(torch.randn(2, 5, 64), prepared[[0, 3]]).shape
+        torch.Size([2, 5, 64])
+    """
+
+    backend: str
+    _named: str  # the module's `backend`
+    _dtype: torch.dtype  # of the call; the tensors are in the dtype that the back end computes in
+    _fields: dict[str, Any]  # those of a `Call`, but for the context
+    _origin: Origin | None  # None in a compiled or exported graph, which checks nothing
+
+    def __len__(self) -> int:
+        return self._fields["capsules"].shape[0]
+
+    def __getitem__(self, rows: Tensor | slice | list[int] | int) -> "PreparedCapsules":
+        if isinstance(rows, tuple) or (isinstance(rows, Tensor) and rows.dim() > 1):
+            raise TypeError("rows must index the samples alone: a slice, list or 1-D tensor")
+        if isinstance(rows, Tensor):
+            rows = rows.reshape(-1)
+        elif not isinstance(rows, slice | list):
+            rows = [rows]
+        each = {name: self._fields[name] for name in ("capsules", "mask", "statistics")}
+        kept = {name: x[rows] for name, x in each.items() if x is not None}
+        return replace(self, _fields=self._fields | kept)
+
+    def to(self, *arguments: Any, **options: Any) -> "PreparedCapsules":
+        """On another device or for another dtype, with the arguments of `Tensor.to`."""
+        like = self._fields["capsules"].new_empty(0, dtype=self._dtype).to(*arguments, **options)
+        if not like.is_floating_point():
+            raise TypeError(f"dtype must be floating point, got {like.dtype}")
+        fields: dict[str, Any] = self._fields | {
+            name: x.to(like.device) for name, x in _tensors(self).items()
+        }
+        if like.dtype == self._dtype and (
+            self._named != "auto" or like.device == self._fields["capsules"].device
+        ):
+            return replace(self, _fields=fields)
+        call = Call(like.new_empty(0, 0, fields["gate_bias"].shape[0]), **fields)
+        return prepare(call, self._named, like.dtype, self._origin)
+
+
+def prepare(call: Call, named: str, dtype: torch.dtype, origin: Origin | None) -> PreparedCapsules:
+    """From a call without tokens, whose weights are therefore folded."""
+    choice = dispatch.choose(named, call.request(dtype), mode_of(call.leaves))
+    call = arrange(call, choice)
+    if choice.backend != "reference":  # In a single call, a kernel does these steps itself.
+        is_widened = choice.backend == "cpu" and not CPU.has_bfloat16_products
+        U = (call.capsules.float() if is_widened else call.capsules).contiguous()
+        with without_autocast(U):
+            call = call._replace(capsules=U, statistics=capsule_statistics(U.detach(), call.eps))
+    # `Module.to` would convert a parameter in place, but not a view of it.
+    fields = {n: x.view_as(x) if isinstance(x, Tensor) else x for n, x in call._asdict().items()}
+    del fields["context"]
+    return PreparedCapsules(choice.backend, named, dtype, fields, origin)
+
+
+def _tensors(prepared: PreparedCapsules) -> dict[str, Tensor]:
+    return {name: x for name, x in prepared._fields.items() if isinstance(x, Tensor)}
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """What a pytree keeps beside the tensors. An exported program takes any of equal structure."""
+
+    backend: str
+    named: str
+    dtype: str
+    tensors: tuple[str, ...]
+    options: tuple[tuple[str, Any], ...]
+    origin: Origin | None = field(default=None, compare=False, repr=False)
+
+
+def _flatten(prepared: PreparedCapsules) -> tuple[list[Tensor], _Structure]:
+    tensors, dtype = _tensors(prepared), str(prepared._dtype).removeprefix("torch.")
+    options = tuple((name, x) for name, x in prepared._fields.items() if name not in tensors)
+    static = prepared.backend, prepared._named, dtype, tuple(tensors), options, prepared._origin
+    return list(tensors.values()), _Structure(*static)
+
+
+def _load(dumped: list) -> _Structure:
+    backend, named, dtype, tensors, options = dumped
+    return _Structure(backend, named, dtype, tuple(tensors), tuple(map(tuple, options)))
+
+
+def _unflatten(tensors: Any, kept: _Structure) -> PreparedCapsules:
+    fields = dict(zip(kept.tensors, tensors, strict=True)) | dict(kept.options)
+    return PreparedCapsules(
+        kept.backend, kept.named, getattr(torch, kept.dtype), fields, kept.origin
+    )
+
+
+# The public `torch.export.register_dataclass` takes neither a dtype nor an origin among the fields.
+with suppress(ImportError):
+    from torch.utils._pytree import GetAttrKey, register_pytree_node
+
+    register_pytree_node(
+        PreparedCapsules,
+        _flatten,
+        _unflatten,
+        serialized_type_name="capsroute.PreparedCapsules",
+        to_dumpable_context=lambda x: [x.backend, x.named, x.dtype, x.tensors, x.options],
+        from_dumpable_context=_load,
+        flatten_with_keys_fn=lambda x: (
+            [(GetAttrKey(n), y) for n, y in _tensors(x).items()],
+            _flatten(x)[1],
+        ),
+    )

@@ -1,0 +1,1 @@
+"""What both operators stand on. It names neither of them."""
