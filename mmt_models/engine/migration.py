@@ -20,11 +20,8 @@ from mmt_models.engine.record import RUN, WEIGHTS, RunRecord
 
 log = logging.getLogger(__name__)
 
-RETUNED = (
-    "text_stage",
-    "mask_rate",
-    "mask_list",
-)  # The recipes had other values for these in format 2.
+# The recipes had other values for these in format 2.
+RETUNED = "text_stage", "mask_rate", "mask_list", "word_prior"
 SPREAD = 1.4  # The pictures' sizes are taken to lie within this factor of their mean.
 SAMPLED_PICTURES = 128
 

@@ -130,6 +130,8 @@ class Trainer:
             )
         if progress.step < (delay := self.run.record.steps_without_pictures):
             log.info(f"As this run was begun, it has no pictures until step {delay + 1:,}.")
+        if not progress.step and settings.max_steps:
+            self.model.learn_from_pictures(self.pictured_batches())
         batches = training_batches(self.examples, settings, progress.step)
         steps = {"total": settings.max_steps, "initial": progress.step}
         with progress_bar(desc="train", unit="step", hidden=self.world.rank > 0, **steps) as bar:
@@ -141,6 +143,13 @@ class Trainer:
                 self.world.on_rank_zero(publish)
         if progress.is_out_of_patience(settings):
             log.info(f"Stopped early: {settings.patience} validations brought no new best.")
+
+    def pictured_batches(self) -> Iterator[Batch]:
+        """Without captions in the source's language, whose words no translation wants."""
+        pairs = [x for x in self.examples if x.picture in self.features and not x.tag]
+        for first in range(0, len(pairs), 32):
+            some = pairs[first : first + 32]
+            yield self.run.collate(some, self.features, torch.device("cpu"), is_training=True)
 
     def train_to_next_validation(
         self, batches: Iterator[list[Example]], progress: Progress, bar: tqdm

@@ -93,6 +93,9 @@ class Model(nn.Module, ABC):
     def learn_rare_tokens(self, batches: Iterable[Batch]) -> None:
         """Sees training pairs with each of its `rare_tokens`, before the first update."""
 
+    def learn_from_pictures(self, batches: Iterable[Batch]) -> None:
+        """Sees the training pairs that have a picture, on the CPU, before the first update."""
+
     def validation_metrics(self, batches: Iterable[Batch]) -> dict[str, float]:
         """More figures for the log, from the validation set."""
         return {}

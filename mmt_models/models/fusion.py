@@ -1,6 +1,6 @@
 """Where the picture enters the Transformer: a reader for each kind of feature, at each site."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, make_dataclass, replace
 from functools import cache
 from itertools import accumulate
@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag
 
 from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Count, Settings, TrainingSettings, resolve, section
+from mmt_models.common.settings import Count, Settings, TrainingSettings, Weight, resolve, section
 from mmt_models.data.batches import Batch
 from mmt_models.data.store import KINDS, Features
 from mmt_models.models.base import DataSpec, EncoderOut, RoutingTrace, State
 from mmt_models.models.layers import Residual
+from mmt_models.models.prior import WordPrior
 from mmt_models.models.readers import READERS, Reader
 from mmt_models.models.registry import Part, add_system
-from mmt_models.models.transformer import Transformer
+from mmt_models.models.transformer import WORD_BIAS, Transformer
 
 PLACES = ("decoder", "encoder", "encoder-sublayer", "decoder-sublayers")
 
@@ -27,6 +28,11 @@ PLACES = ("decoder", "encoder", "encoder-sublayer", "decoder-sublayers")
 class PlacementSettings:
     placement: Literal["context", "output", "encoder"] = "context"  # a site of the Transformer
     reading_layers: Count = 1  # the decoder's last, each with readers of its own; 0 is half
+
+
+@dataclass(frozen=True)
+class PriorSettings:
+    word_prior: Weight = 0.0
 
 
 @cache
@@ -218,13 +224,21 @@ class MultimodalTransformer(Transformer):
             self.picture, *earlier = by_layer.values()
             self.earlier_pictures = nn.ModuleList(earlier)
         self.site, self.readers = site, by_layer
+        self.word_prior = None
+        if weight := section(PriorSettings, settings).word_prior:
+            self.word_prior = WordPrior(data.features["grid"].width, len(data.target), weight)
 
     @staticmethod
     def parts(settings: Settings, kinds: Sequence[str]) -> Iterator[Part]:
-        return PictureReader.parts(settings, kinds, PlacementSettings)
+        yield from PictureReader.parts(settings, kinds, PlacementSettings)
+        if "grid" in kinds:
+            yield (PriorSettings,)
 
     def extras(self, batch: Batch) -> dict[Any, Any]:
-        return {i: reader.look(batch, self.source_embeddings) for i, reader in self.readers.items()}
+        seen = {i: reader.look(batch, self.source_embeddings) for i, reader in self.readers.items()}
+        if self.word_prior is None or self.training:  # It would give away a training pair's words.
+            return seen
+        return {**seen, WORD_BIAS: self.word_prior(batch)}
 
     def at_site(self, extras: dict[Any, Any], layer: int, site: str, states: Tensor) -> Tensor:
         if site != self.site or layer not in self.readers:
@@ -242,6 +256,10 @@ class MultimodalTransformer(Transformer):
     def calibrate(self, features: Mapping[str, Features]) -> None:
         for reader in self.readers.values():
             reader.calibrate(features)
+
+    def learn_from_pictures(self, batches: Iterable[Batch]) -> None:
+        if self.word_prior is not None:
+            self.word_prior.fit(batches)
 
     def trace(self, batch: Batch) -> RoutingTrace | None:
         """Of the last layer that reads."""

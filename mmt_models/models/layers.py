@@ -1,7 +1,7 @@
 """Small parts of the models."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -116,14 +116,22 @@ def sentence_losses(
     batch: Batch,
     vocabulary: int,
     smoothing: float,
+    bias: Tensor | None = None,
 ) -> Losses:
-    """The label-smoothed cross-entropy of the target, from the decoder's states [B, T, width]."""
+    """The label-smoothed cross-entropy of the target, from the decoder's states [B, T, width].
+
+    `bias` [B, vocabulary] is added to the logits of each sentence's tokens.
+    """
     is_real = batch.target_mask
     states, target = states[is_real], batch.target[is_real]
     rows = len(states) if states.is_cuda else -(-CPU_NUMBERS_AT_ONCE // vocabulary)
+    logits: Iterable[Tensor] = map(logits_of, states.split(rows))
+    if bias is not None:
+        sentences = is_real.nonzero()[:, 0].split(rows)
+        logits = (some + bias[own] for some, own in zip(logits, sentences, strict=True))
     parts = [
-        SmoothedLoss.apply(logits_of(some), wanted, smoothing)
-        for some, wanted in zip(states.split(rows), target.split(rows), strict=True)
+        SmoothedLoss.apply(some, wanted, smoothing)
+        for some, wanted in zip(logits, target.split(rows), strict=True)
     ]
     loss, nll = (
         values.new_zeros(is_real.shape).masked_scatter(is_real, values).sum(1)

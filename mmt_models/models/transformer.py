@@ -17,6 +17,8 @@ from mmt_models.models.layers import Attention, Residual, positions, sentence_lo
 from mmt_models.models.recipes import built_in_recipes
 from mmt_models.models.registry import add_system
 
+WORD_BIAS = "word bias"  # among the extras: what is added to the logits, [B, vocabulary]
+
 
 @dataclass(frozen=True)
 class TransformerSettings:
@@ -130,7 +132,8 @@ class Transformer(Model):
     def translation_losses(self, batch: Batch, encoded: EncoderOut) -> Losses:
         states, _ = self.decode(pad(batch.target[:, :-1], (1, 0), value=self.start_id), encoded)
         vocabulary, smoothing = len(self.target_embeddings), self.settings.label_smoothing
-        return sentence_losses(self.logits, states, batch, vocabulary, smoothing)
+        bias = encoded.extras.get(WORD_BIAS)
+        return sentence_losses(self.logits, states, batch, vocabulary, smoothing, bias)
 
     def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
         encoded, shape = self.encode(batch), (len(batch.source) * beams, 0, 2 * self.settings.width)
@@ -138,7 +141,10 @@ class Transformer(Model):
 
     def step(self, tokens: Tensor, encoded: EncoderOut, state: State) -> tuple[Tensor, State]:
         states, state = self.decode(tokens.reshape(-1, 1), encoded, state)
-        return self.logits(states).float().log_softmax(-1).view(*tokens.shape, -1), state
+        logits = self.logits(states).float().view(*tokens.shape, -1)
+        if WORD_BIAS in encoded.extras:
+            logits += encoded.extras[WORD_BIAS][:, None]
+        return logits.log_softmax(-1), state
 
     def encode(self, batch: Batch) -> EncoderOut:
         x = self.embed(batch.source, self.source_embeddings, first_position=0)
