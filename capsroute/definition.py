@@ -13,7 +13,8 @@ def masked_softmax(logits: Tensor, present: Tensor | None, dim: int) -> Tensor:
     """0 where absent, even where all are."""
     if present is None:
         return logits.softmax(dim)
-    return logits.where(present, torch.finfo(logits.dtype).min).softmax(dim) * present
+    absent = torch.where(present.any(dim, keepdim=True), -torch.inf, 0.0).to(logits.dtype)
+    return logits.where(present, absent).softmax(dim) * present
 
 
 def center(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +97,7 @@ def procedure_1(
     b = torch.zeros_like(votes[..., 0])
     if initial_logits is not None:
         b = b + initial_logits
-    present = torch.ones_like(b, dtype=torch.bool)
+    present = b != -torch.inf
     if mask is not None:
         present = present & mask[:, :, None]
     if output_mask is not None:

@@ -130,12 +130,8 @@ class AgreementPlan(Plan[Call, Request]):
 
     def unsupported(self, request: Request) -> Refusal | None:
         width = request.D if self.form == "votes" else max(request.D, request.K)
-        if request.dtype in self.dtypes and (
-            width > self.max_width or self.max_outputs < request.J
-        ):
-            reason = (
-                f"takes J up to {self.max_outputs} and widths up to {self.max_width}, "
-                f"got {request.J} and {width}. Use smaller ones."
-            )
-            return Refusal(ValueError, reason, "votes")
+        limits = ("J", request.J, self.max_outputs), ("widths", width, self.max_width)
+        for name, size, most in limits if request.dtype in self.dtypes else ():
+            if size > most:
+                return Refusal(ValueError, f"takes {name} up to {most}, got {size}.", name)
         return super().unsupported(request)

@@ -148,7 +148,7 @@ def route(
     if choice.backend == "reference":
         dispatch.count_reference()
         with without_autocast(call.inputs):
-            out, c = Reference(call).forward()
+            out, c = Reference(with_votes(call) if call.form == "pairs" else call).forward()
     else:
         tape: list[Tensor] | None = [] if return_couplings else None
         out = OPERATOR(call, choice, tape)

@@ -29,23 +29,26 @@ def with_votes(call: Call) -> Call:
     return call._replace(inputs=votes, weight=None)
 
 
+def _both(mask: Tensor | None, other: Tensor) -> Tensor:
+    return other if mask is None else mask & other
+
+
 class Reference:
     def __init__(self, call: Call) -> None:
-        self.call = call = with_votes(call) if call.form == "pairs" else call
         (B, N, J, _, _), mask, weights = call.sizes, call.mask, call.input_weights
-        self.shape, self.has_votes = (B, J, N), call.form == "votes"
-        self.dim, self.dtype = (
-            1 if call.softmax_over_outputs else 2,
-            at_least_float32(call.inputs.dtype),
-        )
-        self.present = None if mask is None else mask[:, None]
+        self.call, self.shape, self.has_votes = call, (B, J, N), call.form == "votes"
+        self.dim = 1 if call.softmax_over_outputs else 2
+        self.dtype = at_least_float32(call.inputs.dtype)
+        present = None if mask is None else mask[:, None]
         if call.output_mask is not None:
-            outputs = call.output_mask[..., None]
-            self.present = outputs if self.present is None else self.present & outputs
+            present = _both(present, call.output_mask[..., None])
         if self.has_votes:  # Each (sample, j) is a problem of its own.
-            self.U = zero_absent(call.inputs.transpose(1, 2), self.present).flatten(0, 1)
+            self.U = zero_absent(call.inputs.transpose(1, 2), present).flatten(0, 1)
         else:
             self.U = zero_absent(call.inputs, mask)
+        if (logits := call.initial_logits) is not None:
+            present = _both(present, (logits != -torch.inf).transpose(-1, -2).expand(self.shape))
+        self.present = present
         if weights is not None:
             weights = (weights if mask is None else weights.where(mask, 0))[:, None]
         self.weights = weights
@@ -60,7 +63,10 @@ class Reference:
         return product.view(x.shape[0], x.shape[1], U.shape[2])
 
     def dot(self, q: Tensor) -> Tensor:
-        """u_i . q_j"""
+        """u_i . q_j. With a matrix for each pair it takes a_j, and one output at a time."""
+        if (W := self.call.weight) is not None and W.dim() == 4:
+            each = (torch.einsum("idk,bd->bik", W[:, j], q[:, j]) for j in range(W.shape[1]))
+            return torch.stack([(x * self.U).sum(2) for x in each], dim=1)
         return self.over_inputs(q, self.U.transpose(1, 2))  # The older ONNX exporter lacks `mT`.
 
     def weighted_sum(self, w: Tensor) -> Tensor:
@@ -69,7 +75,7 @@ class Reference:
 
     def times(self, x: Tensor, transposed: bool = False) -> Tensor:
         """x_j W_j, or x_j W_j^T."""
-        if (W := self.call.weight) is None:
+        if (W := self.call.weight) is None or W.dim() == 4:
             return x
         W = (W.transpose(1, 2) if transposed else W).expand(x.shape[1], -1, -1)
         return self.bmm(x.transpose(0, 1), W).transpose(0, 1)
@@ -87,9 +93,9 @@ class Reference:
         return self.weighed(masked_softmax(b, self.present, self.dim))
 
     def forward(self, record: list[Iteration] | None = None) -> tuple[Tensor, Tensor]:
-        """The result, and the last couplings."""
+        """The result, and the last couplings. A matrix for each pair needs `with_votes` first."""
         call, a = self.call, None
-        is_even = self.present is None and self.weights is None and call.initial_logits is None
+        is_even = self.present is None and self.weights is None
         for _ in range(call.iterations):
             q = None if a is None else self.times(a)
             c = self.couplings(b := self.logits(q))

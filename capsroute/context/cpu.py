@@ -19,6 +19,7 @@ NO_TAPE: Struct = dict.fromkeys(TAPE)
 NO_GRAM = {"gram_weight": None}
 WANTED = "context", "query_weight", "query_bias", "gate_weight", "gate_bias", "vote_weight"
 HOST, DENSE = torch.device("cpu"), torch.contiguous_format
+WIDEST_VOTES = 4_096  # A few rows must fit `paired_terms` in csrc/cpu/simd/dot_products.h.
 TILE_TOKENS = 48  # A sample's votes serve at most so many, and are then made again.
 
 
@@ -63,7 +64,7 @@ class Folded(ContextPlan):
 
 class Unfolded(Folded):
     def takes(self, request: Request) -> bool:
-        return request.Dv > 0
+        return 0 < request.Dv <= WIDEST_VOTES
 
     def priority(self, request: Request) -> int:
         return 0 if request.cheapest_order().folds else 2

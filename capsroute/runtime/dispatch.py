@@ -133,7 +133,7 @@ def _insist_on(name: str, request: Request, mode: Mode) -> list[Plan]:
         raise refusals[-1].error(f"{named} {refusals[-1].reason}")
     if mode == "transformed":
         raise RuntimeError(
-            f'{named} does not run under torch.func or forward-mode AD; "reference" does'
+            f'{named} does not run under torch.func, forward-mode AD or DTensor; "reference" does'
         )
     return covering(name, request)
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-LOWEST = -3.0e38  # The maximum of no logits. It is finite, as -inf - -inf is NaN.
+LOWEST = torch.finfo(
+    torch.float32
+).min  # The maximum of no logits. It is finite, as -inf - -inf is NaN.
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
@@ -21,13 +21,13 @@ _ORDINARY, _NO_CONTEXT = (Tensor, nn.Parameter), nullcontext()
 Mode = Literal[
     "eager",  # Ordinary tensors, and nothing wants to see what is called.
     "observed",  # By torch.compile, torch.export, a dispatch mode or a tensor's subclass.
-    "transformed",  # By torch.func or forward-mode AD, where an op fails or drops the tangent.
+    "transformed",  # By torch.func, forward-mode AD or DTensor, for which our ops have no rules.
     "scripted",  # By TorchScript, which is made to run without Python and so without the kernels.
     "onnx",
 ]
 
 
-def mode_of(tensors: Iterable[Tensor | None]) -> Mode:
+def mode_of(tensors: Sequence[Tensor | None]) -> Mode:
     is_compiling, is_scripted = torch.compiler.is_compiling(), _is_jit_tracing()
     # Asking `torch.onnx` would import it.
     if (
@@ -43,12 +43,15 @@ def mode_of(tensors: Iterable[Tensor | None]) -> Mode:
         return "transformed"
     if is_scripted or _is_in_torch_func is None:
         return "scripted"
-    if is_compiling or _count_dispatch_modes() or torch.overrides.has_torch_function((None,)):
-        return "observed"
     for x in tensors:
-        if x is not None and (type(x) not in _ORDINARY or x.is_neg()):
-            return "observed"
-    return "eager"
+        if x is not None and (type(x) not in _ORDINARY or (not is_compiling and x.is_neg())):
+            return (
+                "transformed" if any(type(y).__name__ == "DTensor" for y in tensors) else "observed"
+            )
+    is_observed = (
+        is_compiling or _count_dispatch_modes() or torch.overrides.has_torch_function((None,))
+    )
+    return "observed" if is_observed else "eager"
 
 
 def has_data(x: Tensor) -> bool:

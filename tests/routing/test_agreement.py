@@ -201,3 +201,18 @@ def test_the_same_bits_every_time(agreeing):
         with_gradients(agree_on(agreeing), inputs) for _ in range(2 if is_slow else 100)
     )
     assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.parametrize("over", ["outputs", "inputs"])
+@pytest.mark.parametrize("fill", [torch.finfo(torch.float32).min, -torch.inf])
+def test_padding_that_is_given_as_logits(agreeing, fill, over):
+    votes, _ = make_votes(agreeing, count=6)
+    logits, mask = torch.randn_like(votes[..., 0]), torch.ones_like(votes[..., 0, 0]).bool()
+    logits[0, 4:], logits[1, :, 0], logits[1, 2, 1], mask[1, 5] = fill, fill, fill, False
+    options = {"mask": mask, "softmax_over": over, "squash_output": False}
+    assert_matches_procedure(agreeing, [votes, logits], **options)
+    s, c = agree_on(agreeing, return_couplings=True, **options)(votes, logits)
+    assert is_near(torch.einsum("bij,bijd->bjd", c, votes), s)
+    even = c[0, 4:] if over == "outputs" else c[1, :5, 0]
+    wanted = 0 if fill == -torch.inf else 1 / 3 if over == "outputs" else 1 / 5
+    assert torch.allclose(even, torch.full_like(even, wanted))

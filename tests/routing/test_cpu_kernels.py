@@ -1,6 +1,8 @@
 """Each order of products and each way of sharing work, on every instruction set that runs here."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -127,3 +129,20 @@ def test_prepared_capsules_in_bfloat16():
     data = make_inputs("cpu", Dm=40, Du=50, N=30, dtype=torch.bfloat16)[:2]
     found = with_gradients(lambda c, u: module(c, module.prepare(u)), data)
     assert_close(found, with_gradients(module, data))
+
+
+@pytest.mark.parametrize(("Dv", "plan"), [(4_096, "cpu.unfolded"), (16_384, "cpu")])
+def test_very_wide_votes(Dv, plan):
+    inputs = make_inputs("cpu", B=1, T=1, Dm=32, Du=32, Dv=Dv, dtype=torch.bfloat16)
+    assert_matches_definition("auto", inputs)
+    assert calls_by_plan() == {plan: 1}
+
+
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="it enlarges each frame")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_thread_with_a_stack_of_128_kb(order, dtype, request):
+    inputs = make_inputs("cpu", B=4, T=30, N=40, Dm=64, Du=64, dtype=dtype)
+    wanted = with_gradients(on("cpu"), inputs)
+    request.addfinalizer(partial(threading.stack_size, threading.stack_size(128 << 10)))
+    with ThreadPoolExecutor() as thread:
+        assert_close(thread.submit(with_gradients, on("cpu"), inputs).result(), wanted)

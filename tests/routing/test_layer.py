@@ -292,3 +292,35 @@ def test_squash():
     )
     with pytest.raises(ValueError, match="constant must be positive"):
         capsroute.squash(s, constant=0)
+
+
+@pytest.mark.parametrize("fill", [torch.finfo(torch.float32).min, -torch.inf])
+def test_padding_that_is_given_as_logits(any_layer, fill):
+    backend, weights = any_layer
+    U, W, logits, _ = make_layer_inputs(backend, weights)
+    logits[:, 4:] = fill
+    check(backend, [U, W, logits])
+
+
+@pytest.mark.parametrize("scale", [1e4, 1e6])
+def test_large_capsules_under_a_softmax_over_inputs(any_layer, scale):
+    backend, weights = any_layer
+    U, W, *_ = make_layer_inputs(backend, weights, B=5, count=12)
+    check(backend, [U * scale, W], softmax_over="inputs")
+
+
+def test_the_couplings_of_a_matrix_for_each_pair_need_no_votes(require):
+    require("cpu")
+    layer, U = DynamicRouting(8, 16, 10, 200), torch.randn(32, 200, 8)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _, c = layer(U, return_couplings=True)
+    sizes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    assert max(sizes) < 4 * c.nbytes  # The votes are 16 times as large as c.
+    layer.backend = "reference"
+    assert is_near(c, layer(U, return_couplings=True)[1])
+
+
+def test_a_refusal_names_the_limit_that_was_passed(require):
+    require("cpu")
+    with pytest.raises(ValueError, match=r"takes J up to 256, got 257\.$"):
+        DynamicRouting(8, 8, 257, backend="cpu")(torch.randn(2, 5, 8))

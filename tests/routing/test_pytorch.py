@@ -252,3 +252,28 @@ def test_no_allocation_grows_as_b_t_n_d(backend, request):
 def test_distributed_data_parallel(request, tmp_path):
     names = request.config.getoption("--backends").split(",")
     python("-m", "tests.routing.ddp_program", tmp_path / "rendezvous", *names)
+
+
+def test_dtensors_take_the_reference():
+    program = """
+import torch, capsroute
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+mesh, context, capsules = init_device_mesh("cpu", (1,)), torch.randn(2, 5, 8), torch.randn(2, 7, 6)
+mask = torch.rand(2, 7) < 0.7
+for module, inputs in (
+    (capsroute.ContextRouting(8, 6, bias=False), (context, capsules, mask)),
+    (capsroute.DynamicRouting(6, 4, 3), (capsules, mask)),
+):
+    wanted = module(*inputs)
+    (d_wanted,) = torch.autograd.grad(wanted.sum(), module.vote_weight)
+    sharded = [distribute_tensor(x, mesh, [Shard(0)]) for x in inputs]
+    found = distribute_module(module, mesh)(*sharded)
+    found.sum().backward()
+    torch.testing.assert_close(found.full_tensor(), wanted)
+    torch.testing.assert_close(module.vote_weight.grad.full_tensor(), d_wanted)
+print(capsroute.calls_by_plan()["reference"])
+"""
+    assert int(python("-c", program).stdout) >= 2

@@ -68,7 +68,7 @@ def pass_over_pairs(
         b_max = tl.load(normalizers + 2 * rows, mask=valid, other=0.0)
         b_sum = tl.load(normalizers + 2 * rows + 1, mask=valid, other=0.0)
         d_s = load_rows(d_pooled, rows, valid, D, WIDTH)
-        s_dot_d_s = tl.sum(load_rows(pooled, rows, valid, D, WIDTH) * d_s, 2)
+        s = load_rows(pooled, rows, valid, D, WIDTH)
 
     begin, end = my_split(count, 1)
     sums = tl.zeros((SAMPLES, OUTPUTS, WIDTH), tl.float32)
@@ -107,7 +107,8 @@ def pass_over_pairs(
             if OVER_OUTPUTS:
                 factors *= d_c - d_weights[:, None]
             else:
-                factors = c * (weights * d_c - s_dot_d_s)
+                weighted = (weights + tl.zeros_like(c))[:, :, None] * votes
+                factors = c * tl.sum((weighted - s) * d_s, 2)
             store_tile(d_logits, pairs, sample < B, tl.arange(0, OUTPUTS), J, factors)
             if d_input_weights is not None:
                 tl.store(d_input_weights + sample * count + i, d_weights, mask=sample < B)

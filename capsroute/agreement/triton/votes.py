@@ -99,8 +99,9 @@ def coupling_backward(
     d_weights = tl.sum(c * d_c, 1)
     if OVER_OUTPUTS:
         d_b = c * weights * (d_c - d_weights[:, None])
-    else:
-        d_b = c * (weights * d_c - tl.sum(s * d_s, 1)[None, :])
+    else:  # Subtracting first leaves exactly 0 where one vote is all of s.
+        weighted = (weights + tl.zeros_like(c))[:, :, None] * tile
+        d_b = c * tl.sum((weighted - s[None]) * d_s[None], 2)
     return c * weights, d_b, d_weights
 
 

@@ -20,7 +20,6 @@ class Layer {
     a = arena.rows(J * D, width);
     d_v = arena.rows(J * D, width);
     normalizers = arena.rows(2 * J, width);
-    expected = arena.rows(J, width);
     vectors = arena.rows(count * J * D, width);
     weights = {arena.take<float>(x.I * count * J * width), width};
     scratch = arena.take<Scratch>(splits);
@@ -284,12 +283,12 @@ class Layer {
     return sum;
   }
 
-  // Iteration r's a, normalizers and d_s, and s . d_s, which is the sum of c d_c over inputs.
+  // Iteration r's s, a, normalizers and d_s.
   void recall(Index r) const {
     const Rows d_s = vectors.every(terms.of_coupling(r) * J * D);
     fill(a.first, J * D * a.stride, 0);
     fill(normalizers.first, 2 * J * normalizers.stride, 0);
-    fill(expected.first, J * expected.stride, 0);
+    fill(s.first, J * D * s.stride, 0);
     for (Index j = 0; j < J; j++) {
       for (Index b = 0; b < count; b++) {
         float squares = 0, factor = 0;
@@ -305,7 +304,6 @@ class Layer {
           const float slope = squash_slope(squares, column_dot(s, d_s, j, b), x.squash_constant);
           for (Index row = j * D; row < (j + 1) * D; row++) d_s(row)[b] = factor * d_s(row)[b] + slope * s(row)[b];
         }
-        expected(j)[b] = column_dot(s, d_s, j, b);
         for (int which = 0; which < 2; which++) normalizers(2 * j + which)[b] = tape(x.normalizers, r, j, b, 2)[which];
       }
     }
@@ -313,12 +311,21 @@ class Layer {
 
   float* weights_of(Index i, Index t, Index j) const { return weights((i * terms.count() + t) * J + j); }
 
+  // Over inputs, sum(c d_c) is s . d_s. Subtracting first leaves exactly 0 where one vote is all of s.
+  Vec deviation(const Scratch& mine, Vec weight, Rows d_s, Index j, Index column) const {
+    Vec sum{};
+    for (Index row = j * D; row < (j + 1) * D; row++)
+      sum += (weight * mine.votes[row] - load(s(row) + column)) * load(d_s(row) + column);
+    return sum;
+  }
+
   // Keeps c and d_b = c (d_c - sum(c d_c)), and adds d_b_ij vote_ij to d_a_j.
   void input_backward(const Scratch& mine, Index r, Index i, Index column) const {
     const bool needs_d_b = terms.has_logit(r) || x.d_logits || x.d_input_weights;
     if (r > 0 || needs_d_b) make_votes(mine, i);
     couple(mine, r, i, column);
     const Vec weight = input_weight(i, column);
+    const Rows d_s = vectors.every(terms.of_coupling(r) * J * D);
     Vec d_weight{};
     for (Index j = 0; j < J; j++) {
       if (!x.softmax_over_outputs)
@@ -326,7 +333,7 @@ class Layer {
                     max(load(normalizers(2 * j + 1) + column), splat(1));
       store(weights_of(i, terms.of_coupling(r), j) + column, mine.c[j] * weight);
       if (!needs_d_b) continue;
-      mine.d_c[j] = vote_dot(mine, vectors.every(terms.of_coupling(r) * J * D), j, column);
+      mine.d_c[j] = vote_dot(mine, d_s, j, column);
       d_weight += mine.c[j] * mine.d_c[j];
     }
     const auto add_lanes = [&](float* gradient, Index stride, Vec lanes) {
@@ -335,7 +342,7 @@ class Layer {
     };
     for (Index j = 0; j < J && needs_d_b; j++) {
       const Vec d_b = mine.c[j] * (x.softmax_over_outputs ? weight * (mine.d_c[j] - d_weight)
-                                                          : weight * mine.d_c[j] - load(expected(j) + column));
+                                                          : deviation(mine, weight, d_s, j, column));
       if (x.d_logits) add_lanes(x.d_logits + i * J + j, x.I * J, d_b);
       if (terms.has_logit(r)) {
         store(weights_of(i, terms.of_logit(r), j) + column, d_b);
@@ -379,7 +386,7 @@ class Layer {
   const Terms terms;
   int splits;
   Index first = 0, count = 0, width = 0;
-  Rows s, a, d_v, normalizers, expected;
+  Rows s, a, d_v, normalizers;
   Rows vectors;  // J D rows for each term
   Rows weights;  // J rows for each input and term
   Scratch* scratch;

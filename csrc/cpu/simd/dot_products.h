@@ -47,6 +47,12 @@ CAPSROUTE_NOINLINE void dot_listed(Index rows, Index columns, Index known, Index
 
 constexpr Index kMostRows = 96, kMostColumns = 256, kPairedFloats = kPairsTerms ? 26 << 10 : 1;
 
+// Not on the stack, which a thread of a server may have little of.
+inline float* paired_terms() {
+  alignas(64) static thread_local float buffer[kPairedFloats];
+  return kPairsTerms ? buffer : nullptr;
+}
+
 // Calls body(first, count, those rows of A as lanes), and leaves `spare` rows at the start of `paired`.
 template <class A, class Body> void for_lanes_of(A a, Index rows, Index terms, float* paired, Index spare, Body body) {
   const Index lanes = round_up(lanes_for(terms), kLanes), stride = lanes + kLanes;
@@ -64,7 +70,7 @@ template <class A, class Body> void for_lanes_of(A a, Index rows, Index terms, f
 
 // c(i)[j] = a(i) . b(j). Columns are written four at a time, so up to three past the last.
 template <class A, class B, class C> void dot_products(Index rows, Index columns, Index width, A a, B b, C c) {
-  alignas(64) float paired[kPairedFloats];
+  float* paired = paired_terms();
   for_lanes_of(a, rows, width, paired, 4, [&](Index row, Index count, const float* const* left) {
     for (Index column = 0; column < columns; column += kMostColumns) {
       const Index known = min(kMostColumns + 4, columns - column);

@@ -79,7 +79,7 @@ CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const f
                                    const float* const* b, float* const* c, Write write) {
   if (kPairsTerms || rows >= kRowsWorthPacking) {
     // Rows a power of two apart fall into the same few cache sets; a packed panel stays in L1.
-    alignas(64) float panel[kMostTerms * kPanelWidth];
+    alignas(64) static thread_local float panel[kMostTerms * kPanelWidth];
     for (Index column = 0; column < width; column += kPanelWidth) {
       const Index end = min(width, column + kPanelWidth);
       pack(panel, b, terms, column, end);
@@ -105,7 +105,7 @@ template <class C> void clear(Index rows, Index width, C c, Write write) {
 template <class A, class B, class C>
 void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C c, Write write) {
   if (terms == 0) return clear(rows, width, c, write);
-  alignas(64) float paired[kPairedFloats];
+  float* paired = paired_terms();
   for_chunks(terms, rows < kRowsWorthPacking ? kUnpackedTerms : kMostTerms, [&](Index first, Index some) {
     const RowList<const float, kMostTerms> right(b, first, some);
     const auto columns = part_of(a, 0, first * step);
@@ -124,7 +124,7 @@ template <class A, class B, class C> void multiply(Index rows, Index terms, Inde
 // The same for a B that is packed already.
 template <class A, class C>
 void multiply_packed(Index rows, Index terms, Index width, A a, const float* packed, C c, Write write) {
-  alignas(64) float paired[kPairedFloats];
+  float* paired = paired_terms();
   for_lanes_of(a, rows, terms, paired, 0, [&](Index row, Index count, const float* const* left) {
     const RowList<float, kMostRows> results(c, row, count);
     sum_packed(count, lanes_for(terms), 0, width, left, 1, packed, results.rows, write);

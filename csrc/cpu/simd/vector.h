@@ -18,7 +18,7 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = 16;
 #endif
 constexpr float kInfinity = __builtin_inff();
-constexpr float kLowest = -3.0e38f;  // a finite start for a running maximum, as -inf - -inf is NaN
+constexpr float kLowest = -__FLT_MAX__;  // a finite start for a running maximum, as -inf - -inf is NaN
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t IntVec __attribute__((vector_size(4 * kLanes)));
