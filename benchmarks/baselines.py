@@ -108,8 +108,8 @@ def attention(context: Tensor, U: Tensor, *_: Tensor) -> Tensor:
     return scaled_dot_product_attention(context[:, None], U[:, None], U[:, None]).transpose(1, 2)
 
 
-def squash(s: Tensor) -> Tensor:
-    length = torch.linalg.vector_norm(s.float(), dim=-1, keepdim=True)
+def squash(s: Tensor, dim: int = -1) -> Tensor:
+    length = torch.linalg.vector_norm(s.float(), dim=dim, keepdim=True)
     return (s * (length / (1 + length.square()))).to(s.dtype)
 
 
@@ -130,6 +130,16 @@ def agreement_by_sums(votes: Tensor) -> Tensor:
         b = b + (votes * v).sum(-1, keepdim=True, dtype=torch.float32)
         v = squash((b.softmax(2).to(votes.dtype) * votes).sum(1, keepdim=True))
     return v[:, 0]
+
+
+def agreement_samples_last(votes: Tensor) -> Tensor:
+    """The same with the samples on the last axis, which suits many narrow problems."""
+    votes = votes.permute(1, 2, 3, 0).contiguous()  # [I, J, D, B]
+    v, b = squash(votes.sum(0) / votes.shape[1], 1), 0
+    for _ in range(ITERATIONS - 1):
+        b = b + (votes * v).sum(2, keepdim=True, dtype=torch.float32)
+        v = squash((b.softmax(1).to(votes.dtype) * votes).sum(0), 1)
+    return v.permute(2, 0, 1)
 
 
 def layer_by_votes(route: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:

@@ -6,6 +6,7 @@ import torch
 import capsroute
 from benchmarks.contest import FOR_SCALE, Contest
 from benchmarks.measure import DTYPES, measure_hardware
+from benchmarks.random_shapes import draw, summarize
 from benchmarks.report import Row, describe_machine, format_table, write_results
 from benchmarks.requests import request_at
 from benchmarks.shapes import DEFAULT_SHAPES, PREPARED, SHAPES
@@ -24,6 +25,8 @@ def pytest_addoption(parser):
         "--full", action="store_true", help="every shape, with the broadcast form and attention"
     )
     group.addoption("--eager", action="store_true", help="no torch.compile and no CUDA graphs")
+    group.addoption("--sweep", type=int, metavar="N", help='"auto" at N random shapes, eagerly')
+    group.addoption("--seed", type=int, default=0, help="of the sweep (default: 0)")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     group.addoption("--device", default=default, choices=["cpu", "cuda"])
     group.addoption("--dtype", choices=["float32", "bfloat16"], help="(default: by device)")
@@ -32,11 +35,18 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[ROWS] = []
+    config.option.eager |= bool(config.option.sweep)
     config.option.benchmark_quiet = True  # Our table takes the place of pytest-benchmark's.
 
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.option
+    if option.sweep:
+        shapes = draw(option.sweep, option.seed)
+        cases = [(name, *shape.modes, shape) for name, shape in shapes.items()]
+        metafunc.parametrize("contest", cases, indirect=True, ids=list(shapes), scope="module")
+        metafunc.parametrize("contender", ["auto"])
+        return
     names = (
         option.shapes.split(",")
         if option.shapes
@@ -46,8 +56,9 @@ def pytest_generate_tests(metafunc):
     )
     if unknown := [name for name in names if name not in SHAPES]:
         raise pytest.UsageError(f"There is no shape {unknown[0]}. The shapes: {', '.join(SHAPES)}")
-    cases = [(name, mode) for name in names for mode in SHAPES[name].modes]
-    metafunc.parametrize("contest", cases, indirect=True, ids="-".join, scope="module")
+    cases = [(name, mode, SHAPES[name]) for name in names for mode in SHAPES[name].modes]
+    ids = [f"{name}-{mode}" for name, mode, _ in cases]
+    metafunc.parametrize("contest", cases, indirect=True, ids=ids, scope="module")
     fused = [
         name
         for name in capsroute.available_backends()
@@ -59,9 +70,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def contest(request):
-    (name, mode), option = request.param, request.config.option
+    (name, mode, shape), option = request.param, request.config.option
     dtype = option.dtype and getattr(torch, option.dtype)
-    return name, Contest(SHAPES[name], mode, torch.device(option.device), option.eager, dtype)
+    return name, Contest(shape, mode, torch.device(option.device), option.eager, dtype)
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +108,10 @@ def pytest_terminal_summary(terminalreporter, config):
     for row in rows:
         if row.contender == "auto" and row.baseline_seconds < 0.95 * row.seconds:
             terminalreporter.line(f'"auto" is slower than PyTorch at {row.shape}, {row.mode}.')
+    for line in summarize(rows) if config.option.sweep else ():
+        terminalreporter.line(line)
     if config.option.results:
         option = config.option
-        name = "-".join(filter(None, [device.type, option.dtype, "eager" * option.eager]))
+        kind = "sweep" if option.sweep else "eager" * option.eager
+        name = "-".join(filter(None, [device.type, option.dtype, kind]))
         write_results(option.results, name, rows, machine)

@@ -109,6 +109,8 @@ class Contest:
             "products": baselines.agreement_by_products,
             "sums": baselines.agreement_by_sums,
         }
+        if self.by_agreement and self.shape.D < 16:
+            routings["samples last"] = baselines.agreement_samples_last
         if isinstance(self.shape, Shape):
             forms = {"folded": baselines.factored(True), "in turn": baselines.factored(False)}
             has_few = self.shape.N <= 2 * self.shape.T

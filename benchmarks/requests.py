@@ -14,5 +14,8 @@ def request_at(shape: Shape | Votes | Layer, device: torch.device, dtype: torch.
         return context.Request(device, dtype, B, shape.T, shape.N, J, D, D, D)
     if isinstance(shape, Votes):
         return agreement.Request(device, dtype, "votes", B, shape.inputs_each, J, D, D)
+    matrices = {"pair": 0, "output": J, "one": 1}[shape.weights]
     form = "pairs" if shape.weights == "pair" else "shared"
-    return agreement.Request(device, dtype, form, B, shape.inputs_each, J, D, shape.K)
+    return agreement.Request(
+        device, dtype, form, B, shape.inputs_each, J, D, shape.K, matrices=matrices
+    )

@@ -80,6 +80,14 @@ class Votes(NamedTuple):
         return [votes.to(device, dtype)]
 
 
+class SamplesLast(Votes):
+    """The samples' axis is the last in memory, as a convolution leaves its places."""
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        (votes,) = super().inputs(device, dtype)
+        return [votes.permute(1, 2, 3, 0).contiguous().permute(3, 0, 1, 2)]
+
+
 class Layer(NamedTuple):
     """Of `DynamicRouting`: making the votes and routing them."""
 

@@ -10,7 +10,7 @@ from capsroute.runtime.backends import BACKENDS
 SECONDS_EACH = 2
 
 
-def test_routing(benchmark, contest, contender, rows):
+def test_routing(benchmark, contest, contender, rows, pytestconfig):
     name, contest = contest
     results = contest.contender(contender)
     if contender != "attention":
@@ -29,7 +29,7 @@ def test_routing(benchmark, contest, contender, rows):
         setup=lambda: baseline_times.append(baseline.seconds()),
         rounds=max(
             15 if contender in ("auto", *BACKENDS) else 3,
-            min(100, int(SECONDS_EACH / round_seconds)),
+            0 if pytestconfig.option.sweep else min(100, int(SECONDS_EACH / round_seconds)),
         ),
     )
     if benchmark.stats:

@@ -15,7 +15,9 @@ def request_for(form, **changes):
     if form == CONTEXT:
         return context.Request(*like, 232, 16, 196, 1, 256, 256)._replace(**changes)
     sizes = 128, 1_152, 10, 16, 8 if form == PAIRS else 16
-    return agreement.Request(*like, form, *sizes)._replace(**changes)
+    return agreement.Request(*like, form, *sizes, matrices=10 * (form == SHARED))._replace(
+        **changes
+    )
 
 
 def plans_of(form, **changes):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capsroute.runtime.plan import Order, Plan, Refusal
-from capsroute.runtime.tensors import half_octave, power_of_two
+from capsroute.runtime.tensors import half_octave, power_of_two, round_up
 
 # A plan routes given votes, or capsules with weights that the inputs share or one for each pair.
 Form = Literal["votes", "shared", "pairs"]
@@ -34,10 +34,10 @@ class Request(NamedTuple):
     K: int
     iterations: int = 3
     softmax_over_outputs: bool = True
+    matrices: int = 0  # of shared weights: J, 1 or none
     detach: bool = False
     has_logits: bool = False
     has_input_weights: bool = False
-    has_weight: bool = False
     has_mask: bool = False
     has_output_mask: bool = False
 
@@ -49,7 +49,16 @@ class Request(NamedTuple):
         return self._replace(B=half_octave(self.B), N=power_of_two(self.N))
 
     def cheapest_order(self) -> Order:
-        return Order(makes_votes=self.form == "pairs" and self.K > WIDEST_PAIRED)
+        """By one sample's multiply-adds. A product is padded to 16 rows, and bound by memory."""
+        (N, J, D, K), passes = (self.N, self.J, self.D, self.K), 2 * self.iterations - 1
+        with_votes = N * D * (self.matrices * K + 4 * passes * J)
+        without = passes * J * K * (round_up(N, 16) + round_up(D, 16))
+        is_cheaper = self.matrices > 0 and 0 < with_votes < without
+        return Order(makes_votes=self.form == "pairs" or is_cheaper)
+
+    @property
+    def stores_votes(self) -> bool:
+        return self.form == "pairs" and self.K > WIDEST_PAIRED
 
 
 class Call(NamedTuple):
@@ -92,10 +101,13 @@ class Call(NamedTuple):
         return self.iterations - 1 if self.detach else 0
 
     def request(self, dtype: torch.dtype | None = None) -> Request:
-        x, options = self.inputs, (self.iterations, self.softmax_over_outputs, self.detach)
-        optional = self.initial_logits, self.input_weights, self.weight, self.mask, self.output_mask
-        flags = [tensor is not None for tensor in optional]
-        return Request(x.device, dtype or x.dtype, self.form, *self.sizes, *options, *flags)
+        x, W = self.inputs, self.weight
+        return Request(
+            x.device, dtype or x.dtype, self.form, *self.sizes, self.iterations,
+            self.softmax_over_outputs, W.shape[0] if W is not None and W.dim() == 3 else 0,
+            self.detach, self.initial_logits is not None, self.input_weights is not None,
+            self.mask is not None, self.output_mask is not None,
+        )  # fmt: skip
 
     def multiply_adds(self, order: Order) -> int:
         (B, N, J, D, K), passes = self.sizes, 2 * self.iterations - 1
@@ -126,7 +138,10 @@ class AgreementPlan(Plan[Call, Request]):
     max_outputs: float = 256
 
     def takes(self, request: Request) -> bool:
-        return self.form == ("votes" if request.cheapest_order().makes_votes else request.form)
+        return self.form == ("votes" if request.stores_votes else request.form)
+
+    def order(self, request: Request) -> Order:
+        return Order(makes_votes=request.stores_votes)
 
     def unsupported(self, request: Request) -> Refusal | None:
         width = request.D if self.form == "votes" else max(request.D, request.K)

@@ -14,7 +14,7 @@ from capsroute.runtime import checks, dispatch
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
 from capsroute.runtime.plan import in_dtypes
 from capsroute.runtime.tensors import at_least_float32, cast
-from capsroute.runtime.tracing import mode_of, quiet_jit, without_autocast
+from capsroute.runtime.tracing import is_static, mode_of, quiet_jit, without_autocast
 
 CHECKS: checks.Checks = checks.COMMON_CHECKS | {
     "detach": checks.check_flag,
@@ -141,14 +141,16 @@ def route(
     call: Call, backend: str, dtype: torch.dtype, return_couplings: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
     checks.check_flag("return_couplings", return_couplings)
+    if call.iterations > 1 and _has_one_choice(call):
+        call = call._replace(iterations=1)
     choice = dispatch.choose(backend, call.request(dtype), mode_of(call.leaves))
-    if choice.order.makes_votes:
+    if choice.order.makes_votes and choice.backend != "reference":
         return route(with_votes(call), backend, dtype, return_couplings)
     call = _in_dtype(call, choice.dtype)
     if choice.backend == "reference":
         dispatch.count_reference()
         with without_autocast(call.inputs):
-            out, c = Reference(with_votes(call) if call.form == "pairs" else call).forward()
+            out, c = Reference(with_votes(call) if choice.order.makes_votes else call).forward()
     else:
         tape: list[Tensor] | None = [] if return_couplings else None
         out = OPERATOR(call, choice, tape)
@@ -164,6 +166,12 @@ def route(
         return cast(out, dtype)
     c = c.detach().expand(out.shape[0], -1, -1).transpose(1, 2)
     return cast(out, dtype), c.to(dtype).contiguous()
+
+
+def _has_one_choice(call: Call) -> bool:
+    """A softmax over one output or one input is 1, so every iteration gives the same."""
+    size = call.sizes.J if call.softmax_over_outputs else call.inputs.shape[1]
+    return is_static(size) and size == 1
 
 
 def _in_dtype(call: Call, dtype: torch.dtype) -> Call:

@@ -14,9 +14,11 @@ FROM_VOTES = (
 )
 PLANS = (
     cpu.GivenVotes("cpu"),
+    cpu.AcrossSamples("cpu.across_samples"),
     cpu.SharedWeights("cpu"),
+    cpu.FewVotes(cpu.AcrossSamples("cpu.with_votes")),
     cpu.PairedWeights("cpu"),
-    cpu.FewSamples(cpu.GivenVotes("cpu"), "cpu.with_votes"),
+    cpu.FewSamples(cpu.GivenVotes("cpu.with_votes")),
     *FROM_VOTES,
     *map(WithVotes, FROM_VOTES),
     TorchShared("torch"),

@@ -24,9 +24,11 @@ class Iteration(NamedTuple):
 
 
 def with_votes(call: Call) -> Call:
-    """The same call, with the votes made from a matrix for each pair."""
-    votes = torch.einsum("ijdk,bik->bijd", call.weight, zero_absent(call.inputs, call.mask))
-    return call._replace(inputs=votes, weight=None)
+    """The same call, with its votes made. From one matrix, all outputs share them."""
+    U, W = zero_absent(call.inputs, call.mask), call.weight
+    assert W is not None
+    votes = torch.einsum("ijdk,bik->bijd" if W.dim() == 4 else "jdk,bik->bijd", W, U)
+    return call._replace(inputs=votes.expand(-1, -1, call.sizes.J, -1), weight=None)
 
 
 def _both(mask: Tensor | None, other: Tensor) -> Tensor:

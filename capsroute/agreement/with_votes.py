@@ -1,4 +1,4 @@
-"""A layer with a matrix for each pair: a library product makes the votes for another plan."""
+"""A plan for the layer, in which a library product makes the votes for another plan."""
 
 from collections.abc import Sequence
 
@@ -16,8 +16,8 @@ class WithVotes(AgreementPlan):
 
     form = "pairs"
 
-    def __init__(self, routing: AgreementPlan, name: str = "") -> None:
-        self.routing, self.name, self.is_oracle = routing, name or routing.name, routing.is_oracle
+    def __init__(self, routing: AgreementPlan) -> None:
+        self.routing, self.name, self.is_oracle = routing, routing.name, routing.is_oracle
         self.can_be_default, self.is_tried_first = routing.can_be_default, routing.is_tried_first
 
     def unsupported(self, request: Request) -> Refusal | None:
@@ -36,7 +36,11 @@ class WithVotes(AgreementPlan):
         self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
     ) -> list[Tensor]:
         d_votes, *others, _ = self.routing.backward(with_votes(call), tape, d_out, with_logits)
-        d_U = torch.einsum("bijd,ijdk->bik", d_votes, call.weight)
-        d_W = torch.einsum("bijd,bik->ijdk", d_votes, zero_absent(call.inputs, call.mask))
+        U, W = zero_absent(call.inputs, call.mask), call.weight
+        assert W is not None
+        axes = "ijdk" if W.dim() == 4 else "jdk"
+        d_votes = d_votes.sum_to_size(*d_votes.shape[:2], *W.shape[-3:-1])
+        d_U = torch.einsum(f"bijd,{axes}->bik", d_votes, W)
+        d_W = torch.einsum(f"bijd,bik->{axes}", d_votes, U)
         d_U, _, _, d_W = call.gradients(d_U, None, None, d_W)
         return [d_U, *others, d_W]

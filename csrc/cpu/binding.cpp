@@ -110,6 +110,7 @@ PYBIND11_MODULE(cpu, module) {
       .def("backward", backward)
       .def_property_readonly("given_votes", [](Set set) { return set.kernels->given_votes; })
       .def_property_readonly("shared_weights", [](Set set) { return set.kernels->shared_weights; })
+      .def_property_readonly("across_samples", [](Set set) { return set.kernels->across_samples; })
       .def_property_readonly("paired_weights", [](Set set) { return set.kernels->paired_weights; });
 
   module.attr("PADDING") = kPadding;

@@ -4,6 +4,7 @@
 #include "context/backward.h"
 #include "context/forward.h"
 #ifndef CAPSROUTE_BFLOAT16
+#include "agreement/across_samples.h"
 #include "agreement/per_pair.h"
 #include "agreement/shared.h"
 #include "agreement/votes.h"
@@ -20,6 +21,7 @@ const Kernels kernels = {
     {agreement::votes::workspace, agreement::votes::run},
     {agreement::shared::workspace, agreement::shared::run},
     {agreement::per_pair::workspace, agreement::per_pair::run},
+    {agreement::across_samples::workspace, agreement::across_samples::run},
 #endif
 };
 

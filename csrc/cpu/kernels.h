@@ -59,14 +59,14 @@ struct Problem {
 };
 
 // One call of routing by agreement: forward, or backward if it has d_out. What it lacks is null.
-// The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. Only the last axis of
-// either must be dense. But for a weight for each pair, D and K are padded with zeros.
+// The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. Only `across_samples`
+// takes a feature_stride other than 1. For `given_votes` and `shared_weights`, D and K are padded with zeros.
 struct Agreement {
   Index B, I, J, D, K, iterations;
   bool softmax_over_outputs, detach, squash_output;
   float squash_constant;
   const float* inputs;
-  Index sample_stride, input_stride, output_stride;
+  Index sample_stride, input_stride, output_stride, feature_stride;
   const float* weight;  // [J, D, K], one [D, K] if its stride is 0, or [I, J, D, K]
   Index weight_stride;
   const float* logits;  // [B, I, J], or one [I, J] if its stride is 0
@@ -86,9 +86,9 @@ struct Agreement {
   int threads;
   char* workspace;
   CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, squash_constant, inputs,
-                    sample_stride, input_stride, output_stride, weight, weight_stride, logits, logit_stride,
-                    input_weights, mask, output_mask, sums, pooled, probes, normalizers, out, d_out, d_inputs, d_logits,
-                    d_input_weights, d_weight, threads, workspace)
+                    sample_stride, input_stride, output_stride, feature_stride, weight, weight_stride, logits,
+                    logit_stride, input_weights, mask, output_mask, sums, pooled, probes, normalizers, out, d_out,
+                    d_inputs, d_logits, d_input_weights, d_weight, threads, workspace)
 };
 
 struct AgreementKernel {
@@ -102,7 +102,7 @@ struct Kernels {
   Index (*backward_workspace)(const Dimensions&, int threads);
   void (*backward)(const Problem&, const float* d_out, const Gradients&, char* workspace);
 
-  AgreementKernel given_votes, shared_weights, paired_weights;
+  AgreementKernel given_votes, shared_weights, paired_weights, across_samples;
 };
 
 // clang-format off

@@ -42,7 +42,7 @@ static void route(Index B, Index T, Index N, Index Dv) {
   const Index rows = B * T * J, gate = Dv ? Dm * Dv : J * Dm * Du, last = J * Du * (Dv ? Dv : Du);
   const float* matrices = noise(last, 0.2f);
   const Problem problem{
-      {{B, T, N, J, Dm, Du, Du, R}, Dv, false},
+      {{B, T, N, J, Dm, Du, Du, R}, Dv, false, N < 16},
       {false, 0, 1, 1, 1e-6f},
       {{noise(B * T * Dm), noise(B * N * Du), N * Du, Du, noise(Du * Dm, 0.2f), noise(Du), noise(gate, 0.2f),
         noise(Dm, 0.3f, 1), Dv ? nullptr : matrices, mask(B * N), nullptr, nullptr},
@@ -64,7 +64,7 @@ static void route(Index B, Index T, Index N, Index Dv) {
 static void agree(const AgreementKernel& kernel, Index K, Index matrices, Index partials) {
   constexpr Index B = 19, I = 21, J = 3, D = 16, R = 3;
   const Index width = matrices ? K : J * D;
-  Agreement x{B, I, J, D, K, R, true, false, true, 1, noise(B * I * width, 0.5f), I * width, width, D};
+  Agreement x{B, I, J, D, K, R, true, false, true, 1, noise(B * I * width, 0.5f), I * width, width, D, 1};
   if (matrices) {
     x.weight = noise(matrices * D * K, 0.3f);
     x.weight_stride = D * K;
@@ -90,6 +90,7 @@ int main() {
   route(9, 16, 7, 0);   // few capsules
   route(1, 5, 70, 16);  // unfolded
   agree(portable::kernels.given_votes, 16, 0, 0);
+  agree(portable::kernels.across_samples, 16, 0, 0);
   agree(portable::kernels.shared_weights, 32, 3, kThreads);
   agree(portable::kernels.paired_weights, 8, 21 * 3, 1);
   for (const auto* numbers : results) {

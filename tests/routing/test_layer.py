@@ -11,6 +11,7 @@ import capsroute
 from capsroute import DynamicRouting
 from capsroute.agreement.call import Call
 from capsroute.agreement.op import OPERATOR
+from capsroute.runtime import dispatch
 from tests.routing.cases import (
     HARD_GRADIENT_TOLERANCE,
     agree_on,
@@ -118,6 +119,8 @@ def test_the_forced_plan_runs(request, any_layer):
 
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
 def test_votes_shared_by_all_outputs(sharing, over):
+    if dispatch.forced["forward"] == "cpu.with_votes":
+        pytest.skip("there is no weight to make the votes with")
     U, _, logits, input_weights = inputs = make_layer_inputs(sharing, "one", K=20)
     options = random_masks(inputs, 3) | {"softmax_over": over}
 

@@ -5,12 +5,22 @@
 
 namespace capsroute::CAPSROUTE_ISA::agreement {
 
-inline float squash_factor(float squares, float k) { return __builtin_sqrtf(squares) / (k + squares); }
+inline float square_root(float x) { return __builtin_sqrtf(x); }
+
+CAPSROUTE_INLINE Vec square_root(Vec x) {
+  CAPSROUTE_UNROLL for (int lane = 0; lane < kLanes; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+// Of one capsule, or of one in each lane.
+template <class Real> CAPSROUTE_INLINE Real squash_factor(Real squares, float k) {
+  return square_root(squares) / (k + squares);
+}
 
 // d_s = squash_factor d_v + this s, given s . d_v.
-inline float squash_slope(float squares, float s_dot_d_v, float k) {
-  const float inverse = 1 / (k + squares);
-  return squares == 0 ? 0 : s_dot_d_v / __builtin_sqrtf(squares) * inverse * (k - squares) * inverse;
+template <class Real> CAPSROUTE_INLINE Real squash_slope(Real squares, Real s_dot_d_v, float k) {
+  const Real inverse = 1 / (k + squares);
+  return squares == 0 ? Real{} : s_dot_d_v / square_root(squares) * inverse * (k - squares) * inverse;
 }
 
 inline void add_squashed(float* to, const float* s, Index D, float k) {
