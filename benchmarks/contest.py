@@ -80,7 +80,8 @@ class Contest:
     def check(self, name: str, results: Results) -> None:
         output_tolerance, gradient_tolerance = TOLERANCES[self.dtype]
         for i, (found, wanted) in enumerate(zip(results(), self._right_answer, strict=True)):
-            error = ((found.double() - wanted).norm() / wanted.norm()).item()
+            # With one output, the logits' gradient is 0.
+            error = (found.double() - wanted).norm().item() / (wanted.norm().item() or 1)
             assert error <= (gradient_tolerance if i else output_tolerance), (name, i, error)
 
     @cached_property

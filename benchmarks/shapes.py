@@ -47,6 +47,11 @@ class Shape(NamedTuple):
         return [x.to(device, dtype) for x in tensors]
 
 
+def vote_length(inputs: int, J: int) -> float:
+    """It makes s about 1 long. Longer votes than these would let agreement magnify roundings."""
+    return min(J / inputs**0.5, 3)
+
+
 class Votes(NamedTuple):
     """Of routing by agreement."""
 
@@ -76,7 +81,7 @@ class Votes(NamedTuple):
     def inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """Votes of a size at which s is about 1 long, where squash is neither flat nor linear."""
         torch.manual_seed(0)
-        votes = torch.randn(self[:4]) * self.J / (self.inputs_each * self.D) ** 0.5
+        votes = torch.randn(self[:4]) * vote_length(self.inputs_each, self.J) / self.D**0.5
         return [votes.to(device, dtype)]
 
 
@@ -126,7 +131,7 @@ class Layer(NamedTuple):
         """The capsules, weights that make s about 1 long, and any logits."""
         B, count, K, J, D = self[:5]
         torch.manual_seed(0)
-        W = torch.randn(self.weight_shape) * J / (count * K * D) ** 0.5
+        W = torch.randn(self.weight_shape) * vote_length(count, J) / (K * D) ** 0.5
         logits = [torch.randn(B, count, J)] * (self.weights == "one")
         return [x.to(device, dtype) for x in (torch.randn(B, count, K), W, *logits)]
 

@@ -49,15 +49,22 @@ class Request(NamedTuple):
         return self._replace(B=half_octave(self.B), N=power_of_two(self.N))
 
     def cheapest_order(self) -> Order:
-        """By one sample's multiply-adds. A product is padded to 16 rows, and bound by memory."""
+        """By one sample's multiply-adds. Reading a weight costs as much as eight rows' products."""
         (N, J, D, K), passes = (self.N, self.J, self.D, self.K), 2 * self.iterations - 1
-        with_votes = N * D * (self.matrices * K + 4 * passes * J)
-        without = passes * J * K * (round_up(N, 16) + round_up(D, 16))
-        is_cheaper = self.matrices > 0 and 0 < with_votes < without
+        reading, rows = 8 / (self.B or 8), round_up(N, 16)
+        routing = J * D * passes * (rows if self.shares_votes else 4 * N)
+        with_votes = self.matrices * D * K * max(N, reading) + routing
+        without = J * K * passes * (rows + round_up(D, 16) * max(1, reading))
+        is_cheaper = self.matrices > 0 and N > 0 and with_votes < without
         return Order(makes_votes=self.form == "pairs" or is_cheaper)
 
     @property
-    def stores_votes(self) -> bool:
+    def shares_votes(self) -> bool:
+        """From one matrix, they are routed as they are. Narrow ones would need too much padding."""
+        return self.matrices == 1 and self.D > 8
+
+    @property
+    def has_wide_pairs(self) -> bool:
         return self.form == "pairs" and self.K > WIDEST_PAIRED
 
 
@@ -138,10 +145,15 @@ class AgreementPlan(Plan[Call, Request]):
     max_outputs: float = 256
 
     def takes(self, request: Request) -> bool:
-        return self.form == ("votes" if request.stores_votes else request.form)
+        return self.form == ("votes" if request.has_wide_pairs else request.form)
 
     def order(self, request: Request) -> Order:
-        return Order(makes_votes=request.stores_votes)
+        """Votes that are made for it are stored, and routed by the plan that suits them."""
+        return (
+            request.cheapest_order()
+            if request.shares_votes
+            else Order(False, request.has_wide_pairs)
+        )
 
     def unsupported(self, request: Request) -> Refusal | None:
         width = request.D if self.form == "votes" else max(request.D, request.K)

@@ -19,7 +19,7 @@ NULL_POINTERS: Struct = dict.fromkeys(
 
 
 class GivenVotes(AgreementPlan):
-    kernel, padding = "given_votes", CPU_PADDING
+    kernel, padding, max_outputs = "given_votes", CPU_PADDING, 1_024
 
     def layout(self, request: Request) -> str:
         return "cpu"
@@ -122,7 +122,8 @@ class AcrossSamples(GivenVotes):
         numbers = N * request.J * D
         if D % CPU_PADDING == 0:
             return 2 if B >= 4 and N < 16 and numbers <= 32_768 else 0
-        return 2 if numbers <= (8_192 if B < 4 else 32_768 if D > 8 else 131_072) else 0
+        most = 8_192 if min(4, D / 2) > B else 32_768 if D > 8 else 131_072
+        return 2 if numbers <= most else 0
 
     def layout(self, request: Request) -> str:
         return "cpu.across_samples"
@@ -132,22 +133,24 @@ class AcrossSamples(GivenVotes):
 
 
 class FewSamples(WithVotes):
-    """`PairedWeights` has a lane for each sample, so with few samples most of its work is idle."""
-
-    def priority(self, request: Request) -> int:
-        return 2 if 0 < request.B <= 4 else 0
-
-    def layout(self, request: Request) -> str:
-        return "cpu.votes"
-
-
-class FewVotes(WithVotes):
-    """With few inputs or narrow outputs, the votes cost less than applying W in each iteration."""
-
-    form = "shared"
+    """The layer's kernels share each weight among samples, and are mostly idle with few."""
 
     def takes(self, request: Request) -> bool:
-        return request.matrices > 0
+        return request.matrices > 0 or super().takes(request)
 
     def priority(self, request: Request) -> int:
-        return self.routing.priority(request) if request.cheapest_order().makes_votes else 0
+        return 2 if 0 < request.B <= 4 and self.is_cheaper(request) else 0
+
+    def is_cheaper(self, request: Request) -> bool:
+        return not request.shares_votes and request.cheapest_order().makes_votes
+
+    def layout(self, request: Request) -> str:
+        return f"votes for {self.routing.layout(request)}"
+
+
+class FewVotes(FewSamples):
+    """With few inputs or narrow outputs, the votes cost less than applying W in each iteration."""
+
+    def priority(self, request: Request) -> int:
+        is_few = request.form == "shared" or 0 < request.B <= 4 or 0 < request.N <= 8
+        return 3 if is_few and self.is_cheaper(request) and self.routing.priority(request) else 0

@@ -127,6 +127,7 @@ class DynamicRouting(checks.CheckedModule):
         W, sizes = self.vote_weight, (0, 0, self.num_outputs, self.output_dim, self.input_dim)
         form: Form = "shared" if self.num_inputs is None else "pairs"
         request = Request(W.device, result_dtype("vote_weight", W), form, *sizes, self.iterations)
+        request = request._replace(matrices=len(W) if form == "shared" else 0)
         return dispatch.choose(self.backend, request, tracing.mode_of((W,))).backend
 
     def extra_repr(self) -> str:

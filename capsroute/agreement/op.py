@@ -16,7 +16,7 @@ PLANS = (
     cpu.GivenVotes("cpu"),
     cpu.AcrossSamples("cpu.across_samples"),
     cpu.SharedWeights("cpu"),
-    cpu.FewVotes(cpu.AcrossSamples("cpu.with_votes")),
+    cpu.FewVotes(cpu.AcrossSamples("cpu.few_votes")),
     cpu.PairedWeights("cpu"),
     cpu.FewSamples(cpu.GivenVotes("cpu.with_votes")),
     *FROM_VOTES,

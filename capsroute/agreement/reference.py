@@ -28,7 +28,9 @@ def with_votes(call: Call) -> Call:
     U, W = zero_absent(call.inputs, call.mask), call.weight
     assert W is not None
     votes = torch.einsum("ijdk,bik->bijd" if W.dim() == 4 else "jdk,bik->bijd", W, U)
-    return call._replace(inputs=votes.expand(-1, -1, call.sizes.J, -1), weight=None)
+    return call._replace(
+        inputs=votes[:, :, 0] if W.dim() == 3 and W.shape[0] == 1 else votes, weight=None
+    )
 
 
 def _both(mask: Tensor | None, other: Tensor) -> Tensor:

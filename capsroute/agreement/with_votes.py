@@ -7,7 +7,7 @@ from torch import Tensor
 
 from capsroute.agreement.call import AgreementPlan, Call, Request
 from capsroute.agreement.reference import with_votes
-from capsroute.runtime.plan import Refusal
+from capsroute.runtime.plan import Order, Refusal
 from capsroute.runtime.tensors import zero_absent
 
 
@@ -23,6 +23,9 @@ class WithVotes(AgreementPlan):
     def unsupported(self, request: Request) -> Refusal | None:
         return self.routing.unsupported(request)
 
+    def order(self, request: Request) -> Order:
+        return Order()
+
     def layout(self, request: Request) -> str:
         return self.routing.layout(request)
 
@@ -30,12 +33,14 @@ class WithVotes(AgreementPlan):
         return self.routing.new_tape(call)
 
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
-        return self.routing.forward(with_votes(call), tape)
+        return self.routing.forward(_for_each_output(call), tape)
 
     def backward(
         self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
     ) -> list[Tensor]:
-        d_votes, *others, _ = self.routing.backward(with_votes(call), tape, d_out, with_logits)
+        d_votes, *others, _ = self.routing.backward(
+            _for_each_output(call), tape, d_out, with_logits
+        )
         U, W = zero_absent(call.inputs, call.mask), call.weight
         assert W is not None
         axes = "ijdk" if W.dim() == 4 else "jdk"
@@ -44,3 +49,10 @@ class WithVotes(AgreementPlan):
         d_W = torch.einsum(f"bijd,bik->{axes}", d_votes, U)
         d_U, _, _, d_W = call.gradients(d_U, None, None, d_W)
         return [d_U, *others, d_W]
+
+
+def _for_each_output(call: Call) -> Call:
+    made = with_votes(call)
+    if made.form == "votes":
+        return made
+    return made._replace(inputs=made.inputs[:, :, None].expand(-1, -1, call.sizes.J, -1))

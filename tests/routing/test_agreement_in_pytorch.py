@@ -149,7 +149,7 @@ def test_higher_and_forward_derivatives_are_right_or_raise(kernel):
         ({"iterations": 0}, ValueError, "iterations must be at least 1"),
         ({"softmax_over": "votes"}, ValueError, "softmax_over"),
         ({"detach": "no"}, TypeError, "detach must be True or False"),
-        ({"backend": "cuda"}, ValueError, '"cuda" has no kernel for routing by agreement'),
+        ({"backend": "cuda"}, ValueError, '"cuda" has no kernel for dynamic_routing'),
     ],
 )
 def test_a_bad_call(change, kind, message):
@@ -167,13 +167,13 @@ def test_a_bad_module_call():
 def test_beyond_the_fused_sizes_auto_warns_once_and_a_named_back_end_raises(kernel):
     if kernel == "torch":
         pytest.skip("torch takes any size")
-    votes, _ = make_votes(kernel, J=257)
-    with pytest.raises(ValueError, match="J up to 256"):
+    votes, _ = make_votes(kernel, J=1_025)
+    with pytest.raises(ValueError, match=r"J up to (256|1024), got 1025"):
         agree_on(kernel)(votes)
     with warnings.catch_warnings(record=True) as caught, dispatch.force_plan("reference"):
         warnings.simplefilter("always")
         assert all(torch.equal(dynamic_routing(votes), agree_on("reference")(votes)) for _ in "ab")
-    assert len(caught) == 1 and "J up to 256" in str(caught[0].message)
+    assert len(caught) == 1 and "got 1025" in str(caught[0].message)
 
 
 @needs_gpu

@@ -4,6 +4,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import permutations
 
 import pytest
 import torch
@@ -91,7 +92,7 @@ def test_the_capsule_layer(weights, sizes, extras, options):
 
 def test_a_matrix_for_each_pair_makes_the_votes_only_for_few_samples():
     for B in (1, 32):
-        test_layer.layer_on("auto", *test_layer.make_layer_inputs("cpu", "pair", B))
+        test_layer.layer_on("auto", *test_layer.make_layer_inputs("cpu", "pair", B, count=40))
     assert calls_by_plan() == {"cpu.with_votes": 1, "cpu": 1}
 
 
@@ -103,12 +104,38 @@ def test_masked_nan_where_the_first_couplings_are_even(weights):
     test_layer.check("cpu", [U, W], mask=mask)
 
 
-@pytest.mark.parametrize(("B", "count", "D"), [(3, 37, 20), (1, 1_500, 16)])
-def test_given_votes(B, count, D):
+@pytest.mark.parametrize("plan", ["cpu", "cpu.across_samples"])
+@pytest.mark.parametrize(
+    ("B", "count", "J", "D"), [(3, 37, 3, 20), (1, 1_500, 3, 16), (531, 2, 2, 1), (37, 3, 1_024, 5)]
+)
+def test_given_votes(plan, B, count, J, D):
     torch.set_num_threads(2)
-    votes, logits = make_votes("cpu", B, count, 3, D)
-    assert_matches_procedure("cpu", [votes, logits], mask=torch.rand(B, count) < 0.7)
-    assert_matches_procedure("cpu", [votes, None], softmax_over="inputs")
+    votes, logits = make_votes("cpu", B, count, J, D)
+    with dispatch.force_plan(plan):
+        assert_matches_procedure("cpu", [votes, logits], mask=torch.rand(B, count) < 0.7)
+        assert_matches_procedure("cpu", [votes, None], softmax_over="inputs")
+
+
+@pytest.mark.parametrize("axes", list(permutations(range(4))), ids=lambda x: "".join(map(str, x)))
+def test_lanes_across_samples_read_any_order_of_axes_in_place(axes):
+    votes = (
+        make_votes("cpu", 35, 3, 2, 20)[0].permute(axes).contiguous().movedim((0, 1, 2, 3), axes)
+    )
+    assert_matches_procedure("auto", [votes, None])
+    assert calls_by_plan() == {"cpu.across_samples": 1}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "plan"),
+    [
+        ({"B": 64, "count": 6, "K": 512, "J": 128, "D": 4}, "cpu.few_votes"),
+        ({"B": 2, "count": 10, "K": 133, "J": 40, "D": 94}, "cpu.with_votes"),
+        ({"B": 8, "count": 50, "K": 32, "J": 300, "D": 32}, "cpu"),
+    ],
+)
+def test_shared_weights_make_the_votes_where_that_is_cheaper(sizes, plan):
+    test_layer.check("auto", test_layer.make_layer_inputs("cpu", "output", **sizes)[:2])
+    assert calls_by_plan() == {plan: 1}
 
 
 def test_few_rows_take_the_weights_in_turn_and_many_fold_them():

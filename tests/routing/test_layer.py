@@ -119,7 +119,7 @@ def test_the_forced_plan_runs(request, any_layer):
 
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
 def test_votes_shared_by_all_outputs(sharing, over):
-    if dispatch.forced["forward"] == "cpu.with_votes":
+    if dispatch.forced["forward"] in ("cpu.with_votes", "cpu.few_votes"):
         pytest.skip("there is no weight to make the votes with")
     U, _, logits, input_weights = inputs = make_layer_inputs(sharing, "one", K=20)
     options = random_masks(inputs, 3) | {"softmax_over": over}
@@ -216,11 +216,11 @@ def test_any_number_of_threads(require, threads, weights, over):
 
 
 @pytest.mark.parametrize("weights", ["output", "pair"])
-def test_256_outputs_and_beyond(require, weights):
+def test_1024_outputs_and_beyond(require, weights):
     require("cpu")
-    check_case("cpu", weights, {"J": 256, "count": 20}, "masks logits", {})
-    with pytest.warns(UserWarning, match="J up to 256"):
-        check("auto", make_layer_inputs("cpu", weights, J=257))
+    check_case("cpu", weights, {"J": 1_024, "count": 20}, "masks logits", {})
+    with pytest.warns(UserWarning, match="J up to 1024"):
+        check("auto", make_layer_inputs("cpu", weights, J=1_025))
 
 
 @pytest.mark.parametrize(
@@ -325,5 +325,5 @@ def test_the_couplings_of_a_matrix_for_each_pair_need_no_votes(require):
 
 def test_a_refusal_names_the_limit_that_was_passed(require):
     require("cpu")
-    with pytest.raises(ValueError, match=r"takes J up to 256, got 257\.$"):
-        DynamicRouting(8, 8, 257, backend="cpu")(torch.randn(2, 5, 8))
+    with pytest.raises(ValueError, match=r"takes J up to 1024, got 1025\.$"):
+        DynamicRouting(8, 8, 1_025, backend="cpu")(torch.randn(2, 5, 8))
