@@ -17,7 +17,7 @@ import torch
 from benchmarks.measure import Timed
 from benchmarks.shapes import PREPARED, SHAPES, TRAINING, WITH_BACKWARD, Layer, Shape, Votes
 
-ROUNDS, CPU = 15, torch.device("cpu")
+ROUNDS, CPU = 21, torch.device("cpu")
 # Calls with almost no work, which show what the host costs.
 LEAST = Shape(1, 1, 1, 16, TRAINING)
 CASES = {
@@ -61,7 +61,9 @@ def timed(name: str, mode: str, dtype: torch.dtype) -> Timed:
 
 def seconds(*case: object) -> float:
     time.sleep(0.03)  # The other side's threads are still spinning.
-    return timed(*case).seconds()
+    if (own := timed(*case)).calls == 1:
+        return own.seconds()
+    return median(own.seconds() for _ in range(5))  # A short call would be timed in a cold cache.
 
 
 def use(checkout: Path) -> None:

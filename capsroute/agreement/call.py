@@ -13,6 +13,7 @@ Form = Literal["votes", "shared", "pairs"]
 # A kernel makes each pair's vote anew in every pass, at K operations for each number. From wider
 # capsules it is faster to make the votes once and store them.
 WIDEST_PAIRED = 16
+PRODUCT_COST = 1e6  # the multiply-adds that a kernel does while the host calls a library product
 
 
 class Sizes(NamedTuple):
@@ -45,6 +46,10 @@ class Request(NamedTuple):
     def operator(self) -> str:
         return "dynamic_routing"
 
+    @property
+    def is_empty(self) -> bool:
+        return self.B == 0
+
     def rounded(self) -> "Request":
         return self._replace(B=half_octave(self.B), N=power_of_two(self.N))
 
@@ -53,7 +58,7 @@ class Request(NamedTuple):
         (N, J, D, K), passes = (self.N, self.J, self.D, self.K), 2 * self.iterations - 1
         reading, rows = 8 / (self.B or 8), round_up(N, 16)
         routing = J * D * passes * (rows if self.shares_votes else 4 * N)
-        with_votes = self.matrices * D * K * max(N, reading) + routing
+        with_votes = self.matrices * D * K * max(N, reading) + routing + PRODUCT_COST * reading / 8
         without = J * K * passes * (rows + round_up(D, 16) * max(1, reading))
         is_cheaper = self.matrices > 0 and N > 0 and with_votes < without
         return Order(makes_votes=self.form == "pairs" or is_cheaper)
@@ -131,12 +136,7 @@ class Call(NamedTuple):
         if d_logits is not None and logits is not None and logits.dim() == 2:
             d_logits = d_logits.sum(0)
         found = d_inputs, d_logits, d_input_weights, d_weight
-        return [self.inputs.new_empty(0) if x is None else _dense(x) for x in found]
-
-
-def _dense(x: Tensor) -> Tensor:
-    """With the strides of a new tensor, as a trace expects, on axes of one element too."""
-    return x.contiguous().view(-1).view(x.shape)
+        return [self.inputs.new_empty(0) if x is None else x.contiguous() for x in found]
 
 
 class AgreementPlan(Plan[Call, Request]):

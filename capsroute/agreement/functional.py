@@ -141,9 +141,11 @@ def route(
     call: Call, backend: str, dtype: torch.dtype, return_couplings: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
     checks.check_flag("return_couplings", return_couplings)
-    if call.iterations > 1 and _has_one_choice(call):
-        call = call._replace(iterations=1)
-    choice = dispatch.choose(backend, call.request(dtype), mode_of(call.leaves))
+    request = call.request(dtype)
+    size = request.J if call.softmax_over_outputs else request.N
+    if call.iterations > 1 and is_static(size) and size == 1:  # A softmax of one logit is always 1.
+        return route(call._replace(iterations=1), backend, dtype, return_couplings)
+    choice = dispatch.choose(backend, request, mode_of(call.leaves))
     if choice.order.makes_votes and choice.backend != "reference":
         return route(with_votes(call), backend, dtype, return_couplings)
     call = _in_dtype(call, choice.dtype)
@@ -166,12 +168,6 @@ def route(
         return cast(out, dtype)
     c = c.detach().expand(out.shape[0], -1, -1).transpose(1, 2)
     return cast(out, dtype), c.to(dtype).contiguous()
-
-
-def _has_one_choice(call: Call) -> bool:
-    """A softmax over one output or one input is 1, so every iteration gives the same."""
-    size = call.sizes.J if call.softmax_over_outputs else call.inputs.shape[1]
-    return is_static(size) and size == 1
 
 
 def _in_dtype(call: Call, dtype: torch.dtype) -> Call:

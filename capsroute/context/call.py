@@ -43,6 +43,10 @@ class Request(NamedTuple):
     def width(self) -> int:
         return max(self.Dm, self.Du)
 
+    @property
+    def is_empty(self) -> bool:
+        return self.B * self.T == 0
+
     def rounded(self) -> "Request":
         B, T, N = half_octave(self.B), power_of_two(self.T), power_of_two(self.N)
         return self._replace(B=B, T=T, N=N, Dv=0)

@@ -113,17 +113,12 @@ def _dimensions(sizes: Sizes, R: int, is_short: bool, kernels: Any, threads: int
 
 def _problem(call: Call, tape: Sequence[Tensor]) -> tuple[Call, _Dimensions, tuple]:
     """The padded call, and the arguments that make `Problem` of csrc/cpu/kernels.h."""
-    is_short, threads, kept = (
-        call.capsules.dtype == torch.bfloat16,
-        torch.get_num_threads(),
-        NO_TAPE,
-    )
+    is_short, threads = call.capsules.dtype == torch.bfloat16, torch.get_num_threads()
     size = _dimensions(call.sizes, call.iterations, is_short, CPU.kernels, threads)
     call = widened(call, *size.widths) if size.widths else call
     options, inputs = structs(call, Tensor.contiguous)
     inputs["bfloat16_capsules"] = inputs["capsules"] if is_short else None
     inputs["vote_weight"], inputs["gamma"] = inputs["gram_weight"], call.gamma
-    if tape:
-        start = tape[0].data_ptr()
-        kept = {name: start + offset for name, offset in size.tape_offsets.items()}
+    start = tape[0].data_ptr() if tape else 0
+    kept = {name: start + at for name, at in size.tape_offsets.items()} if tape else NO_TAPE
     return call, size, (size.struct, options, inputs, kept, threads)

@@ -79,6 +79,7 @@ def _choose(named: str, request: Request, mode: Mode) -> Choice:
     has_kernels = not all(plan.is_oracle for plan in plans)
     is_tuned = request.device.type == tuner.clock.device_type and has_kernels and not forced
     rounded = request.rounded() if is_tuned else None
+    mode = "observed" if request.is_empty else mode  # Only the op takes a call without a result.
     return Choice(named, request, mode, backend, dtype, default.order(request), plans, rounded)
 
 

@@ -55,7 +55,7 @@ class Operator(Generic[C]):
         leaves = call.leaves if torch.is_grad_enabled() else ()
         wanted = [x is not None and x.requires_grad for x in leaves]
         with_tape, with_second = kept is not None or any(wanted), any(wanted[1:2])
-        if choice.mode != "eager" or 0 in call.out_shape:
+        if choice.mode != "eager":
             if not torch.compiler.is_compiling():
                 self._tell_flop_counters()
             request = type(choice.request), tuple(choice.request)
@@ -102,7 +102,9 @@ class Operator(Generic[C]):
         if d_out.numel() == 0:
             return tuple(x.zero_() for x in _backward_shapes(call, backend, layout, with_second))
         choice = dispatch.choose(backend, call.request())
-        return tuple(run_backward(call, choice, layout, with_second, d_out, tape))
+        gradients = run_backward(call, choice, layout, with_second, d_out, tape)
+        # A trace expects the strides of a new tensor, on axes of one element too.
+        return tuple(x.view(-1).view(x.shape) for x in gradients)
 
     def _backward_batch(self, info: object, axes: tuple, *arguments: Any) -> tuple[tuple, int]:
         """Under torch.vmap. Forward has run outside it, so only `d_out` is batched."""
@@ -188,10 +190,8 @@ class _EagerCall(torch.autograd.Function):
         if kept is not None:
             kept.extend(tape)
         ctx.save_for_backward(*(fields := tuple(call))[: operator.tensors], *tape)
-        ctx.options, ctx.choice = (
-            fields[operator.tensors :],
-            (operator, choice, layout, with_second),
-        )
+        ctx.options = fields[operator.tensors :]
+        ctx.choice = operator, choice, layout, with_second
         return out
 
     @staticmethod
