@@ -103,7 +103,7 @@ def main() -> None:
         name
         for name, backend in BACKENDS.items()
         if backend.device_type == device.type
-        and any(torch.float32 in plan.dtypes for plan in backend.plans)
+        and name != "cuda"  # It has no float32.
         and not backend.missing()
     ]
     torch.manual_seed(0)

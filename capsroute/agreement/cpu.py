@@ -20,6 +20,7 @@ NULL_POINTERS: Struct = dict.fromkeys(
 
 class GivenVotes(AgreementPlan):
     kernel, padding, max_outputs = "given_votes", CPU_PADDING, 1_024
+    can_be_default = True
 
     def layout(self, request: Request) -> str:
         return "cpu"

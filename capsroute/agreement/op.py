@@ -8,9 +8,9 @@ from capsroute.agreement.with_votes import WithVotes
 from capsroute.runtime.library import Operator
 
 FROM_VOTES = (
-    triton.TritonPlan("triton.per_sample"),
+    triton.PerSample("triton.per_sample"),
     TorchVotes("torch"),
-    triton.Split("triton.split"),
+    triton.TritonPlan("triton.split"),
 )
 PLANS = (
     cpu.GivenVotes("cpu"),

@@ -60,7 +60,7 @@ class InCallsDtype(Reference):
 
 class TorchVotes(GpuPlan):
     max_width = max_outputs = max_iterations = math.inf
-    can_be_default, is_oracle, is_tried_first = False, True, True
+    is_oracle = is_tried_first = True
 
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
         routing, record = InCallsDtype(call), list[Iteration]()

@@ -24,6 +24,8 @@ TILE_TOKENS = 48  # A sample's votes serve at most so many, and are then made ag
 
 
 class Folded(ContextPlan):
+    can_be_default = True
+
     def order(self, request: Request) -> Order:
         return Order(True, _makes_votes(request, request.iterations))
 

@@ -39,7 +39,8 @@ _raw_stream = getattr(
 class Streamed(ContextPlan):
     """A block for each tile, which reads weights and capsules from global memory as it goes."""
 
-    dtypes, max_width, is_tried_first = (torch.float16, torch.bfloat16), WIDTHS[-1], True
+    dtypes, max_width = (torch.float16, torch.bfloat16), WIDTHS[-1]
+    can_be_default = is_tried_first = True
     sums_norm_terms = False  # whether route_backward does, for capsule_gradient
 
     def unsupported(self, request: Request) -> Refusal | None:

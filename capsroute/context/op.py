@@ -9,7 +9,7 @@ from capsroute.runtime.library import Operator
 PLANS = (
     cpu.Folded("cpu"),
     cpu.Unfolded("cpu.unfolded"),
-    triton.TritonPlan("triton.two_pass"),
+    triton.TwoPass("triton.two_pass"),
     cuda.Streamed("cuda.streamed"),
     TorchPlan("torch"),
     triton.Bmm("triton.bmm"),

@@ -22,7 +22,7 @@ from capsroute.runtime.tensors import bmm_fp32, max_and_sum, softmax_backward, z
 
 class TorchPlan(LoopPlan):
     max_width = max_outputs = max_iterations = math.inf
-    can_be_default, is_oracle = False, True
+    is_oracle = True
 
     def can_beat(self, default: Plan) -> bool:
         """Its 100 launches alone take longer than any kernel's call."""

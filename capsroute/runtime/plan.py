@@ -84,7 +84,7 @@ class Plan(ABC, Generic[C, R]):
 
     dtypes: tuple[torch.dtype, ...] = torch.float32, torch.float16, torch.bfloat16
     max_iterations: float = 8
-    can_be_default = True
+    can_be_default = False  # A GPU plan must first have been timed on a card.
     is_tried_first = False  # A first call times it beside the default: it needs no compiler.
     is_oracle = False  # The others are checked against it in float32, and it is the last resort.
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from capsroute.context.tape import weight_gradients
 from tests.builds.test_cpu import KERNEL_TESTS, SANITIZERS, sanitizer_environment
 from tests.builds.test_triton import SHARED_MEMORY_KB
 from tests.programs import python, run
@@ -51,7 +52,7 @@ def test_resident_capsules_fill_each_cards_shared_memory(monkeypatch, name, widt
     plan, most, slab = plan_named(name), kilobytes * 1024, 32 * width * 2
     call = make_call(T=1, N=32 * (most // slab), Dm=width, Du=width)._replace(iterations=1)
     tape = plan.new_tape(call)
-    monkeypatch.setattr(plan, "fuses_tail", False)  # Triton's interpreter is slow.
+    monkeypatch.setattr(plan, "weight_gradients", weight_gradients)  # Triton's interpreter is slow.
     with plan.backend.shared_memory(most) as asked:
         out = plan.forward(call, tape)
         assert most - slab < asked.value <= most

@@ -44,13 +44,13 @@ class TritonPlan(GpuPlan):
             return self.launcher(call, tape).backward(d_out.contiguous(), with_logits)
 
 
-class Split(TritonPlan):
-    can_be_default = False
+class PerSample(TritonPlan):
+    can_be_default = True
 
 
-class Shared(Split):
+class Shared(TritonPlan):
     form, max_width = "shared", 512  # Shared memory holds whole rows of W.
 
 
-class Paired(Split):
+class Paired(TritonPlan):
     form, max_numbers = "pairs", 512  # for each of a tile's 16 samples

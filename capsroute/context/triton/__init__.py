@@ -22,16 +22,17 @@ class TritonPlan(LoopPlan):
         return self.launcher(call, tape)
 
 
-class Bmm(TritonPlan):
-    can_be_default = False
+class TwoPass(TritonPlan):
+    can_be_default = True
 
+
+class Bmm(TritonPlan):
     def can_beat(self, default: Plan) -> bool:
         """Its 21 launches alone take as long as all of "cuda.streamed" does on an H100."""
         return default.name != "cuda.streamed"
 
 
 class OnePass(TritonPlan):
-    can_be_default = False
     dtypes, max_width = (torch.float16, torch.bfloat16), 512  # Shared memory holds whole capsules.
 
     def layout(self, request: Request) -> str:
