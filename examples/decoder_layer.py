@@ -9,7 +9,8 @@ torch.manual_seed(0)
 layer: nn.Module = nn.TransformerDecoderLayer(
     d_model=64, nhead=4, dim_feedforward=128, batch_first=True
 )
-layer.multihead_attn = capsroute.RoutingAttention(64, batch_first=True)  # The one changed line.
+# The one changed line:
+layer.multihead_attn = capsroute.RoutingAttention(64, batch_first=True, readout_dim=64)
 
 words, regions = torch.randn(8, 12, 64), torch.randn(8, 10, 64)
 is_padding = torch.arange(10) >= torch.randint(1, 11, (8, 1))

@@ -6,7 +6,7 @@ from torch import nn
 import capsroute
 
 torch.manual_seed(0)
-routing = capsroute.ContextRouting(768, 2048, route_dim=256, scale="sqrt")
+routing = capsroute.ContextRouting(768, 2048, readout_dim=64, route_dim=256, scale="sqrt")
 classifier = nn.Linear(768, 10)
 
 question = torch.randn(1, 1, 768).expand(32, 1, 768)  # The same question about 32 pictures.

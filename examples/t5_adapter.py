@@ -1,4 +1,4 @@
-"""Routing over a picture in each decoder block of t5-small: train, save, load and generate.
+"""Routing over a picture after each decoder block of t5-small: train, save, load and generate.
 
     python -m examples.t5_adapter FOLDER
 
@@ -7,43 +7,24 @@ here a grid of generated features, can tell.
 """
 
 import argparse
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
 import capsroute
 
-
-class T5WithPictures(T5ForConditionalGeneration):
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        # They belong to this class: inside `self.decoder`, its `_init_weights` would not see them.
-        self.routing = nn.ModuleList()
-        for i, block in enumerate(self.decoder.block):
-            self.routing.append(capsroute.ContextRouting(config.d_model, config.picture_dim))
-            block.layer[-1].register_forward_pre_hook(partial(self._before_feed_forward, i))
-        self.post_init()
-
-    def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, capsroute.ContextRouting):
-            module.reset_parameters()  # `from_pretrained` keeps this from touching loaded weights.
-
-    def _before_feed_forward(self, i: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return self.routing[i](inputs[0], self.pictures[i])
-
-    def set_pictures(self, pictures: Tensor) -> None:
-        """[B, N, picture_dim], for the calls that follow. All beams of a sentence share one."""
-        layers: Any = self.routing
-        self.pictures = [layer.prepare(pictures) for layer in layers]
-
-
 THINGS = {"shirt": "Hemd", "car": "Auto", "house": "Haus", "book": "Buch"}
 COLOURS = "rotes", "blaues", "grünes", "weißes"
 PICTURE_DIM = 64
+
+
+def load(name: str) -> tuple[Any, capsroute.Adapters]:
+    """T5 stays frozen, and without its dropout."""
+    model = T5ForConditionalGeneration.from_pretrained(name).requires_grad_(False)
+    return model, capsroute.add_adapters(model.decoder.block, model.config.d_model, PICTURE_DIM)
 
 
 def make_batch(tokenizer: Any, count: int) -> tuple[Any, Tensor, list[str]]:
@@ -57,17 +38,14 @@ def make_batch(tokenizer: Any, count: int) -> tuple[Any, Tensor, list[str]]:
     return tokenizer(sources, padding=True, return_tensors="pt"), pictures, targets
 
 
-def train(model: T5WithPictures, tokenizer: Any, steps: int) -> None:
-    """Only the routing learns. T5 stays frozen, and without its dropout."""
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name.startswith("routing.") and ".fuse." not in name)
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+def train(model: Any, adapters: capsroute.Adapters, tokenizer: Any, steps: int) -> None:
+    optimizer = torch.optim.Adam(adapters.parameters(), lr=3e-3)
     for step in range(steps):
         sources, pictures, targets = make_batch(tokenizer, 8)
         encoded = tokenizer(targets, padding=True, return_tensors="pt")
         labels = encoded.input_ids.masked_fill(encoded.attention_mask == 0, -100)
-        model.set_pictures(pictures)
-        loss = model(**sources, labels=labels).loss
+        with adapters.reading(pictures):
+            loss = model(**sources, labels=labels).loss
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -77,23 +55,22 @@ def train(model: T5WithPictures, tokenizer: Any, steps: int) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", help="where the trained model is saved")
+    parser.add_argument("folder", type=Path, help="where the trained adapters are saved")
     parser.add_argument("--model", default="google-t5/t5-small")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args(arguments)
+    args.folder.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    config = T5WithPictures.config_class.from_pretrained(args.model)
-    config.picture_dim = PICTURE_DIM
-    model = T5WithPictures.from_pretrained(args.model, config=config)
-    train(model, tokenizer, args.steps)
-    model.save_pretrained(args.folder)
+    model, adapters = load(args.model)
+    train(model, adapters, tokenizer, args.steps)
+    torch.save(adapters.state_dict(), args.folder / "adapters.pt")
 
-    model = T5WithPictures.from_pretrained(args.folder)
+    model, adapters = load(args.model)
+    adapters.load_state_dict(torch.load(args.folder / "adapters.pt"))
     sources, pictures, targets = make_batch(tokenizer, 8)
-    with torch.no_grad():
-        model.set_pictures(pictures)
+    with adapters.reading(pictures):
         tokens = model.generate(**sources, num_beams=4, max_new_tokens=16)
     translations = tokenizer.batch_decode(tokens, skip_special_tokens=True)
     print(*translations, sep="\n")

@@ -36,8 +36,8 @@ SIGNATURES = {
     capsroute.available_backends: "()",
     capsroute.calls_by_plan: "()",
     capsroute.ContextRouting: (
-        "(context_dim, capsule_dim, num_outputs=1, *, route_dim=None, bias=True, fuse=True, "
-        "iterations=3, softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, "
+        "(context_dim, capsule_dim, num_outputs=1, *, readout_dim=None, route_dim=None, bias=True, "
+        "fuse=True, iterations=3, softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, "
         "backend='auto', device=None, dtype=None)"
     ),
     capsroute.ContextRouting.forward: (
@@ -47,10 +47,14 @@ SIGNATURES = {
     capsroute.ContextRouting.prepare: "(self, capsules, mask=None)",
     capsroute.ContextRouting.trace: "(self, context, capsules, mask=None)",
     capsroute.RoutingAttention: (
-        "(context_dim, capsule_dim=None, num_outputs=1, *, batch_first=False, route_dim=None, "
-        "bias=True, iterations=3, softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, "
-        "backend='auto', device=None, dtype=None)"
+        "(context_dim, capsule_dim=None, num_outputs=1, *, batch_first=False, readout_dim=None, "
+        "route_dim=None, bias=True, iterations=3, softmax_over='inputs', scale='mean', "
+        "dropout=0.0, eps=1e-06, backend='auto', device=None, dtype=None)"
     ),
+    capsroute.add_adapters: "(layers, context_dim, capsule_dim, *, readout_dim=64, **options)",
+    capsroute.Adapters.reading: "(self, capsules, mask=None)",
+    capsroute.Adapters.remove: "(self)",
+    capsroute.RoutingAttention.prepare: "(self, key, key_padding_mask=None)",
     capsroute.RoutingAttention.forward: (
         "(self, query, key, value, key_padding_mask=None, need_weights=True, attn_mask=None, "
         "average_attn_weights=True, is_causal=False)"
@@ -94,10 +98,12 @@ SIGNATURES = {
 
 def test_names():
     assert capsroute.__all__ == [
+        "Adapters",
         "ContextRouting",
         "DynamicRouting",
         "PreparedCapsules",
         "RoutingAttention",
+        "add_adapters",
         "available_backends",
         "calls_by_plan",
         "context_routing",
@@ -173,6 +179,18 @@ def test_state_dict_keys():
         "capsule_in.weight": (4, 9),
         "context_out.weight": (7, 4),
     }
+    with_readout = capsroute.ContextRouting(3, 5, 2, readout_dim=4)
+    assert shapes(with_readout) == {
+        "vote_weight": (2, 7, 5),
+        "query_weight": (5, 7),
+        "gate_weight": (7, 7),
+        "query_bias": (5,),
+        "gate_bias": (7,),
+        "readout.weight": (3, 8),
+    }
+    assert shapes(
+        capsroute.add_adapters([torch.nn.ReLU()], 3, 5, readout_dim=4, num_outputs=2)
+    ) == {f"0.{k}": v for k, v in shapes(with_readout).items()}
     assert shapes(capsroute.DynamicRouting(3, 5, 2)) == {"vote_weight": (2, 5, 3)}
     assert shapes(capsroute.DynamicRouting(3, 5, 2, one_matrix=True)) == {"vote_weight": (1, 5, 3)}
     assert shapes(capsroute.DynamicRouting(3, 5, 2, 7, learn_logits=True)) == {

@@ -5,12 +5,13 @@ from typing import Literal, overload
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from capsroute import definition
 from capsroute.agreement.call import Call
 from capsroute.agreement.op import OPERATOR
 from capsroute.agreement.reference import Reference, with_votes
-from capsroute.runtime import checks, dispatch
+from capsroute.runtime import checks, dispatch, fx
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
 from capsroute.runtime.plan import in_dtypes
 from capsroute.runtime.tensors import at_least_float32, cast
@@ -30,6 +31,8 @@ def squash(s: Tensor, dim: int = -1, constant: float = 1.0) -> Tensor:
         >>> capsroute.squash(torch.tensor([3.0, 4.0]))
         tensor([0.5769, 0.7692])
     """
+    if isinstance(s, Proxy):
+        return fx.record(squash, s, dim, constant)
     if not isinstance(s, Tensor):
         raise TypeError(f"s must be a tensor, got {type(s).__name__}")
     result_dtype("s", s)
@@ -96,6 +99,13 @@ def dynamic_routing(
         >>> capsroute.dynamic_routing(votes).shape
         torch.Size([32, 10, 16])
     """
+    if isinstance(votes, Proxy):
+        return fx.record(
+            dynamic_routing, votes, initial_logits, mask=mask, output_mask=output_mask,
+            input_weights=input_weights, iterations=iterations, softmax_over=softmax_over,
+            detach=detach, squash_output=squash_output, squash_constant=squash_constant,
+            return_couplings=return_couplings, backend=backend,
+        )  # fmt: skip
     checks.check_options(
         CHECKS, iterations=iterations, softmax_over=softmax_over, detach=detach,
         squash_output=squash_output, squash_constant=squash_constant, backend=backend,

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from capsroute.agreement.call import Call, Form, Request
 from capsroute.agreement.functional import CHECKS, checked, route
-from capsroute.runtime import checks, dispatch, tracing
+from capsroute.runtime import checks, dispatch, fx, tracing
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_count, check_flag, result_dtype
 
 
@@ -99,6 +100,9 @@ class DynamicRouting(checks.CheckedModule):
 
         `initial_logits` are added to the learnt ones.
         """
+        if isinstance(capsules, Proxy):
+            given = mask, initial_logits, output_mask, input_weights, return_couplings
+            return fx.record(self, capsules, *given)
         W, learnt = checks.parameter(self, "vote_weight"), checks.parameter(self, "initial_logits")
         J = self.num_outputs
         with tracing.quiet_jit():

@@ -6,13 +6,14 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from capsroute import definition
 from capsroute.context import reference
 from capsroute.context.call import Call
 from capsroute.context.folding import fold
 from capsroute.context.op import OPERATOR
-from capsroute.runtime import checks, dispatch
+from capsroute.runtime import checks, dispatch, fx
 from capsroute.runtime.backends import CPU
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape
 from capsroute.runtime.dispatch import Choice
@@ -79,6 +80,11 @@ def context_routing(
     """
     options = iterations, softmax_over, scale, eps
     weights = vote_weight, query_weight, gate_weight, query_bias, gate_bias
+    if isinstance(context, Proxy) or isinstance(capsules, Proxy):
+        return fx.record(
+            context_routing, context, capsules, *weights, mask=mask, iterations=iterations,
+            softmax_over=softmax_over, scale=scale, dropout_p=dropout_p, eps=eps, backend=backend,
+        )  # fmt: skip
     checks.check_options(
         CHECKS, iterations=iterations, softmax_over=softmax_over, scale=scale, dropout_p=dropout_p,
         eps=eps, backend=backend,

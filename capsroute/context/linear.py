@@ -9,7 +9,7 @@ from capsroute.runtime.tensors import cast
 from capsroute.runtime.tracing import is_autocasting
 
 
-class _Linear(nn.Linear):
+class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """A float32 residual stream is not rounded, even by 16-bit weights."""
         weight, bias = parameter(self, "weight"), parameter(self, "bias")
@@ -20,12 +20,17 @@ class _Linear(nn.Linear):
         )
 
 
-class XavierLinear(_Linear):
+class XavierLinear(Linear):
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
 
 
-class MeanLinear(_Linear):
+class ZeroLinear(Linear):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+
+class MeanLinear(Linear):
     """Starts as the mean of the vectors that its input holds side by side."""
 
     @torch.no_grad()
@@ -39,3 +44,12 @@ class MeanLinear(_Linear):
         is_diagonal = (ones.cumsum(1) - ones.cumsum(0)) % width == 0
         mean = is_diagonal.to(weight.dtype) / (self.in_features // width)
         weight.copy_(torch.where(weight.isnan(), mean, weight))
+
+
+@torch.no_grad()
+def zero_last_columns(weight: Tensor, count: int) -> None:
+    """Of a weight that may be sharded, and unless Hugging Face has loaded it."""
+    drawn = weight.clone()
+    nn.init.constant_(weight, torch.nan)
+    is_last = torch.ones_like(weight, dtype=torch.int32).cumsum(1) > weight.shape[1] - count
+    weight.copy_(drawn.masked_fill(is_last & weight.isnan(), 0))

@@ -4,14 +4,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.functional import pad
 
 from capsroute.context import origin
 from capsroute.context.call import Call, Request
 from capsroute.context.functional import CHECKS, Scale, make_call, route, with_dropout
-from capsroute.context.linear import MeanLinear, XavierLinear
+from capsroute.context.hooked import Wanted, check_at_hand, is_hooked
+from capsroute.context.linear import Linear, MeanLinear, XavierLinear, ZeroLinear, zero_last_columns
 from capsroute.context.prepared import PreparedCapsules, prepare
 from capsroute.context.reference import Iteration
-from capsroute.runtime import checks, dispatch, tracing
+from capsroute.runtime import checks, dispatch, fx, tracing
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
 from capsroute.runtime.tensors import at_least_float32, cast, zero_absent
 
@@ -34,14 +37,18 @@ class Trace(_Pair):
 
 
 class ContextRouting(checks.CheckedModule):
-    """Gates each context vector by what it finds among its sample's capsules.
+    """Changes each context vector by what it finds among its sample's capsules.
 
-    A fresh module returns its context (unless `bias=False`), so it can join a trained model.
+    A fresh module returns its context, so it can join a trained model. With `bias=False`, that
+    holds only for the read-out.
 
     Args:
         context_dim: the width of the context and of the result.
         capsule_dim: the width of the capsules.
         num_outputs: J. One linear layer fuses the J results.
+        readout_dim: if given, so many ones are routed beside the context, and a linear map of their
+            change is added to it. That learns much better than the default, which can only
+            multiply the context by gates.
         route_dim: if given, both inputs are projected to this width and routed there.
         bias: False leaves out every bias, as in the printed algorithm.
         fuse: False leaves out the fusing layer, so the result is [B, T, J, context_dim].
@@ -50,13 +57,14 @@ class ContextRouting(checks.CheckedModule):
     The other arguments are those of `context_routing`.
 
     Example:
-        >>> routing = capsroute.ContextRouting(context_dim=256, capsule_dim=128)
+        >>> routing = capsroute.ContextRouting(context_dim=256, capsule_dim=128, readout_dim=64)
         >>> words, regions = torch.randn(8, 16, 256), torch.randn(8, 196, 128)
         >>> torch.allclose(routing(words, regions), words)
         True
     """
 
     _checks = CHECKS | {"dropout": CHECKS["dropout_p"]}
+    readout_dim: int | None = None  # for a module that was pickled without it
 
     def __init__(
         self,
@@ -64,6 +72,7 @@ class ContextRouting(checks.CheckedModule):
         capsule_dim: int,
         num_outputs: int = 1,
         *,
+        readout_dim: int | None = None,
         route_dim: int | None = None,
         bias: bool = True,
         fuse: bool = True,
@@ -83,25 +92,34 @@ class ContextRouting(checks.CheckedModule):
         if route_dim is not None:
             checks.check_count("route_dim", route_dim)
         checks.check_flag("fuse", fuse)
+        if readout_dim is not None:
+            checks.check_count("readout_dim", readout_dim)
+            if not fuse:
+                raise ValueError("fuse must be True with readout_dim, which joins the J results")
         self.context_dim, self.capsule_dim = context_dim, capsule_dim
-        self.num_outputs, self.route_dim = num_outputs, route_dim
+        self.num_outputs, self.readout_dim, self.route_dim = num_outputs, readout_dim, route_dim
         self.iterations, self.softmax_over, self.scale = iterations, softmax_over, scale
         self.dropout, self.eps, self.backend = dropout, eps, backend
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        Dm, Du = route_dim or context_dim, route_dim or capsule_dim
+        Dm, Du = (route_dim or context_dim) + (readout_dim or 0), route_dim or capsule_dim
         self.vote_weight = nn.Parameter(torch.empty(num_outputs, Dm, Du, **factory))
         self.query_weight = nn.Parameter(torch.empty(Du, Dm, **factory))
         self.gate_weight = nn.Parameter(torch.empty(Dm, Dm, **factory))
         self.query_bias = nn.Parameter(torch.empty(Du, **factory)) if bias else None
         self.gate_bias = nn.Parameter(torch.empty(Dm, **factory)) if bias else None
+        fuse = fuse and not readout_dim
         self.fuse = MeanLinear(num_outputs * Dm, Dm, bias=bias, **factory) if fuse else None
         if route_dim is not None:
             self.context_in = XavierLinear(context_dim, route_dim, bias=False, **factory)
             self.capsule_in = XavierLinear(capsule_dim, route_dim, bias=False, **factory)
-            self.context_out = XavierLinear(route_dim, context_dim, bias=False, **factory)
+            if not readout_dim:
+                self.context_out = XavierLinear(route_dim, context_dim, bias=False, **factory)
         self.register_load_state_dict_post_hook(origin.after_loading)
         self.reset_parameters()
+        if readout_dim:  # Without biases the gates do not start at 1, so this must start at 0.
+            kind = Linear if bias else ZeroLinear
+            self.readout = kind(num_outputs * readout_dim, context_dim, bias=False, **factory)
 
     def reset_parameters(self) -> None:
         """Makes the module fresh, with the layers inside it."""
@@ -110,6 +128,8 @@ class ContextRouting(checks.CheckedModule):
         bound = (6 / sum(self.query_weight.shape)) ** 0.5  # Xavier's, for each W_j
         nn.init.uniform_(self.vote_weight, -bound, bound)
         nn.init.xavier_uniform_(self.query_weight)
+        if self.readout_dim:
+            zero_last_columns(self.query_weight, self.readout_dim)
         if self.query_bias is None or self.gate_bias is None:
             nn.init.xavier_uniform_(self.gate_weight)
         else:
@@ -117,7 +137,7 @@ class ContextRouting(checks.CheckedModule):
             nn.init.zeros_(self.query_bias)
             nn.init.ones_(self.gate_bias)
         for layer in self.modules():
-            if isinstance(layer, MeanLinear | XavierLinear):
+            if isinstance(layer, Linear):
                 layer.reset_parameters()
 
     def forward(
@@ -133,21 +153,12 @@ class ContextRouting(checks.CheckedModule):
         context may have k B rows, with k neighbouring rows for each sample. `return_couplings`
         adds the last c of `trace`, [B, T, J, N], which passes no gradient.
         """
+        if isinstance(context, Proxy) or isinstance(capsules, Proxy):
+            return fx.record(self, context, capsules, mask, return_couplings)
         with tracing.quiet_jit():
-            checks.check_flag("return_couplings", return_couplings)
-            call, dtype, prepared_for = self._read(context, capsules, mask)
-            if context.dtype == dtype:
-                out = self._route(call, dtype, prepared_for)
-            else:  # Autocast would round the residual stream.
-                call = call._replace(context=call.context.float())
-                with tracing.without_autocast(context):
-                    out = cast(self._route(call, dtype, prepared_for), context.dtype)
-            if prepared_for and out.shape[0] != context.shape[0]:
-                out = out.reshape(*context.shape[:2], *out.shape[2:])
-            if not return_couplings:
-                return out
-        with torch.no_grad():
-            return out, cast(self.trace(context, capsules, mask).c[-1], out.dtype)
+            if return_couplings is not False:
+                return self._more(context, capsules, mask, return_couplings)
+            return self._result(context, capsules, mask)
 
     def prepare(self, capsules: Tensor, mask: Tensor | None = None) -> PreparedCapsules:
         """Does once all that depends only on the capsules and the weights as they now are.
@@ -158,11 +169,9 @@ class ContextRouting(checks.CheckedModule):
             >>> routing(torch.randn(2 * 5, 1, 64), prepared).shape  # five beams for each sample
             torch.Size([10, 1, 64])
         """
-        with tracing.quiet_jit():
-            no_tokens = self.gate_weight.new_empty(0, 0, self.route_dim or self.context_dim)
-            call, dtype = self._call(no_tokens, None, capsules, mask)
-            now = None if tracing.is_traced() else origin.Origin(self, self._options())
-            return prepare(call, self.backend, dtype, now)
+        if not is_hooked(self, capsules):
+            return self._prepare(capsules, mask)
+        return origin.after_call(self(capsules, capsules, mask, Wanted.PREPARED))
 
     def trace(
         self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None = None
@@ -175,7 +184,10 @@ class ContextRouting(checks.CheckedModule):
             >>> c.shape
             torch.Size([3, 2, 5, 1, 49])
         """
-        c, rho, w = map(torch.stack, zip(*self._iterations(context, capsules, mask), strict=True))
+        if is_hooked(self, capsules):
+            c, rho, w = self(context, capsules, mask, Wanted.ITERATIONS)
+        else:
+            c, rho, w = self._more(context, capsules, mask, Wanted.ITERATIONS)
         trace = Trace(c, rho)
         trace.weights = w
         return trace
@@ -190,20 +202,67 @@ class ContextRouting(checks.CheckedModule):
         return dispatch.choose(self.backend, request, tracing.mode_of((W,))).backend
 
     def extra_repr(self) -> str:
-        names = "num_outputs route_dim iterations softmax_over scale dropout backend"
+        names = "num_outputs readout_dim route_dim iterations softmax_over scale dropout backend"
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
         return f"{self.context_dim}, {self.capsule_dim}, {settings}"
 
     def _options(self) -> tuple:
         return self.iterations, self.softmax_over, self.scale, self.dropout, self.eps, self.backend
 
+    def _result(
+        self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None
+    ) -> Tensor:
+        call, dtype, prepared_for = self._read(context, capsules, mask)
+        if context.dtype == dtype:
+            out = self._route(call, dtype, prepared_for)
+        else:  # Autocast would round the residual stream.
+            call = call._replace(context=call.context.float())
+            with tracing.without_autocast(context):
+                out = cast(self._route(call, dtype, prepared_for), context.dtype)
+        if prepared_for and out.shape[0] != context.shape[0]:
+            return out.reshape(*context.shape[:2], *out.shape[2:])
+        return out
+
+    def _more(self, context: Tensor, capsules: Any, mask: Tensor | None, wanted: Any) -> Any:
+        """What `forward` gives beside its result, or instead of it."""
+        if wanted is Wanted.PREPARED:
+            return self._prepare(capsules, mask)
+        if wanted is Wanted.ITERATIONS:
+            record = self._iterations(context, capsules, mask)
+            return tuple(map(torch.stack, zip(*record, strict=True)))
+        if wanted is not Wanted.WEIGHTS:
+            checks.check_flag("return_couplings", wanted)
+        out = self._result(context, capsules, mask)
+        if wanted is Wanted.WEIGHTS:
+            return out, self._iterations(context, capsules, mask)[-1].w
+        if not wanted:
+            return out
+        with torch.no_grad():
+            c = self._iterations(context, capsules, mask)[-1].c
+            return out, cast(c, out.dtype).contiguous()
+
+    def _prepare(self, capsules: Tensor, mask: Tensor | None) -> PreparedCapsules:
+        with tracing.quiet_jit():
+            check_at_hand(W_m := self.query_weight, capsules)
+            call, dtype = self._call(W_m.new_empty(0, 0, W_m.shape[1]), None, capsules, mask)
+            now = None if tracing.is_traced() else origin.Origin(self, self._options())
+            return prepare(call, self.backend, dtype, now, is_hooked(self, capsules))
+
+    def _routed(self, context: Tensor) -> Tensor:
+        """What the algorithm takes as its context."""
+        if self.route_dim is not None:
+            context = self.context_in(context)
+        return pad(context, (0, self.readout_dim), value=1.0) if self.readout_dim else context
+
     def _route(self, call: Call, dtype: torch.dtype, prepared_for: str) -> Tensor:
         context = narrow = call.context
-        if self.route_dim is not None:
-            call = call._replace(context=(narrow := self.context_in(context)))
+        if (ones := self.readout_dim) or self.route_dim is not None:
+            call = call._replace(context=(narrow := self._routed(context)))
         if self.training:
             call = with_dropout(call, self.dropout)
         m = route(call, self.backend, dtype, narrow.dtype, prepared_for)
+        if ones:
+            return context + self.readout((m[..., -ones:] - 1).flatten(2))
         if (fuse := self.fuse) is not None:
             m = fuse(m.flatten(2))
         elif self.route_dim is not None:
@@ -215,11 +274,11 @@ class ContextRouting(checks.CheckedModule):
     ) -> list[Iteration]:
         record: list[Iteration] = []
         with tracing.quiet_jit():
+            check_at_hand(self.query_weight, context)
             call, dtype, prepared_for = self._read(context, capsules, mask)
-            if self.route_dim is not None:
-                with tracing.without_autocast(context):
-                    wide = cast(call.context, at_least_float32(dtype))
-                    call = call._replace(context=self.context_in(wide))
+            with tracing.without_autocast(context):
+                wide = cast(call.context, at_least_float32(dtype))
+                call = call._replace(context=self._routed(wide))
             route(call, "reference", dtype, dtype, prepared_for, record)
         B, T = context.shape[:2]
         return [Iteration(*[x.reshape(B, T, *x.shape[2:]) for x in parts]) for parts in record]

@@ -2,6 +2,7 @@
 
 import weakref
 from functools import cache
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ class Origin:
         self.settings, self.is_outdated = settings, False
         # The parameters are held so that no new one can get the id of one that it replaces.
         self.parameters = [] if module is None else list(module.parameters())
-        self.versions = [] if module is None else _versions(module)
+        self.versions: list | None = [] if module is None else _versions(module)
+        self.additions = [] if module is None else [(x, _state(x)) for x in _additions(module)]
         _alive[id(self)] = self
         _watch_optimizers()
 
@@ -29,8 +31,11 @@ class Origin:
             return "by another module"
         if settings != self.settings:
             return "before the module's options changed"
-        if self.is_outdated or _versions(module) != self.versions:
+        if self.is_outdated or (self.versions is not None and _versions(module) != self.versions):
             return "before the module's weights changed"
+        for reference, state in self.additions:
+            if _state(reference) != state:
+                return "before an addition to the module, such as a LoRA or a mask, was switched"
         return None
 
     def __deepcopy__(self, memo: Any) -> "Origin":
@@ -49,6 +54,41 @@ def _versions(module: nn.Module) -> list[tuple[int, int]]:
     own = [p for p in module._parameters.values() if p is not None]
     found = [(id(p), 0 if p.is_inference() else getattr(p, "_version", 0)) for p in own]
     return sum([_versions(child) for child in module._modules.values() if child is not None], found)
+
+
+def _additions(module: nn.Module) -> list[weakref.ref]:
+    """What others have put between the parameters and the prepared capsules."""
+    children = [module._modules.get(name) for name in ("capsule_in", "parametrizations")]
+    found = [x for child in children if child is not None for x in child.modules()]
+    return [weakref.ref(x) for x in (module, *found) if x._buffers or not _is_ours(x)]
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return any(kind.__module__ == "capsroute" for kind in type(module).__mro__)
+
+
+def _state(reference: weakref.ref) -> list:
+    """Its buffers and its plain attributes, among which libraries keep their switches."""
+    if (module := reference()) is None:
+        return []
+    plain = bool, int, float, str
+    found: list = [id(x) for x in module._buffers.values()]
+    for name, x in () if _is_ours(module) else vars(module).items():
+        if isinstance(x, (FunctionType, MethodType)):
+            found.append(x.__code__)
+        elif name != "training":
+            each = x.values() if type(x) is dict else x if type(x) is list else [x]
+            found += [value for value in each if isinstance(value, plain)]
+    return found
+
+
+def after_call(prepared: Any) -> Any:
+    """Offloaded weights are new tensors in each call, so their versions tell nothing."""
+    origin = None if isinstance(prepared, torch.fx.Proxy) else prepared._origin
+    module = origin and origin.module()
+    if origin and module is not None and any(p.is_meta for p in module.parameters()):
+        origin.versions, origin.parameters, origin.additions = None, [], []
+    return prepared
 
 
 def _origins() -> list[Origin]:

@@ -13,6 +13,7 @@ from capsroute.context.origin import Origin
 from capsroute.context.reference import capsule_statistics
 from capsroute.runtime import dispatch
 from capsroute.runtime.backends import CPU
+from capsroute.runtime.tensors import at_least_float32
 from capsroute.runtime.tracing import mode_of, without_autocast
 
 
@@ -35,6 +36,14 @@ class PreparedCapsules:
     _dtype: torch.dtype  # of the call; the tensors are in the dtype that the back end computes in
     _fields: dict[str, Any]  # those of a `Call`, but for the context
     _origin: Origin | None  # None in a compiled or exported graph, which checks nothing
+
+    def __post_init__(self) -> None:
+        # FSDP casts every tensor of an input, but the kernels read the statistics as float32.
+        U, found = self._fields["capsules"], self._fields["statistics"]
+        if isinstance(found, Tensor) and found.dtype != (wide := at_least_float32(self._dtype)):
+            U = U.to(wide) if self.backend == "reference" else U.detach().to(wide)
+            with without_autocast(U):
+                self._fields["statistics"] = capsule_statistics(U, self._fields["eps"])
 
     def __len__(self) -> int:
         return self._fields["capsules"].shape[0]
@@ -66,8 +75,10 @@ class PreparedCapsules:
         return prepare(call, self._named, like.dtype, self._origin)
 
 
-def prepare(call: Call, named: str, dtype: torch.dtype, origin: Origin | None) -> PreparedCapsules:
-    """From a call without tokens, whose weights are therefore folded."""
+def prepare(
+    call: Call, named: str, dtype: torch.dtype, origin: Origin | None, is_lent: bool = False
+) -> PreparedCapsules:
+    """From a call without tokens, so the weights are folded. A hook may free any that `is_lent`."""
     choice = dispatch.choose(named, call.request(dtype), mode_of(call.leaves))
     call = arrange(call, choice)
     if choice.backend != "reference":  # In a single call, a kernel does these steps itself.
@@ -76,7 +87,10 @@ def prepare(call: Call, named: str, dtype: torch.dtype, origin: Origin | None) -
         with without_autocast(U):
             call = call._replace(capsules=U, statistics=capsule_statistics(U.detach(), call.eps))
     # `Module.to` would convert a parameter in place, but not a view of it.
-    fields = {n: x.view_as(x) if isinstance(x, Tensor) else x for n, x in call._asdict().items()}
+    fields = {
+        name: (x.clone() if is_lent else x.view_as(x)) if isinstance(x, Tensor) else x
+        for name, x in call._asdict().items()
+    }
     del fields["context"]
     return PreparedCapsules(choice.backend, named, dtype, fields, origin)
 

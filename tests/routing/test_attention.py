@@ -79,7 +79,9 @@ def test_what_it_cannot_honour():
     attention = make_attention().cpu()
     query, key, present = make_data("cpu")
     for arguments, message in [
-        ({"attn_mask": torch.zeros(3, 7)}, "attn_mask"),
+        ({"attn_mask": torch.eye(3, 7).bool()}, "attn_mask must hide nothing"),
+        ({"attn_mask": torch.eye(3, 7) / 2}, "attn_mask must hide nothing"),
+        ({"attn_mask": torch.zeros(7, 3)}, r"attn_mask must have shape \[T=3, N=7\]"),
         ({"is_causal": True}, "is_causal"),
         ({"value": key + 1}, "value"),
         ({"key_padding_mask": present * -5.0}, "only 0 and -inf"),
@@ -103,3 +105,51 @@ def test_a_number_of_heads_in_the_place_of_capsule_dim_is_named():
     x = torch.randn(5, 2, 512)
     with pytest.raises(ValueError, match="the 8 was taken as capsule_dim"):
         RoutingAttention(512, 8)(x, x, x)
+
+
+@pytest.mark.parametrize("attn_mask", [torch.zeros(3, 7), torch.zeros(6, 3, 7).bool()])
+def test_a_mask_that_hides_nothing_is_taken(attn_mask):
+    attention, (query, key, _) = make_attention().cpu(), make_data("cpu")
+    assert torch.equal(
+        attention(query, key, key, attn_mask=attn_mask)[0], attention(query, key, key)[0]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+@pytest.mark.parametrize("replaced", ["before stacking", [0, 1], [1]])
+def test_as_the_self_attention_of_an_encoder(replaced):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    if replaced == "before stacking":
+        layer.self_attn, replaced = make_attention(capsule_dim=16).cpu(), []
+    encoder = nn.TransformerEncoder(layer, 2)
+    for i in replaced:
+        encoder.layers[i].self_attn = make_attention(capsule_dim=16).cpu()
+    words, present = torch.randn(3, 5, 16), torch.arange(5) < torch.tensor([[5], [2], [4]])
+    wanted = encoder(words), encoder(words, src_key_padding_mask=~present)[present]
+    with torch.no_grad():
+        found = encoder.eval()(words), encoder(words, src_key_padding_mask=~present)[present]
+    assert all(map(is_near, found, wanted))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.folded
+def test_a_prepared_key_serves_the_beams_of_a_stock_layer(backend, batch_first):
+    layer = nn.TransformerDecoderLayer(16, 2, 32, 0.0, batch_first=batch_first)
+    layer.multihead_attn = attention = make_attention(
+        backend, batch_first=batch_first, readout_dim=4
+    )
+    layer.to(device_of(backend), dtype_of(backend))
+    (_, key, present), query = make_data(backend), make_data(backend, B=6)[0]
+    keys, padding = key.repeat_interleave(2, 0), ~present.repeat_interleave(2, 0)
+    if not batch_first:
+        query, key, keys = (x.transpose(0, 1) for x in (query, key, keys))
+    prepared = attention.prepare(key, ~present)
+    assert is_near(layer(query, prepared), layer(query, keys, memory_key_padding_mask=padding))
+    assert is_near(
+        attention(query, prepared, prepared)[1], attention(query, keys, keys, padding)[1]
+    )
+    with pytest.raises(ValueError, match="give it to prepare"):
+        attention(query, prepared, prepared, padding)
+    for value in (key, attention.prepare(key + 1)):
+        with pytest.raises(ValueError, match="value must be the prepared key"):
+            attention(query, prepared, value)

@@ -2,24 +2,13 @@
 
 from itertools import permutations
 
-import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from capsroute import ContextRouting, DynamicRouting, RoutingAttention
 from tests.routing.cases import error, is_near, make_module
 from tests.routing.test_module import make_data
-
-
-@pytest.fixture
-def mesh(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
 
 
 def test_resets_in_any_order():
@@ -36,9 +25,11 @@ def test_a_reset_after_sharding(mesh):
     context, capsules, _ = make_data("cpu")
     with torch.device("meta"):
         routing, layer = ContextRouting(16, 12, 3), DynamicRouting(12, 8, 3, 7, learn_logits=True)
-    for module in (routing, layer):
+        reading = ContextRouting(16, 12, readout_dim=4)
+    for module in (routing, layer, reading):
         fully_shard(module, mesh=mesh).to_empty(device="cpu").reset_parameters()
     assert is_near(routing(context, capsules), context)
+    assert torch.equal(reading(context, capsules), context)
     assert layer(capsules).isfinite().all() and not layer.initial_logits.detach().any()
 
 

@@ -19,10 +19,10 @@ def everything():
     public = [getattr(capsroute, name) for name in capsroute.__all__]
     return [
         routing,
-        capsroute.RoutingAttention(4),
+        [capsroute.RoutingAttention(4, readout_dim=2, bias=bias) for bias in (True, False)],
         capsroute.DynamicRouting(4, 4, 2),
         *results,
-        public,
+        [*public, capsroute.add_adapters([torch.nn.Linear(4, 4)], 4, 4)],
     ]
 
 

@@ -1,5 +1,6 @@
 """The default back end under PyTorch's tools: ONNX, TorchScript, the FLOP counter and vmap."""
 
+import copy
 from functools import partial
 
 import onnxruntime
@@ -9,6 +10,7 @@ from torch import nn
 from torch.autograd.functional import jacobian
 from torch.utils.flop_counter import FlopCounterMode
 
+import capsroute
 from capsroute import ContextRouting, DynamicRouting, RoutingAttention
 from capsroute.runtime import tracing
 from tests.routing.cases import agree_on, assert_close, is_near, make_module, with_gradients
@@ -38,6 +40,7 @@ class Layer(nn.Module):
 
 MODELS = {
     "context": lambda: make_module("auto", num_outputs=2, route_dim=8).cpu(),
+    "readout": lambda: make_module("auto", readout_dim=4).cpu(),
     "attention": Attending,
     "shared": Layer,
     "paired": partial(Layer, num_inputs=7),
@@ -90,6 +93,41 @@ def test_a_trace_needs_no_python_and_takes_other_sizes(kind):
     assert is_near(traced(*data), model(*data))
     kinds = {node.kind() for node in traced.inlined_graph.nodes()}
     assert "prim::PythonOp" not in kinds and not any("capsroute" in name for name in kinds)
+
+
+class Functions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.routing = make_module("auto").cpu()
+
+    def forward(self, x, capsules, mask):
+        m = capsroute.context_routing(
+            x, capsules, *self.routing.parameters(recurse=False), mask=mask
+        )
+        v, c = capsroute.dynamic_routing(m.transpose(1, 2), return_couplings=True)
+        prepared = self.routing.prepare(capsules, mask)
+        weights = self.routing.trace(x, prepared).weights
+        return capsroute.squash(v) * c.sum() + self.routing(x, prepared) * weights.std()
+
+
+@pytest.mark.parametrize("kind", [*MODELS, "functions"])
+def test_a_symbolic_trace_calls_the_kernels_for_any_sizes(kind):
+    model, data = MODELS.get(kind, Functions)(), other_data(kind)
+    traced = torch.fx.symbolic_trace(model)
+    assert torch.equal(traced(*data), model(*data))
+    assert torch.equal(copy.deepcopy(traced)(*data), model(*data))
+
+
+def test_a_symbolic_trace_never_applies_a_hook_twice():
+    class WithLeaves(torch.fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return isinstance(module, DynamicRouting)
+
+    model, data = Layer(), make_data("cpu")
+    model.layer.register_forward_hook(lambda _, __, out: 2 * out)
+    with pytest.raises(RuntimeError, match="is_leaf_module"):
+        torch.fx.symbolic_trace(model)
+    assert torch.equal(torch.fx.GraphModule(model, WithLeaves().trace(model))(*data), model(*data))
 
 
 @pytest.mark.compiles

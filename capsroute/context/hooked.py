@@ -1,0 +1,41 @@
+"""Pruning, FSDP and offloading make a module's weights in hooks, which run only around a call.
+
+So whatever reads the weights asks for its result through `forward`, in the place of a flag.
+"""
+
+from enum import Enum
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+
+class Wanted(Enum):
+    PREPARED = "the prepared capsules"
+    ITERATIONS = "c, rho and w of each iteration"
+    WEIGHTS = "the result, and the last w"
+
+
+def is_hooked(module: nn.Module, capsules: Any) -> bool:
+    """If not, the call is spared, and hooks that only watch results see nothing but results."""
+    # accelerate replaces the instance's `forward`.
+    return (
+        bool(module._forward_pre_hooks) or "forward" in vars(module) or isinstance(capsules, Proxy)
+    )
+
+
+def check_at_hand(weight: Tensor, capsules: Any) -> None:
+    """Refuses weights that only the hooks of a module further out can bring."""
+    if not isinstance(capsules, Tensor):
+        return
+    if hasattr(weight, "device_mesh") and not hasattr(capsules, "device_mesh"):
+        raise RuntimeError(
+            "The module's weights are sharded, and FSDP gathers them only while the module that it "
+            "was applied to is called. Make this call inside that module's forward, or apply "
+            "fully_shard to the routing module as well."
+        )
+    if weight.is_meta and not capsules.is_meta:
+        raise RuntimeError(
+            "The module's weights are on the meta device. Load them, or if they are offloaded with "
+            "a module further out, make this call inside that module's forward."
+        )
