@@ -38,7 +38,8 @@ if len(names) < 20:
     parser.error(f"20 photographs with a line name<TAB>caption are needed, got {len(names)}")
 held_out, training = names[: len(names) // 10], names[len(names) // 10 :]
 
-eyes, grids = AutoModel.from_pretrained("facebook/dinov2-small").requires_grad_(False), {}
+eyes = AutoModel.from_pretrained("facebook/dinov2-small").requires_grad_(False)
+grids: dict[str, Tensor] = {}
 for start in range(0, len(names), 16):
     some = names[start : start + 16]
     photos = [Image.open(archive.open(name)).convert("RGB").resize((112, 112)) for name in some]

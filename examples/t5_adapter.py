@@ -57,7 +57,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="where the trained adapters are saved")
     parser.add_argument("--model", default="google-t5/t5-small")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     args = parser.parse_args(arguments)
     args.folder.mkdir(parents=True, exist_ok=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capsroute.context.hooked import is_hooked
 from capsroute.context.module import ContextRouting
 from capsroute.context.reading import Reading, current, may_be_recomputed
 from capsroute.runtime import checks
@@ -97,8 +98,13 @@ class Adapters(nn.ModuleList):
         if rows != B and (B == 0 or rows % B):
             raise ValueError(f"its batch of {rows} is no multiple of the {B} samples of capsules")
 
+        weight = checks.parameter(routing, "query_weight")
+        if weight.is_meta and not (x.is_meta or is_hooked(routing)):
+            raise ValueError(
+                "it is on the meta device, as its layer was. Give add_adapters a device"
+            )
         # One may train adapters in float32 on a model in 16 bits.
-        dtype = x.dtype if is_autocasting(x) else checks.parameter(routing, "query_weight").dtype
+        dtype = x.dtype if is_autocasting(x) else weight.dtype
         context = cast(x if rows == B else x.reshape(B, rows // B * T, width), dtype)
         out = self._route(i, routing, context, reading)
         if dtype != x.dtype:
@@ -160,7 +166,7 @@ def add_adapters(
             )
         like = next((p for p in layer.parameters() if p.dtype in checks.DTYPES), None)
         placed = {} if like is None else {"device": like.device, "dtype": like.dtype}
-        settings = placed | options | {"readout_dim": readout_dim}
+        settings: Any = placed | options | {"readout_dim": readout_dim}
         adapters.append(ContextRouting(context_dim, capsule_dim, **settings))
     for i, layer in enumerate(layers):
         # It comes first, so that hooks which collect hidden states see what the next layer gets.

@@ -8,7 +8,7 @@ from torch.fx import Proxy
 
 from capsroute.context import origin
 from capsroute.context.functional import Scale
-from capsroute.context.hooked import Wanted, is_hooked
+from capsroute.context.hooked import Wanted, needs_call
 from capsroute.context.module import ContextRouting
 from capsroute.context.prepared import PreparedCapsules
 from capsroute.runtime import fx, tracing
@@ -105,7 +105,7 @@ class RoutingAttention(nn.Module):
         options = need_weights, attn_mask, average_attn_weights, is_causal
         if isinstance(query, Proxy) or isinstance(key, Proxy):
             return fx.record(self, query, key, value, key_padding_mask, *options)
-        if need_weights is Wanted.PREPARED:  # type: ignore[comparison-overlap]
+        if need_weights is Wanted.PREPARED:
             return self._prepare(key, key_padding_mask)
         if query is key is value and getattr(query, "is_nested", False) and not need_weights:
             return self._among_nested(query), None
@@ -124,7 +124,7 @@ class RoutingAttention(nn.Module):
 
         dtype, weights = result_dtype("query", context), None
         if need_weights:
-            out, weights = self.routing(context, capsules, mask, Wanted.WEIGHTS)
+            out, weights = self.routing(context, capsules, mask, return_couplings=Wanted.WEIGHTS)
             weights = weights.to(dtype)
             weights = weights.mean(2) if average_attn_weights else weights.transpose(1, 2)
         else:
@@ -143,7 +143,7 @@ class RoutingAttention(nn.Module):
             >>> attention(torch.randn(2 * 5, 1, 64), memory, memory)[0].shape  # five beams each
             torch.Size([10, 1, 64])
         """
-        if not is_hooked(self, key):
+        if not needs_call(self, key):
             return self._prepare(key, key_padding_mask)
         return origin.after_call(self(key, key, key, key_padding_mask, Wanted.PREPARED))
 

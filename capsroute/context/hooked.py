@@ -3,9 +3,12 @@
 So whatever reads the weights asks for its result through `forward`, in the place of a flag.
 """
 
+import sys
 from enum import Enum
+from traceback import walk_stack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
@@ -16,12 +19,20 @@ class Wanted(Enum):
     WEIGHTS = "the result, and the last w"
 
 
-def is_hooked(module: nn.Module, capsules: Any) -> bool:
-    """If not, the call is spared, and hooks that only watch results see nothing but results."""
-    # accelerate replaces the instance's `forward`.
-    return (
-        bool(module._forward_pre_hooks) or "forward" in vars(module) or isinstance(capsules, Proxy)
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks) or "forward" in vars(module)  # as accelerate sets it
+
+
+def needs_call(module: nn.Module, capsules: Any) -> bool:
+    """Not without hooks, nor from one of them, as that would call itself for ever."""
+    if isinstance(capsules, Proxy):
+        return True
+    if not is_hooked(module) or torch.compiler.is_compiling():
+        return is_hooked(module)
+    frames = (
+        frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == "_call_impl"
     )
+    return all(frame.f_locals.get("self") is not module for frame in frames)
 
 
 def check_at_hand(weight: Tensor, capsules: Any) -> None:

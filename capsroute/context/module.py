@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from capsroute.context import origin
 from capsroute.context.call import Call, Request
 from capsroute.context.functional import CHECKS, Scale, make_call, route, with_dropout
-from capsroute.context.hooked import Wanted, check_at_hand, is_hooked
+from capsroute.context.hooked import Wanted, check_at_hand, is_hooked, needs_call
 from capsroute.context.linear import Linear, MeanLinear, XavierLinear, ZeroLinear, zero_last_columns
 from capsroute.context.prepared import PreparedCapsules, prepare
 from capsroute.context.reference import Iteration
@@ -169,9 +169,10 @@ class ContextRouting(checks.CheckedModule):
             >>> routing(torch.randn(2 * 5, 1, 64), prepared).shape  # five beams for each sample
             torch.Size([10, 1, 64])
         """
-        if not is_hooked(self, capsules):
+        if not needs_call(self, capsules):
             return self._prepare(capsules, mask)
-        return origin.after_call(self(capsules, capsules, mask, Wanted.PREPARED))
+        empty = capsules.new_empty(0, 0, self.context_dim) if torch.is_tensor(capsules) else None
+        return origin.after_call(self(empty, capsules, mask, return_couplings=Wanted.PREPARED))
 
     def trace(
         self, context: Tensor, capsules: Tensor | PreparedCapsules, mask: Tensor | None = None
@@ -184,8 +185,8 @@ class ContextRouting(checks.CheckedModule):
             >>> c.shape
             torch.Size([3, 2, 5, 1, 49])
         """
-        if is_hooked(self, capsules):
-            c, rho, w = self(context, capsules, mask, Wanted.ITERATIONS)
+        if needs_call(self, capsules):
+            c, rho, w = self(context, capsules, mask, return_couplings=Wanted.ITERATIONS)
         else:
             c, rho, w = self._more(context, capsules, mask, Wanted.ITERATIONS)
         trace = Trace(c, rho)
@@ -246,7 +247,7 @@ class ContextRouting(checks.CheckedModule):
             check_at_hand(W_m := self.query_weight, capsules)
             call, dtype = self._call(W_m.new_empty(0, 0, W_m.shape[1]), None, capsules, mask)
             now = None if tracing.is_traced() else origin.Origin(self, self._options())
-            return prepare(call, self.backend, dtype, now, is_hooked(self, capsules))
+            return prepare(call, self.backend, dtype, now, is_hooked(self))
 
     def _routed(self, context: Tensor) -> Tensor:
         """What the algorithm takes as its context."""

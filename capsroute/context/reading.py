@@ -8,6 +8,7 @@ import math
 import sys
 import threading
 import weakref
+from collections import deque
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from capsroute.context.prepared import PreparedCapsules
 # A block is held by what its checkpoints hold, and so lives just as long as their graph.
 _checkpointed: "weakref.WeakSet[Reading]" = weakref.WeakSet()
 _held: "weakref.WeakKeyDictionary[Any, dict[int, Reading]]" = weakref.WeakKeyDictionary()
+_closed: deque[tuple[weakref.ref, range]] = deque(maxlen=1_024)  # owners, and numbers of nodes
 
 
 class Reading:
@@ -35,8 +37,10 @@ class Reading:
             raise RuntimeError("Another thread is reading with these adapters. Take turns.")
 
     def close(self) -> None:
-        self.end, self.around = torch.autograd._get_sequence_nr(), None
-        self.prepared.clear()
+        self.end = end = torch.autograd._get_sequence_nr()
+        if self.around is None and self.backward < 0 and end > self.first:
+            _closed.append((weakref.ref(self.owner), range(self.first, end)))
+        self.around, self.prepared = None, {}
 
     def keep_for_recomputation(self, out: Tensor) -> None:
         """A checkpoint around the whole block needs nothing, as it will open the block again."""
@@ -63,6 +67,12 @@ def current(owner: object, innermost: Reading | None) -> Reading | None:
     if len({x.thread for x in found}) > 1:
         raise RuntimeError("Checkpointed passes that await their backward must share a thread.")
     reading = max(found, key=lambda x: (x.first, -x.end), default=None)
+    if reading is None and any(number in nodes and x() is owner for x, nodes in tuple(_closed)):
+        raise RuntimeError(
+            "A checkpoint is recomputing layers that were compiled outside it, so their capsules "
+            "were not kept. Put the checkpoint inside the compiled code, or call "
+            "torch.compiler.reset() before the first checkpointed pass."
+        )
     if reading is not None and reading.versions != reading._versions():
         raise RuntimeError("The capsules or their mask were changed in place before backward.")
     return reading

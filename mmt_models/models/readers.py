@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from capsroute import ContextRouting, DynamicRouting
 from mmt_models.common.errors import UserError
@@ -116,8 +115,7 @@ class CapsuleReader(Reader):
 class RoutingReader(CapsuleReader):
     """m = ContextRouting(C, items), which multiplies the states C by gates.
 
-    With `gated_ones`, that many ones are routed beside C. Their gates g depend only on what was
-    found, whatever the context, and m = C + W (g - 1).
+    `gated_ones` is the routing's `readout_dim`, with which m = C + W (g - 1).
     """
 
     settings_class = RoutingSettings
@@ -128,11 +126,11 @@ class RoutingReader(CapsuleReader):
             raise UserError("Unscaled routing overflows fp16. Set precision to bf16 or fp32.")
         ones = self.settings.gated_ones
         self.routing = ContextRouting(
-            width + ones,
+            width,
             width,
             self.settings.num_outputs,
+            readout_dim=ones or None,
             bias=self.settings.bias,
-            fuse=not ones,
             iterations=self.settings.iterations,
             softmax_over=self.settings.softmax_over,
             scale=self.settings.scale,
@@ -141,15 +139,19 @@ class RoutingReader(CapsuleReader):
         )
         self.routing.vote_weight.detach().mul_(self.settings.init_gain)
         if ones:
-            self.routing.query_weight.detach()[:, width:] = 0
-            self.output = nn.Linear(self.settings.num_outputs * ones, width, bias=False)
+            # Runs store W as `output`, so it is registered here, and the routing only calls it.
+            self.output = self.routing.readout
+            del self.routing.readout
+            vars(self.routing)["readout"] = self.output
+            if not self.settings.bias:  # The routing would start it at 0.
+                nn.Linear.reset_parameters(self.output)
 
     def look(self, features: Tensor, mask: Tensor) -> Tensor:
         return self.capsules(features)
 
     def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
         # Prepared capsules hold their mask.
-        read = self.route(states, seen, mask if torch.is_tensor(seen) else None)
+        read = self.routing(states, seen, mask if torch.is_tensor(seen) else None)
         return read.where(mask.any(1)[:, None, None], states) if self.needs_items else read
 
     def without_picture(self, states: Tensor) -> Tensor:
@@ -158,29 +160,19 @@ class RoutingReader(CapsuleReader):
             # With no items, each iteration multiplies the ones by the bias alone.
             g = bias[-own.gated_ones :] ** own.iterations
             return states + self.output(g.repeat(own.num_outputs) - 1)
-        return states if self.needs_items else self.route(states, states[:, :0])
+        return states if self.needs_items else self.routing(states, states[:, :0])
 
     def for_decoding(self, seen: Tensor, mask: Tensor) -> Any:
         return self.routing.prepare(seen, mask)
 
     def trace_routing(self, states: Tensor, seen: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        trace = self.routing.trace(self.context_of(states), seen, mask)
+        trace = self.routing.trace(states, seen, mask)
         return {"weights": trace.weights, "c": trace.c, "rho": trace.rho}
 
     @property
     def needs_items(self) -> bool:
         """Without a bias, the gates of no items are 0, which would erase the text."""
         return not (self.settings.bias or self.settings.gated_ones)
-
-    def route(self, states: Tensor, capsules: Any, mask: Tensor | None = None) -> Tensor:
-        m = self.routing(self.context_of(states), capsules, mask)
-        if not (ones := self.settings.gated_ones):
-            return m
-        return states + self.output(m[..., -ones:].flatten(2) - 1)
-
-    def context_of(self, states: Tensor) -> Tensor:
-        ones = self.settings.gated_ones
-        return pad(states, (0, ones), value=1) if ones else states
 
 
 class CrossAttentionReader(CapsuleReader):

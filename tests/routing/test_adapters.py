@@ -185,7 +185,9 @@ def test_compiled(model):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("how", [keeping, reentering, "inside"])
+@pytest.mark.parametrize(
+    "how", [keeping, *(pytest.param(x, marks=pytest.mark.slow) for x in (reentering, "inside"))]
+)
 def test_compiled_and_checkpointed(model, how):
     torch.compiler.reset()
     wanted, compiled = (
@@ -198,6 +200,19 @@ def test_compiled_and_checkpointed(model, how):
         layers = compiled(model.layers)
         found = gradients(model, lambda _, x: how(layers, x))
     assert error(found, wanted) < GRADIENT_TOLERANCE
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("how", [keeping, reentering])
+def test_layers_that_were_compiled_outside_a_checkpoint_are_refused_in_it(model, how):
+    torch.compiler.reset()
+    (x, capsules, _), layers = make_data("cpu"), torch.compile(model.layers, backend="eager")
+    with model.adapters.reading(capsules):
+        with torch.set_grad_enabled(how is keeping):
+            layers(x.requires_grad_())
+        out = how(layers, x)
+    with pytest.raises(RuntimeError, match="compiled outside it"):
+        out.sum().backward()
 
 
 @pytest.mark.filterwarnings("ignore:.*returned a view")
@@ -287,3 +302,13 @@ def test_bad_arguments(model):
         with pytest.raises((TypeError, ValueError), match=message):
             attempt()
     assert not layer._forward_hooks
+
+
+def test_a_layer_whose_weights_came_later_is_named():
+    layer, (x, capsules, _) = nn.Linear(16, 16, device="meta"), make_data("cpu")
+    lost, placed = (capsroute.add_adapters([layer], 16, 12, **x) for x in ({}, {"device": "cpu"}))
+    layer.to_empty(device="cpu").reset_parameters()
+    with lost.reading(capsules), pytest.raises(ValueError, match="Give add_adapters a device"):
+        layer(x)
+    with placed.reading(capsules):
+        assert torch.equal(layer(x), layer.forward(x))

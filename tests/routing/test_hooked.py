@@ -148,3 +148,10 @@ def test_a_hook_that_watches_results_sees_no_other_call():
     module.register_forward_hook(lambda _, __, out: seen.append(out.shape))
     module.trace(context, capsules), module(context, module.prepare(capsules))
     assert seen == [context.shape]
+
+
+def test_a_hook_may_trace_its_own_module():
+    module, data, seen = make().routing, make_data("cpu"), []
+    module.register_forward_pre_hook(lambda m, given: seen.append(m.trace(*given).c))
+    _, c = module(*data, return_couplings=True)
+    assert len(seen) == 1 and torch.equal(seen[0][-1], c)

@@ -184,8 +184,6 @@ def test_checkpointing_when_two_passes_share_a_backward(host, how):
     wanted = gradient()
     if how == "its own" and isinstance(host, Decoder):
         pytest.skip("nn.TransformerDecoder has no checkpointing of its own")
-    if how == "REENTRANT" and type(host) is T5:
-        pytest.skip("T5's blocks share a position bias, which a reentrant checkpoint cannot return")
     if how == "its own":
         host.model.gradient_checkpointing_enable()
     else:  # These recompute a layer's hooks too.

@@ -68,4 +68,6 @@ def test_the_gates_of_no_picture_are_those_that_routing_gives():
     settings = {"precision": "fp32", "gated_ones": 3, "num_outputs": 2, "iterations": 4}
     reader, states = RoutingReader(5, 8, settings).eval(), torch.randn(2, 3, 8)
     torch.nn.init.normal_(reader.routing.gate_bias)
-    torch.testing.assert_close(reader.without_picture(states), reader.route(states, states[:, :0]))
+    torch.testing.assert_close(
+        reader.without_picture(states), reader.routing(states, states[:, :0])
+    )
