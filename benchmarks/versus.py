@@ -17,7 +17,7 @@ import torch
 from benchmarks.measure import Timed
 from benchmarks.shapes import PREPARED, SHAPES, TRAINING, WITH_BACKWARD, Layer, Shape, Votes
 
-ROUNDS, CPU = 21, torch.device("cpu")
+ROUNDS, CPU = 11, torch.device("cpu")
 # Calls with almost no work, which show what the host costs.
 LEAST = Shape(1, 1, 1, 16, TRAINING)
 CASES = {

@@ -131,7 +131,7 @@ def _insist_on(name: str, request: Request, mode: Mode) -> list[Plan]:
         raise ValueError(f"{named} takes tensors on {backend.device_type}, got {device}")
     refusals = [refusal for plan in plans if (refusal := plan.unsupported(request))]
     if len(refusals) == len(plans):
-        raise refusals[-1].error(f"{named} {refusals[-1].reason}")
+        raise refusals[0].error(f"{named} {refusals[0].reason}")
     if mode == "transformed":
         raise RuntimeError(
             f'{named} does not run under torch.func, forward-mode AD or DTensor; "reference" does'
