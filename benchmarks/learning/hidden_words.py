@@ -7,6 +7,7 @@ from statistics import median
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.learning.data import read_captions, read_grids
 from benchmarks.learning.readers import (
@@ -40,11 +41,10 @@ class HiddenWords:
         self.ids = {word: i + 2 for i, word in enumerate(common)}  # 0 is no word, 1 a rare one
         content = [w for w in common if len(w) > 2 and w not in FUNCTION_WORDS.split()]
         self.classes = {word: i for i, word in enumerate(content[:CLASSES])}
+        gaps = [[x for line in captions[name] for x in self.gaps(line)] for name in names]
+        self.gaps_of = [torch.tensor(each) for each in gaps]
         self.training, self.validation, self.test = (
-            torch.tensor(
-                [[i, *x] for i in split for line in captions[names[i]] for x in self.gaps(line)]
-            )
-            for split in splits
+            torch.tensor([i for i in split if gaps[i]]) for split in splits
         )
 
     def gaps(self, caption: str) -> list[list[int]]:
@@ -59,26 +59,37 @@ class HiddenWords:
 
     def run(self, setting: Setting) -> Outcome:
         embedding = nn.Embedding(len(self.ids) + 2, 32)
-        text = nn.Sequential(embedding, nn.Flatten(), nn.Linear(2 * REACH * 32, WIDTH), nn.GELU())
+        text = nn.Sequential(embedding, nn.Flatten(2), nn.Linear(2 * REACH * 32, WIDTH), nn.GELU())
         text.extend([nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)])
         picture = nn.Sequential(nn.Linear(self.grids.shape[-1], WIDTH), nn.LayerNorm(WIDTH))
         head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU())
         head.append(nn.Linear(WIDTH, CLASSES))
         reader = Reader(setting, WIDTH)
 
-        def loss(rows: Tensor) -> Tensor:
-            state = text(rows[:, 2:])[:, None]
+        def losses(pictures: Tensor, gaps: Tensor) -> Tensor:
+            """Of [pictures, T] gaps. A class of -1 is padding."""
+            state = text(gaps[..., 1:].clamp(min=0))
             if setting.reader != NOTHING:
-                state = state + reader(state, picture(self.grids[rows[:, 0]].float()))
-            return cross_entropy(head(state[:, 0]), rows[:, 1])
+                state = state + reader(state, picture(self.grids[pictures].float()))
+            is_gap = gaps[..., 0] >= 0
+            return cross_entropy(head(state[is_gap]), gaps[..., 0][is_gap], reduction="none")
 
-        def batch() -> Tensor:
-            return self.training[torch.randint(len(self.training), (64,))]
+        def loss() -> Tensor:
+            """Of four gaps in each of 16 pictures."""
+            pictures = self.training[torch.randint(len(self.training), (16,))]
+            each = [self.gaps_of[i] for i in pictures]
+            return losses(
+                pictures, torch.stack([x[torch.randint(len(x), (4,))] for x in each])
+            ).mean()
 
         @torch.no_grad()
-        def held_out(rows: Tensor) -> float:
-            return sum(loss(some).item() * len(some) for some in rows.split(64)) / len(rows)
+        def held_out(pictures: Tensor) -> float:
+            each = [
+                losses(some, pad_sequence([self.gaps_of[i] for i in some], True, -1))
+                for some in pictures.split(50)
+            ]
+            return torch.cat(each).mean().item()
 
         model = nn.ModuleList([text, picture, reader, head])
-        seconds = median(train(model, lambda: loss(batch()), setting.rate, self.steps))
+        seconds = median(train(model, loss, setting.rate, self.steps))
         return Outcome(held_out(self.validation), held_out(self.test), seconds)

@@ -9,6 +9,7 @@ import sys
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ class Reading:
         """A checkpoint around the whole block needs nothing, as it will open the block again."""
         if self.end == math.inf and (holder := _checkpoint()) not in (None, self.around):
             _checkpointed.add(self)
-            _held.setdefault(holder, {})[id(self.owner)] = self
+            with suppress(TypeError):  # a hook that takes no weak reference, so no checkpoint's
+                _held.setdefault(holder, {})[id(self.owner)] = self
             if out.grad_fn is not None:  # The holder may be a hook that serves many passes.
                 out.grad_fn.metadata[id(self.owner)] = self  # type: ignore[index]
 
