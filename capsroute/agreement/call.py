@@ -13,6 +13,7 @@ Form = Literal["votes", "shared", "pairs"]
 # A kernel makes each pair's vote anew in every pass, at K operations for each number. From wider
 # capsules it is faster to make the votes once and store them.
 WIDEST_PAIRED = 16
+PRODUCT_COST = 1e6  # the multiply-adds that a kernel does while the host calls a library product
 
 
 class Sizes(NamedTuple):
@@ -45,19 +46,30 @@ class Request(NamedTuple):
     def operator(self) -> str:
         return "dynamic_routing"
 
+    @property
+    def is_empty(self) -> bool:
+        return self.B == 0
+
     def rounded(self) -> "Request":
         return self._replace(B=half_octave(self.B), N=power_of_two(self.N))
 
     def cheapest_order(self) -> Order:
-        """By one sample's multiply-adds. A product is padded to 16 rows, and bound by memory."""
+        """By one sample's multiply-adds. Reading a weight costs as much as eight rows' products."""
         (N, J, D, K), passes = (self.N, self.J, self.D, self.K), 2 * self.iterations - 1
-        with_votes = N * D * (self.matrices * K + 4 * passes * J)
-        without = passes * J * K * (round_up(N, 16) + round_up(D, 16))
-        is_cheaper = self.matrices > 0 and 0 < with_votes < without
+        reading, rows = 8 / (self.B or 8), round_up(N, 16)
+        routing = J * D * passes * (rows if self.shares_votes else 4 * N)
+        with_votes = self.matrices * D * K * max(N, reading) + routing + PRODUCT_COST * reading / 8
+        without = J * K * passes * (rows + round_up(D, 16) * max(1, reading))
+        is_cheaper = self.matrices > 0 and N > 0 and with_votes < without
         return Order(makes_votes=self.form == "pairs" or is_cheaper)
 
     @property
-    def stores_votes(self) -> bool:
+    def shares_votes(self) -> bool:
+        """From one matrix, they are routed as they are. Narrow ones would need too much padding."""
+        return self.matrices == 1 and self.D > 8
+
+    @property
+    def has_wide_pairs(self) -> bool:
         return self.form == "pairs" and self.K > WIDEST_PAIRED
 
 
@@ -124,12 +136,7 @@ class Call(NamedTuple):
         if d_logits is not None and logits is not None and logits.dim() == 2:
             d_logits = d_logits.sum(0)
         found = d_inputs, d_logits, d_input_weights, d_weight
-        return [self.inputs.new_empty(0) if x is None else _dense(x) for x in found]
-
-
-def _dense(x: Tensor) -> Tensor:
-    """With the strides of a new tensor, as a trace expects, on axes of one element too."""
-    return x.contiguous().view(-1).view(x.shape)
+        return [self.inputs.new_empty(0) if x is None else x.contiguous() for x in found]
 
 
 class AgreementPlan(Plan[Call, Request]):
@@ -138,10 +145,15 @@ class AgreementPlan(Plan[Call, Request]):
     max_outputs: float = 256
 
     def takes(self, request: Request) -> bool:
-        return self.form == ("votes" if request.stores_votes else request.form)
+        return self.form == ("votes" if request.has_wide_pairs else request.form)
 
     def order(self, request: Request) -> Order:
-        return Order(makes_votes=request.stores_votes)
+        """Votes that are made for it are stored, and routed by the plan that suits them."""
+        return (
+            request.cheapest_order()
+            if request.shares_votes
+            else Order(False, request.has_wide_pairs)
+        )
 
     def unsupported(self, request: Request) -> Refusal | None:
         width = request.D if self.form == "votes" else max(request.D, request.K)

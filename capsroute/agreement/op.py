@@ -8,15 +8,15 @@ from capsroute.agreement.with_votes import WithVotes
 from capsroute.runtime.library import Operator
 
 FROM_VOTES = (
-    triton.TritonPlan("triton.per_sample"),
+    triton.PerSample("triton.per_sample"),
     TorchVotes("torch"),
-    triton.Split("triton.split"),
+    triton.TritonPlan("triton.split"),
 )
 PLANS = (
     cpu.GivenVotes("cpu"),
     cpu.AcrossSamples("cpu.across_samples"),
     cpu.SharedWeights("cpu"),
-    cpu.FewVotes(cpu.AcrossSamples("cpu.with_votes")),
+    cpu.FewVotes(cpu.AcrossSamples("cpu.few_votes")),
     cpu.PairedWeights("cpu"),
     cpu.FewSamples(cpu.GivenVotes("cpu.with_votes")),
     *FROM_VOTES,
