@@ -10,16 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 
-from benchmarks.learning.readers import (
-    ATTENTION,
-    GATES,
-    READOUT,
-    WIDE_READOUT,
-    Outcome,
-    Reader,
-    Setting,
-    train,
-)
+from benchmarks.learning.readers import ATTENTION, GATES, READOUT, Outcome, Reader, Setting, train
 
 TRAINING, HELD_OUT = 2_000, 200  # sentences; there are two held-out sets
 
@@ -55,7 +46,7 @@ def observe(multi30k: Path) -> list[tuple[Tensor, ...]]:
 
 class Imitation:
     measure, digits = "R²", 3
-    readers, rate, steps = (ATTENTION, READOUT, WIDE_READOUT, GATES), 1e-3, 300
+    readers, rate, steps = (ATTENTION, READOUT, GATES), 1e-3, 300
 
     def __init__(self, args: Namespace) -> None:
         if not (cache := args.cache / "imitation.pt").exists():

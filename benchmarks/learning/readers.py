@@ -10,7 +10,6 @@ from torch import Tensor, nn
 import capsroute
 
 ATTENTION, READOUT, GATES, NOTHING = "8-head attention", "readout_dim=64", "gates only", "no reader"
-WIDE_READOUT = "readout_dim=256"
 
 
 class Setting(NamedTuple):
@@ -44,7 +43,7 @@ class Reader(nn.Module):
         if setting.reader == ATTENTION:
             self.layer = nn.MultiheadAttention(width, 8, batch_first=True)
         elif setting.reader != NOTHING:
-            ones = {READOUT: 64, WIDE_READOUT: 256, GATES: None}[setting.reader]
+            ones = 64 if setting.reader == READOUT else None
             self.layer = capsroute.RoutingAttention(
                 width, batch_first=True, readout_dim=ones, scale=setting.scale
             )
