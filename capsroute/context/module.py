@@ -64,7 +64,6 @@ class ContextRouting(checks.CheckedModule):
     """
 
     _checks = CHECKS | {"dropout": CHECKS["dropout_p"]}
-    readout_dim: int | None = None  # for a module that was pickled without it
 
     def __init__(
         self,
