@@ -1,6 +1,7 @@
 """The CPU kernels beside those of another checkout: python -m benchmarks.versus CHECKOUT OUT.csv
 
-Build the other checkout's kernels first. Each side has a process, and they take turns.
+Build the other checkout's kernels first. Each side has a process, and they take turns. The least
+time of each counts, since other work on the machine can only add to it.
 """
 
 import argparse
@@ -10,7 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
 
 import torch
 
@@ -63,7 +63,7 @@ def seconds(*case: object) -> float:
     time.sleep(0.03)  # The other side's threads are still spinning.
     if (own := timed(*case)).calls == 1:
         return own.seconds()
-    return median(own.seconds() for _ in range(5))  # A short call would be timed in a cold cache.
+    return min(own.seconds() for _ in range(5))  # A short call would be timed in a cold cache.
 
 
 def use(checkout: Path) -> None:
@@ -90,7 +90,7 @@ def main() -> None:
                     [side.submit(seconds, name, mode, dtype).result() for side in sides]
                     for _ in range(ROUNDS)
                 ]
-                theirs, ours = map(median, zip(*rounds, strict=True))
+                theirs, ours = map(min, zip(*rounds, strict=True))
                 case = {"shape": name, "mode": mode, "dtype": str(dtype).removeprefix("torch.")}
                 rows.append(case | {"their_seconds": theirs, "seconds": ours})
                 print(*case.values(), f"{ours * 1e3:.3f} ms, {ours / theirs:.2f} of their time")

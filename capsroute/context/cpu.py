@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +32,11 @@ class Folded(ContextPlan):
         return "cpu"
 
     def new_tape(self, call: Call) -> list[Tensor]:
-        return [call.context.new_empty(sum(_tape_sizes(call.sizes, call.iterations)))]
+        """`Tape` of csrc/cpu/kernels.h. As one piece, it would need fresh pages each time."""
+        (B, T, N, J, Dm, Du, Dv), R = call.sizes, call.iterations
+        N, Dm, Du, Dv = [size + -size % CPU_PADDING for size in (N, Dm, Du, Dv)]
+        row_sizes = (2 * R - 1) * Du, (2 * R - 1) * N, R * Du, R * Dv, R * Dm, R
+        return [call.context.new_empty(B * T * J * size) for size in row_sizes]
 
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
         wide, size, arguments = _problem(call, tape)
@@ -46,8 +49,7 @@ class Folded(ContextPlan):
     def backward(
         self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_capsules: bool
     ) -> list[Tensor]:
-        tape = [tape[0].contiguous()]
-        wide, size, arguments = _problem(call, tape)
+        wide, size, arguments = _problem(call, [part.contiguous() for part in tape])
         d_out = (d_out if wide is call else padded(d_out, size.out_shape)).contiguous()
         d_U = d_out.new_empty(wide.capsules.shape if with_capsules else 0)
         d = {name: torch.empty_like(getattr(wide, name), memory_format=DENSE) for name in WANTED}
@@ -79,20 +81,12 @@ def _makes_votes(sizes: Sizes | Request, iterations: int) -> bool:
     return has_few_capsules(min(sizes.T, TILE_TOKENS), sizes.N, sizes.Dm, sizes.Du, iterations)
 
 
-def _tape_sizes(sizes: Sizes, R: int) -> list[int]:
-    """Of the parts of `Tape` in csrc/cpu/kernels.h, which lie in one tensor."""
-    B, T, N, J, Dm, Du, Dv = sizes
-    N, Dm, Du, Dv = [size + -size % CPU_PADDING for size in (N, Dm, Du, Dv)]
-    return [B * T * J * x for x in ((2 * R - 1) * Du, (2 * R - 1) * N, R * Du, R * Dv, R * Dm, R)]
-
-
 class _Dimensions(NamedTuple):
     """All that follows from a call's sizes, with the widths padded."""
 
     widths: tuple[int, ...]  # Dm, Du and Dv; or none, if they need no padding
     struct: Struct
     out_shape: tuple[int, ...]
-    tape_offsets: dict[str, int]
     forward_bytes: int
     backward_bytes: int
 
@@ -103,14 +97,8 @@ def _dimensions(sizes: Sizes, R: int, is_short: bool, kernels: Any, threads: int
     Dm, Du, Dv = widths = [round_up(width, CPU_PADDING) for width in given]
     struct = sizes_of(sizes, Dm, Du, R) | {"Dv": Dv, "has_bfloat16_capsules": is_short}
     struct["has_few_capsules"] = _makes_votes(sizes, R)
-    offsets = zip(TAPE, accumulate([4 * x for x in _tape_sizes(sizes, R)], initial=0), strict=False)
-    workspaces = (
-        kernels.forward_workspace(struct, threads),
-        kernels.backward_workspace(struct, threads),
-    )
-    return _Dimensions(
-        () if widths == given else tuple(widths), struct, (B, T, J, Dm), dict(offsets), *workspaces
-    )
+    needs = kernels.forward_workspace(struct, threads), kernels.backward_workspace(struct, threads)
+    return _Dimensions(() if widths == given else tuple(widths), struct, (B, T, J, Dm), *needs)
 
 
 def _problem(call: Call, tape: Sequence[Tensor]) -> tuple[Call, _Dimensions, tuple]:
@@ -121,6 +109,5 @@ def _problem(call: Call, tape: Sequence[Tensor]) -> tuple[Call, _Dimensions, tup
     options, inputs = structs(call, Tensor.contiguous)
     inputs["bfloat16_capsules"] = inputs["capsules"] if is_short else None
     inputs["vote_weight"], inputs["gamma"] = inputs["gram_weight"], call.gamma
-    start = tape[0].data_ptr() if tape else 0
-    kept = {name: start + at for name, at in size.tape_offsets.items()} if tape else NO_TAPE
+    kept = dict(zip(TAPE, tape, strict=True)) if tape else NO_TAPE
     return call, size, (size.struct, options, inputs, kept, threads)
