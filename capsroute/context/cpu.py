@@ -78,7 +78,9 @@ class Unfolded(Folded):
 
 
 def _makes_votes(sizes: Sizes | Request, iterations: int) -> bool:
-    return has_few_capsules(min(sizes.T, TILE_TOKENS), sizes.N, sizes.Dm, sizes.Du, iterations)
+    """By the padded widths: the votes are kept where the tape has room for s, and must fit it."""
+    Dm, Du = round_up(sizes.Dm, CPU_PADDING), round_up(sizes.Du, CPU_PADDING)
+    return has_few_capsules(min(sizes.T, TILE_TOKENS), sizes.N, Dm, Du, iterations)
 
 
 class _Dimensions(NamedTuple):

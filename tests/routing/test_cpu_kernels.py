@@ -53,6 +53,8 @@ CASES = [
     (2, {"B": 9, "T": 16, "N": 10, "Dm": 48, "Du": 32}, {}),
     (2, {"B": 5, "T": 11, "N": 7, "J": 3, "Dm": 20, "Du": 37}, {"softmax_over": "outputs"}),
     (3, {"B": 1, "T": 230, "N": 33, "J": 2, "Dv": 70}, {"iterations": 2, "dropout_p": 0.3}),
+    # Few by these widths, but not once they are padded.
+    (2, {"B": 3, "T": 7, "N": 10, "Dm": 33, "Du": 32}, {}),
     # Few rows: threads share the weights and a picture's capsules.
     (2, {"B": 1, "T": 5, "N": 196, "Dm": 256, "Du": 256, "Dv": 256}, {}),
     (3, {"B": 1, "T": 1, "N": 901, "J": 2, "Dm": 70, "Du": 90}, {"softmax_over": "outputs"}),

@@ -18,13 +18,14 @@ from mmt_models.common.files import read_lines
 from tests.programs import ROOT, python
 from tests.translation.conftest import PLAIN_STEPS, SMALL, changed_corpus, metrics
 
+pytestmark = pytest.mark.trains
+
 NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_every": 2, "average": 2}
 # It forks once for each line in, so that a new trainer need not import PyTorch again.
 SERVER = """
 import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.api
 from mmt_models.cli import main
 
-pytestmark = pytest.mark.trains
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 for _ in sys.stdin:
     if not (child := os.fork()):
