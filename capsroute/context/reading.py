@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from capsroute.context.prepared import PreparedCapsules
+from capsroute.runtime.tracing import run_while_tracing
 
 # A block is held by what its checkpoints hold, and so lives just as long as their graph.
 _checkpointed: "weakref.WeakSet[Reading]" = weakref.WeakSet()
@@ -80,12 +81,9 @@ def current(owner: object, innermost: Reading | None) -> Reading | None:
     return reading
 
 
+@run_while_tracing
 def may_be_recomputed() -> bool:
     return _backward() >= 0 or _checkpoint() is not None
-
-
-# As torch.compiler.assume_constant_result, which would import Dynamo.
-may_be_recomputed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _backward() -> int:

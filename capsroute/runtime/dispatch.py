@@ -2,11 +2,11 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from operator import index
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,10 +15,8 @@ from capsroute.runtime.cache import Key
 from capsroute.runtime.clock import Clock
 from capsroute.runtime.plan import Call, Order, Plan, Request, plans_for
 from capsroute.runtime.tensors import at_least_float32
-from capsroute.runtime.tracing import Mode, is_static
+from capsroute.runtime.tracing import Mode, is_static, run_while_tracing
 from capsroute.runtime.tuner import Direction, Tuner
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 tuner = Tuner(Clock())
 counts: Counter[str] = Counter()
@@ -52,13 +50,7 @@ def _constant(x: Any, may_be_dynamic: bool) -> Any:
     return 0 if may_be_dynamic and not is_static(x) else index(x)  # A trace specialises on it.
 
 
-def _run_while_tracing(function: Function) -> Function:
-    """As torch.compiler.assume_constant_result, which would import Dynamo and so take seconds."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_run_while_tracing
+@run_while_tracing
 def _choose_in_trace(named: str, kind: type, fields: tuple, mode: Mode) -> tuple:
     choice = _choose(named, kind(*fields), mode)
     return choice.backend, choice.dtype, *choice.order
@@ -162,7 +154,7 @@ def choose_plan(
     )
 
 
-@_run_while_tracing
+@run_while_tracing
 def choose_layout(named: str, kind: type, fields: tuple, with_tape: bool, with_second: bool) -> str:
     """The tape of a traced call: the stored winner's for static sizes, or else the default's."""
     choice = choose(named, kind(*fields))

@@ -2,9 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ _assert_async = getattr(torch, "_assert_async", None)
 _is_jit_tracing = getattr(torch._C, "_get_tracing_state", bool)  # PyTorch is removing TorchScript.
 _ORDINARY, _NO_CONTEXT = (Tensor, nn.Parameter), nullcontext()
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Mode = Literal[
     "eager",  # Ordinary tensors, and nothing wants to see what is called.
     "observed",  # By torch.compile, torch.export, a dispatch mode or a tensor's subclass.
@@ -60,6 +61,12 @@ def has_data(x: Tensor) -> bool:
         return x.data_ptr() != 0
     except RuntimeError:
         return False
+
+
+def run_while_tracing(function: Function) -> Function:
+    """As torch.compiler.assume_constant_result, which would import Dynamo and so take seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_traced() -> bool:
