@@ -22,7 +22,7 @@ def mean_item(features: Features, dtype: torch.dtype) -> Tensor:
 
 
 class WordPrior(nn.Module):
-    """docs/models.md has the equations. It changes nothing until it is fitted."""
+    """docs/mmt/models.md has the equations. It changes nothing until it is fitted."""
 
     mean: Tensor
     axes: Tensor

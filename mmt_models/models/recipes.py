@@ -1,4 +1,4 @@
-"""Recipes: named sets of settings, as TOML. docs/training.md describes the file."""
+"""Recipes: named sets of settings, as TOML. docs/mmt/training.md describes the file."""
 
 import tomllib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The weights of the released MM-DCCN layer carry over, by the mapping in docs/operator.md."""
+"""The weights of the released MM-DCCN layer carry over, by the mapping in docs/capsroute/operator.md."""
 
 import pytest
 import torch

@@ -49,7 +49,7 @@ def extract(project):
 
 
 def stored(store="store"):
-    """Each picture's features, from the files that docs/formats.md describes."""
+    """Each picture's features, from the files that docs/mmt/formats.md describes."""
     found = {}
     for path in Path(store).glob("0*.json"):
         if names := json.loads(path.read_text(encoding="utf-8"))["pictures"]:

@@ -75,7 +75,7 @@ def test_every_public_name_is_there_and_the_systems_come_with_the_first():
     ],
 )
 def test_the_plugins_in_the_manual(project, number, options, term):
-    manual = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/mmt/plugins.md").read_text(encoding="utf-8")
     Path("mine.py").write_text(re.findall(r"(?s)```python\n(.*?)```", manual)[number])
     assert project.train("run", "--plugin=mine.py", "--model", *options).status == 0
     assert metrics(Path("run"))[0][f"val_{term}"] > 0 and "BLEU" in project("test run").out

@@ -83,7 +83,7 @@ def test_list_shows_systems_recipes_and_settings(mmt):
 
 def test_every_recipe_fits_its_systems_and_every_setting_is_documented(mmt):
     pages = "models", "training", "pretrained"
-    docs = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages)
+    docs = "".join((ROOT / f"docs/mmt/{page}.md").read_text("utf-8") for page in pages)
     for name, system in SYSTEMS.items():
         for recipe in system.recipes:
             keys = rows_of(mmt("list", name, "--recipe", recipe))

@@ -125,7 +125,7 @@ def test_the_papers_tables_hold_every_system():
 
 
 def test_the_table_in_the_manual(reproduce):
-    manual = (Path(__file__).parents[2] / "docs/analysis.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/mmt/analysis.md").read_text(encoding="utf-8")
     text = manual.partition("```toml\n")[2].partition("```")[0]
     outcome = reproduce(text, "--dry-run", "--recipe=mine/tiny.toml")
     assert outcome.status == 0 and "12 runs" in outcome.out
