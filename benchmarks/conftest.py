@@ -9,7 +9,8 @@ from benchmarks.measure import DTYPES, measure_hardware
 from benchmarks.random_shapes import draw, summarize
 from benchmarks.report import Row, describe_machine, format_table, write_results
 from benchmarks.requests import request_at
-from benchmarks.shapes import DEFAULT_SHAPES, PREPARED, SHAPES
+from benchmarks.shapes import ALL_SHAPES as SHAPES
+from benchmarks.shapes import DEFAULT_SHAPES, PREPARED
 from capsroute.runtime import dispatch
 from capsroute.runtime.backends import BACKENDS
 
@@ -25,7 +26,7 @@ def pytest_addoption(parser):
         "--full", action="store_true", help="every shape, with the broadcast form and attention"
     )
     group.addoption("--eager", action="store_true", help="no torch.compile and no CUDA graphs")
-    group.addoption("--sweep", type=int, metavar="N", help='"auto" at N random shapes, eagerly')
+    group.addoption("--sweep", type=int, metavar="N", help='"auto" at N random calls')
     group.addoption("--seed", type=int, default=0, help="of the sweep (default: 0)")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     group.addoption("--device", default=default, choices=["cpu", "cuda"])
@@ -35,16 +36,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[ROWS] = []
-    config.option.eager |= bool(config.option.sweep)
     config.option.benchmark_quiet = True  # Our table takes the place of pytest-benchmark's.
 
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.option
     if option.sweep:
-        shapes = draw(option.sweep, option.seed)
-        cases = [(name, *shape.modes, shape) for name, shape in shapes.items()]
-        metafunc.parametrize("contest", cases, indirect=True, ids=list(shapes), scope="module")
+        calls = draw(option.sweep, option.seed)
+        cases = [(name, *shape.modes, shape, how) for name, (shape, how) in calls.items()]
+        metafunc.parametrize("contest", cases, indirect=True, ids=list(calls), scope="module")
         metafunc.parametrize("contender", ["auto"])
         return
     names = (
@@ -56,8 +56,8 @@ def pytest_generate_tests(metafunc):
     )
     if unknown := [name for name in names if name not in SHAPES]:
         raise pytest.UsageError(f"There is no shape {unknown[0]}. The shapes: {', '.join(SHAPES)}")
-    cases = [(name, mode, SHAPES[name]) for name in names for mode in SHAPES[name].modes]
-    ids = [f"{name}-{mode}" for name, mode, _ in cases]
+    cases = [(name, mode, SHAPES[name], {}) for name in names for mode in SHAPES[name].modes]
+    ids = [f"{name}-{mode}" for name, mode, *_ in cases]
     metafunc.parametrize("contest", cases, indirect=True, ids=ids, scope="module")
     fused = [
         name
@@ -70,9 +70,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="module")
 def contest(request):
-    (name, mode, shape), option = request.param, request.config.option
-    dtype = option.dtype and getattr(torch, option.dtype)
-    return name, Contest(shape, mode, torch.device(option.device), option.eager, dtype)
+    (name, mode, shape, how), option = request.param, request.config.option
+    how = how | ({"dtype": getattr(torch, option.dtype)} if option.dtype else {})
+    how = how | ({"tracer": ""} if option.eager else {})
+    eager = option.eager or bool(option.sweep)
+    return name, Contest(shape, mode, torch.device(option.device), eager, **how)
 
 
 @pytest.fixture(autouse=True)

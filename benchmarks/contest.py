@@ -4,12 +4,24 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import capsroute
 from benchmarks import baselines
 from benchmarks.measure import DTYPES, Timed, fastest, peak_bytes
-from benchmarks.shapes import PREPARED, WITH_BACKWARD, Layer, Shape, Votes
+from benchmarks.shapes import (
+    ANSWER,
+    PREPARED,
+    SHAPES,
+    STEPS,
+    WITH_BACKWARD,
+    AnyShape,
+    Conv,
+    SamplesLast,
+    Shape,
+    Votes,
+)
+from capsroute.runtime.backends import BACKENDS
 
 Results = Callable[[], Sequence[Tensor]]  # The output, then any gradients.
 FOR_SCALE = {"broadcast": baselines.broadcast, "attention": baselines.attention}
@@ -22,112 +34,185 @@ TOLERANCES = {
 }
 
 
+class Function(nn.Module):
+    """What `torch.export` takes."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
+
+
+def in_float32(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a CPU that has no products in bfloat16."""
+    return lambda *inputs: form(*[x.float() for x in inputs]).to(inputs[0].dtype)
+
+
 class Contest:
     def __init__(
-        self,
-        shape: Shape | Votes | Layer,
-        mode: str,
-        device: torch.device,
-        eager: bool = False,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        """`eager` leaves out torch.compile and CUDA graphs, on both sides."""
-        self.eager = eager
-        self.shape, self.mode, self.device = shape, mode, device
-        self.dtype = dtype or DTYPES[device.type]
+        self, shape: AnyShape, mode: str, device: torch.device, eager: bool = False,
+        dtype: torch.dtype | None = None, iterations: int = 3, tracer: str = "",
+    ) -> None:  # fmt: skip
+        """`eager` leaves out compiled baselines and CUDA graphs.
+
+        With a `tracer`, "compiled" or "exported", both sides go through it.
+        """
+        self.shape, self.mode, self.device, self.eager = shape, mode, device, eager
+        self.dtype, self.iterations, self.tracer = dtype or DTYPES[device.type], iterations, tracer
         self.inputs = shape.inputs(device, self.dtype)
         self.d_out = torch.randn(shape.out_shape).to(device, self.dtype)
-        self.by_agreement = isinstance(shape, Votes | Layer)
-        self.operator = (
-            capsroute.dynamic_routing if self.by_agreement else capsroute.context_routing
-        )
-
-        if isinstance(shape, Layer):
-            self.operator = self._layer
+        self.by_agreement = not isinstance(shape, Shape)
+        self.operator: Callable[..., Tensor] = self._layer
+        if isinstance(shape, Shape | Votes):
+            function = capsroute.dynamic_routing if self.by_agreement else capsroute.context_routing
+            self.operator = partial(function, iterations=iterations)
+        else:
+            self._modules = self._new_modules()
 
     def _layer(
         self, U: Tensor, W: Tensor, logits: Tensor | None = None, *, backend: str, **options: Tensor
     ) -> Tensor:
         """The module's call, with W for its parameter."""
-        module = self._module
-        module.backend, module.vote_weight = backend, W
-        return module(U, initial_logits=logits, **options)
+        module = self._modules[backend]
+        module.vote_weight = W
+        return module(U, **options, **({} if logits is None else {"initial_logits": logits}))
 
-    @cached_property
-    def _module(self) -> capsroute.DynamicRouting:
-        _, count, K, J, D, weights, _ = self.shape
-        count = count if weights == "pair" else None
-        module = capsroute.DynamicRouting(K, D, J, count, one_matrix=weights == "one")
-        del module.vote_weight
-        return module
+    def _new_modules(self) -> dict[str, nn.Module]:
+        shape, options = self.shape, {"iterations": self.iterations, "device": "meta"}
+
+        def new(backend: str) -> nn.Module:
+            if isinstance(shape, Conv):
+                return capsroute.ConvRouting(
+                    shape.D, shape.D, shape.J, 5, padding=2, backend=backend, **options
+                )
+            _, count, K, J, D, weights, _ = shape
+            count, is_one = count if weights == "pair" else None, weights == "one"
+            return capsroute.DynamicRouting(
+                K, D, J, count, one_matrix=is_one, backend=backend, **options
+            )
+
+        modules = {name: new(name) for name in ("auto", "reference", *BACKENDS)}
+        for module in modules.values():
+            del module.vote_weight
+        return modules
 
     def contender(self, name: str) -> Results:
         if name in FOR_SCALE:
             return self._results_of(FOR_SCALE[name], self.inputs)
-        if self.mode != PREPARED:
-            return self._results_of(partial(self.operator, backend=name), self.inputs)
-        context, capsules, *weights = self.inputs
-        D = self.shape.D
-        module = capsroute.ContextRouting(D, D, backend=name, device=self.device, dtype=self.dtype)
+        if self.mode not in (PREPARED, ANSWER):
+            return self._results_of(self._traced(partial(self.operator, backend=name)), self.inputs)
+        (context, capsules, *weights), (*_, J, D) = self.inputs, self.shape.out_shape
+        options = {"backend": name, "device": self.device, "dtype": self.dtype}
+        module = capsroute.ContextRouting(
+            D, D, J, fuse=self.mode == PREPARED, iterations=self.iterations, **options
+        )
         names = "vote_weight", "query_weight", "gate_weight", "query_bias", "gate_bias"
         module.load_state_dict(dict(zip(names, weights, strict=True)), strict=False)
-        prepared = module.requires_grad_(False).prepare(capsules)
+        module.requires_grad_(False)
+        if self.mode == ANSWER:
+            return self._answer(partial(module.prepare, capsules), partial(module, context))
+        prepared = module.prepare(capsules)
         return lambda: [module(context, prepared)[:, :, None]]
 
     def timed(self, results: Results) -> Timed:
         return Timed.of(results, self.device, graphed=not self.eager)
 
     def check(self, name: str, results: Results) -> None:
-        output_tolerance, gradient_tolerance = TOLERANCES[self.dtype]
+        assert not (errors := self._errors(results)), (name, errors)
+
+    def _errors(self, results: Results) -> dict[int, float]:
+        """Those that are too large, by the number of the result."""
+        errors = {}
         for i, (found, wanted) in enumerate(zip(results(), self._right_answer, strict=True)):
             # With one output, the logits' gradient is 0.
             error = (found.double() - wanted).norm().item() / (wanted.norm().item() or 1)
-            assert error <= (gradient_tolerance if i else output_tolerance), (name, i, error)
+            if not error <= TOLERANCES[self.dtype][i > 0]:
+                errors[i] = error
+        return errors
 
     @cached_property
     def baseline(self) -> tuple[str, Timed]:
-        """The fastest that plain PyTorch does."""
+        """The fastest that plain PyTorch does. In 16 bits, a form may be too inexact to count."""
         torch.compiler.reset()
         compile_ = partial(torch.compile, fullgraph=True, dynamic=False)
         ways = self._baselines("eager") | (
             {} if self.eager else self._baselines("compiled", compile_)
         )
-        for name, results in ways.items():
-            self.check(name, results)
+        for name, results in tuple(ways.items()):
+            if self.dtype == torch.float32:
+                self.check(name, results)
+            elif self._errors(results):
+                del ways[name]
         candidates = {name: self.timed(results) for name, results in ways.items()}
         name = fastest(candidates, rounds=5)
-        return name, candidates[name]
+        if not self.tracer:
+            return name, candidates[name]
+        name = name.replace("eager", self.tracer)
+        self.check(name, results := self._baselines(self.tracer, self._traced, only=name)[name])
+        return name, self.timed(results)
 
     @cached_property
     def baseline_bytes(self) -> int:
-        """Of the leaner eager baseline; for a layer, of those that make the votes."""
+        """Of the leanest eager baseline; for a named layer, of those that make the votes."""
         ways = self._baselines("eager")
-        ways.pop("eager, no votes", None)
+        if self.shape in SHAPES.values():
+            ways.pop("eager, no votes", None)
         return min(peak_bytes(call, self.device) for call in ways.values())
 
+    def _traced(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        if self.tracer == "exported":
+            return torch.export.export(Function(function), tuple(self.inputs)).module()
+        return torch.compile(function, fullgraph=True, dynamic=False) if self.tracer else function
+
+    @property
+    def _may_widen(self) -> bool:
+        return self.device.type == "cpu" and self.dtype != torch.float32
+
     def _forms(self) -> dict[str, Callable[..., Tensor]]:
+        shape = self.shape
         routings = {
             "products": baselines.agreement_by_products,
             "sums": baselines.agreement_by_sums,
         }
-        if self.by_agreement and self.shape.D < 16:
-            routings["samples last"] = baselines.agreement_samples_last
-        if isinstance(self.shape, Shape):
+        if isinstance(shape, Shape):
             forms = {"folded": baselines.factored(True), "in turn": baselines.factored(False)}
-            has_few = self.shape.N <= 2 * self.shape.T
+            has_few = shape.N <= 2 * shape.T and shape.J == 1
             return forms | ({"few capsules": baselines.few_capsules} if has_few else {})
-        if isinstance(self.shape, Votes):
+        if isinstance(shape, Conv):
+            forms = {f"channels last, {name}": f for name, f in routings.items()}
+            return {
+                name: baselines.conv_layer(shape.J, f)
+                for name, f in (forms | {"channels first": None}).items()
+            }
+        if shape.D < 16 or isinstance(shape, SamplesLast):
+            routings["samples last"] = baselines.agreement_samples_last
+        if isinstance(shape, Votes):
             return routings
         forms = {f"votes, {name}": baselines.layer_by_votes(f) for name, f in routings.items()}
-        if self.shape.weights == "one":
+        if shape.weights == "one":
             forms = {"votes": baselines.one_matrix_by_votes}
         return forms | {"no votes": baselines.layer_without_votes}
 
-    def _baselines(self, style: str, wrap: Callable = lambda f: f) -> dict[str, Results]:
+    def _baselines(
+        self, style: str, wrap: Callable = lambda f: f, only: str = ""
+    ) -> dict[str, Results]:
+        if self.mode == ANSWER:
+            return self._answers(self.dtype) | (
+                self._answers(torch.float32) if self._may_widen else {}
+            )
         if self.mode != PREPARED:
+            forms = {
+                f"{style}, {name}": partial(f, R=self.iterations)
+                for name, f in self._forms().items()
+            }
+            if self._may_widen:
+                forms |= {f"{name}, in float32": in_float32(f) for name, f in forms.items()}
             return {
-                f"{style}, {name}": self._results_of(wrap(form), self.inputs)
-                for name, form in self._forms().items()
+                name: self._results_of(wrap(f), self.inputs)
+                for name, f in forms.items()
+                if only in ("", name)
             }
         context, U, W, W_m, W_v, *biases = self.inputs
         prepared = baselines.prepare(U, W, W_v, folded=True)
@@ -139,6 +224,39 @@ class Contest:
             return torch.nn.functional.linear(m, *fuse)
 
         return {f"{style}, folded": lambda: [step(context)]}
+
+    def _answers(self, dtype: torch.dtype) -> dict[str, Results]:
+        """The weights are converted and folded ahead, and only the capsules are new."""
+        (context, capsules, *weights), R = self.inputs, self.iterations
+        W, W_m, W_v, *biases = [x.to(dtype) for x in weights]
+        folded, suffix = baselines.matrices(W, W_v, True, R), ", in float32" * (dtype != self.dtype)
+
+        def answer(prepare: Callable, step: Callable) -> Results:
+            return self._answer(
+                lambda: (U := capsules.to(dtype), prepare(U)),
+                lambda x: step(context.to(dtype), x[0], W_m, *biases, x[1], R=R).to(self.dtype),
+            )
+
+        ways = {
+            "folded": answer(
+                lambda U: (baselines.centre(U)[1].mT, *folded), partial(baselines.step, folded=True)
+            )
+        }
+        if len(W) == 1:
+            ways["few capsules"] = answer(
+                lambda U: baselines.project(U, *folded, R), baselines.step_over_few
+            )
+        return {f"eager, {name}{suffix}": way for name, way in ways.items()}
+
+    @staticmethod
+    def _answer(prepare: Callable, step: Callable) -> Results:
+        def results() -> list[Tensor]:
+            prepared = prepare()
+            for _ in range(STEPS - 1):
+                step(prepared)
+            return [step(prepared)]
+
+        return results
 
     @cached_property
     def _right_answer(self) -> Sequence[Tensor]:

@@ -1,5 +1,6 @@
 """Time, peak memory, and the limit that the hardware sets."""
 
+import math
 import shutil
 import subprocess
 import tempfile
@@ -13,7 +14,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.shapes import WITH_BACKWARD, Layer, Shape, Votes
+from benchmarks.shapes import ANSWER, STEPS, WITH_BACKWARD, AnyShape
 
 Call = Callable[[], object]
 DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
@@ -63,8 +64,10 @@ def _repeat(call: Call, count: int) -> None:
 def fastest(candidates: dict[str, Timed], rounds: int) -> str:
     times: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds):
+        least = min(min(each, default=math.inf) for each in times.values())
         for name, timed in candidates.items():
-            times[name].append(timed.seconds())
+            if min(times[name], default=0) < 3 * least:  # Those far behind have had their turn.
+                times[name].append(timed.seconds())
     return min(times, key=lambda name: median(times[name]))
 
 
@@ -89,12 +92,12 @@ class Hardware:
     launch_seconds: float
     element_bytes: int
 
-    def limit(self, shape: Shape | Votes | Layer, mode: str) -> float:
+    def limit(self, shape: AnyShape, mode: str, iterations: int = 3) -> float:
         """The longest of arithmetic, the least possible traffic, and one launch, in seconds."""
-        passes = 3 if mode == WITH_BACKWARD else 1
+        passes = {WITH_BACKWARD: 3, ANSWER: STEPS}.get(mode, 1)
         arithmetic = shape.operations / self.operations_per_second
         traffic = shape.elements_moved * self.element_bytes / self.bytes_per_second
-        return max(passes * arithmetic, passes * traffic, self.launch_seconds)
+        return max(passes * iterations / 3 * arithmetic, passes * traffic, self.launch_seconds)
 
 
 def _multiply_add_rate() -> float:

@@ -25,26 +25,16 @@ from capsroute.runtime.plan import Plan, plans_for
 from capsroute.runtime.workers import in_process, try_every_plan, try_plans
 from capsroute.tune import AGREEMENT, CONTEXT
 
-
-class ThreeOutputs(Shape):
-    @property
-    def out_shape(self) -> tuple[int, ...]:
-        return self.B, self.T, 3, self.D
-
-    def inputs(self, device: torch.device, dtype: torch.dtype, J: int = 3) -> list[Tensor]:
-        return super().inputs(device, dtype, J)
-
-
 # No size is a multiple of a tile, and masked capsules hold NaN. They are checked in every dtype.
 RAGGED = {
     "ragged": Shape(3, 17, 197, 200, (WITH_BACKWARD,)),
-    "ragged-outputs": ThreeOutputs(3, 23, 1_197, 100, (WITH_BACKWARD,)),  # with dropout
+    "ragged-outputs": Shape(3, 23, 1_197, 100, (WITH_BACKWARD,), J=3),  # with dropout
     "ragged-votes": Votes(3, 197, 5, 20),
     "ragged-shared": Layer(19, 197, 20, 5, 24, "output"),
     "ragged-pairs": Layer(19, 197, 6, 5, 20, "pair"),
 }
 REHEARSED = {
-    "ragged-outputs": ThreeOutputs(1, 3, 19, 20, (FORWARD, WITH_BACKWARD)),
+    "ragged-outputs": Shape(1, 3, 19, 20, (FORWARD, WITH_BACKWARD), J=3),
     "capsnet": Votes(1, 19, 2, 16),
 }
 DTYPES = torch.bfloat16, torch.float16, torch.float32

@@ -2,13 +2,14 @@
 
 import torch
 
-from benchmarks.shapes import Layer, Shape, Votes
+from benchmarks.shapes import AnyShape, Conv, Shape, Votes
 from capsroute.agreement import call as agreement
 from capsroute.context import call as context
 from capsroute.runtime.plan import Request
 
 
-def request_at(shape: Shape | Votes | Layer, device: torch.device, dtype: torch.dtype) -> Request:
+def request_at(shape: AnyShape, device: torch.device, dtype: torch.dtype) -> Request:
+    shape = shape.votes if isinstance(shape, Conv) else shape
     B, *_, J, D = shape.out_shape
     if isinstance(shape, Shape):
         return context.Request(device, dtype, B, shape.T, shape.N, J, D, D, D)

@@ -1,4 +1,4 @@
-"""The shapes that are measured, with three iterations."""
+"""The shapes that are measured. Their operations are counted for three iterations."""
 
 import math
 from typing import NamedTuple
@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 FORWARD, WITH_BACKWARD, PREPARED = "forward", "with backward", "prepared"
+ANSWER, STEPS = "prepare and 16 steps", 16
 TRAINING, DECODING = (FORWARD, WITH_BACKWARD), (FORWARD, PREPARED)
 
 
 class Shape(NamedTuple):
-    """Of context-guided routing, with J = 1."""
+    """Of context-guided routing."""
 
     B: int
     T: int
     N: int
     D: int
     modes: tuple[str, ...]
+    J: int = 1
 
     @property
     def rows(self) -> int:
@@ -25,21 +27,21 @@ class Shape(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return self.B, self.T, 1, self.D
+        return self.B, self.T, self.J, self.D
 
     @property
     def operations(self) -> int:
         """In the cheaper order: with the weights applied to each s, or to each capsule."""
-        B, T, N, D, _ = self
-        return 2 * B * D * min(8 * T * (D + N), 3 * T * D + 2 * N * D + 10 * T * N)
+        B, T, N, D, _, J = self
+        return 2 * B * J * D * min(8 * T * (D + N), 3 * T * D + 2 * N * D + 10 * T * N)
 
     @property
     def elements_moved(self) -> int:
-        return self.B * (2 * self.T + self.N) * self.D
+        return self.B * ((1 + self.J) * self.T + self.N) * self.D
 
-    def inputs(self, device: torch.device, dtype: torch.dtype, J: int = 1) -> list[Tensor]:
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """The operator's seven tensors. W_v is not zero, so the picture matters."""
-        B, T, N, D, _ = self
+        B, T, N, D, _, J = self
         torch.manual_seed(0)
         tensors = [torch.randn(B, T, D), torch.randn(B, N, D).relu()]
         tensors += [torch.randn(shape) / D**0.5 for shape in ((J, D, D), (D, D), (D, D))]
@@ -136,6 +138,44 @@ class Layer(NamedTuple):
         return [x.to(device, dtype) for x in (torch.randn(B, count, K), W, *logits)]
 
 
+class Conv(NamedTuple):
+    """Of `ConvRouting` on square pictures, with K = D and a padded 5 x 5 kernel."""
+
+    B: int
+    side: int
+    inputs_each: int
+    J: int
+    D: int
+    modes: tuple[str, ...] = TRAINING
+
+    @property
+    def votes(self) -> SamplesLast:
+        return SamplesLast(self.rows, *self[2:])
+
+    @property
+    def rows(self) -> int:
+        return self.B * self.side**2
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.B, self.J, self.D, self.side, self.side
+
+    @property
+    def operations(self) -> int:
+        return self.votes.operations * (1 + 5 * self.D)
+
+    @property
+    def elements_moved(self) -> int:
+        return self.rows * (self.inputs_each + self.J) * self.D
+
+    def inputs(self, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+        B, side, count, J, D, _ = self
+        torch.manual_seed(0)
+        W = torch.randn(J * D, D, 5, 5) * vote_length(count, J) / (5 * D)
+        return [x.to(device, dtype) for x in (torch.randn(B, count, D, side, side), W)]
+
+
+AnyShape = Shape | Votes | Layer | Conv
 SHAPES: dict[str, Shape | Votes | Layer] = {
     "grid": Shape(232, 16, 196, 256, TRAINING),  # the paper's batch, over a ResNet grid
     "regions": Shape(232, 16, 10, 256, TRAINING),  # the same batch, over detected regions
@@ -154,4 +194,12 @@ SHAPES: dict[str, Shape | Votes | Layer] = {
     "text-layer": Layer(64, 200, 32, 32, 32, "output"),
     "grid-layer": Layer(128, 196, 256, 4, 256, "output"),  # a summary of a ResNet grid
 }
+CONVS = {
+    "conv-narrow": Conv(16, 64, 4, 4, 4),
+    "conv-segcaps": Conv(4, 64, 2, 4, 16),
+    "conv-deep": Conv(16, 16, 8, 8, 32),
+}
+# The plans of a GPU are measured on those above.
+ALL_SHAPES: dict[str, AnyShape] = {**SHAPES, **CONVS}
+ALL_SHAPES |= {f"{name}-votes": shape.votes for name, shape in CONVS.items()}
 DEFAULT_SHAPES = ["grid", "capsnet", "capsnet-layer", "mind-layer"]

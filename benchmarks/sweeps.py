@@ -35,12 +35,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(J: int = 1, masked: float = 0, **changes: Any) -> dict[str, float]:
-    sizes = {name: changes.pop(name) for name in "BTND" if name in changes}
+def measure(masked: float = 0, **changes: Any) -> dict[str, float]:
+    sizes = {name: changes.pop(name) for name in "BTNDJ" if name in changes}
     shape = SHAPES["grid"]._replace(**sizes)
-    inputs = [x.requires_grad_() for x in shape.inputs(CPU, torch.float32, J)]
+    inputs = [x.requires_grad_() for x in shape.inputs(CPU, torch.float32)]
     mask = torch.rand(shape.B, shape.N) >= masked if masked else None
-    d_out = torch.randn(shape.B, shape.T, J, shape.D)
+    d_out = torch.randn(shape.out_shape)
 
     def results(backend: str) -> list[torch.Tensor]:
         torch.manual_seed(0)

@@ -44,7 +44,9 @@ def test_routing(benchmark, contest, contender, rows, pytestconfig):
                 benchmark.stats["iqr"] / timed.calls,
                 baseline_name,
                 median(baseline_times),
-                measure_hardware(contest.device, contest.dtype).limit(contest.shape, contest.mode),
+                measure_hardware(contest.device, contest.dtype).limit(
+                    contest.shape, contest.mode, contest.iterations
+                ),
                 peak_bytes(results, contest.device),
                 contest.baseline_bytes,
             )

@@ -2,6 +2,7 @@
 
 import torch
 
+from capsroute.agreement.conv import ConvRouting
 from capsroute.agreement.functional import dynamic_routing, squash
 from capsroute.agreement.module import DynamicRouting
 from capsroute.context.adapters import Adapters, add_adapters
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Adapters",
     "ContextRouting",
+    "ConvRouting",
     "DynamicRouting",
     "PreparedCapsules",
     "RoutingAttention",

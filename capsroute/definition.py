@@ -87,11 +87,16 @@ def squash(s: Tensor, dim: int = -1, constant: float = 1.0) -> Tensor:
     return s * (length / (constant + length.square()))
 
 
+def inverse_length(x: Tensor) -> Tensor:
+    return inverse_norm(x.square().sum(-1, keepdim=True), 0)
+
+
 def procedure_1(
     votes: Tensor, initial_logits: Tensor | None = None, *, mask: Tensor | None = None,
     output_mask: Tensor | None = None, input_weights: Tensor | None = None, iterations: int = 3,
     softmax_over: str = "outputs", detach: bool = False, squash_output: bool = True,
-    squash_constant: float = 1.0,
+    squash_constant: float = 1.0, bias: Tensor | None = None, accumulate: bool = True,
+    similarity: str = "dot",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Routing by agreement (Sabour et al. 2017). Returns v as [B, J, D], and c as [B, I, J]."""
     b = torch.zeros_like(votes[..., 0])
@@ -108,8 +113,13 @@ def procedure_1(
         if input_weights is not None:
             c = c * torch.where(present, input_weights[..., None], 0)
         s = torch.einsum("bij,bijv->bjv", c, votes)
+        if bias is not None:
+            s = s + (bias if output_mask is None else bias * output_mask[..., None])
         v = squash(s, constant=squash_constant)
         if iteration + 1 < iterations:
-            agreement = torch.einsum("bijv,bjv->bij", votes, v)
-            b = b + (agreement.detach() if detach else agreement)
+            pair = (
+                (votes, v) if similarity == "dot" else [x * inverse_length(x) for x in (votes, s)]
+            )
+            agreement = torch.einsum("bijv,bjv->bij", *pair)
+            b = (b if accumulate else 0) + (agreement.detach() if detach else agreement)
     return (v if squash_output else s).contiguous(), c.detach()

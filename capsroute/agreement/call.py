@@ -41,6 +41,10 @@ class Request(NamedTuple):
     has_input_weights: bool = False
     has_mask: bool = False
     has_output_mask: bool = False
+    has_bias: bool = False
+    accumulate: bool = True
+    cosine: bool = False
+    has_places: bool = False
 
     @property
     def operator(self) -> str:
@@ -61,7 +65,7 @@ class Request(NamedTuple):
         with_votes = self.matrices * D * K * max(N, reading) + routing + PRODUCT_COST * reading / 8
         without = J * K * passes * (rows + round_up(D, 16) * max(1, reading))
         is_cheaper = self.matrices > 0 and N > 0 and with_votes < without
-        return Order(makes_votes=self.form == "pairs" or is_cheaper)
+        return Order(makes_votes=self.form == "pairs" or is_cheaper or self.needs_votes)
 
     @property
     def shares_votes(self) -> bool:
@@ -69,16 +73,20 @@ class Request(NamedTuple):
         return self.matrices == 1 and self.D > 8
 
     @property
-    def has_wide_pairs(self) -> bool:
-        return self.form == "pairs" and self.K > WIDEST_PAIRED
+    def needs_votes(self) -> bool:
+        """Whether they are stored for every plan. A cosine takes each one's length."""
+        is_wide = self.form == "pairs" and self.K > WIDEST_PAIRED
+        return is_wide or (self.cosine and self.form != "votes")
 
 
 class Call(NamedTuple):
     # Votes [B, I, J, D]; or capsules [B, I, K], which without a weight are votes for all outputs.
+    # A convolution's votes have P places, each a sample: [B, I, J, D, P], or [B, I, P, J, D].
     inputs: Tensor
     initial_logits: Tensor | None  # [I, J] or [B, I, J], float32
     input_weights: Tensor | None  # [B, I], float32
     weight: Tensor | None  # [J, D, K], [1, D, K] or [I, J, D, K]
+    bias: Tensor | None  # [J, D], float32
     mask: Tensor | None  # [B, I]
     output_mask: Tensor | None  # [B, J]
     iterations: int
@@ -86,25 +94,34 @@ class Call(NamedTuple):
     detach: bool
     squash_output: bool
     squash_constant: float
+    accumulate: bool = True
+    cosine: bool = False
+    channels_last: bool = False  # If so, the result is [B, J, P, D], and else [B, J, D, P].
 
     @property
-    def leaves(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        return self[:4]
+    def leaves(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+        return self[:5]
 
     @property
     def form(self) -> Form:
         if self.weight is None:
-            return "votes" if self.inputs.dim() == 4 else "shared"
+            return "votes" if self.inputs.dim() > 3 else "shared"
         return "pairs" if self.weight.dim() == 4 else "shared"
 
     @property
     def sizes(self) -> Sizes:
         (B, N, *outputs, K), logits, W = self.inputs.shape, self.initial_logits, self.weight
+        if len(outputs) == 2:
+            P, J, D = (*outputs, K) if self.channels_last else (K, *outputs)
+            return Sizes(B * P, N, J, D, D)
         J, D = (outputs[0] if outputs else 1, K) if W is None else W.shape[-3:-1]
         return Sizes(B, N, J if logits is None else logits.shape[-1], D, K)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
+        if self.inputs.dim() == 5:
+            B, _, first, second, last = self.inputs.shape
+            return (B, second, first, last) if self.channels_last else (B, first, second, last)
         B, _, J, D, _ = self.sizes
         return B, J, D
 
@@ -118,24 +135,27 @@ class Call(NamedTuple):
             x.device, dtype or x.dtype, self.form, *self.sizes, self.iterations,
             self.softmax_over_outputs, W.shape[0] if W is not None and W.dim() == 3 else 0,
             self.detach, self.initial_logits is not None, self.input_weights is not None,
-            self.mask is not None, self.output_mask is not None,
+            self.mask is not None, self.output_mask is not None, self.bias is not None,
+            self.accumulate, self.cosine, x.dim() == 5,
         )  # fmt: skip
 
     def multiply_adds(self, order: Order) -> int:
         (B, N, J, D, K), passes = self.sizes, 2 * self.iterations - 1
         if self.weight is None:
             return B * J * passes * N * D
-        return B * J * (N * D * (K + passes) if self.form == "pairs" else passes * K * (N + D))
+        if self.form == "pairs" or order.makes_votes:
+            return B * N * D * (K * (J if self.form == "pairs" else len(self.weight)) + J * passes)
+        return B * J * passes * K * (N + D)
 
     def gradients(
         self, d_inputs: Tensor, d_logits: Tensor | None, d_input_weights: Tensor | None,
-        d_weight: Tensor | None,
+        d_weight: Tensor | None, d_bias: Tensor | None = None,
     ) -> list[Tensor]:  # fmt: skip
         """As a plan returns them: dense, and empty for None. Logits [I, J] get their sum."""
         logits = self.initial_logits
         if d_logits is not None and logits is not None and logits.dim() == 2:
             d_logits = d_logits.sum(0)
-        found = d_inputs, d_logits, d_input_weights, d_weight
+        found = d_inputs, d_logits, d_input_weights, d_weight, d_bias
         return [self.inputs.new_empty(0) if x is None else x.contiguous() for x in found]
 
 
@@ -145,14 +165,12 @@ class AgreementPlan(Plan[Call, Request]):
     max_outputs: float = 256
 
     def takes(self, request: Request) -> bool:
-        return self.form == ("votes" if request.has_wide_pairs else request.form)
+        return self.form == ("votes" if request.needs_votes else request.form)
 
     def order(self, request: Request) -> Order:
         """Votes that are made for it are stored, and routed by the plan that suits them."""
         return (
-            request.cheapest_order()
-            if request.shares_votes
-            else Order(False, request.has_wide_pairs)
+            request.cheapest_order() if request.shares_votes else Order(False, request.needs_votes)
         )
 
     def unsupported(self, request: Request) -> Refusal | None:

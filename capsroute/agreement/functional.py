@@ -1,7 +1,7 @@
 """`dynamic_routing`: check the arguments, make a `Call` of them, and hand that to a back end."""
 
 from functools import partial
-from typing import Literal, overload
+from typing import Any, Literal, get_args, overload
 
 import torch
 from torch import Tensor
@@ -17,7 +17,10 @@ from capsroute.runtime.plan import in_dtypes
 from capsroute.runtime.tensors import at_least_float32, cast
 from capsroute.runtime.tracing import is_static, mode_of, quiet_jit, without_autocast
 
+Similarity = Literal["dot", "cosine"]
 CHECKS: checks.Checks = checks.COMMON_CHECKS | {
+    "accumulate": checks.check_flag,
+    "similarity": partial(checks.check_choice, get_args(Similarity)),
     "detach": checks.check_flag,
     "squash_output": checks.check_flag,
     "squash_constant": partial(checks.check_number, 1e-30, 1e30),  # At 0, squash(0) would be 0 / 0.
@@ -46,7 +49,8 @@ def dynamic_routing(
     votes: Tensor, initial_logits: Tensor | None = ..., *, mask: Tensor | None = ...,
     output_mask: Tensor | None = ..., input_weights: Tensor | None = ..., iterations: int = ...,
     softmax_over: SoftmaxOver = ..., detach: bool = ..., squash_output: bool = ...,
-    squash_constant: float = ..., return_couplings: Literal[False] = ...,
+    squash_constant: float = ..., bias: Tensor | None = ..., accumulate: bool = ...,
+    similarity: Similarity = ..., return_couplings: Literal[False] = ...,
     backend: BackendName = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
@@ -54,7 +58,8 @@ def dynamic_routing(
     votes: Tensor, initial_logits: Tensor | None = ..., *, mask: Tensor | None = ...,
     output_mask: Tensor | None = ..., input_weights: Tensor | None = ..., iterations: int = ...,
     softmax_over: SoftmaxOver = ..., detach: bool = ..., squash_output: bool = ...,
-    squash_constant: float = ..., return_couplings: Literal[True], backend: BackendName = ...,
+    squash_constant: float = ..., bias: Tensor | None = ..., accumulate: bool = ...,
+    similarity: Similarity = ..., return_couplings: Literal[True], backend: BackendName = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def dynamic_routing(
     votes: Tensor,
@@ -68,6 +73,9 @@ def dynamic_routing(
     detach: bool = False,
     squash_output: bool = True,
     squash_constant: float = 1.0,
+    bias: Tensor | None = None,
+    accumulate: bool = True,
+    similarity: Similarity = "dot",
     return_couplings: bool = False,
     backend: BackendName = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -88,6 +96,9 @@ def dynamic_routing(
             iteration only.
         squash_output: False returns the last s as it is.
         squash_constant: k in s |s| / (k + |s|^2).
+        bias: [J, D], which is added to s in every iteration.
+        accumulate: False replaces the logits by each iteration's agreements, where True adds them.
+        similarity: "dot" or "cosine"; how the agreement of a vote and an output is measured.
         return_couplings: True also returns the last couplings, [B, I, J], which pass no gradient.
         backend: "auto", "reference", "cpu", "triton" or "torch". A named one runs or raises.
 
@@ -104,11 +115,13 @@ def dynamic_routing(
             dynamic_routing, votes, initial_logits, mask=mask, output_mask=output_mask,
             input_weights=input_weights, iterations=iterations, softmax_over=softmax_over,
             detach=detach, squash_output=squash_output, squash_constant=squash_constant,
+            bias=bias, accumulate=accumulate, similarity=similarity,
             return_couplings=return_couplings, backend=backend,
         )  # fmt: skip
     checks.check_options(
         CHECKS, iterations=iterations, softmax_over=softmax_over, detach=detach,
-        squash_output=squash_output, squash_constant=squash_constant, backend=backend,
+        squash_output=squash_output, squash_constant=squash_constant, accumulate=accumulate,
+        similarity=similarity, backend=backend,
     )  # fmt: skip
     with quiet_jit():
         check_shape("votes", votes, "B I J D", None, None, None, None)
@@ -119,8 +132,8 @@ def dynamic_routing(
             J = max(initial_logits.shape[-1], 1)
         call = Call(
             votes if votes.shape[2] == J else votes[:, :, 0], initial_logits, input_weights, None,
-            mask, output_mask, iterations, softmax_over == "outputs", detach, squash_output,
-            float(squash_constant),
+            bias, mask, output_mask, iterations, softmax_over == "outputs", detach, squash_output,
+            float(squash_constant), accumulate, similarity == "cosine",
         )  # fmt: skip
         return route(checked(call, "votes", J, dtype), backend, dtype, return_couplings)
 
@@ -144,6 +157,8 @@ def checked(call: Call, name: str, J: int, dtype: torch.dtype) -> Call:
         check("initial_logits", logits, "I J", x.shape[1], J)
     if call.input_weights is not None:
         check("input_weights", call.input_weights, "B I", *x.shape[:2])
+    if call.bias is not None and call.weight is None:
+        check("bias", call.bias, "J D", J, x.shape[-1])
     return call
 
 
@@ -154,33 +169,54 @@ def route(
     request = call.request(dtype)
     size = request.J if call.softmax_over_outputs else request.N
     if call.iterations > 1 and is_static(size) and size == 1:  # A softmax of one logit is always 1.
-        return route(call._replace(iterations=1), backend, dtype, return_couplings)
+        call, request = call._replace(iterations=1), request._replace(iterations=1)
+    if call.cosine and call.iterations == 1:  # No agreement is measured.
+        call, request = call._replace(cosine=False), request._replace(cosine=False)
     choice = dispatch.choose(backend, request, mode_of(call.leaves))
-    if choice.order.makes_votes and choice.backend != "reference":
-        return route(with_votes(call), backend, dtype, return_couplings)
+    if request.has_places and choice.backend != "cpu":
+        return _route_places_as_samples(call, backend, dtype)
     call = _in_dtype(call, choice.dtype)
+    if choice.order.makes_votes:
+        with without_autocast(call.inputs):
+            call = with_votes(call)
+        if choice.backend != "reference":
+            return route(call, backend, dtype, return_couplings)
     if choice.backend == "reference":
         dispatch.count_reference()
         with without_autocast(call.inputs):
-            out, c = Reference(with_votes(call) if choice.order.makes_votes else call).forward()
+            out, c = Reference(call).forward()
     else:
         tape: list[Tensor] | None = [] if return_couplings else None
         out = OPERATOR(call, choice, tape)
-        if tape is not None:  # No kernel stores c. It follows from the s with which a tape starts.
-            with torch.no_grad(), without_autocast(out):
-                reference, s = (
-                    Reference(_in_dtype(call, torch.float32)),
-                    tape[0][:, :-1, :, : out.shape[2]],
-                )
-                a = definition.squash(s, constant=call.squash_constant).sum(1)
-                c = reference.couplings(reference.logits(reference.times(a)))
+        if tape is not None:
+            c = _last_couplings(_in_dtype(call, torch.float32), tape[0])
     if not return_couplings:
         return cast(out, dtype)
     c = c.detach().expand(out.shape[0], -1, -1).transpose(1, 2)
     return cast(out, dtype), c.to(dtype).contiguous()
 
 
+def _route_places_as_samples(call: Call, backend: str, dtype: torch.dtype) -> Tensor:
+    votes = call.inputs.movedim(2 if call.channels_last else 4, 1)
+    samples = call._replace(inputs=votes.flatten(0, 1), channels_last=False)
+    out: Any = route(samples, backend, dtype, False)
+    out = out.reshape(*votes.shape[:2], *votes.shape[3:])
+    return out.movedim(1, 2 if call.channels_last else 3).contiguous()
+
+
+@torch.no_grad()
+def _last_couplings(call: Call, sums: Tensor) -> Tensor:
+    """No kernel stores c. It follows from each iteration's s, with which a tape starts."""
+    with without_autocast(sums):
+        if sums.shape[1] == 0:  # This plan keeps none.
+            return Reference(with_votes(call) if call.form == "pairs" else call).forward()[1]
+        reference, a = Reference(call), None
+        for s in sums[:, :-1, :, : call.sizes.D].unbind(1):
+            a = reference.next_a(a, s)
+        return reference.couplings(reference.logits(None if a is None else reference.times(a)))
+
+
 def _in_dtype(call: Call, dtype: torch.dtype) -> Call:
-    """Logits and the inputs' weights stay in float32 at least."""
+    """Logits, the inputs' weights and the bias stay in float32 at least."""
     wide = at_least_float32(dtype)
-    return in_dtypes(call, (dtype, wide, wide, dtype))
+    return in_dtypes(call, (dtype, wide, wide, dtype, wide))

@@ -7,12 +7,46 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from capsroute.agreement.call import Call, Form, Request
-from capsroute.agreement.functional import CHECKS, checked, route
+from capsroute.agreement.functional import CHECKS, Similarity, checked, route
 from capsroute.runtime import checks, dispatch, fx, tracing
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_count, check_flag, result_dtype
 
 
-class DynamicRouting(checks.CheckedModule):
+class RoutingLayer(checks.CheckedModule):
+    """The options and the bias of a module that routes by agreement."""
+
+    _checks = CHECKS
+    iterations: int
+    softmax_over: SoftmaxOver
+    detach: bool
+    squash_output: bool
+    squash_constant: float
+    accumulate: bool
+    similarity: Similarity
+    backend: BackendName
+
+    def _add_bias(self, bias: bool, J: int, D: int, factory: dict[str, Any]) -> None:
+        check_flag("bias", bias)
+        self.register_parameter(
+            "bias", nn.Parameter(torch.empty(J, D, **factory)) if bias else None
+        )
+
+    def _options(self) -> tuple[int, bool, bool, bool, float, bool, bool]:
+        """As a `Call` ends."""
+        return (
+            self.iterations, self.softmax_over == "outputs", self.detach, self.squash_output,
+            float(self.squash_constant), self.accumulate, self.similarity == "cosine",
+        )  # fmt: skip
+
+    def _describe(self, *names: str) -> str:
+        names += "iterations", "softmax_over", "detach", "squash_output", "squash_constant"
+        names += "accumulate", "similarity", "backend"
+        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        sizes = f"{self.input_dim}, {self.output_dim}, {self.num_outputs}"
+        return f"{sizes}, {settings}, bias={self.bias is not None}"
+
+
+class DynamicRouting(RoutingLayer):
     """A capsule layer: each input capsule votes for each output, and the votes are routed.
 
     Args:
@@ -24,6 +58,7 @@ class DynamicRouting(checks.CheckedModule):
         one_matrix: True gives all outputs one matrix, as in MIND. Only the `initial_logits` of a
             call then tell the outputs apart.
         learn_logits: True makes `initial_logits` a parameter. It needs `num_inputs`.
+        bias: True adds a parameter `bias`, [J, D], which starts at 0.
 
     The other arguments are those of `dynamic_routing`.
 
@@ -32,8 +67,6 @@ class DynamicRouting(checks.CheckedModule):
         >>> digits(torch.randn(32, 1152, 8)).shape
         torch.Size([32, 10, 16])
     """
-
-    _checks = CHECKS
 
     def __init__(
         self,
@@ -49,6 +82,9 @@ class DynamicRouting(checks.CheckedModule):
         detach: bool = False,
         squash_output: bool = True,
         squash_constant: float = 1.0,
+        bias: bool = False,
+        accumulate: bool = True,
+        similarity: Similarity = "dot",
         backend: BackendName = "auto",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -72,20 +108,23 @@ class DynamicRouting(checks.CheckedModule):
         self.iterations, self.softmax_over, self.backend = iterations, softmax_over, backend
         self.detach, self.squash_output = detach, squash_output
         self.squash_constant = squash_constant
+        self.accumulate, self.similarity = accumulate, similarity
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         shared = (1 if one_matrix else num_outputs,)
         pairs = shared if num_inputs is None else (num_inputs, num_outputs)
         self.vote_weight = nn.Parameter(torch.empty(*pairs, output_dim, input_dim, **factory))
         self.initial_logits = nn.Parameter(torch.empty(pairs, **factory)) if learn_logits else None
+        self._add_bias(bias, num_outputs, output_dim, factory)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         # A Xavier matrix for each output. With one for each pair, I independent votes add up.
         spread = (2 / (self.input_dim + self.output_dim) / (self.num_inputs or 1)) ** 0.5
         nn.init.normal_(self.vote_weight, std=spread)
-        if self.initial_logits is not None:
-            nn.init.zeros_(self.initial_logits)
+        for parameter in (self.initial_logits, self.bias):
+            if isinstance(parameter, Tensor):
+                nn.init.zeros_(parameter)
 
     def forward(
         self,
@@ -110,12 +149,8 @@ class DynamicRouting(checks.CheckedModule):
             checks.check_shape("capsules", capsules, "B I input_dim", *sizes)
             dtype = result_dtype("vote_weight", W)
             checks.check_like("capsules", capsules, "the module's weights", W.device, dtype)
-            call = Call(
-                capsules, initial_logits, input_weights, W, mask, output_mask, self.iterations,
-                self.softmax_over == "outputs", self.detach, self.squash_output,
-                float(self.squash_constant),
-            )  # fmt: skip
-            call = checked(call, "capsules", J, dtype)
+            leaves = capsules, initial_logits, input_weights, W, checks.parameter(self, "bias")
+            call = checked(Call(*leaves, mask, output_mask, *self._options()), "capsules", J, dtype)
             if self.one_matrix and J > 1 and initial_logits is None:
                 raise ValueError(
                     "initial_logits must be given with one_matrix=True, or all outputs would be "
@@ -131,12 +166,11 @@ class DynamicRouting(checks.CheckedModule):
         W, sizes = self.vote_weight, (0, 0, self.num_outputs, self.output_dim, self.input_dim)
         form: Form = "shared" if self.num_inputs is None else "pairs"
         request = Request(W.device, result_dtype("vote_weight", W), form, *sizes, self.iterations)
-        request = request._replace(matrices=len(W) if form == "shared" else 0)
+        request = request._replace(
+            matrices=len(W) if form == "shared" else 0, has_bias=self.bias is not None,
+            accumulate=self.accumulate, cosine=self.similarity == "cosine",
+        )  # fmt: skip
         return dispatch.choose(self.backend, request, tracing.mode_of((W,))).backend
 
     def extra_repr(self) -> str:
-        names = "num_inputs one_matrix iterations softmax_over detach squash_output squash_constant"
-        settings = ", ".join(
-            f"{name}={getattr(self, name)!r}" for name in [*names.split(), "backend"]
-        )
-        return f"{self.input_dim}, {self.output_dim}, {self.num_outputs}, {settings}"
+        return self._describe("num_inputs", "one_matrix")

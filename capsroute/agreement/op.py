@@ -25,4 +25,4 @@ PLANS = (
     triton.Shared("triton.shared"),
     triton.Paired("triton.paired"),
 )
-OPERATOR = Operator("dynamic_routing", Call, 4, PLANS, AgreementSample)
+OPERATOR = Operator("dynamic_routing", Call, 5, PLANS, AgreementSample)

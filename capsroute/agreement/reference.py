@@ -2,16 +2,18 @@
 
     q_j = W_j^T a_j      b_ij = initial_ij + u_i . q_j      p_j = sum_i c_ij u_i      s_j = W_j p_j
 
-a_j is the sum of the earlier v_j. Given votes stand for the u_i of each j, and have no W.
+a_j is the sum of the earlier v_j, or without `accumulate` the last. For a cosine those are unit
+vectors, and each product is divided by its vote's length. Given votes stand for the u_i of each j, and have no W.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from capsroute.agreement.call import Call
-from capsroute.definition import masked_softmax, squash
+from capsroute.definition import inverse_length, masked_softmax, squash
 from capsroute.runtime.tensors import at_least_float32, zero_absent
 
 
@@ -26,11 +28,17 @@ class Iteration(NamedTuple):
 def with_votes(call: Call) -> Call:
     """The same call, with its votes made. From one matrix, all outputs share them."""
     U, W = zero_absent(call.inputs, call.mask), call.weight
-    assert W is not None
-    votes = torch.einsum("ijdk,bik->bijd" if W.dim() == 4 else "jdk,bik->bijd", W, U)
-    return call._replace(
-        inputs=votes[:, :, 0] if W.dim() == 3 and W.shape[0] == 1 else votes, weight=None
-    )
+    if W is None:
+        votes = U
+    elif W.dim() == 4:
+        votes = torch.einsum("ijdk,bik->bijd", W, U)
+    elif W.shape[0] == 1:
+        votes = linear(U, W.squeeze(0))
+    else:
+        votes = linear(U, W.flatten(0, 1)).reshape(*U.shape[:2], *W.shape[:2])
+    if call.cosine and votes.dim() == 3:
+        votes = votes[:, :, None].expand(-1, -1, call.sizes.J, -1)
+    return call._replace(inputs=votes, weight=None)
 
 
 def _both(mask: Tensor | None, other: Tensor) -> Tensor:
@@ -56,6 +64,8 @@ class Reference:
         if weights is not None:
             weights = (weights if mask is None else weights.where(mask, 0))[:, None]
         self.weights = weights
+        if call.cosine:
+            self.inverse_lengths = inverse_length(self.U.to(self.dtype)).view(self.shape)
 
     def bmm(self, a: Tensor, b: Tensor, keeps_bits: bool = False) -> Tensor:
         return torch.bmm(a, b)
@@ -86,9 +96,21 @@ class Reference:
 
     def logits(self, q: Tensor | None) -> Tensor:
         """Without a q they are the same for all samples, unless each has initial ones."""
-        b = self.U.new_zeros(1, *self.shape[1:], dtype=self.dtype) if q is None else self.dot(q)
-        b, initial = b.detach() if self.call.detach else b, self.call.initial_logits
+        call, initial = self.call, self.call.initial_logits
+        if q is None:
+            b = self.U.new_zeros(1, *self.shape[1:], dtype=self.dtype)
+        else:
+            b = self.dot(q) * self.inverse_lengths if call.cosine else self.dot(q)
+            b, initial = b.detach() if call.detach else b, initial if call.accumulate else None
         return b if initial is None else b + initial.transpose(-1, -2)
+
+    def of_present_outputs(self, x: Tensor) -> Tensor:
+        return zero_absent(x, self.call.output_mask)
+
+    def next_a(self, a: Tensor | None, s: Tensor) -> Tensor:
+        call = self.call
+        v = s * inverse_length(s) if call.cosine else squash(s, constant=call.squash_constant)
+        return a + v if a is not None and call.accumulate else v
 
     def weighed(self, x: Tensor) -> Tensor:
         return x if self.weights is None else x * self.weights
@@ -100,15 +122,19 @@ class Reference:
         """The result, and the last couplings. A matrix for each pair needs `with_votes` first."""
         call, a = self.call, None
         is_even = self.present is None and self.weights is None
-        for _ in range(call.iterations):
+        for iteration in range(call.iterations):
             q = None if a is None else self.times(a)
             c = self.couplings(b := self.logits(q))
             if a is None and is_even and self.has_votes:
                 p = call.inputs.sum(1, dtype=self.dtype) * c[:, :, :1].sum(2, keepdim=True)
             else:
                 p = self.weighted_sum(c)
-            v = squash(s := self.times(p, transposed=True), constant=call.squash_constant)
+            s = self.times(p, transposed=True)
+            if call.bias is not None:
+                s = s + self.of_present_outputs(call.bias)
             if record is not None:
                 record.append(Iteration(a, q, b, p, s))
-            a = v if a is None else a + v
-        return (v if call.squash_output else s).contiguous(), c
+            if iteration + 1 < call.iterations:
+                a = self.next_a(a, s)
+        v = squash(s, constant=call.squash_constant) if call.squash_output else s
+        return v.contiguous(), c

@@ -31,6 +31,7 @@ class AgreementSample(Sample[Call]):
         self.gradient_std = min(N / FEWEST, 1_000)
         return like._replace(
             inputs=inputs, initial_logits=logits, input_weights=scales, weight=W, mask=mask,
+            bias=None if like.bias is None else self.normal(J, D, std=0.3 * D**-0.5).float(),
             output_mask=self.mostly_true(like.output_mask, B, J), squash_constant=1.0,
         )  # fmt: skip
 

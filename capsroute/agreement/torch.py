@@ -78,22 +78,33 @@ class TorchVotes(GpuPlan):
         first, last, d_s = call.first_with_gradient, call.iterations - 1, d_out.float()
         d_s = squash_backward(s[:, last], d_s, k) if call.squash_output else d_s
         terms, d_logits, d_weights, d_v = [], [], [], torch.zeros_like(d_s)
+        d_sums, along = [], torch.zeros((), device=d_s.device)
         for r in range(last, first - 1, -1):
             b = routing.logits(q[:, r] if r else None)
             c = masked_softmax(b, routing.present, routing.dim).expand(routing.shape)
             terms.append((routing.weighed(c), d_p := routing.times(d_s), d_s, p[:, r]))
+            d_sums.append(d_s)
             if r > first or with_logits or routing.weights is not None:
                 d_c = routing.dot(d_p)
-                d_logits.append(softmax_backward(c, routing.weighed(d_c), routing.dim))
+                d_b = softmax_backward(c, routing.weighed(d_c), routing.dim)
+                d_logits.append(d_b if call.accumulate or r == 0 else torch.zeros_like(d_b))
                 d_weights += [] if routing.weights is None else [(c * d_c).sum(1)]
             if r > first:
-                d_q = routing.weighted_sum(d_logits[-1])
-                terms.append((d_logits[-1], q[:, r], a[:, r], d_q))
-                d_v += routing.times(d_q, transposed=True)  # Every later a holds an iteration's v.
-                d_s = squash_backward(s[:, r - 1], d_v, k)
+                if call.cosine:  # It does not change along the vote.
+                    d_b = d_b * routing.inverse_lengths
+                    along = along + d_b * routing.inverse_lengths * routing.dot(q[:, r])
+                terms.append((d_b, q[:, r], a[:, r], d_q := routing.weighted_sum(d_b)))
+                d_a = routing.times(d_q, transposed=True)
+                d_v = d_v + d_a if call.accumulate else d_a  # Every later a holds an iteration's v.
+                d_s = squash_backward(s[:, r - 1], d_v, 0 if call.cosine else k)
         dtype = call.inputs.dtype
         factors, vectors, left, right = (torch.stack(x, dim=2) for x in zip(*terms, strict=True))
-        if routing.has_votes:
+        if call.cosine:
+            units = (
+                routing.U.view(*routing.shape, call.sizes.D) * routing.inverse_lengths[..., None]
+            )
+            d_inputs = (factors.mT @ vectors - along[..., None] * units).to(dtype).transpose(1, 2)
+        elif routing.has_votes:
             d_inputs = (factors.to(dtype).mT @ vectors.to(dtype)).transpose(1, 2)
         else:
             d_inputs = factors.flatten(1, 2).to(dtype).mT @ vectors.flatten(1, 2).to(dtype)
@@ -102,6 +113,9 @@ class TorchVotes(GpuPlan):
             torch.stack(d_logits).sum(0).mT if with_logits else None,
             torch.stack(d_weights).sum(0) if d_weights else None,
             None if call.weight is None else weight_gradient(call.weight, left, right),
+            None
+            if call.bias is None
+            else routing.of_present_outputs(sum(d_sums[1:], d_sums[0])).sum(0),
         )
 
 
@@ -110,8 +124,9 @@ class TorchShared(TorchVotes):
 
 
 def squash_backward(s: Tensor, d_v: Tensor, k: float) -> Tensor:
+    """With k = 0, squash gives the unit vector."""
     squares = s.square().sum(-1, keepdim=True)
-    length, inverse = squares.sqrt(), 1 / (k + squares)
+    length, inverse = squares.sqrt(), 1 / (k + squares if k else squares.where(squares > 0, 1))
     along_s = (s * d_v).sum(-1, keepdim=True) / length.where(length > 0, 1) * inverse
     return length * inverse * d_v + along_s * (k - squares) * inverse * s
 

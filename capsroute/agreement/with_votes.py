@@ -38,7 +38,7 @@ class WithVotes(AgreementPlan):
     def backward(
         self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
     ) -> list[Tensor]:
-        d_votes, *others, _ = self.routing.backward(
+        d_votes, *others, _, d_bias = self.routing.backward(
             _for_each_output(call), tape, d_out, with_logits
         )
         U, W = zero_absent(call.inputs, call.mask), call.weight
@@ -47,8 +47,8 @@ class WithVotes(AgreementPlan):
         d_votes = d_votes.sum_to_size(*d_votes.shape[:2], *W.shape[-3:-1])
         d_U = torch.einsum(f"bijd,{axes}->bik", d_votes, W)
         d_W = torch.einsum(f"bijd,bik->{axes}", d_votes, U)
-        d_U, _, _, d_W = call.gradients(d_U, None, None, d_W)
-        return [d_U, *others, d_W]
+        d_U, _, _, d_W, _ = call.gradients(d_U, None, None, d_W)
+        return [d_U, *others, d_W, d_bias]
 
 
 def _for_each_output(call: Call) -> Call:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from capsroute.context import reading as passes
 from capsroute.context.hooked import is_hooked
 from capsroute.context.module import ContextRouting
 from capsroute.context.reading import Reading, current, may_be_recomputed
@@ -70,7 +71,7 @@ class Adapters(nn.ModuleList):
     def _after_layer(self, i: int, layer: nn.Module, _: Any, result: Any) -> Any:
         if not torch.compiler.is_compiling():
             reading = current(self, self._reading)
-        elif may_be_recomputed():  # by a checkpoint outside the graph, which the graph cannot see
+        elif passes.is_graph_recomputed:  # by a checkpoint outside the graph
             return torch.compiler.disable(self._after_layer)(i, layer, None, result)
         else:
             reading = self._reading

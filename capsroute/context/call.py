@@ -34,6 +34,7 @@ class Request(NamedTuple):
     has_mask: bool = False
     has_statistics: bool = False
     has_dropout: bool = False
+    may_train: bool = True
 
     @property
     def operator(self) -> str:
@@ -49,15 +50,18 @@ class Request(NamedTuple):
 
     def rounded(self) -> "Request":
         B, T, N = half_octave(self.B), power_of_two(self.T), power_of_two(self.N)
-        return self._replace(B=B, T=T, N=N, Dv=0)
+        return self._replace(B=B, T=T, N=N, Dv=0, may_train=True)
 
     def cheapest_order(self) -> Order:
-        """By the multiply-adds for one output. Folding costs Dv Du (Dm + Du) of its own."""
+        """By the multiply-adds for one output. Folding costs Dv Du (Dm + Du) of its own.
+
+        Where the rows are not known, training is taken to have many, and inference few.
+        """
         count, rows, Dm, Du, Dv = self.iterations, self.B * self.T, self.Dm, self.Du, self.Dv
         folded = count * Dm * Du + (count - 1) * Du * Du
         in_turn = count * (Du + Dm) * Dv + (count - 1) * Dv * Du
-        folds = not (rows and Dv) or rows * (in_turn - folded) >= Dv * Du * (Dm + Du)
-        return Order(folds, has_few_capsules(self.T, self.N, Dm, Du, count))
+        pays = rows * (in_turn - folded) >= Dv * Du * (Dm + Du) if rows else self.may_train
+        return Order(pays or not Dv, has_few_capsules(self.T, self.N, Dm, Du, count))
 
 
 def has_few_capsules(T: int, N: int, Dm: int, Du: int, iterations: int) -> bool:
@@ -113,7 +117,8 @@ class Call(NamedTuple):
     def request(self, dtype: torch.dtype | None = None) -> Request:
         x, given = self.context, (self.mask is not None, self.statistics is not None)
         options = self.iterations, self.softmax_over_outputs, *given, self.keep is not None
-        return Request(x.device, dtype or x.dtype, *self.sizes, *options)
+        may_train = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        return Request(x.device, dtype or x.dtype, *self.sizes, *options, may_train)
 
     def multiply_adds(self, order: Order) -> int:
         (B, T, N, J, Dm, Du, Dv), count = self.sizes, self.iterations

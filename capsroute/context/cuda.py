@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from capsroute.context.call import Call, ContextPlan, Request
-from capsroute.context.native import cropped, sizes_of, structs, widened
+from capsroute.context.native import sizes_of, structs
 from capsroute.context.tape import (
     SCORE_PADDING,
     Factors,
@@ -107,14 +107,15 @@ class Streamed(ContextPlan):
         d_context = context_gradient(d_m, d_out.dtype) if J > 1 else d_m
         spent: Any = None  # These factors were for the capsules' gradient alone.
         factors = Factors(d_gate, spent, d_query, d_z, spent, spent, spent)
-        return cropped([d_context, d_U, *self.weight_gradients(kept, factors)], call)
+        gradients = d_context, d_U, *self.weight_gradients(kept, factors)
+        return [crop(d, x.shape) for d, x in zip(gradients, call.leaves, strict=True)]
 
     def weight_gradients(self, tape: Tape, factors: Factors) -> list[Tensor]:
         return weight_gradients(tape, factors)
 
     def _launch(self, direction: str, call: Call, tape: Struct, results: Tensor | Struct) -> None:
         sizes, D, device = call.sizes, _width(call), call.context.get_device()  # -1 in tests
-        call = call if sizes.Dm == sizes.Du == D else widened(call, D, D, 0)
+        call = call if sizes.Dm == sizes.Du == D else _widened(call, D)
         if ((U := call.capsules).data_ptr() | (U.stride(0) | U.stride(1)) * 2) % ALIGNMENT:
             call = call._replace(capsules=U.clone(memory_format=torch.contiguous_format))
         stream = _raw_stream(device) if device >= 0 else None
@@ -164,3 +165,20 @@ def _in_one_workspace(like: Tensor, sizes: dict[str, int]) -> Struct:
         parts[name] = (workspace if address == start else address) if size else None
         address += size
     return parts
+
+
+def _widened(call: Call, D: int) -> Call:
+    """With zeros that bring both widths to D."""
+    vectors = "context", "capsules", "query_bias", "gate_bias", "keep"
+    shapes = dict.fromkeys(vectors, (D,)) | dict.fromkeys(
+        ("query_weight", "gate_weight", "vote_weight"), (D, D)
+    )
+    fields = call._asdict()
+    return Call(
+        **fields
+        | {
+            name: padded(fields[name], shape)
+            for name, shape in shapes.items()
+            if fields[name] is not None
+        }
+    )

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Proxy
 
 from capsroute import definition
 from capsroute.context import reference
 from capsroute.context.call import Call
-from capsroute.context.folding import fold
+from capsroute.context.folding import folded
 from capsroute.context.op import OPERATOR
 from capsroute.runtime import checks, dispatch, fx
 from capsroute.runtime.backends import CPU
@@ -201,18 +201,22 @@ def route(
     return context + change if factor is None else context.addcmul(change, factor[:, :, None])
 
 
-def arrange(call: Call, choice: Choice, prepared_for: str = "") -> Call:
+def arrange(
+    call: Call, choice: Choice, prepared_for: str = "", owner: nn.Module | None = None
+) -> Call:
     """As the chosen back end takes it: in its dtype, and folded if that is the order."""
     dtype, U, is_reference = choice.dtype, call.capsules, choice.backend == "reference"
-    # From capsules in bfloat16, the CPU's kernels make all products in that dtype if they can.
-    is_short = choice.request.dtype == torch.bfloat16 and choice.backend == "cpu"
-    is_short = is_short and (CPU.has_bfloat16_products or U.dtype == torch.bfloat16)
-    wanted = dtype, torch.bfloat16 if is_short else dtype, dtype, dtype, dtype, dtype, dtype
+    of_capsules = of_matrices = dtype
+    if choice.request.dtype == torch.bfloat16 and choice.backend == "cpu":
+        # The CPU's kernels read bfloat16 as it is, and make their products in it if they can.
+        if CPU.has_bfloat16_products or U.dtype == torch.bfloat16:
+            of_capsules = torch.bfloat16
+        if call.query_weight.dtype == torch.bfloat16 and not choice.order.folds:
+            of_matrices = torch.bfloat16
+    wanted = dtype, of_capsules, of_matrices, dtype, of_matrices, dtype, of_matrices
     call = in_dtypes(call, wanted)
     if choice.order.folds and not call.is_folded:
-        is_eager = choice.mode == "eager" and not is_reference
-        gate_weight, gram_weight = fold(call.vote_weight, call.gate_weight, call.gamma, is_eager)
-        call = call._replace(gate_weight=gate_weight, vote_weight=gram_weight)
+        call = folded(call, choice.mode == "eager" and not is_reference, owner)
     if is_reference and prepared_for != "reference":
         U = zero_absent(call.capsules, call.mask)
         with without_autocast(U):

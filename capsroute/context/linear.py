@@ -6,18 +6,26 @@ from torch.nn.functional import linear
 
 from capsroute.runtime.checks import parameter
 from capsroute.runtime.tensors import cast
-from capsroute.runtime.tracing import is_autocasting
+from capsroute.runtime.tracing import is_autocasting, is_static
+
+HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         """A float32 residual stream is not rounded, even by 16-bit weights."""
         weight, bias = parameter(self, "weight"), parameter(self, "bias")
-        if weight.dtype == input.dtype or is_autocasting(input):
+        dtype = torch.float32 if input.dtype.itemsize == 2 and _is_slow(input) else input.dtype
+        if weight.dtype == input.dtype == dtype or is_autocasting(input):
             return linear(input, weight, bias)
-        return linear(
-            input, weight.to(input.dtype), None if bias is None else cast(bias, input.dtype)
-        )
+        bias = None if bias is None else cast(bias, dtype)
+        return cast(linear(cast(input, dtype), cast(weight, dtype), bias), input.dtype)
+
+
+def _is_slow(x: Tensor) -> bool:
+    """With AVX2 alone, PyTorch's 16-bit products of several rows take up to ten times as long."""
+    is_here = x.is_cpu and HAS_ONLY_AVX2 and not torch.compiler.is_exporting()
+    return is_here and (not is_static(x.numel()) or x.numel() > 4 * x.shape[-1])
 
 
 class XavierLinear(Linear):

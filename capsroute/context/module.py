@@ -309,7 +309,7 @@ class ContextRouting(checks.CheckedModule):
                     f"of that, got {list(context.shape)}"
                 )
             context = context.reshape(B, rows // B * T, width)
-        return Call(context, **capsules._fields), capsules._dtype, capsules.backend
+        return capsules._call(context), capsules._dtype, capsules.backend
 
     def _call(
         self, context: Tensor, B: int | None, capsules: Tensor, mask: Tensor | None

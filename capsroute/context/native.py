@@ -6,26 +6,6 @@ from torch import Tensor
 
 from capsroute.context.call import Call, Sizes
 from capsroute.runtime.backends import Struct
-from capsroute.runtime.tensors import crop, padded
-
-
-def widened(call: Call, Dm: int, Du: int, Dv: int) -> Call:
-    """With zeros that bring its widths to these."""
-    gate, votes = ((Dm, Dv), (Dv, Du)) if Dv else ((Dm, Du), (Du, Du))
-    return call._replace(
-        context=padded(call.context, (Dm,)),
-        capsules=padded(call.capsules, (Du,)),
-        query_weight=padded(call.query_weight, (Du, Dm)),
-        query_bias=padded(call.query_bias, (Du,)),
-        gate_weight=padded(call.gate_weight, gate),
-        gate_bias=padded(call.gate_bias, (Dm,)),
-        vote_weight=padded(call.vote_weight, votes),
-        keep=None if call.keep is None else padded(call.keep, (Dm,)),
-    )
-
-
-def cropped(gradients: list[Tensor], call: Call) -> list[Tensor]:
-    return [crop(gradient, x.shape) for gradient, x in zip(gradients, call.leaves, strict=True)]
 
 
 def sizes_of(sizes: Sizes, Dm: int, Du: int, iterations: int) -> Struct:

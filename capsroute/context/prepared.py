@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from capsroute.context.call import Call
+from capsroute.context.cpu import with_projections
 from capsroute.context.functional import arrange
 from capsroute.context.origin import Origin
 from capsroute.context.reference import capsule_statistics
 from capsroute.runtime import dispatch
 from capsroute.runtime.backends import CPU
 from capsroute.runtime.tensors import at_least_float32
-from capsroute.runtime.tracing import mode_of, without_autocast
+from capsroute.runtime.tracing import is_traced, mode_of, without_autocast
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class PreparedCapsules:
     _dtype: torch.dtype  # of the call; the tensors are in the dtype that the back end computes in
     _fields: dict[str, Any]  # those of a `Call`, but for the context
     _origin: Origin | None  # None in a compiled or exported graph, which checks nothing
+    _projected: Tensor | None = None  # for eager calls on a CPU, in the place of the statistics
 
     def __post_init__(self) -> None:
         # FSDP casts every tensor of an input, but the kernels read the statistics as float32.
@@ -44,6 +46,11 @@ class PreparedCapsules:
             U = U.to(wide) if self.backend == "reference" else U.detach().to(wide)
             with without_autocast(U):
                 self._fields["statistics"] = capsule_statistics(U, self._fields["eps"])
+
+    def _call(self, context: Tensor) -> Call:
+        call, x = Call(context, **self._fields), None if is_traced() else self._projected
+        is_usable = x is not None and x.dtype == torch.float32
+        return call._replace(statistics=x) if is_usable else call
 
     def __len__(self) -> int:
         return self._fields["capsules"].shape[0]
@@ -57,7 +64,8 @@ class PreparedCapsules:
             rows = [rows]
         each = {name: self._fields[name] for name in ("capsules", "mask", "statistics")}
         kept = {name: x[rows] for name, x in each.items() if x is not None}
-        return replace(self, _fields=self._fields | kept)
+        projected = None if self._projected is None else self._projected[rows]
+        return replace(self, _fields=self._fields | kept, _projected=projected)
 
     def to(self, *arguments: Any, **options: Any) -> "PreparedCapsules":
         """On another device or for another dtype, with the arguments of `Tensor.to`."""
@@ -70,7 +78,8 @@ class PreparedCapsules:
         if like.dtype == self._dtype and (
             self._named != "auto" or like.device == self._fields["capsules"].device
         ):
-            return replace(self, _fields=fields)
+            projected = self._projected if like.is_cpu else None
+            return replace(self, _fields=fields, _projected=projected)
         call = Call(like.new_empty(0, 0, fields["gate_bias"].shape[0]), **fields)
         return prepare(call, self._named, like.dtype, self._origin)
 
@@ -79,8 +88,11 @@ def prepare(
     call: Call, named: str, dtype: torch.dtype, origin: Origin | None, is_lent: bool = False
 ) -> PreparedCapsules:
     """From a call without tokens, so the weights are folded. A hook may free any that `is_lent`."""
-    choice = dispatch.choose(named, call.request(dtype), mode_of(call.leaves))
-    call = arrange(call, choice)
+    request = call.request(dtype)._replace(may_train=True)
+    choice = dispatch.choose(named, request, mode := mode_of(call.leaves))
+    is_eager_on_cpu = choice.backend == "cpu" and mode == "eager"
+    owner = origin.module() if origin is not None and is_eager_on_cpu else None
+    call = arrange(call, choice._replace(mode=mode), owner=owner)
     if choice.backend != "reference":  # In a single call, a kernel does these steps itself.
         is_widened = choice.backend == "cpu" and not CPU.has_bfloat16_products
         U = (call.capsules.float() if is_widened else call.capsules).contiguous()
@@ -92,7 +104,10 @@ def prepare(
         for name, x in call._asdict().items()
     }
     del fields["context"]
-    return PreparedCapsules(choice.backend, named, dtype, fields, origin)
+    learns = torch.is_grad_enabled() and any(x.requires_grad for x in call.leaves)
+    with without_autocast(call.capsules):
+        projected = with_projections(call) if is_eager_on_cpu and not learns else None
+    return PreparedCapsules(choice.backend, named, dtype, fields, origin, projected)
 
 
 def _tensors(prepared: PreparedCapsules) -> dict[str, Tensor]:

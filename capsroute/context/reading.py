@@ -8,7 +8,6 @@ import math
 import sys
 import threading
 import weakref
-from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -17,12 +16,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from capsroute.context.prepared import PreparedCapsules
-from capsroute.runtime.tracing import run_while_tracing
 
 # A block is held by what its checkpoints hold, and so lives just as long as their graph.
 _checkpointed: "weakref.WeakSet[Reading]" = weakref.WeakSet()
 _held: "weakref.WeakKeyDictionary[Any, dict[int, Reading]]" = weakref.WeakKeyDictionary()
-_closed: deque[tuple[weakref.ref, range]] = deque(maxlen=1_024)  # owners, and numbers of nodes
 
 
 class Reading:
@@ -39,10 +36,7 @@ class Reading:
             raise RuntimeError("Another thread is reading with these adapters. Take turns.")
 
     def close(self) -> None:
-        self.end = end = torch.autograd._get_sequence_nr()
-        if self.around is None and self.backward < 0 and end > self.first:
-            _closed.append((weakref.ref(self.owner), range(self.first, end)))
-        self.around, self.prepared = None, {}
+        self.end, self.around, self.prepared = torch.autograd._get_sequence_nr(), None, {}
 
     def keep_for_recomputation(self, out: Tensor) -> None:
         """A checkpoint around the whole block needs nothing, as it will open the block again."""
@@ -70,20 +64,20 @@ def current(owner: object, innermost: Reading | None) -> Reading | None:
     if len({x.thread for x in found}) > 1:
         raise RuntimeError("Checkpointed passes that await their backward must share a thread.")
     reading = max(found, key=lambda x: (x.first, -x.end), default=None)
-    if reading is None and any(number in nodes and x() is owner for x, nodes in tuple(_closed)):
-        raise RuntimeError(
-            "A checkpoint is recomputing layers that were compiled outside it, so their capsules "
-            "were not kept. Put the checkpoint inside the compiled code, or call "
-            "torch.compiler.reset() before the first checkpointed pass."
-        )
     if reading is not None and reading.versions != reading._versions():
         raise RuntimeError("The capsules or their mask were changed in place before backward.")
     return reading
 
 
-@run_while_tracing
 def may_be_recomputed() -> bool:
     return _backward() >= 0 or _checkpoint() is not None
+
+
+def __getattr__(name: str) -> bool:
+    """The same as an attribute, which a compiled graph checks again before each of its runs."""
+    if name != "is_graph_recomputed":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return torch.compiler.disable(may_be_recomputed)()
 
 
 def _backward() -> int:

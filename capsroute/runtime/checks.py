@@ -16,11 +16,11 @@ Checks = dict[str, Callable[[str, Any], None]]  # by the name of an option
 DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float64
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any, least: int = 1) -> None:
     if not isinstance(value, (int, torch.SymInt, Integral)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def check_number(least: float, most: float, name: str, value: Any) -> None:

@@ -59,8 +59,13 @@ using Set = const InstructionSet&;
 using Dict = const py::dict&;
 
 Problem make_problem(Dict sizes, Dict options, Dict inputs, Dict tape, int threads) {
-  return {from_dict<Dimensions>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs), from_dict<Tape>(tape),
-          threads};
+  const Problem problem{from_dict<Dimensions>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs),
+                        from_dict<Tape>(tape), threads};
+  const Dimensions& x = problem.sizes;
+  const bool fits = !x.has_projections && x.N * (x.Dm + x.Du) <= x.T * x.iterations * x.Du;
+  if (problem.tape.probes && x.has_few_capsules && !fits)
+    throw py::value_error("the capsules' projections do not fit the tape");
+  return problem;
 }
 
 template <class Kernel, class... Arguments> void run(Kernel kernel, const Arguments&... arguments) {
@@ -90,16 +95,22 @@ void backward(Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int thr
   run(set.guided(problem.sizes).backward, problem, d_out, from_dict<Gradients>(gradients), workspace);
 }
 
+// `allocate` gives a tensor of so many bytes.
+void agree(const AgreementKernel& kernel, Dict given, py::handle allocate) {
+  auto call = from_dict<Agreement>(given);
+  const Index bytes = kernel.workspace(call);
+  const py::object workspace = allocate(bytes);
+  prefer_huge_pages(call.workspace = from_python<char*>(workspace), bytes);
+  run(kernel.run, call);
+}
+
 }  // namespace
 }  // namespace capsroute
 
 PYBIND11_MODULE(cpu, module) {
   using namespace capsroute;
 
-  py::class_<AgreementKernel>(module, "AgreementKernel", py::module_local())
-      .def("workspace",
-           [](const AgreementKernel& kernel, Dict call) { return kernel.workspace(from_dict<Agreement>(call)); })
-      .def("run", [](const AgreementKernel& kernel, Dict call) { run(kernel.run, from_dict<Agreement>(call)); });
+  py::class_<AgreementKernel>(module, "AgreementKernel", py::module_local()).def("run", agree);
 
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)

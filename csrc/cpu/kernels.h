@@ -9,20 +9,24 @@ namespace capsroute {
 constexpr Index kPadding = 16;
 
 struct Dimensions : Sizes {
-  Index Dv;  // padded; 0 where the weights are folded
-  bool has_bfloat16_capsules;
+  Index Dv;                               // padded; 0 where the weights are folded
+  Index context_features, vote_features;  // Dm and Dv before padding
+  bool has_bfloat16_capsules, has_bfloat16_weights;
   bool has_few_capsules;  // If so, the weights are applied to each capsule once, not to each iteration's s.
-  CAPSROUTE_MEMBERS_BEYOND(Sizes, Dv, has_bfloat16_capsules, has_few_capsules)
+  bool has_projections;   // That was done ahead of the call, and each capsule's statistics hold the results.
+  CAPSROUTE_MEMBERS_BEYOND(Sizes, Dv, context_features, vote_features, has_bfloat16_capsules, has_bfloat16_weights,
+                           has_few_capsules, has_projections)
 
   __attribute__((always_inline)) bool is_folded() const { return Dv == 0; }
 };
 
-// Unfolded, gate_weight is W_v, [Dm, Dv], and there is no gram_weight.
+// The context, the capsules and the matrices are not padded, and the last two may be in bfloat16.
+// Unfolded, gate_weight is W_v, [Dm, Dv], and gram_weight is W, [J, Dv, Du].
 struct Inputs : InputsOf<float> {
-  const std::uint16_t* bfloat16_capsules;  // in place of `capsules`
-  const float* vote_weight;                // [J, Dv, Du], if unfolded
+  // Past its moments, from kPadding on, a capsule's statistics may hold [J, Dm + Du]: W_v W_j u and its z.
+  Index statistics_stride;
   float gamma;
-  CAPSROUTE_MEMBERS_BEYOND(InputsOf, bfloat16_capsules, vote_weight, gamma)
+  CAPSROUTE_MEMBERS_BEYOND(InputsOf, statistics_stride, gamma)
 };
 
 // What forward keeps for backward, for each of the B T J rows. All null if nothing is kept.
@@ -37,7 +41,7 @@ struct Tape {
   CAPSROUTE_MEMBERS(probes, scores, pooled, votes, gates, query_norms)
 };
 
-// Dense, each in the shape of its input.
+// Dense, each in the padded shape of its input.
 struct Gradients {
   float* context;
   float* capsules;  // null if not wanted
@@ -59,19 +63,24 @@ struct Problem {
 };
 
 // One call of routing by agreement: forward, or backward if it has d_out. What it lacks is null.
-// The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. Only `across_samples`
-// takes a feature_stride other than 1. For `given_votes` and `shared_weights`, D and K are padded with zeros.
+// The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. Only the kernels for votes take
+// a cosine, and only `across_samples` takes places or a feature_stride other than 1.
+// For `given_votes` and `shared_weights`, D and K are padded with zeros.
 struct Agreement {
   Index B, I, J, D, K, iterations;
-  bool softmax_over_outputs, detach, squash_output;
+  bool softmax_over_outputs, detach, squash_output, accumulate, cosine;
   float squash_constant;
   const float* inputs;
   Index sample_stride, input_stride, output_stride, feature_stride;
+  // A convolution's B samples are so many places of each picture, and sample_stride is a picture's.
+  Index places, place_stride;
+  bool channels_last;   // of what is written
   const float* weight;  // [J, D, K], one [D, K] if its stride is 0, or [I, J, D, K]
   Index weight_stride;
   const float* logits;  // [B, I, J], or one [I, J] if its stride is 0
   Index logit_stride;
   const float* input_weights;              // [B, I]
+  const float* bias;                       // [J, D]
   const std::uint8_t *mask, *output_mask;  // [B, I] and [B, J]
 
   // The tape, [B, iterations, J, ...]: forward writes it, and backward reads it.
@@ -83,12 +92,14 @@ struct Agreement {
   const float* d_out;
   float *d_inputs, *d_logits, *d_input_weights;  // d_logits is [B, I, J]
   float* d_weight;  // Shared weights have a partial of zeros for each of min(threads, B) workers.
+  float* d_bias;    // Zeros, [B, J, D]. `across_samples` has a row for each kPadding samples.
   int threads;
   char* workspace;
-  CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, squash_constant, inputs,
-                    sample_stride, input_stride, output_stride, feature_stride, weight, weight_stride, logits,
-                    logit_stride, input_weights, mask, output_mask, sums, pooled, probes, normalizers, out, d_out,
-                    d_inputs, d_logits, d_input_weights, d_weight, threads, workspace)
+  CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, accumulate, cosine,
+                    squash_constant, inputs, sample_stride, input_stride, output_stride, feature_stride, places,
+                    place_stride, channels_last, weight, weight_stride, logits, logit_stride, input_weights, bias, mask,
+                    output_mask, sums, pooled, probes, normalizers, out, d_out, d_inputs, d_logits, d_input_weights,
+                    d_weight, d_bias, threads)
 };
 
 struct AgreementKernel {

@@ -64,6 +64,7 @@ def agreement_call(form, dtype, width, outputs, B, T, N):
         inputs,
         *extras,
         None if form == VOTES else W,
+        None,
         torch.ones(B, N, dtype=torch.bool),
     )
     return AgreementCall(*tensors, None, 3, not is_odd, False, True, 1.0)

@@ -41,17 +41,15 @@ static void route(Index B, Index T, Index N, Index Dv) {
   constexpr Index J = 2, Dm = 48, Du = 32, R = 3;
   const Index rows = B * T * J, gate = Dv ? Dm * Dv : J * Dm * Du, last = J * Du * (Dv ? Dv : Du);
   const float* matrices = noise(last, 0.2f);
-  const Problem problem{
-      {{B, T, N, J, Dm, Du, Du, R}, Dv, false, N < 16},
-      {false, 0, 1, 1, 1e-6f},
-      {{noise(B * T * Dm), noise(B * N * Du), N * Du, Du, noise(Du * Dm, 0.2f), noise(Du), noise(gate, 0.2f),
-        noise(Dm, 0.3f, 1), Dv ? nullptr : matrices, mask(B * N), nullptr, nullptr},
-       nullptr,
-       Dv ? matrices : nullptr,
-       0.3f},
-      {zeros(rows * 5 * Du), zeros(rows * 5 * (N + kPadding)), zeros(rows * R * Du), zeros(rows * R * Dv),
-       zeros(rows * R * Dm), zeros(rows * R)},
-      kThreads};
+  const Problem problem{{{B, T, N, J, Dm, Du, Du, R}, Dv, Dm, Dv, false, false, N < 16, false},
+                        {false, 0, 1, 1, 1e-6f},
+                        {{noise(B * T * Dm), noise(B * N * Du), N * Du, Du, noise(Du * Dm, 0.2f), noise(Du),
+                          noise(gate, 0.2f), noise(Dm, 0.3f, 1), matrices, mask(B * N), nullptr, nullptr},
+                         2,
+                         0.3f},
+                        {zeros(rows * 5 * Du), zeros(rows * 5 * (N + kPadding)), zeros(rows * R * Du),
+                         zeros(rows * R * Dv), zeros(rows * R * Dm), zeros(rows * R)},
+                        kThreads};
   const Kernels& kernels = portable::kernels;
   kernels.forward(problem, result(rows * Dm), bytes(kernels.forward_workspace(problem.sizes, kThreads)));
   float* d_matrices = result(last);
@@ -64,7 +62,8 @@ static void route(Index B, Index T, Index N, Index Dv) {
 static void agree(const AgreementKernel& kernel, Index K, Index matrices, Index partials) {
   constexpr Index B = 19, I = 21, J = 3, D = 16, R = 3;
   const Index width = matrices ? K : J * D;
-  Agreement x{B, I, J, D, K, R, true, false, true, 1, noise(B * I * width, 0.5f), I * width, width, D, 1};
+  Agreement x{B,         I,     J, D, K, R, true, false, true, true, false, 1, noise(B * I * width, 0.5f),
+              I * width, width, D, 1, 1};
   if (matrices) {
     x.weight = noise(matrices * D * K, 0.3f);
     x.weight_stride = D * K;

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import capsroute
-from capsroute.context.folding import fold
+from capsroute.context import folding
 from capsroute.context.functional import make_call, with_dropout
 from capsroute.definition import algorithm_1, procedure_1
 from capsroute.runtime import dispatch
@@ -81,8 +81,7 @@ def as_call(inputs, mask=None, iterations=3):
 
 
 def folded(call):
-    gate_weight, gram_weight = fold(call.vote_weight, call.gate_weight, call.gamma, False)
-    return call._replace(gate_weight=gate_weight, vote_weight=gram_weight)
+    return folding.folded(call, is_eager=False)
 
 
 def check_ops(operator, call, backend, with_tape=True):
@@ -90,10 +89,11 @@ def check_ops(operator, call, backend, with_tape=True):
     layout = dispatch.choose_layout(backend, type(request), request, True, True)
     tensors, rest = call.leaves, (*call[len(call.leaves) :], backend, layout)
     leaves = [x if x is None else x.clone().requires_grad_(with_tape) for x in tensors]
-    torch.library.opcheck(operator.forward_op, (*leaves, *rest, with_tape, with_tape))
+    with_second = with_tape and tensors[1] is not None
+    torch.library.opcheck(operator.forward_op, (*leaves, *rest, with_second, with_tape))
     out, tape = operator.forward_op(*tensors, *rest, True, True)
     d_out = torch.randn_like(out)
-    torch.library.opcheck(operator.backward_op, (*tensors, *rest, with_tape, d_out, *tape))
+    torch.library.opcheck(operator.backward_op, (*tensors, *rest, with_second, d_out, *tape))
 
 
 def with_gradients(function, inputs, d_out=None):

@@ -204,15 +204,17 @@ def test_compiled_and_checkpointed(model, how):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("how", [keeping, reentering])
-def test_layers_that_were_compiled_outside_a_checkpoint_are_refused_in_it(model, how):
+def test_layers_that_were_compiled_outside_a_checkpoint_keep_their_capsules_in_it(model, how):
     torch.compiler.reset()
     (x, capsules, _), layers = make_data("cpu"), torch.compile(model.layers, backend="eager")
-    with model.adapters.reading(capsules):
-        with torch.set_grad_enabled(how is keeping):
-            layers(x.requires_grad_())
-        out = how(layers, x)
-    with pytest.raises(RuntimeError, match="compiled outside it"):
-        out.sum().backward()
+    (wanted,) = torch.autograd.grad(model.by_hand(x.requires_grad_(), capsules).sum(), x)
+    for around in (partial(model.adapters.reading, -capsules), nullcontext):
+        with model.adapters.reading(capsules):
+            layers(x), torch.no_grad()(layers)(x)
+            out, x.grad = how(layers, x), None
+        with around():
+            out.sum().backward()
+        assert is_near(x.grad, wanted)
 
 
 @pytest.mark.filterwarnings("ignore:.*returned a view")

@@ -82,7 +82,7 @@ def test_autocast_with_backward_outside_it(agreeing):
 @pytest.mark.compiles
 def test_opcheck(kernel, with_tape):
     tensors = make_votes(kernel, D=10)
-    call = None, None, tensors[0][:, :, 0, 0] < 0.2, None, 2, True, False, True, 1.0
+    call = None, None, None, tensors[0][:, :, 0, 0] < 0.2, None, 2, True, False, True, 1.0
     check_ops(OPERATOR, Call(*tensors, *call), kernel, with_tape)
 
 

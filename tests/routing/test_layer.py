@@ -29,6 +29,7 @@ from tests.routing.cases import (
 pytestmark = pytest.mark.kernel
 
 SETTINGS = "iterations", "softmax_over", "detach", "squash_output", "squash_constant"
+SETTINGS += "accumulate", "similarity"
 
 
 def make_layer_inputs(backend, weights, B=2, count=7, K=8, J=3, D=16, dtype=torch.float32):
@@ -39,21 +40,21 @@ def make_layer_inputs(backend, weights, B=2, count=7, K=8, J=3, D=16, dtype=torc
     return [x.to(device_of(backend), dtype) for x in tensors]
 
 
-def layer_on(backend, U, W, logits=None, input_weights=None, **options):
+def layer_on(backend, U, W, logits=None, input_weights=None, bias=None, **options):
     J, count = W.shape[-3] if logits is None else logits.shape[-1], len(W) if W.dim() == 4 else None
     settings = {name: options.pop(name) for name in SETTINGS if name in options}
     sizes, is_one = (W.shape[-1], W.shape[-2], J, count), W.shape[-3] < J
     layer = DynamicRouting(*sizes, one_matrix=is_one, backend=backend, device="meta", **settings)
-    del layer.vote_weight
-    layer.vote_weight = W
+    del layer.vote_weight, layer.bias
+    layer.vote_weight, layer.bias = W, bias
     return layer(U, initial_logits=logits, input_weights=input_weights, **options)
 
 
-def by_votes(U, W, logits=None, input_weights=None, **options):
+def by_votes(U, W, logits=None, input_weights=None, bias=None, **options):
     if (mask := options.get("mask")) is not None:
         U = U.where(mask[..., None], 0)
     votes = (W @ U[:, :, None, :, None])[..., 0]
-    return by_procedure(votes, logits, input_weights=input_weights, **options)
+    return by_procedure(votes, logits, input_weights=input_weights, bias=bias, **options)
 
 
 def check(backend, inputs, **options):
@@ -243,7 +244,7 @@ def test_opcheck(any_layer):
     if backend == "reference":
         pytest.skip("the reference is no op")
     U, W, logits, input_weights = inputs = make_layer_inputs(backend, weights, count=3, J=2, D=5)
-    tensors = U, logits, input_weights, W
+    tensors = U, logits, input_weights, W, None
     call = *random_masks(inputs, 2).values(), 2, True, False, True, 1.0
     check_ops(OPERATOR, Call(*tensors, *call), backend)
 

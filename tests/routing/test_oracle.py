@@ -28,7 +28,9 @@ def like(kind, dtype, over="inputs", B=2, N=50, J=3, D=16, K=16, masked=False):
         )
     inputs = empty(B, N, J, D) if kind == "votes" else empty(B, N, K)
     W = {"shared": empty(J, D, K), "pairs": empty(N, J, D, K)}.get(kind)
-    return AgreementCall(inputs, None, None, W, mask, None, 3, over == "outputs", False, True, 1.0)
+    return AgreementCall(
+        inputs, None, None, W, None, mask, None, 3, over == "outputs", False, True, 1.0
+    )
 
 
 class Altered:

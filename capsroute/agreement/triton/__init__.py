@@ -17,10 +17,11 @@ class TritonPlan(GpuPlan):
     max_numbers = 32_768  # of one input's votes, padded, which a program holds in its registers
 
     def unsupported(self, request: Request) -> Refusal | None:
-        width, refusal = (
-            request.K if self.form == "shared" else request.D,
-            super().unsupported(request),
-        )
+        if request.has_bias or request.cosine or not request.accumulate:
+            reason = 'takes no bias, accumulate=False or similarity="cosine". "torch" does.'
+            return Refusal(ValueError, reason)
+        width = request.K if self.form == "shared" else request.D
+        refusal = super().unsupported(request)
         if not refusal and power_of_two(request.J) * power_of_two(width) > self.max_numbers:
             reason = (
                 f"takes J times the width up to {self.max_numbers:,}, each rounded up to a power "

@@ -1,101 +1,140 @@
 // Routing from given votes, for many small problems or narrow votes. A vector's lanes are samples,
 // so nothing is padded or summed across lanes. With a_j the sum of the earlier v_j,
-//     c_ij = softmax(initial_ij + vote_ij . a_j)        s_j = sum_i c_ij input_weight_i vote_ij
+//     c_ij = softmax(initial_ij + vote_ij . a_j)        s_j = bias_j + sum_i c_ij input_weight_i vote_ij
+// There is no tape: with so few inputs it would be as large as the votes. Backward routes again.
 #pragma once
 
 #include "couplings.h"
+#include "lanes.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement::across_samples {
 
 constexpr Index kVotesForATask = 2048;  // vectors; fewer would not pay for handing the task out
+
+inline void clear(Vec* y, Index size) {
+  for (Index k = 0; k < size; k++) y[k] = Vec{};
+}
 
 // kLanes samples, whose votes stay in the cache through all iterations.
 class Tile {
  public:
   Tile(const Agreement& x, Arena& arena) : x(x), I(x.I), J(x.J), D(x.D), terms(x) {
     const auto vectors = [&](Index size, bool is_needed = true) { return arena.take<Vec>(is_needed ? size : 0); };
-    votes = vectors(I * J * D);
-    initial = vectors(I * J, has_initial());
-    c = vectors(I * J);
-    weights = vectors(I);
+    const Index count = x.d_out ? terms.count() : 1;
+    factors = vectors(count * I * J);
+    directions = vectors(count * J * D, x.d_out);
     s = vectors(x.iterations * J * D);
-    a = vectors(x.iterations * J * D);
-    d_s = vectors(J * D);
+    a = vectors(J * D);
     d_v = vectors(J * D, x.d_out);
-    d_b = vectors(I * J, x.d_out);
-    d_votes = vectors(I * J * D, x.d_out);
+    spare = vectors(I * J, x.input_weights || x.d_logits);
+    inverse_norms = vectors(I * J, x.cosine);
+    initial = vectors(I * J, has_initial());
+    weights = vectors(I, x.input_weights);
+    has_output = arena.take<IntVec>(J);
     d_initial = vectors(I * J, x.d_logits);
     d_weights = vectors(I, x.d_input_weights);
+    d_bias = vectors(J * D, x.d_bias);
   }
 
-  void run(Index sample) {
+  // `result` gets v. In backward it holds d_out, and d_votes take the place of the votes.
+  void run(Index sample, Vec* given_votes, Vec* result) {
     first = sample;
     count = min<Index>(kLanes, x.B - first);
+    votes = given_votes;
     read();
-    x.d_out ? backward() : forward();
+    route();
+    if (x.d_out) return backward(result);
+    const Vec* last = s + terms.last * J * D;
+    for (Index start = 0; start < J * D; start += D) {
+      const Vec factor = x.squash_output ? squash_factor(dot(last + start, last + start), x.squash_constant) : splat(1);
+      for (Index k = start, end = start + D; k < end; k++) result[k] = factor * last[k];
+    }
   }
+
+  Vec* d_bias;  // Each run adds to it.
 
  private:
-  void forward() const {
-    clear(a, J * D);
+  // Where iteration r's c is. Backward keeps those that have a gradient.
+  Vec* couplings(Index r) const { return factors + (x.d_out && r > terms.first ? terms.of_coupling(r) * I * J : 0); }
+
+  void route() const {
     for (Index r = 0; r <= terms.last; r++) {
-      couple(r);
-      for (Index i = 0; i < I && x.input_weights; i++)
-        for (Index j = 0; j < J; j++) c[i * J + j] *= weights[i];
-      clear(s + r * J * D, J * D);
-      add_weighted_votes(s + r * J * D, c);
-      if (r < terms.last) add_to_a(r);
+      Vec *const c = couplings(r), *const sums = s + r * J * D;
+      couple(r, c);
+      if (x.d_out && terms.has_logit(r))
+        for (Index k = 0; k < J * D; k++) directions[terms.of_logit(r) * J * D + k] = a[k];
+      for (Index j = 0; j < J && x.bias; j++)
+        for (Index k = j * D; k < (j + 1) * D; k++) sums[k] = has_output[j] ? splat(x.bias[k]) : Vec{};
+      weighted_votes(sums, weighed(c, spare), x.bias);
+      for (Index start = 0; start < J * D && r < terms.last; start += D) {
+        const Vec factor = squash_factor(dot(sums + start, sums + start), agreeing_constant(x));
+        const bool keeps = r > 0 && x.accumulate;
+        for (Index k = start, end = start + D; k < end; k++) a[k] = (keeps ? a[k] : Vec{}) + factor * sums[k];
+      }
     }
-    Vec* const last = s + terms.last * J * D;
-    if (x.sums) scatter(x.sums, s, x.iterations * J * D);
-    for (Index j = 0; j < J && x.squash_output; j++) {
-      const Vec factor = squash_factor(dot(last + j * D, last + j * D), x.squash_constant);
-      for (Index d = 0; d < D; d++) last[j * D + d] *= factor;
-    }
-    scatter(x.out, last, J * D);
   }
 
-  // d_vote_ij = the sum over iterations of c_ij input_weight_i d_s_j + d_b_ij a_j
-  void backward() const {
-    gather(s, x.sums, x.iterations * J * D, x.iterations * J * D);
-    clear(a, J * D);
-    for (Index r = 0; r < terms.last; r++) add_to_a(r);
-    gather(x.squash_output ? d_v : d_s, x.d_out, J * D, J * D);
-    if (x.squash_output) through_squash(terms.last);
-    clear(d_v, J * D);  // Every later a holds an iteration's v, so d_v = sum of d_a.
-    clear(d_votes, I * J * D);
+  void backward(const Vec* d_out) const {
     clear(d_initial, x.d_logits ? I * J : 0);
     clear(d_weights, x.d_input_weights ? I : 0);
     for (Index r = terms.last; r >= terms.first; r--) {
-      couple(r);
+      Vec *const c = couplings(r), *const d_s = directions + terms.of_coupling(r) * J * D;
+      if (r < terms.last) through_squash(r, d_v, d_s, agreeing_constant(x));
+      else if (x.squash_output) through_squash(r, d_out, d_s, x.squash_constant);
+      else
+        for (Index k = 0; k < J * D; k++) d_s[k] = d_out[k];
+      for (Index j = 0; j < J && x.d_bias; j++)
+        for (Index k = j * D; k < (j + 1) * D; k++) d_bias[k] += has_output[j] ? d_s[k] : Vec{};
       const bool has_logit = terms.has_logit(r);
-      if (has_logit || x.d_logits || x.d_input_weights) couple_backward();
-      for (Index i = 0; i < I; i++) {
-        for (Index j = 0; j < J; j++) {
-          const Vec w = c[i * J + j] * weights[i], by_a = has_logit ? d_b[i * J + j] : Vec{};
-          const Vec *d_s_j = d_s + j * D, *a_j = a + (r * J + j) * D;
-          Vec* d_vote = d_votes + (i * J + j) * D;
-          for (Index d = 0, width = D; d < width; d++) d_vote[d] += w * d_s_j[d] + by_a * a_j[d];
-        }
-      }
-      if (!has_logit) break;
-      add_weighted_votes(d_v, d_b);
-      through_squash(r - 1);
+      Vec* const d_b = has_logit ? factors + terms.of_logit(r) * I * J : spare;
+      if (has_logit || x.d_logits || x.d_input_weights) couple_backward(r, c, d_s, d_b);
+      weighed(c, c);
+      // Every later a holds an iteration's v, so d_v is the sum of the later d_a.
+      if (has_logit) weighted_votes(d_v, d_b, x.accumulate && r < terms.last);
     }
-    clear_masked(d_votes);
-    scatter(x.d_inputs, d_votes, I * J * D);
-    if (x.d_logits) scatter(x.d_logits, d_initial, I * J);
-    if (x.d_input_weights) scatter(x.d_input_weights, d_weights, I);
+    write_vote_gradient();
+    if (x.d_logits) Lanes(Layout::dense(I * J), first, count).write(x.d_logits, d_initial);
+    if (x.d_input_weights) Lanes(Layout::dense(I), first, count).write(x.d_input_weights, d_weights);
+  }
+
+  // d_vote_ij = the sum over iterations of c_ij input_weight_i d_s_j + d_b_ij a_j
+  void write_vote_gradient() const {
+    const Index width = D, outputs = J, pairs = I * J, count = terms.count();
+    for (Index i = 0, pair = 0; i < I; i++) {
+      for (Index j = 0; j < outputs; j++, pair++) {
+        Vec* const vote = votes + pair * width;
+        Vec along{};  // A cosine does not change along the vote.
+        for (Index t = 1; t < count && x.cosine; t += 2)
+          along -= factors[t * pairs + pair] * inverse_norms[pair] * dot(vote, directions + (t * outputs + j) * width);
+        for_row_blocks<8>(width, [&](Index d, auto features) {
+          Vec sums[features.kValue] = {};
+          if (x.cosine) {
+            CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) {
+              sums[n] = along * (inverse_norms[pair] * vote[d + n]);
+            }
+          }
+          for (Index t = 0; t < count; t++) {
+            const Vec w = factors[t * pairs + pair], *direction = directions + (t * outputs + j) * width + d;
+            CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] += w * direction[n];
+          }
+          CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) vote[d + n] = sums[n];
+        });
+      }
+    }
+    clear_masked();
   }
 
   // c = softmax(initial + vote . a), without the inputs' weights.
-  void couple(Index r) const {
+  void couple(Index r, Vec* c) const {
+    const Index pairs = I * J;
     if (r == 0 && !has_initial()) {
-      for (Index pair = 0; pair < I * J; pair++) c[pair] = splat(1.f / float(x.softmax_over_outputs ? J : I));
+      const Vec even = splat(1.f / float(x.softmax_over_outputs ? J : I));
+      for (Index pair = 0; pair < pairs; pair++) c[pair] = even;
       return;
     }
-    r ? dot_with_votes(c, a + r * J * D) : clear(c, I * J);
-    for (Index pair = 0; pair < I * J && has_initial(); pair++) c[pair] += initial[pair];
+    r ? dot_with_votes(c, a) : clear(c, pairs);
+    for (Index pair = 0; pair < pairs && x.cosine; pair++) c[pair] *= inverse_norms[pair];
+    for (Index pair = 0; pair < pairs && has_initial(); pair++) c[pair] += initial_logit(x, r, initial[pair]);
     for_softmaxes([&](Index start, Index size, Index step) {
       Vec b_max = splat(kLowest);
       for (Index k = 0; k < size; k++) b_max = max(b_max, c[start + k * step]);
@@ -104,8 +143,15 @@ class Tile {
     });
   }
 
-  // d_b = c (d_c - sum(c d_c)), with d_c = input_weight (vote . d_s).
-  void couple_backward() const {
+  const Vec* weighed(const Vec* c, Vec* room) const {
+    if (!x.input_weights) return c;
+    for (Index i = 0; i < I; i++)
+      for (Index pair = i * J; pair < (i + 1) * J; pair++) room[pair] = c[pair] * weights[i];
+    return room;
+  }
+
+  // d_b = c (d_c - sum(c d_c)), with d_c = input_weight (vote . d_s). For a cosine it leaves d_b / |vote|.
+  void couple_backward(Index r, const Vec* c, const Vec* d_s, Vec* d_b) const {
     dot_with_votes(d_b, d_s);
     for (Index i = 0; i < I && x.input_weights; i++) {
       for (Index pair = i * J; pair < (i + 1) * J; pair++) {
@@ -118,7 +164,8 @@ class Tile {
       for (Index pair = start; pair < start + size * step; pair += step) expected += c[pair] * d_b[pair];
       for (Index pair = start; pair < start + size * step; pair += step) d_b[pair] = c[pair] * (d_b[pair] - expected);
     });
-    for (Index pair = 0; pair < I * J && x.d_logits; pair++) d_initial[pair] += d_b[pair];
+    for (Index pair = 0; pair < I * J && x.d_logits && counts_initial(x, r); pair++) d_initial[pair] += d_b[pair];
+    for (Index pair = 0; pair < I * J && x.cosine; pair++) d_b[pair] *= inverse_norms[pair];
   }
 
   // Calls body(first pair, size, step) for each softmax.
@@ -130,85 +177,72 @@ class Tile {
   // to_ij = vote_ij . y_j
   void dot_with_votes(Vec* to, const Vec* y) const {
     const Index width = D, outputs = J;
-    for (Index j = 0; j < outputs; j++) {
-      for_row_blocks<4>(I, [&](Index i, auto inputs) {
+    for_row_blocks<4>(I, [&](Index i, auto inputs) {
+      for (Index j = 0; j < outputs; j++) {
         Vec sums[inputs.kValue] = {};
         const Vec* vote = votes + (i * outputs + j) * width;
         for (Index d = 0; d < width; d++) {
-          CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) sums[n] +=
-              vote[n * outputs * width + d] * y[j * width + d];
+          CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) {
+            sums[n] += vote[n * outputs * width + d] * y[j * width + d];
+          }
         }
         CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) to[(i + n) * outputs + j] = sums[n];
-      });
-    }
+      }
+    });
   }
 
-  // to_j += sum_i w_ij vote_ij
-  void add_weighted_votes(Vec* to, const Vec* w) const {
+  // to_j = sum_i w_ij vote_ij, or that added to it.
+  void weighted_votes(Vec* to, const Vec* w, bool adds) const {
     const Index width = D, outputs = J, inputs = I;
-    for (Index j = 0; j < outputs; j++) {
-      for_row_blocks<8>(width, [&](Index d, auto features) {
-        Vec sums[features.kValue] = {};
+    for_row_blocks<8>(width, [&](Index d, auto features) {
+      for (Index j = 0; j < outputs; j++) {
+        Vec sums[features.kValue];
+        CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] = adds ? to[j * width + d + n] : Vec{};
         for (Index pair = j; pair < inputs * outputs; pair += outputs) {
           CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] += w[pair] * votes[pair * width + d + n];
         }
-        CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) to[j * width + d + n] += sums[n];
-      });
-    }
+        CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) to[j * width + d + n] = sums[n];
+      }
+    });
   }
 
-  // The next iteration's a is this one's plus squash(s).
-  void add_to_a(Index r) const {
-    for (Index start = r * J * D; start < (r + 1) * J * D; start += D) {
-      const Vec factor = squash_factor(dot(s + start, s + start), x.squash_constant);
-      for (Index k = start; k < start + D; k++) a[k + J * D] = a[k] + factor * s[k];
-    }
-  }
-
-  // Iteration r's d_s, from d_v.
-  void through_squash(Index r) const {
-    for (Index j = 0; j < J; j++) {
-      const Vec* s_j = s + (r * J + j) * D;
-      const Vec squares = dot(s_j, s_j), factor = squash_factor(squares, x.squash_constant);
-      const Vec slope = squash_slope(squares, dot(s_j, d_v + j * D), x.squash_constant);
-      for (Index d = 0; d < D; d++) d_s[j * D + d] = factor * d_v[j * D + d] + slope * s_j[d];
+  void through_squash(Index r, const Vec* d_v, Vec* d_s, float k) const {
+    for (Index start = 0; start < J * D; start += D) {
+      const Vec* s_j = s + r * J * D + start;
+      const Vec squares = dot(s_j, s_j), factor = squash_factor(squares, k);
+      const Vec slope = squash_slope(squares, dot(s_j, d_v + start), k);
+      for (Index d = 0, width = D; d < width; d++) d_s[start + d] = factor * d_v[start + d] + slope * s_j[d];
     }
   }
 
   Vec dot(const Vec* y, const Vec* z) const {
-    Vec sum{};
-    for (Index d = 0; d < D; d++) sum += y[d] * z[d];
-    return sum;
+    Vec even{}, odd = D % 2 ? y[D - 1] * z[D - 1] : Vec{};
+    for (Index d = 1; d < D; d += 2) {
+      even += y[d - 1] * z[d - 1];
+      odd += y[d] * z[d];
+    }
+    return even + odd;
   }
 
   // Besides the logits, `initial` holds -infinity for whatever a softmax must leave out.
   bool has_initial() const { return x.logits || x.mask || x.output_mask; }
 
   void read() const {
-    // The votes are read in runs that lie side by side in memory.
-    const bool has_vote = x.feature_stride == 1 || D == 1, has_input = has_vote && (x.output_stride == D || J == 1);
-    if (has_input && x.input_stride == J * D) gather(votes, x.inputs, x.sample_stride, I * J * D);
-    for (Index i = 0; i < I && !(has_input && x.input_stride == J * D); i++) {
-      for (Index j = 0; j < (has_input ? 1 : J); j++) {
-        const float* vote = x.inputs + i * x.input_stride + j * x.output_stride;
-        for (Index d = 0; d < (has_vote ? 1 : D); d++) {
-          const Index size = has_input ? J * D : has_vote ? D : 1;
-          gather(votes + (i * J + j) * D + d, vote + d * x.feature_stride, x.sample_stride, size);
-        }
-      }
-    }
-    for (Index i = 0; i < I && !x.input_weights; i++) weights[i] = splat(1);
-    if (x.input_weights) gather(weights, x.input_weights, I, I);
-    if (has_initial()) x.logits ? gather(initial, x.logits, x.logit_stride, I * J) : clear(initial, I * J);
-    for (Index i = 0; i < I && x.mask; i++) weights[i] = is_set(x.mask, i, I) ? weights[i] : Vec{};
+    if (x.input_weights) Lanes(Layout::dense(I), first, count).read(weights, x.input_weights);
+    if (x.logits) Lanes({1, 1, I * J, x.logit_stride, 0, 0, 1}, first, count).read(initial, x.logits);
+    else if (has_initial()) clear(initial, I * J);
+    for (Index j = 0; j < J && (x.output_mask || x.bias); j++) has_output[j] = is_set(x.output_mask, j, J);
+    for (Index i = 0; i < I && x.mask && x.input_weights; i++) weights[i] = is_set(x.mask, i, I) ? weights[i] : Vec{};
     for_masks([&](Index pair, IntVec is_present) { initial[pair] = is_present ? initial[pair] : splat(-kInfinity); });
-    clear_masked(votes);
+    clear_masked();
+    for (Index pair = 0; pair < I * J && x.cosine; pair++)
+      inverse_norms[pair] = squash_factor(dot(votes + pair * D, votes + pair * D), 0);
   }
 
   // A masked vote may be NaN.
-  void clear_masked(Vec* y) const {
+  void clear_masked() const {
     for_masks([&](Index pair, IntVec is_present) {
-      for (Index k = pair * D; k < (pair + 1) * D; k++) y[k] = is_present ? y[k] : Vec{};
+      for (Index k = pair * D; k < (pair + 1) * D; k++) votes[k] = is_present ? votes[k] : Vec{};
     });
   }
 
@@ -218,76 +252,96 @@ class Tile {
       const IntVec is_present = is_set(x.mask, i, I);
       for (Index j = 0; j < J; j++) body(i * J + j, is_present);
     }
-    for (Index j = 0; j < J && x.output_mask; j++) {
-      const IntVec is_present = is_set(x.output_mask, j, J);
-      for (Index i = 0; i < I; i++) body(i * J + j, is_present);
-    }
+    for (Index j = 0; j < J && x.output_mask; j++)
+      for (Index i = 0; i < I; i++) body(i * J + j, has_output[j]);
   }
 
+  // Not in the lanes past the last sample.
   IntVec is_set(const std::uint8_t* mask, Index k, Index size) const {
     IntVec lanes{};
-    for (Index b = 0; b < count; b++) lanes[b] = mask[(first + b) * size + k] ? -1 : 0;
+    for (Index b = 0; b < count; b++) lanes[b] = !mask || mask[(first + b) * size + k] ? -1 : 0;
     return lanes;
-  }
-
-  static void clear(Vec* y, Index size) {
-    for (Index k = 0; k < size; k++) y[k] = Vec{};
-  }
-
-  // `size` neighbouring numbers of each sample. Lanes past the last sample repeat it.
-  void gather(Vec* to, const float* from, Index stride, Index size) const {
-    const auto sample = [&](Index b) { return from + (first + min(b, count - 1)) * stride; };
-    if (stride == 1 && size == 1 && count == kLanes) return void(*to = load(sample(0)));
-    for (Index k = 0; k < size && size < kLanes; k++)
-      for (Index b = 0; b < kLanes; b++) to[k][b] = sample(b)[k];
-    for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
-      const Index start = min(next, size - kLanes);
-      Vec block[kLanes];
-      CAPSROUTE_UNROLL for (int b = 0; b < kLanes; b++) block[b] = load(sample(b) + start);
-      transpose(block);
-      CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) to[start + k] = block[k];
-    }
-  }
-
-  // Into a dense [B, size].
-  void scatter(float* to, const Vec* from, Index size) const {
-    to += first * size;
-    for (Index k = 0; k < size && size < kLanes; k++)
-      for (Index b = 0; b < count; b++) to[b * size + k] = from[k][b];
-    for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
-      const Index start = min(next, size - kLanes);
-      Vec block[kLanes];
-      CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = from[start + k];
-      transpose(block);
-      CAPSROUTE_UNROLL for (int b = 0; b < kLanes; b++) {
-        if (b < count) store(to + b * size + start, block[b]);
-      }
-    }
   }
 
   const Agreement& x;
   const Index I, J, D;
   const Terms terms;
   Index first = 0, count = 0;
-  Vec *votes, *initial, *c, *weights;
-  Vec *s, *a;  // for each iteration
-  Vec *d_s, *d_v, *d_b, *d_votes, *d_initial, *d_weights;
+  Vec *votes, *initial, *weights, *inverse_norms, *spare;
+  IntVec* has_output;
+  Vec *factors, *directions;  // for each of the terms: c and d_s, or d_b and a
+  Vec* s;                     // for each iteration
+  Vec *a, *d_v, *d_initial, *d_weights;
 };
 
-inline Index tile_bytes(const Agreement& x) {
+inline Layout layout_of_votes(const Agreement& x) {
+  return {x.I, x.J, x.D, x.sample_stride, x.input_stride, x.output_stride, x.feature_stride, x.places, x.place_stride};
+}
+
+// Dense, as a convolution has it: [pictures, I, J, D, places], or [pictures, I, places, J, D].
+inline Layout layout_of_gradient(const Agreement& x) {
+  const Index P = x.places, each = x.J * x.D;
+  if (x.channels_last) return {x.I, x.J, x.D, x.I * P * each, P * each, x.D, 1, P, each};
+  return {x.I, x.J, x.D, x.I * each * P, each * P, x.D * P, P, P, 1};
+}
+
+// Dense, as the next convolution wants it: [pictures, J, D, places], or [pictures, J, places, D].
+inline Layout layout_of_result(const Agreement& x) {
+  const Index P = x.places;
+  return {1, x.J, x.D, x.J * x.D * P, 0, x.D * P, x.channels_last ? 1 : P, P, x.channels_last ? x.D : 1};
+}
+
+// The tiles that are read and written together: several where the samples are last in memory.
+inline Index tiles_at_once(const Agreement& x) {
+  const Index fitting = layout_of_votes(x).has_samples_last() ? 2 * kVotesForATask / ((x.I + 1) * x.J * x.D) : 1;
+  Index tiles = 1;
+  while (2 * tiles <= min(fitting, kMostTiles)) tiles *= 2;
+  return tiles;
+}
+
+struct Scratch {
+  Tile tile;
+  Vec *votes, *results;
+  Scratch(const Agreement& x, Arena& arena)
+      : tile(x, arena), votes(arena.take<Vec>(tiles_at_once(x) * x.I * x.J * x.D)),
+        results(arena.take<Vec>(tiles_at_once(x) * x.J * x.D)) {}
+};
+
+inline Index scratch_bytes(const Agreement& x) {
   Arena arena;
-  Tile(x, arena);
+  Scratch(x, arena);
   return arena.bytes;
 }
 
-inline Index workspace(const Agreement& x) { return min<Index>(x.threads, ceil_div(x.B, kLanes)) * tile_bytes(x); }
+// Whole rows of d_bias, which has one for each kPadding samples, so that its sum has a fixed order.
+inline Index samples_for_a_task(const Agreement& x) {
+  const Index samples = kLanes * ceil_div(kVotesForATask, (x.I + 1) * x.J * x.D);
+  return round_up(samples, max(kLanes * tiles_at_once(x), x.d_bias ? kPadding : 1));
+}
+
+inline Index workspace(const Agreement& x) {
+  return min<Index>(x.threads, ceil_div(x.B, samples_for_a_task(x))) * scratch_bytes(x);
+}
 
 inline void run(const Agreement& x) {
-  const Index samples = kLanes * ceil_div(kVotesForATask, (x.I + 1) * x.J * x.D), bytes = tile_bytes(x);
+  const Index samples = samples_for_a_task(x), step = kLanes * tiles_at_once(x), bytes = scratch_bytes(x);
+  const Index each = x.J * x.D;
   in_parallel(ceil_div(x.B, samples), x.threads, [&](Index task, int worker) {
     Arena arena(x.workspace + worker * bytes);
-    Tile tile(x, arena);
-    for (Index first = task * samples; first < min(x.B, (task + 1) * samples); first += kLanes) tile.run(first);
+    auto [tile, votes, results] = Scratch(x, arena);
+    clear(tile.d_bias, x.d_bias ? each : 0);
+    for (Index first = task * samples, end = min(x.B, first + samples); first < end; first += step) {
+      const Index count = min(step, end - first);
+      const Lanes of_result(layout_of_result(x), first, count);
+      Lanes(layout_of_votes(x), first, count).read(votes, x.inputs);
+      if (x.d_out) of_result.read(results, x.d_out);
+      for (Index n = 0; n * kLanes < count; n++)
+        tile.run(first + n * kLanes, votes + n * x.I * each, results + n * each);
+      if (x.d_out) Lanes(layout_of_gradient(x), first, count).write(x.d_inputs, votes);
+      else of_result.write(x.out, results);
+    }
+    for (Index k = 0; k < each && x.d_bias; k++)
+      x.d_bias[task * samples / kPadding * each + k] = sum_lanes(tile.d_bias[k]);
   });
 }
 

@@ -1,6 +1,8 @@
 // One sample's couplings in routing by agreement, as J rows over the inputs that are present.
 // The logits are never accumulated, since with a_j the sum of the earlier v_j,
 //     b_ij = initial_ij + vote_ij . a_j        c_ij = softmax(b)_ij input_weight_i
+// Without `accumulate`, a_j is the last v_j alone, and the initial logits count only at first.
+// For a cosine, the v_j in a_j are unit vectors, and each product is divided by |vote_ij|.
 #pragma once
 
 #include "../parallel.h"
@@ -24,6 +26,22 @@ struct Terms {
   Index of_logit(Index r) const { return 2 * (r - first) - 1; }
   bool has_logit(Index r) const { return r > first; }
 };
+
+// The constant of the squash whose result goes into a.
+inline float agreeing_constant(const Agreement& x) { return x.cosine ? 0 : x.squash_constant; }
+
+inline bool counts_initial(const Agreement& x, Index r) { return r == 0 || x.accumulate; }
+
+// What iteration r takes of an initial logit. A pair that is absent stays so.
+CAPSROUTE_INLINE Vec initial_logit(const Agreement& x, Index r, Vec initial) {
+  return counts_initial(x, r) ? initial : initial == -kInfinity ? initial : Vec{};
+}
+
+// Brings a_j from one iteration to the next.
+inline void advance(const Agreement& x, float* a, const float* s) {
+  if (!x.accumulate) fill(a, x.D, 0);
+  add_squashed(a, s, x.D, agreeing_constant(x));
+}
 
 class Couplings {
  public:
@@ -76,8 +94,11 @@ class Couplings {
     if (is_even(r)) return;
     const auto run = [&](Index begin, Index end, Index) {
       const Rows mine{c.first + begin, c.stride}, logits{initial.first + begin, initial.stride};
-      for (Index j = 0; j < x.J && r > 0 && has_initial(); j++)
-        (has_output(j) ? add : copy)(mine(j), logits(j), end - begin);
+      for (Index j = 0; j < x.J && r > 0 && has_initial(); j++) {
+        if (!has_output(j)) fill(mine(j), end - begin, 0);  // Its votes may be NaN.
+        for (Index i = 0; i < end - begin; i += kLanes)
+          store(mine(j) + i, load(mine(j) + i) + initial_logit(x, r, load(logits(j) + i)));
+      }
       softmax(x.J, end - begin, x.softmax_over_outputs, r > 0 ? mine : logits, mine);
     };
     x.softmax_over_outputs ? for_splits(run) : run(0, padded_n, 0);
@@ -94,7 +115,7 @@ class Couplings {
   bool wants_gradients() const { return x.d_logits || x.d_input_weights; }
 
   // d_b, from the softmax c and from d_c = vote . d_s, which it overwrites.
-  void couple_backward(Rows c, Rows d_c, Rows d_b) const {
+  void couple_backward(Index r, Rows c, Rows d_c, Rows d_b) const {
     for (Index j = 0; j < x.J; j++) {
       const Index first = has_output(j) ? n : 0;  // An absent output's votes may be NaN.
       fill(d_c(j) + first, padded_n - first, 0);
@@ -104,7 +125,17 @@ class Couplings {
     }
     weigh(d_c);
     softmax_backward(x.J, padded_n, x.softmax_over_outputs, c, 1, d_c, d_b);
-    for (Index j = 0; j < x.J && x.d_logits; j++) add(d_initial(j), d_b(j), padded_n);
+    for (Index j = 0; j < x.J && x.d_logits && counts_initial(x, r); j++) add(d_initial(j), d_b(j), padded_n);
+  }
+
+  void add_bias(Rows s) const {
+    for (Index j = 0; j < x.J && x.bias; j++)
+      if (has_output(j)) add(s(j), x.bias + j * x.D, x.D);
+  }
+
+  void bias_backward(Rows d_s) const {
+    for (Index j = 0; j < x.J && x.d_bias; j++)
+      if (has_output(j)) add(x.d_bias + (b * x.J + j) * x.D, d_s(j), x.D);
   }
 
   void write_gradients() const {

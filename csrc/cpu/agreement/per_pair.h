@@ -49,11 +49,12 @@ class Layer {
       combine_splits();
       for (Index j = 0; j < J; j++) {
         for (Index b = 0; b < count; b++) {
+          for (Index row = j * D; row < (j + 1) * D && has_bias(j, b); row++) s(row)[b] += x.bias[row];
           const float factor = squash_factor(column_dot(s, s, j, b), x.squash_constant);
           float *kept = tape(x.sums, r, j, b, D), *out = x.out + ((first + b) * J + j) * D;
           for (Index d = 0; d < D; d++) {
             kept[d] = s(j * D + d)[b];
-            a(j * D + d)[b] += factor * kept[d];
+            a(j * D + d)[b] = (x.accumulate ? a(j * D + d)[b] : 0) + factor * kept[d];
           }
           for (Index d = 0; d < D && r == terms.last; d++) out[d] = kept[d] * (x.squash_output ? factor : 1);
           for (int which = 0; which < 2; which++)
@@ -73,6 +74,7 @@ class Layer {
       });
       for (Index row = 0; row < J * D && terms.has_logit(r); row++) {
         copy(vectors(terms.of_logit(r) * J * D + row), a(row), width);
+        if (!x.accumulate) fill(d_v(row), width, 0);
         for (int split = 0; split < splits; split++) add(d_v(row), scratch[split].sums(row), width);
       }
     }
@@ -107,6 +109,7 @@ class Layer {
   }
 
   bool is_present(Index i, Index b) const { return b < count && (!x.mask || x.mask[(first + b) * x.I + i]); }
+  bool has_bias(Index j, Index b) const { return x.bias && (!x.output_mask || x.output_mask[(first + b) * J + j]); }
   float* tape(float* part, Index r, Index j, Index b, Index size) const {
     return part + (((first + b) * x.iterations + r) * J + j) * size;
   }
@@ -202,7 +205,7 @@ class Layer {
         if (x.output_mask && !x.output_mask[sample * J + j]) return -kInfinity;
         return x.logits ? x.logits[sample * x.logit_stride + i * J + j] : 0;
       });
-      if (r > 0) b += vote_dot(mine, a, j, column);
+      if (r > 0) b = initial_logit(x, r, b) + vote_dot(mine, a, j, column);
       mine.c[j] = b;
       row_max = max(row_max, b);
     }
@@ -283,7 +286,7 @@ class Layer {
     return sum;
   }
 
-  // Iteration r's s, a, normalizers and d_s.
+  // Iteration r's s without its bias, and its a, normalizers and d_s.
   void recall(Index r) const {
     const Rows d_s = vectors.every(terms.of_coupling(r) * J * D);
     fill(a.first, J * D * a.stride, 0);
@@ -296,13 +299,18 @@ class Layer {
           for (Index d = 0; d < D; d++) s(j * D + d)[b] = tape(x.sums, earlier, j, b, D)[d];
           squares = column_dot(s, s, j, b);
           factor = squash_factor(squares, x.squash_constant);
-          for (Index row = j * D; row < (j + 1) * D && earlier < r; row++) a(row)[b] += factor * s(row)[b];
+          for (Index row = j * D; row < (j + 1) * D && earlier < r; row++)
+            a(row)[b] = (x.accumulate ? a(row)[b] : 0) + factor * s(row)[b];
         }
         for (Index d = 0; d < D; d++)
           d_s(j * D + d)[b] = r == terms.last ? x.d_out[((first + b) * J + j) * D + d] : d_v(j * D + d)[b];
         if (r < terms.last || x.squash_output) {
           const float slope = squash_slope(squares, column_dot(s, d_s, j, b), x.squash_constant);
           for (Index row = j * D; row < (j + 1) * D; row++) d_s(row)[b] = factor * d_s(row)[b] + slope * s(row)[b];
+        }
+        for (Index row = j * D; row < (j + 1) * D && has_bias(j, b); row++) {
+          x.d_bias[(first + b) * J * D + row] += d_s(row)[b];
+          s(row)[b] -= x.bias[row];
         }
         for (int which = 0; which < 2; which++) normalizers(2 * j + which)[b] = tape(x.normalizers, r, j, b, 2)[which];
       }
@@ -343,7 +351,7 @@ class Layer {
     for (Index j = 0; j < J && needs_d_b; j++) {
       const Vec d_b = mine.c[j] * (x.softmax_over_outputs ? weight * (mine.d_c[j] - d_weight)
                                                           : deviation(mine, weight, d_s, j, column));
-      if (x.d_logits) add_lanes(x.d_logits + i * J + j, x.I * J, d_b);
+      if (x.d_logits && counts_initial(x, r)) add_lanes(x.d_logits + i * J + j, x.I * J, d_b);
       if (terms.has_logit(r)) {
         store(weights_of(i, terms.of_logit(r), j) + column, d_b);
         add_votes(mine, j, column, splat(1), d_b);

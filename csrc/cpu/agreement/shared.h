@@ -118,8 +118,9 @@ class Tile {
         samples[i].pool(r, scores, pooled[i]);
       }
       to_votes(pooled, sums);
+      for (Index i = 0; i < count; i++) samples[i].add_bias(sums[i]);
       each_row([&](Index i, Index j) {
-        if (r < terms.last) add_squashed(a(i * J + j), sums[i](j), D, x.squash_constant);
+        if (r < terms.last) advance(x, a(i * J + j), sums[i](j));
         else write_output(x, (first + i) * J + j, sums[i](j));
       });
     }
@@ -130,7 +131,7 @@ class Tile {
   void backward(float* d_weight) const {
     for (Index r = 1; r < x.iterations && !x.detach; r++) {
       each_row([&](Index i, Index j) {
-        add_squashed(a(i * J + j), kept(x.sums, r - 1, D)[i](j), D, x.squash_constant);
+        advance(x, a(i * J + j), kept(x.sums, r - 1, D)[i](j));
         copy(term(left, terms.of_logit(r))[i](j), a(i * J + j), D);
         copy(term(vectors, terms.of_logit(r))[i](j), kept(x.probes, r, K)[i](j), K);
       });
@@ -150,11 +151,12 @@ class Tile {
         const Sample& sample = samples[i];
         const Rows c = sample.weights.every(t * J);
         const Rows d_b = terms.has_logit(r) ? sample.weights.every(terms.of_logit(r) * J) : scores.every(J);
+        sample.bias_backward(d_s[i]);
         if (r > 0) sample.score(kept(x.probes, r, K)[i], c);
         sample.couple(r, c);
         if (terms.has_logit(r) || sample.wants_gradients()) {
           sample.score(d_p[i], scores);
-          sample.couple_backward(c, scores, d_b);
+          sample.couple_backward(r, c, scores, d_b);
         }
         if (terms.has_logit(r)) sample.weighted_sum(d_b, term(right, terms.of_logit(r))[i]);
         sample.weigh(c);
@@ -162,7 +164,7 @@ class Tile {
       if (terms.has_logit(r)) {
         const Block d_a = term(left, terms.of_coupling(r - 1));  // The next d_s will replace it.
         to_votes(term(right, terms.of_logit(r)), d_a);
-        each_row([&](Index i, Index j) { add(d_v(i * J + j), d_a[i](j), D); });
+        each_row([&](Index i, Index j) { (x.accumulate ? add : copy)(d_v(i * J + j), d_a[i](j), D); });
       }
     }
     for (Index i = 0; i < count; i++) {

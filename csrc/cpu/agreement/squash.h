@@ -1,4 +1,4 @@
-// v = s |s| / (k + |s|^2), and its gradient.
+// v = s |s| / (k + |s|^2), and its gradient. With k = 0 it is the unit vector of s, or 0.
 #pragma once
 
 #include "../simd/vector.h"
@@ -14,7 +14,7 @@ CAPSROUTE_INLINE Vec square_root(Vec x) {
 
 // Of one capsule, or of one in each lane.
 template <class Real> CAPSROUTE_INLINE Real squash_factor(Real squares, float k) {
-  return square_root(squares) / (k + squares);
+  return squares == 0 ? Real{} : square_root(squares) / (k + squares);
 }
 
 // d_s = squash_factor d_v + this s, given s . d_v.

@@ -21,6 +21,8 @@ class Sample : Couplings {
     a = arena.rows(x.iterations * J, D);
     d_v = arena.rows(J, D);
     partials = arena.rows(splits * J, D);
+    inverse_norms = arena.rows(x.cosine ? J : 0, padded);
+    along = arena.rows(x.cosine && x.d_out ? 2 * J : 0, padded);
   }
 
   void expect(Index next) {
@@ -30,42 +32,49 @@ class Sample : Couplings {
   }
 
   void forward(Index sample) {
-    read(sample);
+    start(sample);
     for (Index r = 0; r < x.iterations; r++) {
       sum_earlier_outputs(r);
-      if (r > 0) score(a.every(r * J), weights);
+      if (r > 0) agree(r, weights);
       couple(r, weights);
       weigh(weights);
       fill(s(r)(0), J * D, 0);
       add_weighted_votes(weights, s(r));
+      add_bias(s(r));
     }
     for (Index j = 0; j < J; j++) write_output(x, b * J + j, s(terms.last)(j));
   }
 
   void backward(Index sample) {
-    read(sample);
+    start(sample);
     for (Index r = 0; r < x.iterations; r++) sum_earlier_outputs(r);
+    if (x.cosine) fill(along.first, J * along.stride, 0);
     fill(d_v.first, J * d_v.stride, 0);  // Every later a holds an iteration's v, so d_v = sum of d_a.
     for (Index r = terms.last; r >= terms.first; r--) {
       const Rows c = weights.every(terms.of_coupling(r) * J), d_s = vectors.every(terms.of_coupling(r) * J);
       for (Index j = 0; j < J; j++) {
         if (r == terms.last) output_backward(x, b * J + j, s(r)(j), d_s(j));
-        else squash_backward(d_s(j), s(r)(j), d_v(j), D, x.squash_constant);
+        else squash_backward(d_s(j), s(r)(j), d_v(j), D, agreeing_constant(x));
       }
-      if (r > 0) score(a.every(r * J), c);
+      bias_backward(d_s);
+      if (r > 0) agree(r, c);
+      for (Index j = 0; j < J && x.cosine && terms.has_logit(r); j++) copy(along(J + j), c(j), padded_n);
       couple(r, c);
       const Rows d_b = terms.has_logit(r) ? weights.every(terms.of_logit(r) * J) : d_c.every(J);
       if (terms.has_logit(r) || wants_gradients()) {
         score(d_s, d_c);
-        couple_backward(c, d_c, d_b);
+        couple_backward(r, c, d_c, d_b);
       }
       if (terms.has_logit(r)) {
+        if (x.cosine) cosine_backward(d_b);
+        if (!x.accumulate) fill(d_v.first, J * d_v.stride, 0);
         add_weighted_votes(d_b, d_v);
         for (Index j = 0; j < J; j++) copy(vectors(terms.of_logit(r) * J + j), a(r * J + j), D);
       }
       weigh(c);
     }
     write_vote_gradient();
+    if (x.cosine) subtract_along_votes();
     write_gradients();
   }
 
@@ -74,6 +83,44 @@ class Sample : Couplings {
 
   Rows s(Index r) const { return {x.sums + (b * x.iterations + r) * J * D, D}; }
 
+  const float* vote(Index i, Index j) const { return input(i) + j * x.output_stride; }
+
+  void start(Index sample) {
+    read(sample);
+    for (Index i = 0; i < padded_n && x.cosine; i++)
+      for (Index j = 0; j < J; j++) inverse_norms(j)[i] = squash_factor(dot(vote(i, j), vote(i, j), D), 0);
+  }
+
+  void agree(Index r, Rows agreements) const {
+    score(a.every(r * J), agreements);
+    if (x.cosine) divide_by_norms(agreements);
+  }
+
+  void divide_by_norms(Rows y) const {
+    for (Index j = 0; j < J; j++)
+      for (Index i = 0; i < padded_n; i += kLanes) store(y(j) + i, load(y(j) + i) * load(inverse_norms(j) + i));
+  }
+
+  // Leaves d_b / |vote|, and sums that times the agreement.
+  void cosine_backward(Rows d_b) const {
+    divide_by_norms(d_b);
+    for (Index j = 0; j < J; j++)
+      for (Index i = 0; i < padded_n; i += kLanes)
+        store(along(j) + i, load(along(j) + i) + load(d_b(j) + i) * load(along(J + j) + i));
+  }
+
+  // A cosine does not change along the vote.
+  void subtract_along_votes() const {
+    for (Index i = 0; i < n; i++) {
+      for (Index j = 0; j < J; j++) {
+        float* d_vote = x.d_inputs + ((b * x.I + present[i]) * J + j) * D;
+        if (!has_output(j)) fill(d_vote, D, 0);
+        for (Index d = 0; d < D && has_output(j); d += kLanes)
+          store(d_vote + d, load(d_vote + d) - along(j)[i] * (inverse_norms(j)[i] * load(vote(i, j) + d)));
+      }
+    }
+  }
+
   void sum_earlier_outputs(Index r) const {
     for (Index j = 0; j < J; j++) {
       float* sum = a(r * J + j);
@@ -81,7 +128,7 @@ class Sample : Couplings {
         fill(sum, D, 0);
       } else {
         copy(sum, a((r - 1) * J + j), D);
-        add_squashed(sum, s(r - 1)(j), D, x.squash_constant);
+        advance(x, sum, s(r - 1)(j));
       }
     }
   }
@@ -179,6 +226,7 @@ class Sample : Couplings {
   mutable Index fetched = 0;
   Rows weights, vectors;  // J rows for each term
   Rows a, d_c, d_v, partials;
+  Rows inverse_norms, along;  // for a cosine; `along` also has room for an iteration's agreements
 };
 
 inline int workers_of(const Agreement& x) { return splits_of(x) > 1 ? 1 : int(min<Index>(x.threads, x.B)); }

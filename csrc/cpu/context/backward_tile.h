@@ -49,7 +49,8 @@ class BackwardTile : TileOfRows {
 
   void run(const float* d_out, float* d_context) const {
     replay();
-    for (Index row = 0; row < rows; row++) copy(d_m(row), d_out + (first_row + row) * Dm, Dm);
+    for (Index row = 0; row < rows; row++)
+      widen(d_m(row), d_out + (first_row + row) * context_features, context_features);
     for (Index r = iterations - 1; r >= 0; r--) {
       update_backward(r);
       if (!has_few_capsules)
@@ -146,7 +147,7 @@ class BackwardTile : TileOfRows {
   // Rebuilds each iteration's m and c from the tape, which takes no matrix product.
   // c waits where its w will go, and d_logits holds the logits meanwhile.
   void replay() const {
-    for (Index row = 0; row < rows; row++) copy(scratch.m(row), in.context + (tile.first_token + row / J) * Dm, Dm);
+    read_context(scratch.m);
     if (has_few_capsules) {
       read_all();
       for_kept_projections([](const float* tape, Index, Rows to, Index count, Index width) {

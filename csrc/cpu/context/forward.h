@@ -8,6 +8,7 @@ namespace capsroute::CAPSROUTE_ISA::context {
 struct ForwardScratch {
   Samples samples;
   Rows logits, weights;
+  Rows m;         // where the result has no room for the padding
   Record record;  // serves every iteration in turn when no tape is kept
 
   ForwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
@@ -15,6 +16,7 @@ struct ForwardScratch {
     samples = Samples(sizes, tiling, arena);
     logits = arena.rows(rows, N);
     weights = arena.rows(rows, N);
+    m = arena.rows(sizes.context_features < sizes.Dm ? rows : 0, sizes.Dm);
     record.query = arena.rows(rows, sizes.Du);
     record.z = arena.rows(rows, sizes.Du);
     record.pearson = arena.rows(rows, N);
@@ -30,50 +32,56 @@ class ForwardTile : TileOfRows {
  public:
   ForwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const ForwardScratch& scratch,
               float* out)
-      : TileOfRows(problem, weights, tile, scratch.samples), scratch(scratch), m{out + first_row * Dm, Dm} {}
+      : TileOfRows(problem, weights, tile, scratch.samples), scratch(scratch), out(out + first_row * context_features),
+        m(context_features == Dm ? Rows{this->out, Dm} : scratch.m) {}
 
   void run() const {
-    for (Index row = 0; row < rows; row++) copy(m(row), in.context + (tile.first_token + row / J) * Dm, Dm);
-    if (has_few_capsules) project_capsules();
+    read_context(m);
+    const bool projects = has_few_capsules && !has_projections;
+    if (projects) project_capsules();
     for (Index r = 0; r < iterations; r++) {
       const Record now = record_of(r);
       const Rows z = r + 1 < iterations ? record_of(r + 1).z : Rows{};
-      make_queries(now);
+      make_queries(now, r ? 1 : J);
       for_samples([&](Index p, int splits) {
-        const Sample& sample = r == 0 && !has_few_capsules ? read(p, splits) : samples[p];
+        const Sample& sample = r == 0 && !projects ? read(p, splits) : samples[p];
         const Index row = p * sample_rows;
         correlate(sample, r, now.from(row), splits);
         weigh(sample, r, now.from(row), scratch.logits.every(row), scratch.weights.every(row));
-        aggregate(sample, scratch.weights.every(row), now.from(row), z.first ? z.every(row) : z, splits);
+        aggregate(p, r ? 1 : J, scratch.weights.every(row), now.from(row), z.first ? z.every(row) : z, splits);
       });
       if (!has_few_capsules) project(tokens, [&](Index j) { return now.pooled.every(j, J); }, now.vote, now.gate, z);
       update(r, now);
     }
+    for (Index row = 0; row < rows && context_features < Dm; row++)
+      __builtin_memcpy(out + row * context_features, m(row), context_features * sizeof(float));
   }
 
  private:
   Record record_of(Index r) const { return problem.tape.probes ? kept(r) : scratch.record; }
 
-  // q = W_m m + query_bias, centred and of unit length.
-  void make_queries(const Record& now) const {
-    weights.query.multiply_rows(rows, m, 0, now.query);
-    for (Index row = 0; row < rows; row++) {
+  // q = W_m m + query_bias, centred and of unit length. At first, `alike` neighbouring rows have the same m.
+  void make_queries(const Record& now, Index alike) const {
+    weights.query.multiply_rows(rows / alike, m.every(0, alike), 0, now.query.every(0, alike));
+    for (Index row = 0; row < rows; row += alike) {
       float* q = now.query(row);
       add(q, in.query_bias, Du);
       const Moments of_q = moments(q, features, problem.options.eps);
       for (Index d = 0; d < Du; d += kLanes) store(q + d, as_multiplied((load(q + d) - of_q.mean) * of_q.inverse_norm));
       fill(q + features, Du - features, 0);
-      *now.query_norm(row) = of_q.inverse_norm;
+      for (Index j = 0; j < alike; j++) *now.query_norm(row + j) = of_q.inverse_norm;
+      for (Index j = 1; j < alike; j++) copy(now.query(row + j), q, Du);
     }
   }
 
   // pearson_i = (u_i - mean_i) . q / |u_i - mean_i|, and agreement_i = u_i . z.
   void correlate(const Sample& sample, Index r, const Record& now, int splits) const {
-    const Interleaved probes{now.query, now.z, r > 0}, scores{now.pearson, now.agreement, r > 0};
-    sample.score(probes.count(sample_rows), Du, probes, scores, splits);
-    for (Index i = 0; i < scores.count(sample_rows); i++)
-      fill(scores(i) + sample.n, round_up(N, kPadding) - sample.n, 0);
-    for (Index row = 0; row < sample_rows; row++) {
+    const Index alike = r ? 1 : J, count = sample_rows / alike;
+    const Interleaved probes{now.query.every(0, alike), now.z, r > 0};
+    const Interleaved scores{now.pearson.every(0, alike), now.agreement, r > 0};
+    sample.score(probes.count(count), Du, probes, scores, splits);
+    for (Index i = 0; i < scores.count(count); i++) fill(scores(i) + sample.n, round_up(N, kPadding) - sample.n, 0);
+    for (Index row = 0; row < sample_rows; row += alike) {
       Vec sums{};
       for (Index d = 0; d < Du; d += kLanes) sums += load(now.query(row) + d);
       const float query_sum = sum_lanes(sums);  // 0 but for rounding, which a large mean magnifies
@@ -82,6 +90,7 @@ class ForwardTile : TileOfRows {
         const Vec centred = load(pearson + i) - load(sample.means + i) * query_sum;
         store(pearson + i, centred * load(sample.inverse_norms + i));
       }
+      for (Index j = 1; j < alike; j++) copy(now.pearson(row + j), pearson, round_up(N, kPadding));
     }
   }
 
@@ -98,14 +107,24 @@ class ForwardTile : TileOfRows {
   }
 
   // s = w U. Over few capsules, the gate and z come straight from those of the capsules.
-  void aggregate(const Sample& sample, Rows w, const Record& now, Rows z, int splits) const {
-    if (!has_few_capsules) return sample.weighted_sums(sample_rows, Du, w, now.pooled, splits);
+  void aggregate(Index p, Index alike, Rows w, const Record& now, Rows z, int splits) const {
+    const Sample& sample = samples[p];
+    if (!has_few_capsules) {
+      sample.weighted_sums(sample_rows / alike, Du, w.every(0, alike), now.pooled.every(0, alike), splits);
+      for (Index row = 0; row < sample_rows && alike > 1; row++)
+        if (row % alike) copy(now.pooled(row), now.pooled(row - 1), Du);
+      return;
+    }
     for (Index j = 0; j < J; j++) {
-      const Rows projected = samples.projected.every(sample.first * J + j, J);
+      const auto projected = [&](Index i) -> const float* {
+        if (!has_projections) return samples.projected((sample.first + i) * J + j);
+        const Index capsule = (tile.first_sample + p) * N + samples.place(sample, i);
+        return in.statistics + capsule * in.statistics_stride + kPadding + j * (Dm + Du);
+      };
       const Index count = tile.tokens_per_sample;
       multiply(count, sample.n, Dm, w.every(j, J), projected, now.gate.every(j, J), Write::kReplace);
       if (z.first)
-        multiply(count, sample.n, Du, w.every(j, J), projected.from_column(Dm), z.every(j, J), Write::kReplace);
+        multiply(count, sample.n, Du, w.every(j, J), part_of(projected, 0, Dm), z.every(j, J), Write::kReplace);
     }
   }
 
@@ -151,6 +170,7 @@ class ForwardTile : TileOfRows {
   }
 
   const ForwardScratch& scratch;
+  float* const out;
   const Rows m;
 };
 

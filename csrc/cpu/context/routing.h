@@ -49,6 +49,11 @@ class TileOfRows : protected Dimensions {
     return samples.read(p, p * N, problem, tile.first_sample + p, splits);
   }
 
+  void read_context(Rows m) const {
+    for (Index row = 0; row < rows; row++)
+      widen(m(row), in.context + (tile.first_token + row / J) * context_features, context_features);
+  }
+
   // Lists the capsules of all samples without gaps, and counts them.
   Index read_all() const {
     Index count = 0;

@@ -59,13 +59,14 @@ class Samples {
  public:
   Samples() = default;
   Samples(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : N(round_up(sizes.N, kPadding)) {
-    const Index count = tiling.most_samples, pairs = sizes.has_few_capsules ? count * sizes.N * sizes.J : 0;
+    const Index count = tiling.most_samples,
+                pairs = sizes.has_few_capsules && !sizes.has_projections ? count * sizes.N * sizes.J : 0;
     samples = arena.take<Sample>(count);
     capsules = arena.take<const float*>(count * N);
     places = arena.take<Index>(count * N);
     means = arena.rows(count, N);
     inverse_norms = arena.rows(count, N);
-    widened = arena.rows(sizes.has_bfloat16_capsules ? count * N : 0, sizes.Du);
+    widened = arena.rows(copies(sizes) ? count * sizes.N : 0, sizes.Du);
     projected = arena.rows(pairs, sizes.Dm + sizes.Du);
     votes = arena.rows(pairs, sizes.Dv);
   }
@@ -84,9 +85,11 @@ class Samples {
     in_splits(n, splits, [&](Index begin, Index count, Index) {
       for (Index i = begin; i < begin + count; i++) {
         const Index place = places[first + i], start = b * in.sample_stride + place * in.capsule_stride;
-        if (sizes.has_bfloat16_capsules) widen(widened(first + i), in.bfloat16_capsules + start, sizes.Du);
-        const float* u = capsules[first + i] = sizes.has_bfloat16_capsules ? widened(first + i) : in.capsules + start;
-        const float* known = in.statistics ? in.statistics + 2 * (b * sizes.N + place) : nullptr;
+        const float* u = capsules[first + i] = copies(sizes) ? widened(first + i) : in.capsules + start;
+        if (sizes.has_bfloat16_capsules)
+          widen(widened(first + i), reinterpret_cast<const Bfloat16*>(in.capsules) + start, sizes.features);
+        else if (copies(sizes)) widen(widened(first + i), in.capsules + start, sizes.features);
+        const float* known = in.statistics ? in.statistics + (b * sizes.N + place) * in.statistics_stride : nullptr;
         const Moments of_u = known ? Moments{known[0], known[1]} : moments(u, sizes.features, problem.options.eps);
         means(p)[i] = of_u.mean;
         inverse_norms(p)[i] = of_u.inverse_norm;
@@ -104,6 +107,8 @@ class Samples {
   Rows projected, votes;
 
  private:
+  static bool copies(const Dimensions& sizes) { return sizes.has_bfloat16_capsules || sizes.features < sizes.Du; }
+
   Index N;
   Sample* samples;
   const float** capsules;

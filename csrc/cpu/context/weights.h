@@ -5,52 +5,93 @@
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
+// Row-major matrices as the caller has them, read as if each were padded with zeros. A row runs on into the
+// next, which does no harm: those numbers meet zeros, or else their results are cleared.
+template <class Real> struct Unpadded {
+  const Real* first;
+  Index height, width;
+  Index whole_rows;  // The later ones would run past the end, so they are read from `tail`.
+  const Real *tail, *zeros;
+
+  const Real* operator()(Index row) const {
+    return row >= height ? zeros : row < whole_rows ? first + row * width : tail + (row - whole_rows) * width;
+  }
+};
+
 // A stack of matrices [height, width], to multiply rows by from the right: as W, or as W^T.
 class Weight {
  public:
   Weight() = default;
-  Weight(const float* stack, Index count, Index height, Index width, bool is_transposed, const Tiling& tiling,
-         Arena& arena)
-      : stack(stack), count(count), terms(is_transposed ? width : height), columns(is_transposed ? height : width),
-        is_transposed(is_transposed), splits(tiling.splits),
+  Weight(const void* stack, Index count, Index height, Index width, bool is_transposed, const Dimensions& sizes,
+         const Tiling& tiling, Arena& arena)
+      : stack(stack), count(count), height(height), width(width), padded_width(round_up(width, kPadding)),
+        terms(round_up(is_transposed ? width : height, kPadding)),
+        columns(round_up(is_transposed ? height : width, kPadding)),
+        tail_rows(min(count * height, ceil_div(padded_width - width, width))), is_transposed(is_transposed),
+        is_bfloat16(sizes.has_bfloat16_weights), splits(tiling.splits),
+        tail(arena.take<float>(tail_rows * width + padded_width)),
         packed(tiling.packs_weights ? arena.take<float>(count * lanes_for(terms) * columns) : nullptr) {}
+
+  void copy_tail() const {
+    if (count == 0) return;
+    const Index bytes = is_bfloat16 ? 2 : 4, start = (count * height - tail_rows) * width;
+    fill(tail, tail_rows * width + padded_width, 0);
+    __builtin_memcpy(tail, static_cast<const char*>(stack) + start * bytes, tail_rows * width * bytes);
+  }
 
   Index panels() const { return packed ? count * ceil_div(columns, kPanelWidth) : 0; }
 
   void pack_panel(Index panel) const {
     const Index j = panel % count, begin = panel / count * kPanelWidth, end = min(columns, begin + kPanelWidth);
     const Index lanes = lanes_for(terms);
-    const ConstRows W = matrix(j);
-    for_panels<kPanelVectors>(begin, end, [&](Index column, auto vectors) {
-      constexpr Index kWidth = vectors.kValue * kLanes;
-      float* to = packed + (j * columns + column) * lanes;
-      for (Index c = 0; c < kWidth; c += kLanes) {
-        for (Index k = 0; k < lanes && !is_transposed; k++)
-          store(to + k * kWidth + c, lane_of([&](Index term) { return load(W(term) + column + c); }, k, terms));
-        for (Index k = 0; k < lanes && is_transposed; k += kLanes) {
-          const Index start = min(k, max<Index>(lanes - kLanes, 0));  // Pairs may end in half a vector.
-          Vec block[kLanes];
-          for (int i = 0; i < kLanes; i++) block[i] = load_lanes(W(column + c + i), start);
-          transpose(block);
-          for (Index i = 0; i < min<Index>(kLanes, lanes); i++) store(to + (start + i) * kWidth + c, block[i]);
+    with_matrix(j, [&](auto W) {
+      for_panels<kPanelVectors>(begin, end, [&](Index column, auto vectors) {
+        constexpr Index kWidth = vectors.kValue * kLanes;
+        float* to = packed + (j * columns + column) * lanes;
+        for (Index c = 0; c < kWidth; c += kLanes) {
+          for (Index k = 0; k < lanes && !is_transposed; k++)
+            store(to + k * kWidth + c, lane_of([&](Index term) { return load(W(term) + column + c); }, k, terms));
+          if (!is_transposed) continue;
+          const RowList<ElementOf<decltype(W)>, kLanes> some(W, column + c, kLanes);
+          for (Index k = 0; k < lanes; k += kLanes) {
+            const Index start = min(k, max<Index>(lanes - kLanes, 0));  // Pairs may end in half a vector.
+            Vec block[kLanes];
+            for (int i = 0; i < kLanes; i++) block[i] = load_lanes(some.rows[i], start);
+            transpose(block);
+            for (Index i = 0; i < min<Index>(kLanes, lanes); i++) store(to + (start + i) * kWidth + c, block[i]);
+          }
         }
-      }
+      });
     });
   }
 
-  // c = a W_j or a W_j^T. Only the first can be added to c.
+  // c = a W_j or a W_j^T, where a is 0 in its padding. Only the first can be added to c.
   template <class A> void multiply_rows(Index rows, A a, Index j, Rows c, Write write = Write::kReplace) const {
-    if (packed) return multiply_packed(rows, terms, columns, a, packed + j * columns * lanes_for(terms), c, write);
-    in_splits(columns, splits, [&](Index first, Index some, Index) {
-      if (is_transposed) dot_products(rows, some, terms, a, matrix(j).every(first), c.from_column(first));
-      else multiply(rows, terms, some, a, matrix(j).from_column(first), c.from_column(first), write);
-    });
+    if (packed) {
+      multiply_packed(rows, terms, columns, a, packed + j * columns * lanes_for(terms), c, write);
+    } else {
+      in_splits(columns, splits, [&](Index first, Index some, Index) {
+        with_matrix(j, [&](auto W) {
+          if (is_transposed) dot_products(rows, some, terms, a, part_of(W, first, 0), c.from_column(first));
+          else multiply(rows, height, some, a, part_of(W, 0, first), c.from_column(first), write);
+        });
+      });
+    }
+    for (Index row = 0; row < rows && !is_transposed; row++) fill(c(row) + width, columns - width, 0);
   }
 
  private:
-  ConstRows matrix(Index j) const { return {stack + j * terms * columns, is_transposed ? terms : columns}; }
+  template <class Body> void with_matrix(Index j, Body body) const {
+    const auto of = [&](const auto* first) {
+      const auto* last = reinterpret_cast<decltype(first)>(tail);
+      const Index whole = (count - j) * height - tail_rows, skipped = max<Index>(-whole, 0);
+      body(Unpadded<std::decay_t<decltype(*first)>>{first + j * height * width, height, width, whole + skipped,
+                                                    last + skipped * width, last + tail_rows * width});
+    };
+    is_bfloat16 ? of(static_cast<const Bfloat16*>(stack)) : of(static_cast<const float*>(stack));
+  }
 
-  Vec load_lanes(const float* row, Index k) const {
+  template <class Real> Vec load_lanes(const Real* row, Index k) const {
     if constexpr (!kPairsTerms) return load(row + k);
     if (lanes_for(terms) >= kLanes) return pair(load(row + k), load(row + k + lanes_for(terms)));
     float lanes[kLanes];
@@ -58,11 +99,11 @@ class Weight {
     return load(lanes);
   }
 
-  const float* stack = nullptr;
-  Index count = 0, terms = 0, columns = 0;
-  bool is_transposed = false;
+  const void* stack = nullptr;
+  Index count = 0, height = 0, width = 0, padded_width = 0, terms = 0, columns = 0, tail_rows = 0;
+  bool is_transposed = false, is_bfloat16 = false;
   int splits = 1;
-  float* packed = nullptr;
+  float *tail = nullptr, *packed = nullptr;
 };
 
 // Forward takes rows from the capsules' side to the context's, and backward the other way.
@@ -71,22 +112,25 @@ struct Weights {
   Weight query, vote, gate, gram;
 
   Weights(const Dimensions& sizes, const Inputs& in, bool is_forward, const Tiling& tiling, Arena& arena) {
-    const Index J = sizes.J, Dm = sizes.Dm, Du = sizes.Du, Dv = sizes.Dv;
-    query = {in.query_weight, 1, Du, Dm, is_forward, tiling, arena};
+    const Index J = sizes.J, Dm = sizes.context_features, Du = sizes.features, Dv = sizes.vote_features;
+    query = {in.query_weight, 1, Du, Dm, is_forward, sizes, tiling, arena};
     if (sizes.is_folded()) {
-      gate = {in.gate_weight, J, Dm, Du, is_forward, tiling, arena};
-      gram = {in.gram_weight, J, Du, Du, is_forward, tiling, arena};
+      gate = {in.gate_weight, J, Dm, Du, is_forward, sizes, tiling, arena};
+      gram = {in.gram_weight, J, Du, Du, is_forward, sizes, tiling, arena};
     } else {
-      vote = {in.vote_weight, J, Dv, Du, is_forward, tiling, arena};
-      gate = {in.gate_weight, 1, Dm, Dv, is_forward, tiling, arena};
-      gram = {in.vote_weight, J, Dv, Du, !is_forward, tiling, arena};
+      vote = {in.gram_weight, J, Dv, Du, is_forward, sizes, tiling, arena};
+      gate = {in.gate_weight, 1, Dm, Dv, is_forward, sizes, tiling, arena};
+      gram = {in.gram_weight, J, Dv, Du, !is_forward, sizes, tiling, arena};
     }
   }
 
   void pack(int threads) const {
     const Weight* const all[] = {&query, &vote, &gate, &gram};
     Index panels = 0;
-    for (const Weight* weight : all) panels += weight->panels();
+    for (const Weight* weight : all) {
+      weight->copy_tail();
+      panels += weight->panels();
+    }
     if (panels == 0) return;
     in_parallel(panels, threads, [&](Index panel, int) {
       const Weight* const* weight = all;

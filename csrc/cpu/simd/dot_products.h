@@ -9,8 +9,8 @@ namespace capsroute::CAPSROUTE_ISA {
 constexpr int kDotRows = (kRegisters - 1) / 5;
 
 // Meanwhile it fetches the row `upcoming`, since B seldom comes from nearer than L3.
-template <int rows>
-CAPSROUTE_INLINE void dot_block(const float* const* a, const float* const* b, const float* upcoming, Index lanes,
+template <int rows, class B, class Real>
+CAPSROUTE_INLINE void dot_block(const float* const* a, const B* const* b, const Real* upcoming, Index lanes,
                                 float* const* c, Index column) {
   Vec sums[rows][4] = {};
   Index k = 0;
@@ -28,19 +28,23 @@ CAPSROUTE_INLINE void dot_block(const float* const* a, const float* const* b, co
 }
 
 // B has `known` rows, of which those past `columns` are only fetched.
+template <class Real>
 CAPSROUTE_NOINLINE void dot_listed(Index rows, Index columns, Index known, Index width, const float* const* a,
-                                   const float* const* b, float* const* c, float* paired) {
+                                   const Real* const* b, float* const* c, float* paired) {
   const Index lanes = round_up(lanes_for(width), kLanes);
   for (Index column = 0; column < columns; column += 4) {
-    const float* right[8];  // these four rows, and the next four
+    const Real* right[8];  // these four rows, and the next four
     for (int j = 0; j < 8; j++) right[j] = b[min(column + j, known - 1)];
+    const float* pairs[4];
     for (int j = 0; j < 4 && kPairsTerms; j++) {
       pair_row(paired + j * lanes, right[j], width);
-      right[j] = paired + j * lanes;
+      pairs[j] = paired + j * lanes;
     }
     unsigned block = 0;
     for_row_blocks<kDotRows>(rows, [&](Index row, auto count) {
-      dot_block<count.kValue>(a + row, right, right[4 + block++ % 4], lanes, c + row, column);
+      const Real* upcoming = right[4 + block++ % 4];
+      if constexpr (kPairsTerms) dot_block<count.kValue>(a + row, pairs, upcoming, lanes, c + row, column);
+      else dot_block<count.kValue>(a + row, right, upcoming, lanes, c + row, column);
     });
   }
 }
@@ -74,7 +78,7 @@ template <class A, class B, class C> void dot_products(Index rows, Index columns
   for_lanes_of(a, rows, width, paired, 4, [&](Index row, Index count, const float* const* left) {
     for (Index column = 0; column < columns; column += kMostColumns) {
       const Index known = min(kMostColumns + 4, columns - column);
-      const RowList<const float, kMostColumns + 4> right(b, column, known);
+      const RowList<const ElementOf<B>, kMostColumns + 4> right(b, column, known);
       const RowList<float, kMostRows> results(part_of(c, 0, column), row, count);
       dot_listed(count, min(kMostColumns, known), known, width, left, right.rows, results.rows, paired);
     }

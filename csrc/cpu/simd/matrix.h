@@ -1,6 +1,8 @@
 // A matrix is anything that maps a row number to a pointer, so rows are never gathered.
 #pragma once
 
+#include <type_traits>
+
 #include "vector.h"
 
 namespace capsroute::CAPSROUTE_ISA {
@@ -20,6 +22,8 @@ template <class Float> struct Listed {
   Float* const* rows;
   Float* operator()(Index row) const { return rows[row]; }
 };
+
+template <class Matrix> using ElementOf = std::remove_pointer_t<decltype(std::declval<Matrix>()(0))>;
 
 // The part of a matrix that starts at this row and column.
 template <class Matrix> auto part_of(Matrix x, Index row, Index column) {

@@ -24,7 +24,7 @@ CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, 
   Index k = 0;
   do {
     if (upcoming) __builtin_prefetch(upcoming + k * kPadding, 0, 2);
-    const float* right = b(k);
+    const auto* right = b(k);
     Vec y[vectors];
     CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) y[j] = load_once(right + j * kLanes);
     CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
@@ -47,7 +47,7 @@ template <int vectors, class Body> CAPSROUTE_INLINE void for_panels(Index column
 }
 
 // The columns of B from `begin` to `end`. The panel of a column c goes to packed + (c - begin) lanes.
-inline void pack(float* packed, const float* const* b, Index terms, Index begin, Index end) {
+template <class Real> void pack(float* packed, const Real* const* b, Index terms, Index begin, Index end) {
   const Index lanes = lanes_for(terms);
   for_panels<kPanelVectors>(begin, end, [&](Index column, auto vectors) {
     float* to = packed + (column - begin) * lanes;
@@ -75,8 +75,9 @@ CAPSROUTE_NOINLINE void sum_packed(Index rows, Index lanes, Index begin, Index e
   });
 }
 
+template <class Real>
 CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const float* const* a, Index step,
-                                   const float* const* b, float* const* c, Write write) {
+                                   const Real* const* b, float* const* c, Write write) {
   if (kPairsTerms || rows >= kRowsWorthPacking) {
     // Rows a power of two apart fall into the same few cache sets; a packed panel stays in L1.
     alignas(64) static thread_local float panel[kMostTerms * kPanelWidth];
@@ -107,7 +108,7 @@ void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C
   if (terms == 0) return clear(rows, width, c, write);
   float* paired = paired_terms();
   for_chunks(terms, rows < kRowsWorthPacking ? kUnpackedTerms : kMostTerms, [&](Index first, Index some) {
-    const RowList<const float, kMostTerms> right(b, first, some);
+    const RowList<const ElementOf<B>, kMostTerms> right(b, first, some);
     const auto columns = part_of(a, 0, first * step);
     for_lanes_of(columns, rows, some, paired, 0, [&](Index row, Index count, const float* const* left) {
       const RowList<float, kMostRows> results(c, row, count);

@@ -2,10 +2,6 @@
 // Of `terms` terms, lane k then holds number k and number k + lanes_for(terms).
 #pragma once
 
-#ifdef __AVX512BF16__
-#include <immintrin.h>
-#endif
-
 #include "vector.h"
 
 namespace capsroute::CAPSROUTE_ISA {
@@ -62,20 +58,22 @@ template <class Term> CAPSROUTE_INLINE Vec lane_of(Term term, Index k, Index ter
   return pair(term(k), partner < terms ? term(partner) : Vec{});
 }
 
-// The lanes of a row that holds its terms side by side, padded with zeros to whole vectors.
-inline void pair_row(float* lanes, const float* row, Index terms) {
-  const Index half = lanes_for(terms);
-  const auto some = [](const float* x, Index count) {
+// Up to kLanes numbers, and then zeros.
+template <class Real> CAPSROUTE_INLINE Vec load_some(const Real* x, Index count) {
+  if (count >= kLanes) return load(x);
 #ifdef __AVX512BF16__
-    return Vec(_mm512_maskz_loadu_ps(__mmask16((1u << min<Index>(count, kLanes)) - 1), x));
-#else
-    Vec y{};
-    for (Index i = 0; i < min<Index>(count, kLanes); i++) y[i] = x[i];
-    return y;
+  if constexpr (sizeof(Real) == 4) return Vec(_mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), x));
 #endif
-  };
+  Vec y{};
+  for (Index i = 0; i < count; i++) y[i] = to_float(x[i]);
+  return y;
+}
+
+// The lanes of a row that holds its terms side by side, padded with zeros to whole vectors.
+template <class Real> void pair_row(float* lanes, const Real* row, Index terms) {
+  const Index half = lanes_for(terms);
   for (Index k = 0; k < half; k += kLanes)
-    store(lanes + k, pair(some(row + k, half - k), some(row + half + k, terms - half - k)));
+    store(lanes + k, pair(load_some(row + k, half - k), load_some(row + half + k, terms - half - k)));
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA

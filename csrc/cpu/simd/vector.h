@@ -2,6 +2,9 @@
 #pragma once
 
 #include <utility>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "../kernels.h"
 
@@ -34,8 +37,24 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 CAPSROUTE_INLINE Vec load(const float* p) { return *reinterpret_cast<const UnalignedVec*>(p); }
 CAPSROUTE_INLINE void store(float* p, Vec x) { *reinterpret_cast<UnalignedVec*>(p) = x; }
 
+// A bfloat16 is the upper half of a float.
+using Bfloat16 = std::uint16_t;
+CAPSROUTE_INLINE float to_float(float x) { return x; }
+CAPSROUTE_INLINE float to_float(Bfloat16 x) { return Vec((x + Bits{}) << 16)[0]; }
+
+CAPSROUTE_INLINE Vec load(const Bfloat16* p) {
+#if CAPSROUTE_LANES == 8 && defined(__AVX2__)  // GCC would convert each half on its own.
+  return Vec(Bits(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)))) << 16);
+#elif CAPSROUTE_LANES == 16 && defined(__AVX512F__)
+  return Vec(Bits(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)))) << 16);
+#else
+  typedef Bfloat16 Halves __attribute__((vector_size(2 * kLanes), aligned(2)));
+  return Vec(__builtin_convertvector(*reinterpret_cast<const Halves*>(p), Bits) << 16);
+#endif
+}
+
 // For a vector with several uses, which the compiler might otherwise load once for each.
-CAPSROUTE_INLINE Vec load_once(const float* p) {
+template <class Real> CAPSROUTE_INLINE Vec load_once(const Real* p) {
   Vec x = load(p);
 #if (CAPSROUTE_LANES == 8 && defined(__AVX2__)) || (CAPSROUTE_LANES == 16 && defined(__AVX512F__))
   asm("" : "+v"(x));
@@ -142,11 +161,12 @@ inline void scale(float* x, float factor, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(x + i, load(x + i) * factor);
 }
 
-// From bfloat16, which is the upper half of a float.
-inline void widen(float* to, const std::uint16_t* from, Index count) {
-  typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2)));
-  for (Index i = 0; i < count; i += kLanes)
-    store(to + i, Vec(__builtin_convertvector(*reinterpret_cast<const Halves*>(from + i), Bits) << 16));
+// To floats, with zeros up to a multiple of kPadding.
+template <class Real> void widen(float* to, const Real* from, Index count) {
+  for (Index i = count / kPadding * kPadding; i < round_up(count, kPadding); i += kLanes) store(to + i, Vec{});
+  for (Index i = 0; i < count && count < kLanes; i++) to[i] = to_float(from[i]);
+  for (Index i = 0; i < count && count >= kLanes; i += kLanes)
+    store(to + min(i, count - kLanes), load(from + min(i, count - kLanes)));
 }
 
 inline float dot(const float* a, const float* b, Index count) {

@@ -1,0 +1,101 @@
+// Moves numbers between a tensor of any strides and vectors whose lanes are samples.
+#pragma once
+
+#include "../simd/vector.h"
+
+namespace capsroute::CAPSROUTE_ISA::agreement {
+
+constexpr Index kMostTiles = 8;
+
+// Of a tensor [samples, I, J, D]. A sample is one of `places` places of a picture.
+struct Layout {
+  Index I, J, D;
+  Index sample_stride, input_stride, output_stride, feature_stride;
+  Index places = 1, place_stride = 0;
+
+  static Layout dense(Index size) { return {1, 1, size, size, 0, 0, 1}; }
+  Index size() const { return I * J * D; }
+  bool has_samples_last() const { return (places > 1 ? place_stride : sample_stride) == 1; }
+};
+
+// `count` samples of a tensor, as tiles of kLanes. Each tile has `size` vectors, in the order (i, j, d).
+class Lanes {
+ public:
+  Lanes(const Layout& at, Index first, Index count) : at(at), count(count), tiles(ceil_div(count, kLanes)) {
+    Index picture = first / at.places, place = first % at.places;
+    for (Index n = 0; n < tiles * kLanes; n++) {  // Lanes past the last sample repeat it.
+      offsets[n] = n < count ? picture * at.sample_stride + place * at.place_stride : offsets[n - 1];
+      if (++place == at.places) place = 0, picture++;
+    }
+    is_one_run = at.has_samples_last() && count % kLanes == 0;
+    for (Index n = 1; n < count && is_one_run; n++) is_one_run = offsets[n] == offsets[0] + n;
+  }
+
+  void read(Vec* to, const float* from) const {
+    if (is_one_run) return for_vectors([&](Index k, Index offset) { to[k] = load(from + offset); });
+    for_runs([&](Index k, Index offset, Index size, const Index* lanes, Index) {
+      for (Index d = 0; d < size && size < kLanes; d++)
+        for (Index b = 0; b < kLanes; b++) to[k + d][b] = from[offset + lanes[b] + d];
+      for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
+        const Index start = min(next, size - kLanes);
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int b = 0; b < kLanes; b++) block[b] = load(from + offset + lanes[b] + start);
+        transpose(block);
+        CAPSROUTE_UNROLL for (int d = 0; d < kLanes; d++) to[k + start + d] = block[d];
+      }
+    });
+  }
+
+  void write(float* to, const Vec* from) const {
+    if (is_one_run) return for_vectors([&](Index k, Index offset) { store(to + offset, from[k]); });
+    for_runs([&](Index k, Index offset, Index size, const Index* lanes, Index present) {
+      for (Index b = 0; b < present && size < kLanes; b++)
+        for (Index d = 0; d < size; d++) to[offset + lanes[b] + d] = from[k + d][b];
+      for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
+        const Index start = min(next, size - kLanes);
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int d = 0; d < kLanes; d++) block[d] = from[k + start + d];
+        transpose(block);
+        CAPSROUTE_UNROLL for (int b = 0; b < kLanes; b++) {
+          if (b < present) store(to + offset + lanes[b] + start, block[b]);
+        }
+      }
+    });
+  }
+
+ private:
+  // Calls body(vector, offset). The tiles come innermost, so that each cache line is used whole at once.
+  template <class Body> void for_vectors(Body body) const {
+    const Layout at = this->at;
+    const Index size = at.size(), tiles = this->tiles;
+    for (Index i = 0, k = 0; i < at.I; i++) {
+      for (Index j = 0; j < at.J; j++) {
+        Index offset = offsets[0] + i * at.input_stride + j * at.output_stride;
+        for (Index d = 0; d < at.D; d++, k++, offset += at.feature_stride)
+          for (Index tile = 0; tile < tiles; tile++) body(tile * size + k, offset + tile * kLanes);
+      }
+    }
+  }
+
+  // Calls body(first vector, offset, size, the lanes' offsets, how many are samples) for each run of a
+  // sample's numbers that lie side by side.
+  template <class Body> void for_runs(Body body) const {
+    const bool has_vote = at.feature_stride == 1 || at.D == 1;
+    const bool has_input = has_vote && (at.output_stride == at.D || at.J == 1);
+    const bool has_all = has_input && (at.input_stride == at.J * at.D || at.I == 1);
+    const Index size = has_all ? at.size() : has_input ? at.J * at.D : has_vote ? at.D : 1;
+    for (Index tile = 0, k = 0; tile < tiles; tile++)
+      for (Index i = 0; i < (has_all ? 1 : at.I); i++)
+        for (Index j = 0; j < (has_input ? 1 : at.J); j++)
+          for (Index d = 0; d < (has_vote ? 1 : at.D); d++, k += size)
+            body(k, i * at.input_stride + j * at.output_stride + d * at.feature_stride, size, offsets + tile * kLanes,
+                 count - tile * kLanes);
+  }
+
+  const Layout at;
+  const Index count, tiles;
+  Index offsets[kMostTiles * kLanes];
+  bool is_one_run;
+};
+
+}  // namespace capsroute::CAPSROUTE_ISA::agreement
