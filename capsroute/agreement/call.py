@@ -5,15 +5,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from capsroute.agreement.costs import Costs
 from capsroute.runtime.plan import Order, Plan, Refusal
-from capsroute.runtime.tensors import half_octave, power_of_two, round_up
+from capsroute.runtime.tensors import half_octave, power_of_two
 
 # A plan routes given votes, or capsules with weights that the inputs share or one for each pair.
 Form = Literal["votes", "shared", "pairs"]
 # A kernel makes each pair's vote anew in every pass, at K operations for each number. From wider
 # capsules it is faster to make the votes once and store them.
 WIDEST_PAIRED = 16
-PRODUCT_COST = 1e6  # the multiply-adds that a kernel does while the host calls a library product
 
 
 class Sizes(NamedTuple):
@@ -54,23 +54,30 @@ class Request(NamedTuple):
     def is_empty(self) -> bool:
         return self.B == 0
 
+    @property
+    def is_one_sum(self) -> bool:
+        """Whether one_iteration.py covers the call."""
+        has_extras = (
+            self.has_input_weights or self.has_mask or self.has_output_mask or self.has_places
+        )
+        is_even = not self.has_logits and (self.softmax_over_outputs or self.N > 0)
+        return self.iterations == 1 and is_even and not has_extras
+
     def rounded(self) -> "Request":
         return self._replace(B=half_octave(self.B), N=power_of_two(self.N))
 
+    @property
+    def costs(self) -> Costs:
+        """Where the samples or the inputs are not known, there are taken to be many."""
+        return Costs(self.B or 16, self.N or 256, self.J, self.D, self.K, self.iterations)
+
     def cheapest_order(self) -> Order:
-        """By one sample's multiply-adds. Reading a weight costs as much as eight rows' products."""
-        (N, J, D, K), passes = (self.N, self.J, self.D, self.K), 2 * self.iterations - 1
-        reading, rows = 8 / (self.B or 8), round_up(N, 16)
-        routing = J * D * passes * (rows if self.shares_votes else 4 * N)
-        with_votes = self.matrices * D * K * max(N, reading) + routing + PRODUCT_COST * reading / 8
-        without = J * K * passes * (rows + round_up(D, 16) * max(1, reading))
-        is_cheaper = self.matrices > 0 and N > 0 and with_votes < without
+        is_cheaper = self.matrices > 0 and self.costs.votes_pay(self.matrices)
         return Order(makes_votes=self.form == "pairs" or is_cheaper or self.needs_votes)
 
     @property
-    def shares_votes(self) -> bool:
-        """From one matrix, they are routed as they are. Narrow ones would need too much padding."""
-        return self.matrices == 1 and self.D > 8
+    def has_shared_votes(self) -> bool:
+        return self.form == "shared" and self.matrices == 0 and not self.cosine
 
     @property
     def needs_votes(self) -> bool:
@@ -169,9 +176,10 @@ class AgreementPlan(Plan[Call, Request]):
 
     def order(self, request: Request) -> Order:
         """Votes that are made for it are stored, and routed by the plan that suits them."""
-        return (
-            request.cheapest_order() if request.shares_votes else Order(False, request.needs_votes)
+        makes_votes = (
+            request.cheapest_order().makes_votes if request.matrices == 1 else request.needs_votes
         )
+        return Order(False, makes_votes, self.backend.name == "cpu" and request.is_one_sum)
 
     def unsupported(self, request: Request) -> Refusal | None:
         width = request.D if self.form == "votes" else max(request.D, request.K)

@@ -9,6 +9,7 @@ from torch.fx import Proxy
 
 from capsroute import definition
 from capsroute.agreement.call import Call
+from capsroute.agreement.one_iteration import one_iteration, suits
 from capsroute.agreement.op import OPERATOR
 from capsroute.agreement.reference import Reference, with_votes
 from capsroute.runtime import checks, dispatch, fx
@@ -17,6 +18,7 @@ from capsroute.runtime.plan import in_dtypes
 from capsroute.runtime.tensors import at_least_float32, cast
 from capsroute.runtime.tracing import is_static, mode_of, quiet_jit, without_autocast
 
+READ_ON_CPU = torch.float32, torch.bfloat16
 Similarity = Literal["dot", "cosine"]
 CHECKS: checks.Checks = checks.COMMON_CHECKS | {
     "accumulate": checks.check_flag,
@@ -165,7 +167,8 @@ def checked(call: Call, name: str, J: int, dtype: torch.dtype) -> Call:
 def route(
     call: Call, backend: str, dtype: torch.dtype, return_couplings: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
-    checks.check_flag("return_couplings", return_couplings)
+    if return_couplings is not False:
+        checks.check_flag("return_couplings", return_couplings)
     request = call.request(dtype)
     size = request.J if call.softmax_over_outputs else request.N
     if call.iterations > 1 and is_static(size) and size == 1:  # A softmax of one logit is always 1.
@@ -175,14 +178,21 @@ def route(
     choice = dispatch.choose(backend, request, mode_of(call.leaves))
     if request.has_places and choice.backend != "cpu":
         return _route_places_as_samples(call, backend, dtype)
-    call = _in_dtype(call, choice.dtype)
+    if choice.order.is_one_sum and not return_couplings:
+        is_eager = choice.mode == "eager"
+        if not is_eager or suits(call, request):
+            dispatch.count("cpu.one_iteration")
+            with without_autocast(call.inputs):
+                return one_iteration(call, choice.request, is_eager)
+    if not (choice.backend == "cpu" and _is_read_as_it_is(call)) or choice.order.makes_votes:
+        call = _in_dtype(call, choice.dtype)
     if choice.order.makes_votes:
         with without_autocast(call.inputs):
             call = with_votes(call)
         if choice.backend != "reference":
             return route(call, backend, dtype, return_couplings)
     if choice.backend == "reference":
-        dispatch.count_reference()
+        dispatch.count("reference")
         with without_autocast(call.inputs):
             out, c = Reference(call).forward()
     else:
@@ -214,6 +224,17 @@ def _last_couplings(call: Call, sums: Tensor) -> Tensor:
         for s in sums[:, :-1, :, : call.sizes.D].unbind(1):
             a = reference.next_a(a, s)
         return reference.couplings(reference.logits(None if a is None else reference.times(a)))
+
+
+def _is_read_as_it_is(call: Call) -> bool:
+    """The CPU's kernels read bfloat16 too, but for the small tensors."""
+    x, logits, input_weights, W, bias = call.leaves
+    return (
+        x.dtype in READ_ON_CPU and (W is None or W.dtype in READ_ON_CPU)
+        and (logits is None or logits.dtype in READ_ON_CPU)
+        and (input_weights is None or input_weights.dtype == torch.float32)
+        and (bias is None or bias.dtype == torch.float32)
+    )  # fmt: skip
 
 
 def _in_dtype(call: Call, dtype: torch.dtype) -> Call:

@@ -8,7 +8,7 @@ from torch import Tensor
 from capsroute.agreement.call import AgreementPlan, Call, Request
 from capsroute.agreement.reference import with_votes
 from capsroute.runtime.plan import Order, Refusal
-from capsroute.runtime.tensors import zero_absent
+from capsroute.runtime.tensors import cast, zero_absent
 
 
 class WithVotes(AgreementPlan):
@@ -24,7 +24,7 @@ class WithVotes(AgreementPlan):
         return self.routing.unsupported(request)
 
     def order(self, request: Request) -> Order:
-        return Order()
+        return super().order(request)._replace(makes_votes=False)
 
     def layout(self, request: Request) -> str:
         return self.routing.layout(request)
@@ -33,13 +33,16 @@ class WithVotes(AgreementPlan):
         return self.routing.new_tape(call)
 
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
-        return self.routing.forward(_for_each_output(call), tape)
+        return cast(
+            self.routing.forward(_for_each_output(self._wide(call)), tape), call.inputs.dtype
+        )
 
     def backward(
         self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
     ) -> list[Tensor]:
+        given, call = call, self._wide(call)
         d_votes, *others, _, d_bias = self.routing.backward(
-            _for_each_output(call), tape, d_out, with_logits
+            _for_each_output(call), tape, cast(d_out, call.inputs.dtype), with_logits
         )
         U, W = zero_absent(call.inputs, call.mask), call.weight
         assert W is not None
@@ -48,7 +51,14 @@ class WithVotes(AgreementPlan):
         d_U = torch.einsum(f"bijd,{axes}->bik", d_votes, W)
         d_W = torch.einsum(f"bijd,bik->{axes}", d_votes, U)
         d_U, _, _, d_W, _ = call.gradients(d_U, None, None, d_W)
-        return [d_U, *others, d_W, d_bias]
+        assert given.weight is not None
+        return [cast(d_U, given.inputs.dtype), *others, cast(d_W, given.weight.dtype), d_bias]
+
+    def _wide(self, call: Call) -> Call:
+        """A CPU makes the votes in float32."""
+        dtype, W = self.backend.compute_dtype(call.inputs.dtype), call.weight
+        assert W is not None
+        return call._replace(inputs=cast(call.inputs, dtype), weight=cast(W, dtype))
 
 
 def _for_each_output(call: Call) -> Call:

@@ -45,7 +45,7 @@ class Folded(ContextPlan):
                 in_dtypes(call, [torch.float32, call.capsules.dtype, *[torch.float32] * 5])
             )
         size, arguments = _problem(call, tape)
-        out, workspace = call.context.new_empty(size.out_shape), new_bytes(size.forward_bytes)
+        out, workspace = call.context.new_empty(*size.out_shape), new_bytes(size.forward_bytes)
         CPU.prefer_huge_pages(out, workspace, *tape)
         CPU.kernels.forward(*arguments, {"out": out, "workspace": workspace})
         return out
@@ -55,7 +55,8 @@ class Folded(ContextPlan):
     ) -> list[Tensor]:
         size, arguments = _problem(call, [part.contiguous() for part in tape])
         context, capsules, *others = size.gradient_shapes
-        found = list(map(d_out.new_empty, (context, capsules if with_capsules else 0, *others)))
+        shapes = context, capsules if with_capsules else (0,), *others
+        found = [d_out.new_empty(*shape) for shape in shapes]
         d: Struct = dict(zip(GRADIENTS, found, strict=False), gram_weight=None, vote_weight=None)
         d["gram_weight" if call.is_folded else "vote_weight"] = found[-1]
         CPU.prefer_huge_pages(workspace := new_bytes(size.backward_bytes), *found)

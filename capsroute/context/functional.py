@@ -101,7 +101,7 @@ def context_routing(
             f'backend="{backend}" takes a vote_weight of shape [J, Dv, Du], got '
             f'{list(vote_weight.shape)}; one matrix a pair needs backend="reference"'
         )
-    dispatch.count_reference()
+    dispatch.count("reference")
     tensors = [
         x if x is None else cast(x, at_least_float32(dtype)) for x in (context, capsules, *weights)
     ]
@@ -191,7 +191,7 @@ def route(
         m = cast(OPERATOR(call, choice), out_dtype)
     else:
         if record is None:
-            dispatch.count_reference()
+            dispatch.count("reference")
         with without_autocast(context):
             m = cast(reference.route(call, choice.order, record), out_dtype)
     if not is_rounded:

@@ -40,8 +40,8 @@ def choose(named: str, request: Request, mode: Mode = "eager") -> Choice:
     if mode == "eager":
         return _choose(named, request, mode)
     fields = [_constant(x, name in ("B", "T", "N")) for name, x in request._asdict().items()]
-    backend, dtype, folds, votes = _choose_in_trace(named, type(request), tuple(fields), mode)
-    return Choice(named, type(request)(*fields), mode, backend, dtype, Order(folds, votes))
+    backend, dtype, *order = _choose_in_trace(named, type(request), tuple(fields), mode)
+    return Choice(named, type(request)(*fields), mode, backend, dtype, Order(*order))
 
 
 def _constant(x: Any, may_be_dynamic: bool) -> Any:
@@ -72,7 +72,8 @@ def _choose(named: str, request: Request, mode: Mode) -> Choice:
     is_tuned = request.device.type == tuner.clock.device_type and has_kernels and not forced
     rounded = request.rounded() if is_tuned else None
     mode = "observed" if request.is_empty else mode  # Only the op takes a call without a result.
-    return Choice(named, request, mode, backend, dtype, default.order(request), plans, rounded)
+    order = default.order(request)._replace(**{"is_one_sum": False} if forced else {})
+    return Choice(named, request, mode, backend, dtype, order, plans, rounded)
 
 
 def covering(named: str, request: Request) -> list[Plan]:
@@ -195,9 +196,10 @@ def forget() -> None:
     _choose.cache_clear()
 
 
-def count_reference() -> None:
+def count(name: str) -> None:
+    """For what runs outside an op."""
     if not torch.compiler.is_compiling():
-        counts["reference"] += 1
+        counts[name] += 1
 
 
 def calls_by_plan() -> Counter[str]:

@@ -103,8 +103,10 @@ class Operator(Generic[C]):
             return tuple(x.zero_() for x in _backward_shapes(call, backend, layout, with_second))
         choice = dispatch.choose(backend, call.request())
         gradients = run_backward(call, choice, layout, with_second, d_out, tape)
-        # A trace expects the strides of a new tensor, on axes of one element too.
-        return tuple(x.view(-1).view(x.shape) for x in gradients)
+        # A trace expects the strides of a new tensor, on axes of one element too, and no aliases.
+        return tuple(
+            x.view(-1).view(x.shape) if x.numel() else x.new_empty(x.shape) for x in gradients
+        )
 
     def _backward_batch(self, info: object, axes: tuple, *arguments: Any) -> tuple[tuple, int]:
         """Under torch.vmap. Forward has run outside it, so only `d_out` is batched."""

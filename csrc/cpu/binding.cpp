@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "../structs.h"
+#include "agreement/binding.h"
 #include "kernels.h"
 
 namespace capsroute {
@@ -95,22 +96,17 @@ void backward(Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int thr
   run(set.guided(problem.sizes).backward, problem, d_out, from_dict<Gradients>(gradients), workspace);
 }
 
-// `allocate` gives a tensor of so many bytes.
-void agree(const AgreementKernel& kernel, Dict given, py::handle allocate) {
-  auto call = from_dict<Agreement>(given);
-  const Index bytes = kernel.workspace(call);
-  const py::object workspace = allocate(bytes);
-  prefer_huge_pages(call.workspace = from_python<char*>(workspace), bytes);
-  run(kernel.run, call);
-}
-
 }  // namespace
 }  // namespace capsroute
 
 PYBIND11_MODULE(cpu, module) {
   using namespace capsroute;
 
-  py::class_<AgreementKernel>(module, "AgreementKernel", py::module_local()).def("run", agree);
+  py::class_<AgreementKernel>(module, "AgreementKernel", py::module_local())
+      .def("forward", [](const AgreementKernel& kernel, py::handle call,
+                         const py::sequence& tape) { return binding::Call(kernel, call, tape).forward(); })
+      .def("backward", [](const AgreementKernel& kernel, py::handle call, const py::sequence& tape, py::object d_out,
+                          bool with_logits) { return binding::Call(kernel, call, tape).backward(d_out, with_logits); });
 
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
@@ -119,6 +115,9 @@ PYBIND11_MODULE(cpu, module) {
       .def("backward_workspace", backward_workspace)
       .def("forward", forward)
       .def("backward", backward)
+      .def("sum_inputs", [](Set set, py::object x) { return binding::sum_inputs(*set.kernels, x); })
+      .def("squash", [](Set set, py::object s, py::object d_v, float k,
+                        py::handle dtype) { return binding::squash(*set.kernels, s, d_v, k, dtype); })
       .def_property_readonly("given_votes", [](Set set) { return set.kernels->given_votes; })
       .def_property_readonly("shared_weights", [](Set set) { return set.kernels->shared_weights; })
       .def_property_readonly("across_samples", [](Set set) { return set.kernels->across_samples; })

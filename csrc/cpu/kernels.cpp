@@ -5,12 +5,23 @@
 #include "context/forward.h"
 #ifndef CAPSROUTE_BFLOAT16
 #include "agreement/across_samples.h"
+#include "agreement/one_iteration.h"
 #include "agreement/per_pair.h"
 #include "agreement/shared.h"
+#include "agreement/staging.h"
 #include "agreement/votes.h"
 #endif
 
 namespace capsroute::CAPSROUTE_ISA {
+
+#ifndef CAPSROUTE_BFLOAT16
+namespace agreement {
+constexpr Needs kVotes{votes::workspace, votes::run, kPadding, false, false};
+constexpr Needs kShared{shared::workspace, shared::run, kPadding, false, false};
+constexpr Needs kPairs{per_pair::workspace, per_pair::run, 1, true, false};
+constexpr Needs kAcross{across_samples::workspace, across_samples::run, 1, false, true};
+}  // namespace agreement
+#endif
 
 const Kernels kernels = {
     context::forward_workspace,
@@ -18,10 +29,12 @@ const Kernels kernels = {
     context::backward_workspace,
     context::backward,
 #ifndef CAPSROUTE_BFLOAT16
-    {agreement::votes::workspace, agreement::votes::run},
-    {agreement::shared::workspace, agreement::shared::run},
-    {agreement::per_pair::workspace, agreement::per_pair::run},
-    {agreement::across_samples::workspace, agreement::across_samples::run},
+    {agreement::workspace<agreement::kVotes>, agreement::run<agreement::kVotes>, false},
+    {agreement::workspace<agreement::kShared>, agreement::run<agreement::kShared>, false},
+    {agreement::workspace<agreement::kPairs>, agreement::run<agreement::kPairs>, false},
+    {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>, true},
+    agreement::one_iteration::sum_inputs,
+    agreement::one_iteration::squash,
 #endif
 };
 

@@ -63,14 +63,15 @@ struct Problem {
 };
 
 // One call of routing by agreement: forward, or backward if it has d_out. What it lacks is null.
-// The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. Only the kernels for votes take
-// a cosine, and only `across_samples` takes places or a feature_stride other than 1.
-// For `given_votes` and `shared_weights`, D and K are padded with zeros.
+// The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. All other tensors are dense, and a
+// gradient is like its tensor. Only the kernels for votes take a cosine, and only `across_samples` places.
+// agreement/staging.h says what the kernels themselves get.
 struct Agreement {
   Index B, I, J, D, K, iterations;
   bool softmax_over_outputs, detach, squash_output, accumulate, cosine;
   float squash_constant;
   const float* inputs;
+  bool shares_votes;  // The inputs are [B, I, D], and there is no weight.
   Index sample_stride, input_stride, output_stride, feature_stride;
   // A convolution's B samples are so many places of each picture, and sample_stride is a picture's.
   Index places, place_stride;
@@ -79,33 +80,38 @@ struct Agreement {
   Index weight_stride;
   const float* logits;  // [B, I, J], or one [I, J] if its stride is 0
   Index logit_stride;
-  const float* input_weights;              // [B, I]
-  const float* bias;                       // [J, D]
-  const std::uint8_t *mask, *output_mask;  // [B, I] and [B, J]
+  const float* input_weights;                                          // [B, I]
+  const float* bias;                                                   // [J, D]
+  const std::uint8_t *mask, *output_mask;                              // [B, I] and [B, J]
+  bool has_bfloat16_inputs, has_bfloat16_weight, has_bfloat16_logits;  // The result is like the inputs.
+  Index features, output_features;                                     // K and D before padding, which staging fills in
 
-  // The tape, [B, iterations, J, ...]: forward writes it, and backward reads it.
+  // The tape, [B, iterations, J, ...] with padded widths: forward writes it, and backward reads it.
   float* sums;             // s
   float *pooled, *probes;  // with shared weights: c U, and W^T a
   float* normalizers;      // with a weight for each pair: the max and the sum of a softmax over inputs
 
   float* out;
   const float* d_out;
-  float *d_inputs, *d_logits, *d_input_weights;  // d_logits is [B, I, J]
-  float* d_weight;  // Shared weights have a partial of zeros for each of min(threads, B) workers.
-  float* d_bias;    // Zeros, [B, J, D]. `across_samples` has a row for each kPadding samples.
+  float *d_inputs, *d_logits, *d_input_weights, *d_weight, *d_bias;
   int threads;
   char* workspace;
-  CAPSROUTE_MEMBERS(B, I, J, D, K, iterations, softmax_over_outputs, detach, squash_output, accumulate, cosine,
-                    squash_constant, inputs, sample_stride, input_stride, output_stride, feature_stride, places,
-                    place_stride, channels_last, weight, weight_stride, logits, logit_stride, input_weights, bias, mask,
-                    output_mask, sums, pooled, probes, normalizers, out, d_out, d_inputs, d_logits, d_input_weights,
-                    d_weight, d_bias, threads)
 };
 
 struct AgreementKernel {
   Index (*workspace)(const Agreement&);  // bytes
   void (*run)(const Agreement&);
+  bool takes_any_strides;  // If not, feature_stride must be 1.
 };
+
+// A tensor of three axes, as PyTorch has it.
+struct Array {
+  void* numbers;  // null for no tensor
+  bool is_bfloat16;
+  Index sizes[3], strides[3];
+};
+
+constexpr Index kWidestRow = 1024;
 
 struct Kernels {
   Index (*forward_workspace)(const Dimensions&, int threads);  // bytes
@@ -114,6 +120,11 @@ struct Kernels {
   void (*backward)(const Problem&, const float* d_out, const Gradients&, char* workspace);
 
   AgreementKernel given_votes, shared_weights, paired_weights, across_samples;
+
+  // The sum over axis 1, into a dense result. The last axis of x must have a stride of 1.
+  void (*sum_inputs)(const Array& x, float* out, int threads);
+  // Each row's squash with the constant k. With d_v, the gradient of that.
+  void (*squash)(const Array& s, const Array& d_v, const Array& out, float k, int threads);
 };
 
 // clang-format off

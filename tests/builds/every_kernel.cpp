@@ -59,11 +59,11 @@ static void route(Index B, Index T, Index N, Index Dv) {
   kernels.backward(problem, noise(rows * Dm), gradients, bytes(kernels.backward_workspace(problem.sizes, kThreads)));
 }
 
-static void agree(const AgreementKernel& kernel, Index K, Index matrices, Index partials) {
+static void agree(const AgreementKernel& kernel, Index K, Index matrices) {
   constexpr Index B = 19, I = 21, J = 3, D = 16, R = 3;
   const Index width = matrices ? K : J * D;
-  Agreement x{B,         I,     J, D, K, R, true, false, true, true, false, 1, noise(B * I * width, 0.5f),
-              I * width, width, D, 1, 1};
+  Agreement x{B,     I,         J,     D, K, R, true, false, true, true, false, 1, noise(B * I * width, 0.5f),
+              false, I * width, width, D, 1, 1};
   if (matrices) {
     x.weight = noise(matrices * D * K, 0.3f);
     x.weight_stride = D * K;
@@ -79,7 +79,7 @@ static void agree(const AgreementKernel& kernel, Index K, Index matrices, Index 
   kernel.run(x);
   x.d_out = noise(B * J * D);
   x.d_inputs = result(B * I * width);
-  if (matrices) x.d_weight = result(partials * matrices * D * K);
+  if (matrices) x.d_weight = result(matrices * D * K);
   x.workspace = bytes(kernel.workspace(x));
   kernel.run(x);
 }
@@ -88,10 +88,10 @@ int main() {
   route(9, 16, 70, 0);  // folded
   route(9, 16, 7, 0);   // few capsules
   route(1, 5, 70, 16);  // unfolded
-  agree(portable::kernels.given_votes, 16, 0, 0);
-  agree(portable::kernels.across_samples, 16, 0, 0);
-  agree(portable::kernels.shared_weights, 32, 3, kThreads);
-  agree(portable::kernels.paired_weights, 8, 21 * 3, 1);
+  agree(portable::kernels.given_votes, 16, 0);
+  agree(portable::kernels.across_samples, 16, 0);
+  agree(portable::kernels.shared_weights, 32, 3);
+  agree(portable::kernels.paired_weights, 8, 21 * 3);
   for (const auto* numbers : results) {
     for (float x : *numbers) std::printf("%.9g ", x);
     std::puts("");

@@ -61,7 +61,8 @@ def check(layer, x):
 
     found = with_gradients(ours, inputs)
     wanted = with_gradients(partial(by_definition, layer), in_float64(inputs))
-    assert all(error(*pair) < 1e-5 for pair in zip(found, wanted, strict=True))
+    errors = [error(*pair) for pair in zip(found, wanted, strict=True)]
+    assert max(errors) < 1e-5, errors
     with torch.no_grad():
         assert is_near(out := ours(*inputs), wanted[0])
     return found[0], out

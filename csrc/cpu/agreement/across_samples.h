@@ -93,8 +93,8 @@ class Tile {
       if (has_logit) weighted_votes(d_v, d_b, x.accumulate && r < terms.last);
     }
     write_vote_gradient();
-    if (x.d_logits) Lanes(Layout::dense(I * J), first, count).write(x.d_logits, d_initial);
-    if (x.d_input_weights) Lanes(Layout::dense(I), first, count).write(x.d_input_weights, d_weights);
+    if (x.d_logits) Lanes(Layout::dense(I * J), first, count).write(x.d_logits, false, d_initial);
+    if (x.d_input_weights) Lanes(Layout::dense(I), first, count).write(x.d_input_weights, false, d_weights);
   }
 
   // d_vote_ij = the sum over iterations of c_ij input_weight_i d_s_j + d_b_ij a_j
@@ -281,6 +281,7 @@ inline Layout layout_of_votes(const Agreement& x) {
 // Dense, as a convolution has it: [pictures, I, J, D, places], or [pictures, I, places, J, D].
 inline Layout layout_of_gradient(const Agreement& x) {
   const Index P = x.places, each = x.J * x.D;
+  if (x.shares_votes) return Layout::dense(x.I * x.D);
   if (x.channels_last) return {x.I, x.J, x.D, x.I * P * each, P * each, x.D, 1, P, each};
   return {x.I, x.J, x.D, x.I * each * P, each * P, x.D * P, P, P, 1};
 }
@@ -297,6 +298,17 @@ inline Index tiles_at_once(const Agreement& x) {
   Index tiles = 1;
   while (2 * tiles <= min(fitting, kMostTiles)) tiles *= 2;
   return tiles;
+}
+
+// From [rows, J, D] to [rows, D], in place.
+inline void add_up_outputs(Vec* y, Index rows, Index J, Index D) {
+  for (Index row = 0; row < rows; row++) {
+    for (Index d = 0; d < D; d++) {
+      Vec sum{};
+      for (Index j = 0; j < J; j++) sum += y[(row * J + j) * D + d];
+      y[row * D + d] = sum;
+    }
+  }
 }
 
 struct Scratch {
@@ -333,12 +345,13 @@ inline void run(const Agreement& x) {
     for (Index first = task * samples, end = min(x.B, first + samples); first < end; first += step) {
       const Index count = min(step, end - first);
       const Lanes of_result(layout_of_result(x), first, count);
-      Lanes(layout_of_votes(x), first, count).read(votes, x.inputs);
-      if (x.d_out) of_result.read(results, x.d_out);
+      Lanes(layout_of_votes(x), first, count).read(votes, x.inputs, x.has_bfloat16_inputs);
+      if (x.d_out) of_result.read(results, x.d_out, x.has_bfloat16_inputs);
       for (Index n = 0; n * kLanes < count; n++)
         tile.run(first + n * kLanes, votes + n * x.I * each, results + n * each);
-      if (x.d_out) Lanes(layout_of_gradient(x), first, count).write(x.d_inputs, votes);
-      else of_result.write(x.out, results);
+      if (x.d_out && x.shares_votes) add_up_outputs(votes, ceil_div(count, kLanes) * x.I, x.J, x.D);
+      if (x.d_out) Lanes(layout_of_gradient(x), first, count).write(x.d_inputs, x.has_bfloat16_inputs, votes);
+      else of_result.write(x.out, x.has_bfloat16_inputs, results);
     }
     for (Index k = 0; k < each && x.d_bias; k++)
       x.d_bias[task * samples / kPadding * each + k] = sum_lanes(tile.d_bias[k]);

@@ -45,7 +45,12 @@ inline void advance(const Agreement& x, float* a, const float* s) {
 
 class Couplings {
  public:
-  Couplings(const Agreement& x, Arena& arena, int splits = 1) : x(x), splits(splits) {
+  // An input has so many vectors: J votes, or one capsule.
+  Couplings(const Agreement& x, Arena& arena, Index vectors_each, int splits = 1)
+      : x(x), splits(splits), copies(x.has_bfloat16_inputs || x.features < x.K), each(vectors_each),
+        input_stride(copies ? each * x.K : x.input_stride), output_stride(copies ? x.K : x.output_stride) {
+    copied = arena.take<float>(copies ? x.I * each * x.K : 0);
+    d_copied = arena.take<float>(copies && x.d_out ? x.I * each * x.K : 0);
     const Index padded = round_up(x.I, kPadding);
     present = arena.take<Index>(padded);
     weights = arena.take<float>(padded);
@@ -64,12 +69,26 @@ class Couplings {
     for (Index i = n; i < padded_n; i++) present[i] = present[0];
     for (Index i = 0; i < padded_n; i++)
       weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
+    for_logits([&](Index j, Index i, const Index(&at)[kLanes], auto outputs) {
+      const float* logits = x.logits + b * x.logit_stride + j;
+      Vec block[kLanes];
+      CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
+        if (outputs.kValue > 1) block[k] = load(logits + at[k]);
+        else block[0][k] = logits[at[k]];
+      }
+      if (outputs.kValue > 1) transpose(block);
+      CAPSROUTE_UNROLL for (int k = 0; k < outputs.kValue; k++) store(initial(j + k) + i, block[k]);
+    });
     for (Index j = 0; j < x.J && has_initial(); j++) {
-      fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
-      for (Index i = 0; i < n && x.logits && has_output(j); i++)
-        initial(j)[i] = x.logits[b * x.logit_stride + present[i] * x.J + j];
+      if (!x.logits || !has_output(j)) fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
       fill(initial(j) + n, padded_n - n, -kInfinity);
     }
+    inputs = copies ? copied : x.inputs + b * x.sample_stride;
+    d_inputs = copies ? d_copied : x.d_inputs + (x.d_inputs ? b * x.I * each * x.K : 0);
+    for_copies(reads_inputs() ? x.inputs : nullptr, [&](const auto* numbers, Index i, Index j) {
+      widen(copied + (i * each + j) * x.K, numbers + b * x.sample_stride + i * x.input_stride + j * x.output_stride,
+            x.features);
+    });
     fill(d_weights, padded_n, 0);
     if (x.d_logits) fill(d_initial.first, x.J * d_initial.stride, 0);
   }
@@ -112,7 +131,9 @@ class Couplings {
         store(c(j) + i, load(c(j) + i) * load(weights + i));
   }
 
-  bool wants_gradients() const { return x.d_logits || x.d_input_weights; }
+  // The softmax of one logit passes no gradient.
+  bool wants_gradients() const { return (x.d_logits && (x.softmax_over_outputs ? x.J : x.I) > 1) || x.d_input_weights; }
+  bool reads_inputs() const { return !x.d_out || x.iterations > 1 || x.cosine || wants_gradients(); }
 
   // d_b, from the softmax c and from d_c = vote . d_s, which it overwrites.
   void couple_backward(Index r, Rows c, Rows d_c, Rows d_b) const {
@@ -139,48 +160,80 @@ class Couplings {
   }
 
   void write_gradients() const {
-    if (float* d_logits = x.d_logits ? x.d_logits + b * x.I * x.J : nullptr) {
-      fill(d_logits, x.I * x.J, 0);
-      for (Index j = 0; j < x.J; j++)
-        for (Index i = 0; i < n; i++) d_logits[present[i] * x.J + j] = d_initial(j)[i];
+    for_copies(x.d_inputs, [&](auto* numbers, Index i, Index j) {
+      narrow(numbers + ((b * x.I + i) * each + j) * x.features, d_copied + (i * each + j) * x.K, x.features);
+    });
+    with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
+      const Index size = each * x.features;
+      for (Index i = 0; i < x.I && x.mask; i++)
+        if (!x.mask[b * x.I + i]) __builtin_memset(numbers + (b * x.I + i) * size, 0, size * sizeof(*numbers));
+    });
+    if (x.d_logits) {
+      for_logits([&](Index j, Index i, const Index(&at)[kLanes], auto outputs) {
+        float* d_logits = x.d_logits + b * x.I * x.J + j;
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int k = 0; k < outputs.kValue; k++) block[k] = load(d_initial(j + k) + i);
+        if (outputs.kValue > 1) transpose(block);
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
+          if (i + k < n)
+            outputs.kValue > 1 ? store(d_logits + at[k], block[k]) : store_one(d_logits + at[k], block[0][k]);
+        }
+      });
     }
-    if (float* d_input_weights = x.d_input_weights ? x.d_input_weights + b * x.I : nullptr) {
-      fill(d_input_weights, x.I, 0);
-      for (Index i = 0; i < n; i++) d_input_weights[present[i]] = d_weights[i];
-    }
+    for (Index i = 0; i < n && x.d_input_weights; i++) x.d_input_weights[b * x.I + present[i]] = d_weights[i];
   }
 
-  const float* input(Index i) const { return x.inputs + b * x.sample_stride + present[i] * x.input_stride; }
-
-  // Zeros for the masked inputs' gradient, which has `width` numbers for each input.
-  void clear_masked(Index width) const {
-    for (Index i = 0; i < x.I && x.mask; i++)
-      if (!x.mask[b * x.I + i]) fill(x.d_inputs + (b * x.I + i) * width, width, 0);
-  }
+  const float* input(Index i) const { return inputs + present[i] * input_stride; }
 
   const Agreement& x;
   const int splits;
+  const bool copies;  // If so, the sample's inputs and their gradient have copies, padded and in float32.
+  const Index each, input_stride, output_stride;
   Index b = 0, n = 0, padded_n = 0, *present;
+  float* d_inputs = nullptr;  // this sample's, dense
 
  private:
+  // The logits come as [I, J], and are used as [J, I]. Calls body(j, i, where those inputs' logits begin,
+  // Constant<outputs>) for blocks of kLanes inputs.
+  template <class Body> void for_logits(Body body) const {
+    for (Index i = 0; i < padded_n && x.logits; i += kLanes) {
+      Index at[kLanes];
+      for (int k = 0; k < kLanes; k++) at[k] = present[i + k] * x.J;
+      for (Index j = 0; j < x.J && x.J < kLanes; j++) body(j, i, at, Constant<1>{});
+      for (Index j = 0; j < x.J && x.J >= kLanes; j += kLanes) body(min(j, x.J - kLanes), i, at, Constant<kLanes>{});
+    }
+  }
+
+  // Calls body(the tensor's numbers, i, j) for each vector of the inputs that are present.
+  template <class Body> void for_copies(const float* tensor, Body body) const {
+    if (!copies || !tensor) return;
+    with_numbers(tensor, x.has_bfloat16_inputs, [&](auto* numbers) {
+      for_splits([&](Index begin, Index end, Index) {
+        for (Index i = begin; i < min(end, n); i++)
+          for (Index j = 0; j < each; j++) body(numbers, present[i], j);
+      });
+    });
+  }
+
   // Besides the logits, `initial` holds -infinity for whatever a softmax must leave out.
   bool has_initial() const { return x.logits || x.output_mask || !x.softmax_over_outputs; }
 
-  float *weights, *d_weights;
+  const float* inputs = nullptr;
+  float *weights, *d_weights, *copied, *d_copied;
   Rows initial, d_initial;
 };
 
 // The result from the last s, and the last d_s from the result's gradient, for row (sample, j).
 inline void write_output(const Agreement& x, Index row, const float* s) {
-  float* out = x.out + row * x.D;
-  if (!x.squash_output) return copy(out, s, x.D);
-  fill(out, x.D, 0);
-  add_squashed(out, s, x.D, x.squash_constant);
+  const float factor = x.squash_output ? squash_factor(dot(s, s, x.D), x.squash_constant) : 1;
+  with_numbers(x.out, x.has_bfloat16_inputs,
+               [&](auto* out) { narrow(out + row * x.output_features, s, x.output_features, factor); });
 }
 
 inline void output_backward(const Agreement& x, Index row, const float* s, float* d_s) {
-  if (x.squash_output) squash_backward(d_s, s, x.d_out + row * x.D, x.D, x.squash_constant);
-  else copy(d_s, x.d_out + row * x.D, x.D);
+  with_numbers(x.d_out, x.has_bfloat16_inputs,
+               [&](auto* d_out) { widen(d_s, d_out + row * x.output_features, x.output_features); });
+  if (x.squash_output) squash_backward(d_s, s, d_s, x.D, x.squash_constant);
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA::agreement

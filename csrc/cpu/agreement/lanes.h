@@ -27,15 +27,27 @@ class Lanes {
       offsets[n] = n < count ? picture * at.sample_stride + place * at.place_stride : offsets[n - 1];
       if (++place == at.places) place = 0, picture++;
     }
-    is_one_run = at.has_samples_last() && count % kLanes == 0;
-    for (Index n = 1; n < count && is_one_run; n++) is_one_run = offsets[n] == offsets[0] + n;
+    for (Index tile = 0; tile < tiles; tile++) {
+      const Index* lanes = offsets + tile * kLanes;
+      bool& is = is_vector[tile] = at.has_samples_last();
+      for (Index b = 1; b < kLanes && is; b++) is = lanes[b] == lanes[0] + b;
+    }
   }
 
-  void read(Vec* to, const float* from) const {
-    if (is_one_run) return for_vectors([&](Index k, Index offset) { to[k] = load(from + offset); });
+  void read(Vec* to, const void* from, bool is_bfloat16 = false) const {
+    with_numbers(from, is_bfloat16, [&](const auto* numbers) { gather(to, numbers); });
+  }
+
+  void write(void* to, bool is_bfloat16, const Vec* from) const {
+    with_numbers(to, is_bfloat16, [&](auto* numbers) { scatter(numbers, from); });
+  }
+
+ private:
+  template <class Real> void gather(Vec* to, const Real* from) const {
+    if (at.has_samples_last()) for_vectors([&](Index k, Index offset) { to[k] = load(from + offset); });
     for_runs([&](Index k, Index offset, Index size, const Index* lanes, Index) {
       for (Index d = 0; d < size && size < kLanes; d++)
-        for (Index b = 0; b < kLanes; b++) to[k + d][b] = from[offset + lanes[b] + d];
+        for (Index b = 0; b < kLanes; b++) to[k + d][b] = to_float(from[offset + lanes[b] + d]);
       for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
         const Index start = min(next, size - kLanes);
         Vec block[kLanes];
@@ -46,11 +58,11 @@ class Lanes {
     });
   }
 
-  void write(float* to, const Vec* from) const {
-    if (is_one_run) return for_vectors([&](Index k, Index offset) { store(to + offset, from[k]); });
+  template <class Real> void scatter(Real* to, const Vec* from) const {
+    if (at.has_samples_last()) for_vectors([&](Index k, Index offset) { store(to + offset, from[k]); });
     for_runs([&](Index k, Index offset, Index size, const Index* lanes, Index present) {
       for (Index b = 0; b < present && size < kLanes; b++)
-        for (Index d = 0; d < size; d++) to[offset + lanes[b] + d] = from[k + d][b];
+        for (Index d = 0; d < size; d++) store_one(to + offset + lanes[b] + d, from[k + d][b]);
       for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
         const Index start = min(next, size - kLanes);
         Vec block[kLanes];
@@ -63,16 +75,16 @@ class Lanes {
     });
   }
 
- private:
   // Calls body(vector, offset). The tiles come innermost, so that each cache line is used whole at once.
   template <class Body> void for_vectors(Body body) const {
     const Layout at = this->at;
     const Index size = at.size(), tiles = this->tiles;
     for (Index i = 0, k = 0; i < at.I; i++) {
       for (Index j = 0; j < at.J; j++) {
-        Index offset = offsets[0] + i * at.input_stride + j * at.output_stride;
+        Index offset = i * at.input_stride + j * at.output_stride;
         for (Index d = 0; d < at.D; d++, k++, offset += at.feature_stride)
-          for (Index tile = 0; tile < tiles; tile++) body(tile * size + k, offset + tile * kLanes);
+          for (Index tile = 0; tile < tiles; tile++)
+            if (is_vector[tile]) body(tile * size + k, offsets[tile * kLanes] + offset);
       }
     }
   }
@@ -84,18 +96,18 @@ class Lanes {
     const bool has_input = has_vote && (at.output_stride == at.D || at.J == 1);
     const bool has_all = has_input && (at.input_stride == at.J * at.D || at.I == 1);
     const Index size = has_all ? at.size() : has_input ? at.J * at.D : has_vote ? at.D : 1;
-    for (Index tile = 0, k = 0; tile < tiles; tile++)
-      for (Index i = 0; i < (has_all ? 1 : at.I); i++)
+    for (Index tile = 0; tile < tiles; tile++)
+      for (Index i = 0, k = tile * at.size(); i < (has_all ? 1 : at.I) && !is_vector[tile]; i++)
         for (Index j = 0; j < (has_input ? 1 : at.J); j++)
           for (Index d = 0; d < (has_vote ? 1 : at.D); d++, k += size)
             body(k, i * at.input_stride + j * at.output_stride + d * at.feature_stride, size, offsets + tile * kLanes,
-                 count - tile * kLanes);
+                 min<Index>(kLanes, count - tile * kLanes));
   }
 
   const Layout at;
   const Index count, tiles;
   Index offsets[kMostTiles * kLanes];
-  bool is_one_run;
+  bool is_vector[kMostTiles];  // whether the tile's lanes lie side by side
 };
 
 }  // namespace capsroute::CAPSROUTE_ISA::agreement

@@ -406,7 +406,6 @@ inline Index workspace(const Agreement& x) {
   return arena.bytes;
 }
 
-// d_logits and d_input_weights must come as zeros.
 inline void run(const Agreement& x) {
   Arena arena(x.workspace);
   Layer layer(x, arena);

@@ -12,7 +12,7 @@ namespace capsroute::CAPSROUTE_ISA::agreement::shared {
 
 class Sample : public Couplings {
  public:
-  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena) {
+  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, 1) {
     const Index padded = round_up(x.I, kPadding);
     weights = arena.rows(x.d_out ? Terms(x).count() * x.J : 0, padded);
     transposed = arena.rows(is_transposed() ? x.K : 0, padded);
@@ -20,7 +20,7 @@ class Sample : public Couplings {
 
   void start(Index sample) {
     read(sample);
-    if (!is_transposed()) return;
+    if (!is_transposed() || (x.iterations == 1 && !x.d_out) || !reads_inputs()) return;
     for (Index first = 0; first < round_up(n, kPadding); first += kLanes) {
       for (Index k = 0; k < x.K; k += kLanes) {
         Vec block[kLanes];
@@ -57,9 +57,8 @@ class Sample : public Couplings {
 
   // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j
   void write_capsule_gradient(Rows vectors) const {
-    clear_masked(x.K);
     const auto column = [first = weights.first](Index i) { return first + i; };
-    const auto d_u = [this](Index i) { return x.d_inputs + (b * x.I + present[i]) * x.K; };
+    const auto d_u = [this](Index i) { return d_inputs + present[i] * x.K; };
     weighted_sums(n, Terms(x).count() * x.J, x.K, column, weights.stride, vectors, d_u, Write::kReplace);
   }
 
@@ -92,6 +91,7 @@ class Tile {
     }
     scores = arena.rows(2 * J, round_up(x.I, kPadding));
     a = arena.rows(most * J, D);
+    s = arena.rows(x.sums ? 0 : most * J, D);
     p = arena.rows(most * J, K);
     q = arena.rows(most * J, K);
     left = arena.rows(rows, D);
@@ -109,7 +109,8 @@ class Tile {
 
   void forward() const {
     for (Index r = 0; r < x.iterations; r++) {
-      const Block sums = kept(x.sums, r, D), pooled = x.pooled ? kept(x.pooled, r, K) : Block{p, J};
+      const Block sums = x.sums ? kept(x.sums, r, D) : Block{s, J},
+                  pooled = x.pooled ? kept(x.pooled, r, K) : Block{p, J};
       const Block probes = x.probes ? kept(x.probes, r, K) : Block{q, J};
       if (r > 0) to_capsules({a, J}, probes);
       for (Index i = 0; i < count; i++) {
@@ -224,7 +225,7 @@ class Tile {
   Sample* samples;
   float* slab;
   Index first = 0, count = 0;
-  Rows scores, a, p, q, left, right, vectors;
+  Rows scores, a, s, p, q, left, right, vectors;
 };
 
 inline Index tile_bytes(const Agreement& x) {

@@ -13,20 +13,21 @@ inline int splits_of(const Agreement& x) {
 
 class Sample : Couplings {
  public:
-  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, splits_of(x)), J(x.J), D(x.D), terms(x) {
+  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, x.J, splits_of(x)), J(x.J), D(x.D), terms(x) {
     const Index padded = round_up(x.I, kPadding), count = x.d_out ? terms.count() : 1;
     weights = arena.rows(count * J, padded);
     vectors = arena.rows(count * J, D);
     d_c = arena.rows(x.d_out ? 2 * J : 0, padded);
     a = arena.rows(x.iterations * J, D);
     d_v = arena.rows(J, D);
+    sums = arena.take<float>(x.sums ? 0 : x.iterations * J * D);
     partials = arena.rows(splits * J, D);
     inverse_norms = arena.rows(x.cosine ? J : 0, padded);
     along = arena.rows(x.cosine && x.d_out ? 2 * J : 0, padded);
   }
 
   void expect(Index next) {
-    if (next >= x.B || splits > 1 || x.mask || x.output_stride != D || x.input_stride != J * D) return;
+    if (next >= x.B || splits > 1 || copies || x.mask || x.output_stride != D || x.input_stride != J * D) return;
     upcoming = x.inputs + next * x.sample_stride;
     to_fetch = x.I * J * D;
   }
@@ -81,9 +82,9 @@ class Sample : Couplings {
  private:
   static constexpr Index kAhead = 8;  // inputs whose votes are being fetched
 
-  Rows s(Index r) const { return {x.sums + (b * x.iterations + r) * J * D, D}; }
+  Rows s(Index r) const { return {(x.sums ? x.sums + b * x.iterations * J * D : sums) + r * J * D, D}; }
 
-  const float* vote(Index i, Index j) const { return input(i) + j * x.output_stride; }
+  const float* vote(Index i, Index j) const { return input(i) + j * output_stride; }
 
   void start(Index sample) {
     read(sample);
@@ -113,7 +114,7 @@ class Sample : Couplings {
   void subtract_along_votes() const {
     for (Index i = 0; i < n; i++) {
       for (Index j = 0; j < J; j++) {
-        float* d_vote = x.d_inputs + ((b * x.I + present[i]) * J + j) * D;
+        float* d_vote = d_inputs + (present[i] * J + j) * D;
         if (!has_output(j)) fill(d_vote, D, 0);
         for (Index d = 0; d < D && has_output(j); d += kLanes)
           store(d_vote + d, load(d_vote + d) - along(j)[i] * (inverse_norms(j)[i] * load(vote(i, j) + d)));
@@ -153,7 +154,7 @@ class Sample : Couplings {
 
   // scores(j)[i] = vote_ij . probes(j)
   void score(const Rows probes, const Rows scores) const {
-    const Index stride = x.output_stride, ahead = kAhead * x.input_stride;
+    const Index stride = output_stride, ahead = kAhead * input_stride;
     for_fours([=, J = J](Index i, auto& four, auto width, Index) {
       for (Index j = 0; j < J; j++) {
         Vec sums[4] = {};
@@ -172,7 +173,7 @@ class Sample : Couplings {
   // sums(j) += sum over i of factors(j)[i] vote_ij
   void add_weighted_votes(const Rows factors, const Rows sums) const {
     fill(partials.first, splits * J * partials.stride, 0);
-    const Index stride = x.output_stride, ahead = kAhead * x.input_stride;
+    const Index stride = output_stride, ahead = kAhead * input_stride;
     for_fours([=, J = J, partials = partials](Index i, auto& four, auto width, Index split) {
       for (Index j = 0; j < J; j++) {
         float* partial = partials(split * J + j);
@@ -194,10 +195,9 @@ class Sample : Couplings {
 
   // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j
   void write_vote_gradient() const {
-    clear_masked(J * D);
     constexpr int kVectors = kPadding / kLanes;
     for_fours([J = J, n = n, count = terms.count(), weights = weights, vectors = vectors, present = present,
-               partials = partials, d_votes = x.d_inputs + b * x.I * J * D](Index i, auto&, auto width, Index split) {
+               partials = partials, d_votes = d_inputs](Index i, auto&, auto width, Index split) {
       float* rows[4];  // Past the last input, they lead to scratch memory.
       for (int k = 0; k < 4; k++) rows[k] = i + k < n ? d_votes + present[i + k] * J * width : partials(split * J);
       for (Index j = 0; j < J; j++) {
@@ -225,6 +225,7 @@ class Sample : Couplings {
   Index to_fetch = 0;
   mutable Index fetched = 0;
   Rows weights, vectors;  // J rows for each term
+  float* sums;            // without a tape
   Rows a, d_c, d_v, partials;
   Rows inverse_norms, along;  // for a cosine; `along` also has room for an iteration's agreements
 };

@@ -24,13 +24,7 @@ CAPSROUTE_INLINE Vec multiply_add(Vec x, Vec y, Vec sum) { return _mm512_dpbf16_
 #else  // The tests' emulation of those instructions.
 constexpr bool kPairsTerms = true;
 
-CAPSROUTE_INLINE Vec pair(Vec x, Vec y) {
-  const auto nearest_even = [](Vec z) {
-    const Bits bits = Bits(z);
-    return (z != z ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  };
-  return Vec(nearest_even(x) | nearest_even(y) << 16);
-}
+CAPSROUTE_INLINE Vec pair(Vec x, Vec y) { return Vec(to_bfloat16<Bits>(x) | to_bfloat16<Bits>(y) << 16); }
 
 CAPSROUTE_INLINE Vec multiply_add(Vec x, Vec y, Vec sum) {
   sum += Vec(Bits(x) & 0xffff0000) * Vec(Bits(y) & 0xffff0000);

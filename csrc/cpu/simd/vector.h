@@ -39,8 +39,14 @@ CAPSROUTE_INLINE void store(float* p, Vec x) { *reinterpret_cast<UnalignedVec*>(
 
 // A bfloat16 is the upper half of a float.
 using Bfloat16 = std::uint16_t;
+typedef Bfloat16 Halves __attribute__((vector_size(2 * kLanes), aligned(2)));
 CAPSROUTE_INLINE float to_float(float x) { return x; }
-CAPSROUTE_INLINE float to_float(Bfloat16 x) { return Vec((x + Bits{}) << 16)[0]; }
+CAPSROUTE_INLINE float to_float(Bfloat16 x) {
+  const std::uint32_t bits = std::uint32_t(x) << 16;
+  float y;
+  __builtin_memcpy(&y, &bits, 4);
+  return y;
+}
 
 CAPSROUTE_INLINE Vec load(const Bfloat16* p) {
 #if CAPSROUTE_LANES == 8 && defined(__AVX2__)  // GCC would convert each half on its own.
@@ -48,9 +54,28 @@ CAPSROUTE_INLINE Vec load(const Bfloat16* p) {
 #elif CAPSROUTE_LANES == 16 && defined(__AVX512F__)
   return Vec(Bits(_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)))) << 16);
 #else
-  typedef Bfloat16 Halves __attribute__((vector_size(2 * kLanes), aligned(2)));
   return Vec(__builtin_convertvector(*reinterpret_cast<const Halves*>(p), Bits) << 16);
 #endif
+}
+
+// The bits of the nearest bfloat16, with ties to even.
+template <class Whole, class Real> CAPSROUTE_INLINE Whole to_bfloat16(Real x) {
+  Whole bits;
+  __builtin_memcpy(&bits, &x, sizeof(x));
+  return (x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+CAPSROUTE_INLINE void store(Bfloat16* p, Vec x) {
+  *reinterpret_cast<Halves*>(p) = __builtin_convertvector(to_bfloat16<Bits>(x), Halves);
+}
+
+CAPSROUTE_INLINE void store_one(float* p, float x) { *p = x; }
+CAPSROUTE_INLINE void store_one(Bfloat16* p, float x) { *p = Bfloat16(to_bfloat16<std::uint32_t>(x)); }
+
+// Calls body(x as a pointer to what it really holds).
+template <class Body> CAPSROUTE_INLINE void with_numbers(const void* x, bool is_bfloat16, Body body) {
+  void* numbers = const_cast<void*>(x);
+  is_bfloat16 ? body(static_cast<Bfloat16*>(numbers)) : body(static_cast<float*>(numbers));
 }
 
 // For a vector with several uses, which the compiler might otherwise load once for each.
@@ -162,11 +187,17 @@ inline void scale(float* x, float factor, Index count) {
 }
 
 // To floats, with zeros up to a multiple of kPadding.
-template <class Real> void widen(float* to, const Real* from, Index count) {
+template <class Real> CAPSROUTE_INLINE void widen(float* to, const Real* from, Index count) {
   for (Index i = count / kPadding * kPadding; i < round_up(count, kPadding); i += kLanes) store(to + i, Vec{});
   for (Index i = 0; i < count && count < kLanes; i++) to[i] = to_float(from[i]);
   for (Index i = 0; i < count && count >= kLanes; i += kLanes)
     store(to + min(i, count - kLanes), load(from + min(i, count - kLanes)));
+}
+
+template <class Real> CAPSROUTE_INLINE void narrow(Real* to, const float* from, Index count, float factor = 1) {
+  for (Index i = 0; i < count && count < kLanes; i++) store_one(to + i, factor * from[i]);
+  for (Index i = 0; i < count && count >= kLanes; i += kLanes)
+    store(to + min(i, count - kLanes), factor * load(from + min(i, count - kLanes)));
 }
 
 inline float dot(const float* a, const float* b, Index count) {
