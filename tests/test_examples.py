@@ -6,8 +6,9 @@ import struct
 
 import pytest
 import torch
+from PIL import Image
 
-from examples import capsule_classifier, recommender
+from examples import capsule_classifier, recommender, segmentation
 from tests.routing.cases import is_near
 
 
@@ -72,6 +73,22 @@ def test_recommenders_find_tastes_that_popularity_cannot(tmp_path, capsys):
     out = capsys.readouterr().out
     popular, *learnt = percentages(out)[::2]
     assert popular < 25 and len(learnt) == 3 and min(learnt) > 60 and out.count("a step") == 2
+
+
+def test_the_plain_segcaps_computes_the_same():
+    model, (pictures, _), results = segmentation.SegCaps(""), segmentation.scenes(2), []
+    for model.layer in ("capsroute", "plain"):
+        out = model(pictures)
+        results.append([out, *torch.autograd.grad(out.square().sum(), [*model.parameters()])])
+    assert all(map(is_near, *results))
+
+
+def test_segcaps_learns_saves_its_masks_and_measures_both_layers(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(segmentation, "SIDE", 20)
+    segmentation.main([str(tmp_path / "masks.png"), "--steps=150", "--timed-steps=1"])
+    out = capsys.readouterr().out
+    assert percentages(out)[0] > 75 and len(re.findall(r"layer: .* ms, .* MB", out)) == 2
+    assert Image.open(tmp_path / "masks.png").size == (12 * 20, 3 * 20)
 
 
 def test_recall_and_ndcg_by_hand():

@@ -17,7 +17,7 @@ from capsroute.runtime.checks import BackendName, SoftmaxOver
 from capsroute.runtime.tensors import ceil_div
 
 # The votes that are made at once. A CPU's stay in its cache, and a GPU's must keep it busy.
-SLAB_ON_CPU, SLAB_ELSEWHERE = 1 << 20, 1 << 25
+SLAB_ON_CPU, SLAB_ELSEWHERE = 1 << 21, 1 << 25
 PLAIN = functional.conv1d, functional.conv2d, functional.conv3d
 TRANSPOSED = functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d
 
@@ -124,7 +124,7 @@ class ConvRouting(RoutingLayer):
         if B * places[0] <= rows:
             return self._route(self._votes(capsules), dtype, is_last)
 
-        pictures = capsules.split(max(1, rows // places[0]))
+        pictures = capsules.split(ceil_div(B, ceil_div(B, max(1, rows // places[0]))))
         if torch.is_grad_enabled() or tracing.mode_of((capsules, W)) != "eager":
             # Each slab's votes are kept for backward, but their gradient is not.
             parts = [self._route(self._votes(x), dtype, is_last) for x in pictures]

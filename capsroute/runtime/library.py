@@ -48,6 +48,8 @@ class Operator(Generic[C]):
         register(self.forward_op, self._differentiate, setup_context=self._save)
         register(self.backward_op, _refuse_second_derivative)
         torch.library.register_vmap(self.backward_op, self._backward_batch, lib=_library)
+        self._add_shortcut(self.forward_op, self._forward)
+        self._add_shortcut(self.backward_op, self._backward)
         self._tell_flop_counters()
 
     def __call__(self, call: C, choice: Choice, kept: list[Tensor] | None = None) -> Tensor:
@@ -75,6 +77,20 @@ class Operator(Generic[C]):
         op = getattr(torch.ops.capsroute, name).default
         torch.library.register_fake(op, self._taking_fields(shapes), lib=_library)
         return op
+
+    def _add_shortcut(self, op: Any, run: Callable) -> None:
+        """A compiled graph runs without autograd, and so can spare a second crossing into Python."""
+        general, fields = torch.library.get_kernel(op, "AutogradCPU"), self.fields
+
+        def kernel(keys: Any, *x: Any) -> Any:
+            if (
+                torch.is_grad_enabled()
+                or mode_of([y for y in x if isinstance(y, Tensor)]) != "eager"
+            ):
+                return general.call_boxed(keys, *x)
+            return run(self.call(*x[:fields]), *x[fields:])
+
+        _library.impl(op, kernel, "AutogradCPU", with_keyset=True)
 
     def _taking_fields(self, function: Callable) -> Callable:
         return lambda *x, **named: function(

@@ -145,7 +145,7 @@ def squashed(s):
 
 
 def segcaps(votes, bias, agreement=lambda votes, v: (votes * v).sum(-1, keepdim=True)):
-    """LaLonde and Bagci 2018, for each place: [places, I, J, D]."""
+    """LaLonde and Bagci 2018, for each place; and the classes of DeepCaps: [places, I, J, D]."""
     b = torch.zeros_like(votes[..., :1])
     for _ in range(3):
         v = squashed((b.softmax(2) * votes).sum(1, keepdim=True) + bias)
@@ -158,20 +158,19 @@ def ucaps(votes, bias):
     return segcaps(votes, bias, lambda x, v: torch.cosine_similarity(x, v, -1)[..., None])
 
 
-def deepcaps(votes, bias):
+def deepcaps(votes):
     """Rajasegaran et al. 2019: one softmax over types and places, from [B, I, J, D, H, W]."""
     b = torch.zeros_like(votes[:, :, :, :1])
     for _ in range(3):
         c = b.flatten(2).softmax(2).view_as(b)
-        v = squashed(((c * votes).sum(1) + bias[..., None, None]).movedim(2, -1)).movedim(-1, 2)
+        v = squashed((c * votes).sum(1).movedim(2, -1)).movedim(-1, 2)
         b = b + (votes * v[:, None]).sum(3, keepdim=True)
     return v
 
 
-def deepcaps_here(votes, bias):
+def deepcaps_here(votes):
     B, _, J, D, H, W = votes.shape
-    each_place = bias.repeat_interleave(H * W, 0)
-    v = capsroute.dynamic_routing(votes.movedim(3, -1).flatten(2, 4), bias=each_place)
+    v = capsroute.dynamic_routing(votes.movedim(3, -1).flatten(2, 4))
     return v.view(B, J, H, W, D).movedim(-1, 2)
 
 
@@ -194,14 +193,19 @@ def with_bias(**options):
     [
         (segcaps, with_bias(), [(70, 2, 4, 16), (4, 16)]),
         (ucaps, with_bias(similarity="cosine"), [(70, 4, 8, 8), (8, 8)]),
-        (deepcaps, deepcaps_here, [(3, 32, 4, 8, 2, 2), (4, 8)]),
+        (deepcaps, deepcaps_here, [(3, 32, 4, 8, 2, 2)]),
+        (
+            lambda U, W, bias: segcaps((W @ U[:, :, None, :, None])[..., 0], bias),
+            lambda U, W, bias: test_layer.layer_on("auto", U, W, bias=bias),
+            [(9, 640, 8), (640, 10, 16, 8), (10, 16)],
+        ),
         (
             text_layer,
             partial(capsroute.dynamic_routing, accumulate=False, squash_constant=1e-12),
             [(5, 40, 10, 16)],
         ),
     ],
-    ids=["SegCaps", "3D-UCaps", "DeepCaps", "Keras text"],
+    ids=["SegCaps", "3D-UCaps", "DeepCaps, 3D", "DeepCaps, classes", "Keras text"],
 )
 def test_public_layers_are_one_call(loop, call, shapes):
     inputs = [torch.randn(shape) / 4 for shape in shapes]

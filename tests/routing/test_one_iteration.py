@@ -1,0 +1,97 @@
+"""A single iteration from even couplings, which on a CPU goes round the routing kernels."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import capsroute
+from tests.routing import test_layer
+from tests.routing.cases import (
+    agree_on,
+    assert_close,
+    by_procedure,
+    in_float64,
+    is_near,
+    make_votes,
+    with_gradients,
+)
+from tests.routing.test_cpu_kernels import instruction_set  # noqa: F401
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+OPTIONS = [{}, {"softmax_over": "inputs", "squash_constant": 0.5}, {"squash_output": False}]
+
+
+def check(ours, definition, inputs):
+    wanted = with_gradients(definition, in_float64(inputs))
+    found = with_gradients(ours, inputs)
+    assert_close(found, wanted)
+    assert is_near(out := ours(*inputs), wanted[0]) and out.is_contiguous()
+    assert all(x.dtype == inputs[0].dtype for x in (out, *found))
+
+
+@DTYPES
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (1, 2, 3, 0), (3, 1, 0, 2)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1, 1), (3, 301, 2, 1), (37, 5, 3, 20), (1, 70, 33, 65), (2, 3, 1, 1_024)],
+    ids=str,
+)
+def test_given_votes(sizes, axes, dtype):
+    torch.set_num_threads(2)
+    votes = (
+        make_votes("cpu", *sizes, dtype)[0].permute(axes).contiguous().movedim((0, 1, 2, 3), axes)
+    )
+    for options in OPTIONS:
+        options = options | {"iterations": 1}
+        check(
+            agree_on("auto", **options),
+            partial(by_procedure, initial_logits=None, **options),
+            [votes],
+        )
+    assert set(capsroute.calls_by_plan()) == {"cpu.one_iteration"}
+
+
+@DTYPES
+@pytest.mark.parametrize("weights", ["output", "pair"])
+@pytest.mark.parametrize(
+    "sizes",
+    [(2, 7, 8, 3, 16), (21, 1, 5, 3, 4), (30, 9, 4, 2, 3), (30, 20, 5, 4, 7), (3, 20, 8, 2, 5)],
+    ids=str,
+)
+def test_the_layer(weights, sizes, dtype):
+    U, W, *_ = test_layer.make_layer_inputs("cpu", weights, *sizes, dtype)
+    for bias in (None, torch.randn(sizes[3:]).to(dtype)):
+        ours, theirs = partial(test_layer.layer_on, "auto"), test_layer.by_votes
+        check(partial(ours, iterations=1), partial(theirs, iterations=1), [U, W, None, None, bias])
+
+
+def test_one_output_needs_one_iteration_and_no_inputs_give_zeros():
+    votes = make_votes("cpu", J=1)[0]
+    check(agree_on("auto"), partial(by_procedure, initial_logits=None), [votes])
+    assert set(capsroute.calls_by_plan()) == {"cpu.one_iteration"}
+    for empty in (votes[:0], votes[:, :0]):
+        out, d_votes = with_gradients(agree_on("auto"), [empty])
+        assert out.shape == (len(empty), 1, 16) and not out.any() and d_votes.shape == empty.shape
+
+
+def test_a_float16_sum_may_pass_its_largest_number():
+    votes = torch.full((1, 1_000, 2, 4), 100.0, dtype=torch.float16)
+    s = agree_on("auto", iterations=1, softmax_over="inputs", squash_output=False)(votes)
+    assert s.eq(100).all()
+
+
+def test_batched_gradients_and_second_derivatives():
+    votes = make_votes("cpu", D=3)[0]
+    ours, theirs = (agree_on(name, iterations=1) for name in ("auto", "reference"))
+    jacobian = partial(torch.autograd.functional.jacobian, inputs=votes, vectorize=True)
+    assert is_near(jacobian(ours), jacobian(theirs))
+    hessian = partial(torch.autograd.functional.hessian, inputs=votes)
+    assert is_near(*[hessian(lambda x, f=f: f(x).sum()) for f in (ours, theirs)])
+
+
+@pytest.mark.compiles
+def test_a_trace_holds_plain_pytorch_for_any_number_of_samples():
+    layer, U = capsroute.DynamicRouting(4, 3, 2, 5, iterations=1), torch.randn(9, 5, 4)
+    program = torch.export.export(layer, (U[:3],), dynamic_shapes=({0: torch.export.Dim("B")},))
+    assert "capsroute" not in program.graph_module.code and is_near(program.module()(U), layer(U))
