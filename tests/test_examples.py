@@ -83,12 +83,11 @@ def test_the_plain_segcaps_computes_the_same():
     assert all(map(is_near, *results))
 
 
-def test_segcaps_learns_saves_its_masks_and_measures_both_layers(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(segmentation, "SIDE", 20)
-    segmentation.main([str(tmp_path / "masks.png"), "--steps=150", "--timed-steps=1"])
+def test_segcaps_learns_saves_its_masks_and_measures_both_layers(tmp_path, capsys):
+    segmentation.main([str(tmp_path / "masks.png"), "--steps=200", "--timed-steps=1"])
     out = capsys.readouterr().out
-    assert percentages(out)[0] > 75 and len(re.findall(r"layer: .* ms, .* MB", out)) == 2
-    assert Image.open(tmp_path / "masks.png").size == (12 * 20, 3 * 20)
+    assert percentages(out)[0] > 80 and len(re.findall(r"layer: .* ms, .* MB", out)) == 2
+    assert Image.open(tmp_path / "masks.png").size == (12 * 48, 3 * 48)
 
 
 def test_recall_and_ndcg_by_hand():

@@ -117,7 +117,9 @@ class Call(NamedTuple):
     def request(self, dtype: torch.dtype | None = None) -> Request:
         x, given = self.context, (self.mask is not None, self.statistics is not None)
         options = self.iterations, self.softmax_over_outputs, *given, self.keep is not None
-        may_train = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        may_train = not torch.compiler.is_compiling() or (
+            torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        )
         return Request(x.device, dtype or x.dtype, *self.sizes, *options, may_train)
 
     def multiply_adds(self, order: Order) -> int:

@@ -87,7 +87,7 @@ def with_projections(call: Call) -> Tensor | None:
 
     A step then reads only `query_weight`. For under three rows, reading a matrix is what costs.
     """
-    (B, _, N, J, Dm, Du, _), R = call.sizes, call.iterations
+    (_, _, N, J, Dm, Du, _), B, R = call.sizes, call.capsules.shape[0], call.iterations
     if not B or N * (Dm + Du) > STEPS * max(1, 3 / B) * (R * Dm + (R - 1) * Du) or N > Du:
         return None
     assert call.statistics is not None

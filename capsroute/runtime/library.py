@@ -22,6 +22,7 @@ from capsroute.runtime.tracing import has_data, is_autocasting, mode_of, without
 
 LONGEST_TAPE = 12
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "int", bool: "bool", float: "float"}
+_KEYS = torch._C.DispatchKey
 _library = torch.library.Library("capsroute", "DEF")
 
 
@@ -83,10 +84,8 @@ class Operator(Generic[C]):
         general, fields = torch.library.get_kernel(op, "AutogradCPU"), self.fields
 
         def kernel(keys: Any, *x: Any) -> Any:
-            if (
-                torch.is_grad_enabled()
-                or mode_of([y for y in x if isinstance(y, Tensor)]) != "eager"
-            ):
+            is_ordinary = keys.remove(_KEYS.AutogradCPU).highestPriorityTypeId() == _KEYS.CPU
+            if torch.is_grad_enabled() or not is_ordinary:
                 return general.call_boxed(keys, *x)
             return run(self.call(*x[:fields]), *x[fields:])
 
