@@ -68,7 +68,9 @@ class Steps:
             capsules = contest.inputs[0 if contest.by_agreement else 1]
             mask = torch.rand(capsules.shape[:2], device=self.device) < 0.8
             capsules[~mask] = torch.nan
-            dropout = {"dropout_p": 0.1} if isinstance(self.shape, ThreeOutputs) else {}
+            dropout = (
+                {"dropout_p": 0.1} if isinstance(self.shape, Shape) and self.shape.J > 1 else {}
+            )
             contest.operator = partial(with_one_seed, contest.operator, mask=mask, **dropout)
         return contest
 

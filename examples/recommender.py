@@ -3,8 +3,8 @@
 python -m examples.recommender reviews.txt.gz
 
 The file has a line `user item` for each event, in the order of time. A tenth of the users is held
-out for the test, and another for validation. From the first 80% of each one's items, a model picks 50 that the user has not had yet, and
-these are scored against the other 20%.
+out for the test, and another for validation. From the first 80% of each one's items, a model picks
+50 that the user has not had yet, and these are scored against the other 20%.
 """
 
 import argparse

@@ -170,7 +170,7 @@ class ConvRouting(RoutingLayer):
         return votes.view(*capsules.shape[:2], *votes.shape[1:])
 
     def _slabs(self, capsules: Tensor, total: int, rows: int) -> Iterator[tuple[int, Tensor]]:
-        """The votes of so many rows at a time, of the first axis of places, with the first's number."""
+        """Each slab's first row and its votes. The rows are those of the first axis of places."""
         if rows >= total:
             yield 0, self._votes(capsules)
             return

@@ -63,15 +63,10 @@ class AcrossSamples(GivenVotes):
 
     def priority(self, request: Request) -> int:
         """A tile of votes must stay in the cache, unless padding them would cost even more."""
-        if request.has_shared_votes:
-            costs, numbers = request.costs, request.N * request.J * request.D
-            return (
-                2
-                if 0 < numbers <= 131_072 and costs.across_samples() < costs.of_shared(request.D)
-                else 0
-            )
         B, N, D = request.B or math.inf, request.N or math.inf, request.D
-        numbers = N * request.J * D
+        numbers, costs = N * request.J * D, request.costs
+        if request.has_shared_votes:
+            return 2 if numbers <= 131_072 and costs.across_samples() < costs.of_shared(D) else 0
         if D % CPU_PADDING == 0:
             return 2 if B >= 4 and N < 16 and numbers <= 32_768 else 0
         most = 8_192 if min(4, D / 2) > B else 32_768 if D > 8 else 131_072

@@ -178,12 +178,10 @@ def route(
     choice = dispatch.choose(backend, request, mode_of(call.leaves))
     if request.has_places and choice.backend != "cpu":
         return _route_places_as_samples(call, backend, dtype)
-    if choice.order.is_one_sum and not return_couplings:
-        is_eager = choice.mode == "eager"
-        if not is_eager or suits(call, request):
-            dispatch.count("cpu.one_iteration")
-            with without_autocast(call.inputs):
-                return one_iteration(call, choice.request, is_eager)
+    if choice.order.is_one_sum and not return_couplings and suits(call, choice):
+        dispatch.count("cpu.one_iteration")
+        with without_autocast(call.inputs):
+            return one_iteration(call, choice)
     if not (choice.backend == "cpu" and _is_read_as_it_is(call)) or choice.order.makes_votes:
         call = _in_dtype(call, choice.dtype)
     if choice.order.makes_votes:

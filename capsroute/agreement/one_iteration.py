@@ -1,6 +1,6 @@
-"""One iteration from even couplings routes nothing: v_j = squash(c sum_i W_ij u_i), with one number c.
+"""One iteration from equal couplings c routes nothing: v_j = squash(c sum_i W_ij u_i).
 
-On a CPU, PyTorch makes the product and follows the gradients, and kernels make the sum and the squash.
+On a CPU, PyTorch makes the product, and kernels make the sum and the squash.
 A trace records plain PyTorch throughout, which a compiler can fuse.
 """
 
@@ -67,7 +67,7 @@ def _times(p: Tensor, W: Tensor) -> Tensor:
 
 
 def _sum_of_votes(U: Tensor, W: Tensor, has_few_samples: bool, is_native: bool) -> Tensor:
-    """One product needs a copy of the weights, and the votes of few samples are smaller than that."""
+    """One product needs a copy of the weights, which is larger than the votes of few samples."""
     U, B, (N, J, D, K) = cast(U, torch.float32), U.shape[0], W.shape
     if N == 1:
         return linear(U, cast(W, torch.float32).reshape(J * D, K)).view(B, J, D)

@@ -3,7 +3,8 @@
     q_j = W_j^T a_j      b_ij = initial_ij + u_i . q_j      p_j = sum_i c_ij u_i      s_j = W_j p_j
 
 a_j is the sum of the earlier v_j, or without `accumulate` the last. For a cosine those are unit
-vectors, and each product is divided by its vote's length. Given votes stand for the u_i of each j, and have no W.
+vectors, and each product is divided by its vote's length. Given votes stand for the u_i of each j,
+and have no W.
 """
 
 from typing import NamedTuple

@@ -13,7 +13,7 @@ from capsroute.context.folding import folded
 from capsroute.context.native import sizes_of, structs
 from capsroute.runtime.backends import CPU, CPU_PADDING, Struct, new_bytes
 from capsroute.runtime.plan import Order, in_dtypes
-from capsroute.runtime.tensors import crop, padded, round_up
+from capsroute.runtime.tensors import cast, crop, padded, round_up
 
 TAPE = "probes", "scores", "pooled", "votes", "gates", "query_norms"
 NO_TAPE: Struct = dict.fromkeys(TAPE)
@@ -82,21 +82,30 @@ def _makes_votes(sizes: Sizes | Request, iterations: int) -> bool:
     return has_few_capsules(min(sizes.T, TILE_TOKENS), sizes.N, Dm, Du, iterations)
 
 
+def statistics(capsules: Tensor, eps: float) -> Tensor:
+    """`capsule_statistics` of the reference, in one pass."""
+    U, (B, N, Du) = cast(capsules, torch.float32).contiguous(), capsules.shape
+    CPU.kernels.statistics(
+        U, B * N, Du, eps, found := U.new_empty(B, N, 2), torch.get_num_threads()
+    )
+    return found
+
+
 def with_projections(call: Call) -> Tensor | None:
     """Prepared statistics, and after them each capsule's gate and z, where that saves time.
 
     A step then reads only `query_weight`. For under three rows, reading a matrix is what costs.
     """
     (_, _, N, J, Dm, Du, _), B, R = call.sizes, call.capsules.shape[0], call.iterations
-    if not B or N * (Dm + Du) > STEPS * max(1, 3 / B) * (R * Dm + (R - 1) * Du) or N > Du:
+    if not B or N * (Dm + Du) > STEPS * max(1, 3 / B) * (R * Dm + (R - 1) * Du) or Du < N:
         return None
     assert call.statistics is not None
     U, middle = call.capsules.detach().float(), round_up(Dm, CPU_PADDING)
     found = U.new_zeros(B, N, CPU_PADDING + J * (middle + round_up(Du, CPU_PADDING)))
     found[..., :2], each = call.statistics, found[..., CPU_PADDING:].unflatten(2, (J, -1))
     for start, W in [(0, call.gate_weight), (middle, call.gram_weight)][:R]:
-        product = linear(U, W.detach().flatten(0, 1))
-        each[..., start : start + W.shape[1]] = product.unflatten(2, W.shape[:2])
+        product = linear(U, W.detach().flatten(0, 1)).view(B, N, J, W.shape[1])
+        each.narrow(3, start, W.shape[1]).copy_(product)
     return found
 
 

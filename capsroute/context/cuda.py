@@ -107,8 +107,8 @@ class Streamed(ContextPlan):
         d_context = context_gradient(d_m, d_out.dtype) if J > 1 else d_m
         spent: Any = None  # These factors were for the capsules' gradient alone.
         factors = Factors(d_gate, spent, d_query, d_z, spent, spent, spent)
-        gradients = d_context, d_U, *self.weight_gradients(kept, factors)
-        return [crop(d, x.shape) for d, x in zip(gradients, call.leaves, strict=True)]
+        found = d_context, d_U, *self.weight_gradients(kept, factors)
+        return [crop(d, x.shape) for d, x in zip(found, call.leaves, strict=True)]
 
     def weight_gradients(self, tape: Tape, factors: Factors) -> list[Tensor]:
         return weight_gradients(tape, factors)
@@ -169,16 +169,14 @@ def _in_one_workspace(like: Tensor, sizes: dict[str, int]) -> Struct:
 
 def _widened(call: Call, D: int) -> Call:
     """With zeros that bring both widths to D."""
-    vectors = "context", "capsules", "query_bias", "gate_bias", "keep"
-    shapes = dict.fromkeys(vectors, (D,)) | dict.fromkeys(
-        ("query_weight", "gate_weight", "vote_weight"), (D, D)
-    )
-    fields = call._asdict()
-    return Call(
-        **fields
-        | {
-            name: padded(fields[name], shape)
-            for name, shape in shapes.items()
-            if fields[name] is not None
-        }
+    vectors, matrices = (D,), (D, D)
+    return call._replace(
+        context=padded(call.context, vectors),
+        capsules=padded(call.capsules, vectors),
+        query_weight=padded(call.query_weight, matrices),
+        query_bias=padded(call.query_bias, vectors),
+        gate_weight=padded(call.gate_weight, matrices),
+        gate_bias=padded(call.gate_bias, vectors),
+        vote_weight=padded(call.vote_weight, matrices),
+        keep=None if call.keep is None else padded(call.keep, vectors),
     )

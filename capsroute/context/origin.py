@@ -19,7 +19,7 @@ class Origin:
         self.module = weakref.ref(module) if module is not None else lambda: None
         self.settings, self.is_outdated = settings, False
         # The parameters are held so that no new one can get the id of one that it replaces.
-        self.parameters = [] if module is None else list(module.parameters())
+        self.parameters = [] if module is None else _parameters(module)
         self.versions: list | None = [] if module is None else _versions(module)
         self.additions = [] if module is None else [(x, _state(x)) for x in _additions(module)]
         _alive[id(self)] = self
@@ -46,14 +46,20 @@ class Origin:
         return Origin, ()
 
 
-def _versions(module: nn.Module) -> list[tuple[int, int]]:
-    """Inference tensors and fused optimizers count no versions, so the hooks below are needed.
+def _parameters(module: nn.Module) -> list[nn.Parameter]:
+    """`Module.parameters` would take a tenth of a decoding step."""
+    modules = [module]
+    for each in modules:
+        if each._modules:
+            modules += [child for child in each._modules.values() if child is not None]
+    return [p for each in modules for p in each._parameters.values() if p is not None]
 
-    `Module.parameters` would take a tenth of a decoding step.
-    """
-    own = [p for p in module._parameters.values() if p is not None]
-    found = [(id(p), 0 if p.is_inference() else getattr(p, "_version", 0)) for p in own]
-    return sum([_versions(child) for child in module._modules.values() if child is not None], found)
+
+def _versions(module: nn.Module) -> list[tuple[int, int]]:
+    """Inference tensors and fused optimizers count no versions, so the hooks below are needed."""
+    return [
+        (id(p), 0 if p.is_inference() else getattr(p, "_version", 0)) for p in _parameters(module)
+    ]
 
 
 def _additions(module: nn.Module) -> list[weakref.ref]:

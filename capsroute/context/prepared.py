@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from capsroute.context.call import Call
-from capsroute.context.cpu import with_projections
+from capsroute.context.cpu import statistics, with_projections
 from capsroute.context.functional import arrange
 from capsroute.context.origin import Origin
 from capsroute.context.reference import capsule_statistics
@@ -48,9 +49,14 @@ class PreparedCapsules:
                 self._fields["statistics"] = capsule_statistics(U, self._fields["eps"])
 
     def _call(self, context: Tensor) -> Call:
-        call, x = Call(context, **self._fields), None if is_traced() else self._projected
-        is_usable = x is not None and x.dtype == torch.float32
-        return call._replace(statistics=x) if is_usable else call
+        return Call(context, **self._fields) if is_traced() else Call(context, *self._in_order)
+
+    @cached_property
+    def _in_order(self) -> tuple:
+        fields, x = self._fields, self._projected
+        if x is not None and x.dtype == torch.float32:
+            fields = fields | {"statistics": x}
+        return tuple(fields[name] for name in Call._fields[1:])
 
     def __len__(self) -> int:
         return self._fields["capsules"].shape[0]
@@ -96,8 +102,9 @@ def prepare(
     if choice.backend != "reference":  # In a single call, a kernel does these steps itself.
         is_widened = choice.backend == "cpu" and not CPU.has_bfloat16_products
         U = (call.capsules.float() if is_widened else call.capsules).contiguous()
+        measure = statistics if is_eager_on_cpu else capsule_statistics
         with without_autocast(U):
-            call = call._replace(capsules=U, statistics=capsule_statistics(U.detach(), call.eps))
+            call = call._replace(capsules=U, statistics=measure(U.detach(), call.eps))
     # `Module.to` would convert a parameter in place, but not a view of it.
     fields = {
         name: (x.clone() if is_lent else x.view_as(x)) if isinstance(x, Tensor) else x

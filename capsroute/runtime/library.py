@@ -80,7 +80,7 @@ class Operator(Generic[C]):
         return op
 
     def _add_shortcut(self, op: Any, run: Callable) -> None:
-        """A compiled graph runs without autograd, and so can spare a second crossing into Python."""
+        """A compiled graph runs without autograd, so it needs no second crossing into Python."""
         general, fields = torch.library.get_kernel(op, "AutogradCPU"), self.fields
 
         def kernel(keys: Any, *x: Any) -> Any:

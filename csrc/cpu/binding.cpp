@@ -96,6 +96,10 @@ void backward(Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int thr
   run(set.guided(problem.sizes).backward, problem, d_out, from_dict<Gradients>(gradients), workspace);
 }
 
+void statistics(Set set, py::handle capsules, Index count, Index features, float eps, py::handle out, int threads) {
+  run(set.kernels->statistics, from_python<float*>(capsules), count, features, eps, from_python<float*>(out), threads);
+}
+
 }  // namespace
 }  // namespace capsroute
 
@@ -115,6 +119,7 @@ PYBIND11_MODULE(cpu, module) {
       .def("backward_workspace", backward_workspace)
       .def("forward", forward)
       .def("backward", backward)
+      .def("statistics", statistics)
       .def("sum_inputs", [](Set set, py::object x) { return binding::sum_inputs(*set.kernels, x); })
       .def("squash", [](Set set, py::object s, py::object d_v, float k,
                         py::handle dtype) { return binding::squash(*set.kernels, s, d_v, k, dtype); })

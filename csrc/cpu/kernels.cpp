@@ -28,6 +28,7 @@ const Kernels kernels = {
     context::forward,
     context::backward_workspace,
     context::backward,
+    context::statistics,
 #ifndef CAPSROUTE_BFLOAT16
     {agreement::workspace<agreement::kVotes>, agreement::run<agreement::kVotes>, false},
     {agreement::workspace<agreement::kShared>, agreement::run<agreement::kShared>, false},

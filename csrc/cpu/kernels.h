@@ -118,6 +118,8 @@ struct Kernels {
   void (*forward)(const Problem&, float* out, char* workspace);
   Index (*backward_workspace)(const Dimensions&, int threads);
   void (*backward)(const Problem&, const float* d_out, const Gradients&, char* workspace);
+  // [count, 2] from dense capsules [count, features]
+  void (*statistics)(const float* capsules, Index count, Index features, float eps, float* out, int threads);
 
   AgreementKernel given_votes, shared_weights, paired_weights, across_samples;
 

@@ -64,7 +64,8 @@ def check(layer, x):
     errors = [error(*pair) for pair in zip(found, wanted, strict=True)]
     assert max(errors) < 1e-5, errors
     with torch.no_grad():
-        assert is_near(out := ours(*inputs), wanted[0])
+        out = ours(*inputs)
+    assert is_near(out, wanted[0])
     return found[0], out
 
 

@@ -26,7 +26,8 @@ def check(ours, definition, inputs):
     wanted = with_gradients(definition, in_float64(inputs))
     found = with_gradients(ours, inputs)
     assert_close(found, wanted)
-    assert is_near(out := ours(*inputs), wanted[0]) and out.is_contiguous()
+    out = ours(*inputs)
+    assert is_near(out, wanted[0]) and out.is_contiguous()
     assert all(x.dtype == inputs[0].dtype for x in (out, *found))
 
 

@@ -29,6 +29,16 @@ inline Moments moments(const float* x, Index features, float eps) {
   return {origin + offset, squares <= eps ? 0.f : 1 / __builtin_sqrtf(squares + eps)};
 }
 
+inline void statistics(const float* capsules, Index count, Index features, float eps, float* out, int threads) {
+  in_splits(count, count * features > 32 << 10 ? threads : 1, [&](Index first, Index some, Index) {
+    for (Index i = first; i < first + some; i++) {
+      const Moments of_u = moments(capsules + i * features, features, eps);
+      out[2 * i] = of_u.mean;
+      out[2 * i + 1] = of_u.inverse_norm;
+    }
+  });
+}
+
 // The capsules of one sample that are present. Masked ones are never read.
 struct Sample {
   Index first;  // the place of its first capsule among the tile's
