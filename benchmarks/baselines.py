@@ -82,8 +82,9 @@ def factored(folded: bool) -> Callable[..., Tensor]:
     """The baseline, with the weights folded or applied in turn. Nothing is kept between calls."""
 
     def route(context: Tensor, U: Tensor, *weights: Tensor, R: int = ITERATIONS) -> Tensor:
-        W, W_m, W_v, *biases = weights
-        return step(context, U, W_m, *biases, prepare(U, W, W_v, folded, R), folded, R)  # type: ignore[call-arg]
+        W, W_m, W_v, query_bias, gate_bias = weights
+        prepared = prepare(U, W, W_v, folded, R)
+        return step(context, U, W_m, query_bias, gate_bias, prepared, folded, R)
 
     return route
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import capsroute
+from benchmarks.chart import plot
 from benchmarks.contest import FOR_SCALE, Contest
 from benchmarks.measure import DTYPES, measure_hardware
 from benchmarks.random_shapes import draw, summarize
@@ -117,3 +118,6 @@ def pytest_terminal_summary(terminalreporter, config):
         kind = "sweep" if option.sweep else "eager" * option.eager
         name = "-".join(filter(None, [device.type, option.dtype, kind]))
         write_results(option.results, name, rows, machine)
+        if option.sweep:
+            ratios = {row.shape: row.baseline_seconds / row.seconds for row in rows}
+            plot(ratios, option.results / f"{name}.png")

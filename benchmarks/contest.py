@@ -1,7 +1,10 @@
 """One shape and mode: its inputs, the right answer, and every way of computing it."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +35,15 @@ TOLERANCES = {
     torch.float16: (5e-3, 2e-2),
     torch.bfloat16: (3e-2, 1e-1),
 }
+
+
+COMPILE = partial(torch.compile, fullgraph=True, dynamic=False)
+
+
+class Trial(NamedTuple):
+    results: Results
+    seconds: float
+    peak_bytes: int
 
 
 class Function(nn.Module):
@@ -120,12 +132,13 @@ class Contest:
         return Timed.of(results, self.device, graphed=not self.eager)
 
     def check(self, name: str, results: Results) -> None:
-        assert not (errors := self._errors(results)), (name, errors)
+        errors = self._errors(results())
+        assert not errors, (name, errors)
 
-    def _errors(self, results: Results) -> dict[int, float]:
+    def _errors(self, results: Sequence[Tensor]) -> dict[int, float]:
         """Those that are too large, by the number of the result."""
         errors = {}
-        for i, (found, wanted) in enumerate(zip(results(), self._right_answer, strict=True)):
+        for i, (found, wanted) in enumerate(zip(results, self._right_answer, strict=True)):
             # With one output, the logits' gradient is 0.
             error = (found.double() - wanted).norm().item() / (wanted.norm().item() or 1)
             if not error <= TOLERANCES[self.dtype][i > 0]:
@@ -133,18 +146,31 @@ class Contest:
         return errors
 
     @cached_property
+    def _eager_trials(self) -> dict[str, Trial]:
+        """One run of each eager form. In 16 bits, a form may be too inexact to count."""
+        trials = {}
+        for name, results in self._baselines("eager").items():
+            found: list[Tensor] = []
+            start = time.perf_counter()
+            peak = peak_bytes(lambda: found.extend(results()), self.device)  # noqa: B023
+            seconds, errors = time.perf_counter() - start, self._errors(found)
+            assert not errors or self.dtype != torch.float32, (name, errors)
+            trials |= {} if errors else {name: Trial(results, seconds, peak)}
+        return trials
+
+    @cached_property
     def baseline(self) -> tuple[str, Timed]:
-        """The fastest that plain PyTorch does. In 16 bits, a form may be too inexact to count."""
+        """The fastest that plain PyTorch does."""
         torch.compiler.reset()
-        compile_ = partial(torch.compile, fullgraph=True, dynamic=False)
-        ways = self._baselines("eager") | (
-            {} if self.eager else self._baselines("compiled", compile_)
-        )
-        for name, results in tuple(ways.items()):
-            if self.dtype == torch.float32:
+        # On a CPU, a first run shows which forms are hopeless. On a GPU it loads libraries.
+        least = min(trial.seconds for trial in self._eager_trials.values())
+        most = 5 * least + 0.02 if self.device.type == "cpu" else math.inf
+        ways = {name: x.results for name, x in self._eager_trials.items() if x.seconds <= most}
+        if not self.eager:
+            compiled = self._baselines("compiled", COMPILE)
+            for name, results in compiled.items():
                 self.check(name, results)
-            elif self._errors(results):
-                del ways[name]
+            ways |= compiled
         candidates = {name: self.timed(results) for name, results in ways.items()}
         name = fastest(candidates, rounds=5)
         if not self.tracer:
@@ -156,15 +182,13 @@ class Contest:
     @cached_property
     def baseline_bytes(self) -> int:
         """Of the leanest eager baseline; for a named layer, of those that make the votes."""
-        ways = self._baselines("eager")
-        if self.shape in SHAPES.values():
-            ways.pop("eager, no votes", None)
-        return min(peak_bytes(call, self.device) for call in ways.values())
+        trials, is_named = self._eager_trials.items(), self.shape in SHAPES.values()
+        return min(x.peak_bytes for name, x in trials if not (is_named and "no votes" in name))
 
     def _traced(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if self.tracer == "exported":
             return torch.export.export(Function(function), tuple(self.inputs)).module()
-        return torch.compile(function, fullgraph=True, dynamic=False) if self.tracer else function
+        return COMPILE(function) if self.tracer else function
 
     @property
     def _may_widen(self) -> bool:

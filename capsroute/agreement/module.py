@@ -16,6 +16,7 @@ class RoutingLayer(checks.CheckedModule):
     """The options and the bias of a module that routes by agreement."""
 
     _checks = CHECKS
+    bias: Tensor  # or None
     iterations: int
     softmax_over: SoftmaxOver
     detach: bool
@@ -149,8 +150,11 @@ class DynamicRouting(RoutingLayer):
             checks.check_shape("capsules", capsules, "B I input_dim", *sizes)
             dtype = result_dtype("vote_weight", W)
             checks.check_like("capsules", capsules, "the module's weights", W.device, dtype)
-            leaves = capsules, initial_logits, input_weights, W, checks.parameter(self, "bias")
-            call = checked(Call(*leaves, mask, output_mask, *self._options()), "capsules", J, dtype)
+            bias, options = checks.parameter(self, "bias"), self._options()
+            call = Call(
+                capsules, initial_logits, input_weights, W, bias, mask, output_mask, *options
+            )
+            call = checked(call, "capsules", J, dtype)
             if self.one_matrix and J > 1 and initial_logits is None:
                 raise ValueError(
                     "initial_logits must be given with one_matrix=True, or all outputs would be "

@@ -11,30 +11,30 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from capsroute import definition
-from capsroute.agreement.call import Call, Request
+from capsroute.agreement.call import Call
 from capsroute.agreement.torch import squash_backward
 from capsroute.runtime.backends import CPU
+from capsroute.runtime.dispatch import Choice
 from capsroute.runtime.tensors import cast
 from capsroute.runtime.tracing import has_data, is_static, mode_of
 
 WIDEST_ROW = 1_024  # kWidestRow of csrc/cpu/kernels.h
 
 
-def suits(call: Call, request: Request) -> bool:
+def suits(call: Call, choice: Choice) -> bool:
     """Without backward, the kernel for many narrow pairs is faster, as it needs no copy of W."""
-    if (
-        request.form != "pairs"
-        or request.needs_votes
-        or request.N < 16
-        or request.B > 2 * request.K
-    ):
+    request: Any = choice.request
+    if request.form != "pairs" or choice.mode != "eager":
+        return True
+    if request.needs_votes or request.N < 16 or request.B > 2 * request.K:
         return True
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call.leaves)
 
 
-def one_iteration(call: Call, request: Request, is_eager: bool) -> Tensor:
+def one_iteration(call: Call, choice: Choice) -> Tensor:
+    request: Any = choice.request
     x, W, dtype = call.inputs, call.weight, request.dtype
-    is_native = is_eager and torch.float16 not in (dtype, x.dtype)
+    is_native = choice.mode == "eager" and torch.float16 not in (dtype, x.dtype)
     if W is None:
         s = _sum_inputs(x, is_native)
     elif W.dim() == 3:

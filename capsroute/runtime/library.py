@@ -12,6 +12,7 @@ from typing import Any, Generic, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from capsroute.runtime import dispatch
 from capsroute.runtime.dispatch import Choice
@@ -55,7 +56,9 @@ class Operator(Generic[C]):
 
     def __call__(self, call: C, choice: Choice, kept: list[Tensor] | None = None) -> Tensor:
         """If a list is given as `kept`, the tape is added to it."""
-        leaves = call.leaves if torch.is_grad_enabled() else ()
+        # An exported program is seldom trained, and then makes its tape in backward.
+        learns = torch.is_grad_enabled() and (choice.mode == "eager" or not is_exporting())
+        leaves = call.leaves if learns else ()
         wanted = [x is not None and x.requires_grad for x in leaves]
         with_tape, with_second = kept is not None or any(wanted), any(wanted[1:2])
         if choice.mode != "eager":
@@ -145,7 +148,7 @@ class Operator(Generic[C]):
         (call, tape), wanted, found = self.restore(ctx), ctx.needs_input_grad, ()
         if d_out is not None:
             arguments = *call, ctx.backend, ctx.layout, wanted[1]
-            if not tape:  # The call was traced without gradients, as by torch.export under no_grad.
+            if not tape:  # The call was exported, or traced without gradients.
                 with torch.no_grad():
                     _, tape = self.forward_op(*arguments, True)
             found = self.backward_op(*arguments, d_out, *tape)

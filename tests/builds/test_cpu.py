@@ -11,9 +11,23 @@ from tests.routing.cases import is_near
 
 KERNEL_TESTS = [
     f"tests/routing/test_{name}.py"
-    for name in ("results", "edges", "properties", "agreement", "layer", "cpu_kernels")
-]
-SUITE = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "--backends=cpu", *KERNEL_TESTS
+    for name in (
+        "results", "edges", "properties", "agreement", "layer", "cpu_kernels", "variants", "conv",
+        "one_iteration", "decoding",
+    )
+]  # fmt: skip
+SUITE = (
+    "-m",
+    "pytest",
+    "-q",
+    "-x",
+    "-p",
+    "no:cacheprovider",
+    "--backends=cpu",
+    "-m",
+    "not (slow or compiles)",
+    *KERNEL_TESTS,
+)
 INSTRUCTION_SETS = "portable", "avx2", "avx512", "avx512_bf16"
 SANITIZERS = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
