@@ -15,14 +15,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.report import write_csv
-from mmt_models import prepare, systems  # noqa: F401  (It fills SYSTEMS.)
-from mmt_models.common.files import read_lines
-from mmt_models.common.writing import write_lines
-from mmt_models.data.batches import training_batches
-from mmt_models.data.corpus import Corpus
-from mmt_models.engine.distributed import World
+from mmt_models import prepare
+from mmt_models.engine.batches import training_batches
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.devices import World
+from mmt_models.engine.files import read_lines, write_lines
+from mmt_models.engine.systems import SYSTEMS
 from mmt_models.engine.train import Job, make_trainer
-from mmt_models.models.registry import SYSTEMS
 
 
 def measure(step: str, folder: Path) -> dict[str, float]:

@@ -14,8 +14,8 @@ from statistics import median
 
 from benchmarks.report import write_csv
 from mmt_models import Translator, load
-from mmt_models.analysis.splits import read_splits
-from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.batches import Inputs
+from mmt_models.tools.analysis.splits import read_splits
 
 ROUNDS = 3
 

@@ -16,16 +16,16 @@ import capsroute
 from benchmarks.measure import Timed
 from benchmarks.report import write_csv
 from capsroute.runtime.backends import BACKENDS
-from mmt_models import Batch, DataSpec, Model
-from mmt_models.common.settings import SearchSettings, TrainingSettings
-from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.tokenizer import SentencePiece
+from mmt_models import Batch, DataSpec, Model, Vocabulary
 from mmt_models.engine.runtime import use_pooled_dropout
+from mmt_models.engine.settings import TrainingSettings
+from mmt_models.engine.systems import SYSTEMS, choose_settings
 from mmt_models.engine.trainer import make_optimizer
-from mmt_models.models.registry import SYSTEMS, choose_settings
-from mmt_models.models.search import BeamSearch
+from mmt_models.models.base import Features, FeatureSpec
+from mmt_models.models.search import BeamSearch, SearchSettings
 
 SENTENCES, LENGTH, VOCABULARY, CLASSES, ROUNDS = 128, 16, 6_000, 80, 5
+TOKENS = Vocabulary(VOCABULARY, suppressed_ids=(0, 1))
 PAPERS_READER = {
     "gated_ones": 0,
     "num_outputs": 1,
@@ -40,23 +40,13 @@ SPECS = {
 }
 
 
-class Vocabulary(SentencePiece):
-    """Its size and special ids, without any text."""
-
-    def __init__(self) -> None:
-        pass
-
-    def __len__(self) -> int:
-        return VOCABULARY
-
-
 def build(name: str, backend: str, device: torch.device) -> Model:
     system = SYSTEMS[name]
     settings = choose_settings(
         system, system.recipe("quick"), PAPERS_READER | {"backend": backend} if system.reads else {}
     )
-    class_tokens = [[Vocabulary.end_id + 1 + number] for number in range(CLASSES)]
-    data = DataSpec(Vocabulary(), Vocabulary(), {k: SPECS[k] for k in system.reads}, class_tokens)
+    class_tokens = [[TOKENS.end_id + 1 + number] for number in range(CLASSES)]
+    data = DataSpec(TOKENS, TOKENS, {k: SPECS[k] for k in system.reads}, class_tokens, True)
     model = system.build(settings, data)
     for module in model.modules():
         if isinstance(module, capsroute.ContextRouting):
@@ -68,7 +58,7 @@ def build(name: str, backend: str, device: torch.device) -> Model:
 
 def random_batch(device: torch.device) -> Batch:
     source, target = torch.randint(
-        Vocabulary.end_id + 1, VOCABULARY, (2, SENTENCES, LENGTH), device=device
+        TOKENS.end_id + 1, VOCABULARY, (2, SENTENCES, LENGTH), device=device
     )
     features = {
         kind: Features(
@@ -91,7 +81,7 @@ def train_step(model: Model, optimizer: torch.optim.Optimizer, batch: Batch) -> 
 def decode(model: Model, batch: Batch) -> None:
     # So large a penalty makes the longest translation win, whatever the weights.
     settings = SearchSettings(length_penalty=8, max_output_length=LENGTH)
-    model.eval().generate(batch, BeamSearch(Vocabulary(), settings))
+    model.eval().generate(batch, BeamSearch(TOKENS, settings))
 
 
 def main() -> None:

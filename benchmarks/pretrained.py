@@ -17,7 +17,7 @@ import torch
 from benchmarks.decoding import seconds, with_every_picture
 from benchmarks.report import write_csv
 from mmt_models import Translator, from_pretrained, load
-from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.batches import Inputs
 
 ROUNDS = 5
 

@@ -20,7 +20,7 @@ from capsroute.context.prepared import PreparedCapsules
 from capsroute.runtime.backends import available_backends
 from capsroute.runtime.dispatch import calls_by_plan
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Adapters",
     "ContextRouting",

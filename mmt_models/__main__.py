@@ -1,5 +1,5 @@
 import sys
 
-from mmt_models.cli import main
+from mmt_models.tools.cli import main
 
 sys.exit(main())

@@ -1,1 +1,1 @@
-"""Training a model into a run folder, and translating with it."""
+"""Corpora, feature stores and runs, and the loops that train and decode a model."""

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmt_models.common.errors import UserError
-from mmt_models.common.settings import TrainingSettings, section
-from mmt_models.common.tensors import DamagedTensors, save_tensors
-from mmt_models.common.writing import write_lines
+from mmt_models.engine.files import write_lines
+from mmt_models.engine.folders import DamagedTensors, save_tensors
 from mmt_models.engine.record import RUN, WEIGHTS
 from mmt_models.engine.run import UNFINISHED, Run
 from mmt_models.engine.runtime import load_weights
+from mmt_models.engine.settings import TrainingSettings
 from mmt_models.models.base import Model
+from mmt_models.models.errors import UserError
+from mmt_models.models.settings import section
 
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 Callback = Callable[[list[dict[str, Any]], bool], None]  # takes the metrics and `is_finished`

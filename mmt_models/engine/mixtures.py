@@ -9,22 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mmt_models.common.errors import UserError
-from mmt_models.data.batches import Batch
-from mmt_models.data.store import Features
 from mmt_models.engine.run import Run
-from mmt_models.models.base import EncoderOut, Losses, Model, State
+from mmt_models.models.base import Batch, EncoderOut, Features, Losses, Model, State
+from mmt_models.models.errors import UserError
 
 
 @dataclass(frozen=True)
-class Part:
+class Pass:
     """What one pass keeps between steps."""
 
     model: Model
     encoded: EncoderOut
     state_size: int
 
-    def __getitem__(self, sentences: Tensor) -> "Part":
+    def __getitem__(self, sentences: Tensor) -> "Pass":
         return replace(self, encoded=self.encoded.select(sentences))
 
 
@@ -53,7 +51,7 @@ class Mixture(Model):
         for i, (model, own) in enumerate(self.passes(batch)):
             assert isinstance(model, Model)
             encoded, state = model.start(own, beams)
-            parts[i] = Part(model, encoded, len(state))
+            parts[i] = Pass(model, encoded, len(state))
             states += state
         return EncoderOut(batch.source, batch.source_mask, [], parts), states
 
@@ -105,37 +103,3 @@ class Guided(Mixture):
 def _no_pictures(run: Run, batch: Batch) -> dict[str, Features]:
     specs = run.record.features.items()
     return {kind: Features.empty(spec).to(batch.source.device) for kind, spec in specs}
-
-
-def joint_run(runs: Sequence[Run]) -> Run:
-    """The first that reads pictures, or else the first, with the features of them all."""
-    readers = [run for run in runs if run.translates_with_pictures]
-    lead = (readers or runs)[0]
-    for run in runs:
-        if cause := _mismatch(lead, run):
-            raise UserError(f"{lead.folder} and {run.folder} make no ensemble, since they {cause}")
-    specs = {kind: spec for run in readers for kind, spec in run.record.features.items()}
-    for run in readers:
-        if differing := [k for k, spec in run.record.features.items() if spec != specs[k]]:
-            raise UserError(
-                f"The runs were trained on different {differing[0]} features. An ensemble reads "
-                "one store of each kind."
-            )
-    paths = {str(run.locate(path)): None for run in readers for path in run.record.feature_paths}
-    sizes = {kind: x for run in reversed(readers) for kind, x in run.record.picture_sizes.items()}
-    record = replace(lead.record, features=specs, feature_paths=list(paths), picture_sizes=sizes)
-    if len({run.settings["precision"] for run in runs}) > 1:  # A model may overflow in another's.
-        record = replace(record, settings=record.settings | {"precision": "fp32"})
-    return replace(lead, record=record)
-
-
-def _mismatch(one: Run, other: Run) -> str | None:
-    pairs = [f"{x.record.source_language}-{x.record.target_language}" for x in (one, other)]
-    if pairs[0] != pairs[1]:
-        return f"translate {' and '.join(pairs)}."
-    if one.is_raw != other.is_raw:
-        return "were not both trained on raw text."
-    if one.system.tokenizer is not other.system.tokenizer:
-        return f"are runs of {one.record.model} and {other.record.model}, whose tokens differ."
-    source = one.source_tokenizer.mismatch(other.source_tokenizer)
-    return source or one.target_tokenizer.mismatch(other.target_tokenizer)

@@ -1,6 +1,5 @@
 """The run folder: all that a trained model needs, with nothing in it a pickle."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,21 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmt_models.common.errors import UserError
-from mmt_models.common.folders import digest
-from mmt_models.common.settings import RUN_TIME_KEYS, Settings
-from mmt_models.common.tensors import Saved, load_tensors
-from mmt_models.common.writing import write_file
-from mmt_models.data import moses
-from mmt_models.data.batches import Batch, Example, pad
-from mmt_models.data.corpus import TRAIN, Corpus, Split
-from mmt_models.data.feature_set import FeatureSet
-from mmt_models.data.tokenizer import Tokenizer
-from mmt_models.engine.migration import read_record
-from mmt_models.engine.record import RUN, WEIGHTS, RunRecord
-from mmt_models.models.registry import SYSTEMS, System, check_used, find_system
-
-log = logging.getLogger(__name__)
+from mmt_models.engine.batches import Example, FeatureSet, pad_tokens
+from mmt_models.engine.corpus import TRAIN, Corpus, Split
+from mmt_models.engine.files import path_inside, write_file
+from mmt_models.engine.folders import Saved, digest, load_tensors, tensors_digest
+from mmt_models.engine.record import RUN, WEIGHTS, RunRecord, read_record
+from mmt_models.engine.settings import RUN_TIME_KEYS
+from mmt_models.engine.systems import SYSTEMS, System, check_used, find_system
+from mmt_models.engine.text import RAW, detokenize, tokenize
+from mmt_models.models.base import Batch
+from mmt_models.models.errors import UserError, log
+from mmt_models.models.settings import Settings
+from mmt_models.models.tokenizer import Tokenizer
 
 UNFINISHED = "unfinished_at_step"  # in its metadata
 TEXT_STAGE = "text-stage"  # the run inside it that is its first stage, if it has two
@@ -99,14 +95,14 @@ class Run:
 
     @property
     def is_raw(self) -> bool:
-        return self.record.tokenizer == moses.RAW
+        return self.record.tokenizer == RAW
 
     def tokenize(self, lines: Sequence[str], language: str) -> list[str]:
         """From raw text to lines like those of the corpus."""
-        return moses.tokenize(lines, language, self.record.tokenizer)
+        return tokenize(lines, language, self.record.tokenizer)
 
     def detokenize(self, lines: Sequence[str]) -> list[str]:
-        return list(lines) if self.is_raw else moses.detokenize(lines, self.record.target_language)
+        return list(lines) if self.is_raw else detokenize(lines, self.record.target_language)
 
     def encode(self, text: Split) -> list[Example]:
         source = self.source_tokenizer.encode(text.source)
@@ -127,8 +123,8 @@ class Run:
             for kind in found.keys() & self.record.picture_sizes.keys():
                 found[kind] = self.record.picture_sizes[kind].bound(found[kind])
         return Batch(
-            *pad(source, self.source_tokenizer, device),
-            *pad(target, self.target_tokenizer, device),
+            *pad_tokens(source, self.source_tokenizer, device),
+            *pad_tokens(target, self.target_tokenizer, device),
             {kind: one.to(device) for kind, one in found.items()},
         )
 
@@ -217,3 +213,22 @@ def path_from(run: Path, folder: Path) -> str:
     run, folder = run.resolve(), folder.resolve()
     is_near = run.parts[:2] == folder.parts[:2]
     return Path(os.path.relpath(folder, run) if is_near else folder).as_posix()
+
+
+def keep_finished(run: Run, step: int) -> None:
+    """It translates, and other runs can start from it. Only the checkpoint is left out."""
+    record, folder = run.record, path_inside(run.folder, f"step-{step}/{WEIGHTS}").parent
+    if RUN.is_at(folder):  # An attempt that was stopped has kept it, with its own max_steps.
+        return
+    corpus = path_from(folder, run.locate(record.corpus_path))
+    features = [path_from(folder, run.locate(path)) for path in record.feature_paths]
+    write_file(folder, WEIGHTS, (run.folder / WEIGHTS).read_bytes())
+    record = replace(record, corpus_path=corpus, feature_paths=features)
+    replace(run, folder=folder, record=record).save()
+    log.info(f"The finished model is kept in {folder}.")
+
+
+def earlier_self(run: Run, digest: str | None) -> Run | None:
+    """The kept model whose weights have that digest."""
+    kept = (Run.open(path.parent) for path in sorted(run.folder.glob(f"step-*/{RUN.manifest}")))
+    return next((one for one in kept if tensors_digest(one.load_weights()) == digest), None)

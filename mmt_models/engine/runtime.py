@@ -1,6 +1,5 @@
 """A run's model on a device: its weights, its precision, its dropout and its routing back ends."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
@@ -11,12 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from capsroute import ContextRouting, DynamicRouting, calls_by_plan
-from mmt_models.common.errors import UserError
-from mmt_models.engine.migration import without_limits
+from mmt_models.engine.record import without_limits
 from mmt_models.engine.run import Run
 from mmt_models.models.base import DataSpec, Model
-
-log = logging.getLogger(__name__)
+from mmt_models.models.errors import UserError, log
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -36,7 +33,8 @@ def build_model(run: Run, device: torch.device) -> Model:
     specs, source = run.record.features, run.source_tokenizer
     classes = [name for spec in specs.values() for name in spec.class_names]
     class_tokens = source.encode(run.tokenize(classes, run.record.source_language))
-    data = DataSpec(source, run.target_tokenizer, specs, class_tokens)
+    is_joint = run.settings.get("joint_vocabulary", False)
+    data = DataSpec(source, run.target_tokenizer, specs, class_tokens, is_joint)
     model = run.system.build(run.settings, data).to(device)
     _check_backends(model)
     if run.settings["fast_dropout"]:

@@ -1,9 +1,8 @@
-"""Checks all that a run is given, then starts or resumes it."""
+"""Checks all that a run is given, then starts or resumes it, in one stage or in two."""
 
-import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,32 +11,30 @@ from unicodedata import category
 
 import torch
 
-from mmt_models.common.errors import UserError
-from mmt_models.common.files import StrPath, first_few
-from mmt_models.common.folders import digest
-from mmt_models.common.progress import progress_bar
-from mmt_models.common.settings import SearchSettings, Settings, TrainingSettings, keys_of, resolve
-from mmt_models.common.tensors import DamagedTensors, tensors_digest
-from mmt_models.data.batches import Example, group_by_length
-from mmt_models.data.bounds import PictureSizes, sizes_of
-from mmt_models.data.corpus import TRAIN, VALIDATION, Corpus, Split
-from mmt_models.data.feature_set import FeatureSet
-from mmt_models.data.moses import RAW
+from mmt_models.engine.batches import (
+    Example,
+    FeatureSet,
+    Inputs,
+    PictureSizes,
+    group_by_length,
+    sizes_of,
+)
 from mmt_models.engine.checkpoint import Callback
-from mmt_models.engine.distributed import World
-from mmt_models.engine.finished import earlier_self, keep_finished
-from mmt_models.engine.inputs import Inputs
-from mmt_models.engine.migration import recipe_values, without_limits
-from mmt_models.engine.record import RUN, RunRecord
-from mmt_models.engine.restoring import listed_words, read_captions, restoring
-from mmt_models.engine.run import Run, path_from, recorded
+from mmt_models.engine.corpus import TRAIN, VALIDATION, Corpus, Split
+from mmt_models.engine.devices import World
+from mmt_models.engine.files import StrPath, first_few, progress_bar
+from mmt_models.engine.folders import DamagedTensors, digest, tensors_digest
+from mmt_models.engine.record import RUN, SAMPLED_PICTURES, RunRecord, recipe_values, without_limits
+from mmt_models.engine.run import TEXT_STAGE, Run, earlier_self, keep_finished, path_from, recorded
 from mmt_models.engine.runtime import autocast, build_model
-from mmt_models.engine.trainer import Trainer
+from mmt_models.engine.settings import Recipe, TrainingSettings
+from mmt_models.engine.systems import Parent, System, choose_settings, find_system
+from mmt_models.engine.text import RAW
+from mmt_models.engine.trainer import Trainer, Transform
 from mmt_models.models.base import Model
-from mmt_models.models.recipes import Recipe
-from mmt_models.models.registry import Parent, System, choose_settings
-
-log = logging.getLogger(__name__)
+from mmt_models.models.errors import UserError, log
+from mmt_models.models.search import SearchSettings
+from mmt_models.models.settings import Settings, keys_of, resolve
 
 UNPRINTED = {
     "training text": "data_digest",
@@ -46,7 +43,6 @@ UNPRINTED = {
     "captions": "captions_digest",
     "first weights": "started_from",
 }
-SAMPLED_PICTURES = 128
 PAIRS_OF_RARE_TOKEN = 64
 Weights = dict[str, torch.Tensor]
 
@@ -61,9 +57,62 @@ class Job:
     folder: Path
     features: Sequence[StrPath]
     overrides: Settings
+    transforms: Sequence[type[Transform]] = ()
     allow_missing_pictures: bool = False
     parent: Run | None = None
     is_second_stage: bool = False  # Its parent is then its own text stage.
+
+
+def run_job(job: Job, world: World, callback_for: Callable[[Path], Callback]) -> None:
+    """`callback_for` takes the folder of a stage."""
+    if job.parent is None and (settings := settings_of(job)).get("text_stage"):
+        job = _train_text_stage(job, settings, world, callback_for(job.folder / TEXT_STAGE))
+    trainer = make_trainer(job, world)
+    if job.is_second_stage:
+        steps = trainer.settings.max_steps
+        log.info(f"Stage 2 of 2: {job.system.name} with the pictures, for {steps:,} steps.")
+    check_inputs(trainer)
+    train_stage(trainer, callback_for(job.folder))
+
+
+def _train_text_stage(job: Job, settings: Settings, world: World, callback: Callback) -> Job:
+    """The first stage is a run of its own. Returns the job that starts from it."""
+    RUN.check_usable(job.folder)
+    system, folder = find_system(job.system.family), job.folder / TEXT_STAGE
+    shared = {k: settings[k] for k in system.resolve(settings) if k != "inherited_rate"}
+    log.info("Checking the inputs of both stages.")
+    first = make_trainer(
+        replace(
+            job,
+            system=system,
+            folder=folder,
+            features=(),
+            overrides=shared,
+            allow_missing_pictures=False,
+        ),
+        world,
+    )
+    second = replace(job, parent=first.run, is_second_stage=True)
+    if RUN.is_at(job.folder):
+        if not (
+            RUN.is_at(folder) and Run.open(folder).settings["max_steps"] == shared["max_steps"]
+        ):
+            raise UserError(
+                f"The second stage of {job.folder} has begun, so its first, {folder}, must stay as "
+                "it was, with the same max_steps. To train further, give either folder to --from "
+                "and choose another --out."
+            )
+        return second
+    # Whatever would stop the second stage is found before the first is trained.
+    with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
+        check_inputs(make_trainer(second, world, first.model.saved_state()))
+    check_inputs(first)
+    steps = first.settings.max_steps
+    log.info(f"Stage 1 of 2: {system.name} on the text alone, for {steps:,} steps, in {folder}.")
+    with ExitStack() as lock:
+        world.on_rank_zero(lambda: lock.enter_context(RUN.writing(job.folder)))
+        train_stage(first, callback)
+    return second
 
 
 def check_inputs(trainer: Trainer) -> None:
@@ -131,8 +180,7 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
             "names in its picture list, or use a text-only model."
         )
     features.check_coverage(VALIDATION, validation.pictures)
-    captions = read_captions(corpus, features) if settings["restore_captions"] else None
-    listed = listed_words(settings["mask_list"], corpus.source_language, text, captions)
+    transforms = [kind(settings, corpus, features) for kind in job.transforms]
     if parent and first_weights is None:
         first_weights = _first_weights(parent, folder, before, settings["max_steps"])
     record = RunRecord(
@@ -151,7 +199,7 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
         features.allow_missing,
         validation.digest(),
         _pictures_digest([*text.pictures, *validation.pictures], features),
-        captions.digest() if captions else None,
+        next((one.digest for one in transforms if one.digest), None),
     )
     record = replace(record, id=digest(_identity(record)))
     if is_begun:
@@ -164,7 +212,7 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
         about |= {"target_language": corpus.target_language}
         tokenizers = system.tokenizer.learn(text.source, text.target, settings | about)
         run = Run(folder, record, *tokenizers)
-    examples = run.encode(text) + (restoring(run, captions) if captions else [])
+    examples = run.encode(text) + [x for one in transforms for x in one.more_examples(run)]
 
     torch.manual_seed(settings["seed"])
     with autocast(run, world.device):
@@ -178,7 +226,7 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
         _teach_rare_tokens(run, model, examples, world.device)
     inherited = _inherit(model, first_weights) if first_weights else set()
     held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.source_language)))
-    return Trainer(run, model, examples, held_out, world, inherited, listed)
+    return Trainer(run, model, examples, held_out, world, inherited, transforms)
 
 
 def _choose_settings(job: Job) -> dict[str, Any]:

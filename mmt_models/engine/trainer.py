@@ -1,6 +1,5 @@
 """The one training loop. It never asks which model it has."""
 
-import logging
 import math
 import time
 from collections import Counter
@@ -16,21 +15,19 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from mmt_models.common.errors import UserError
-from mmt_models.common.progress import progress_bar
-from mmt_models.common.settings import TrainingSettings, section
-from mmt_models.data.batches import Batch, Example, group_by_length, training_batches
-from mmt_models.data.masking import mask_words
-from mmt_models.data.moses import bleu_tokenizer, unescape
+from mmt_models.engine.batches import Example, FeatureSet, Inputs, group_by_length, training_batches
 from mmt_models.engine.checkpoint import Callback, Checkpoints, Progress
-from mmt_models.engine.distributed import World
-from mmt_models.engine.inputs import Inputs
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.devices import World
+from mmt_models.engine.files import progress_bar
+from mmt_models.engine.prediction import Predictor, check_lengths
 from mmt_models.engine.run import Run
 from mmt_models.engine.runtime import autocast, logging_backends
-from mmt_models.engine.translator import Translator, check_lengths
-from mmt_models.models.base import Losses, Model
-
-log = logging.getLogger(__name__)
+from mmt_models.engine.settings import TrainingSettings
+from mmt_models.engine.text import bleu_tokenizer, unescape
+from mmt_models.models.base import Batch, Losses, Model
+from mmt_models.models.errors import UserError, log
+from mmt_models.models.settings import Settings, section
 
 
 def learning_rate(step: int, settings: TrainingSettings) -> float:
@@ -64,11 +61,19 @@ def make_optimizer(
     return torch.optim.AdamW(groups, betas=betas, weight_decay=settings.weight_decay, fused=True)
 
 
-def drop_pictures(examples: Sequence[Example], rate: float) -> Sequence[Example]:
-    if not rate:  # Nothing is drawn, so the other random numbers stay as they are.
-        return examples
-    draws = zip(examples, torch.rand(len(examples)).tolist(), strict=True)
-    return [example._replace(picture="") if draw < rate else example for example, draw in draws]
+class Transform:
+    """Changes the training pairs, afresh at each update. A `Job` lists the subclasses to use."""
+
+    digest: str | None = None  # of the text of its `more_examples`, which a run records
+
+    def __init__(self, settings: Settings, corpus: Corpus, features: FeatureSet) -> None:
+        """It refuses here whatever it could not work with."""
+
+    def more_examples(self, run: Run) -> list[Example]:
+        return []
+
+    def __call__(self, examples: Sequence[Example], run: Run, model: Model) -> Sequence[Example]:
+        raise NotImplementedError
 
 
 class Totals:
@@ -101,13 +106,12 @@ class Trainer:
         validation: Inputs,
         world: World,
         inherited: Collection[str] = (),
-        listed_words: Collection[str] = (),
+        transforms: Sequence[Transform] = (),
     ) -> None:
-        """`inherited` names the parameters from another run. `listed_words` are `mask_list`'s."""
-        self.run, self.model, self.world = run, model, world
+        """`inherited` names the parameters from another run."""
+        self.run, self.model, self.world, self.transforms = run, model, world, transforms
         self.examples, self.validation, self.features = examples, validation, validation.features
         self.settings = section(TrainingSettings, run.settings)
-        self.mask_rates = dict.fromkeys(listed_words, self.settings.mask_list_rate)
         if model.max_subwords:
             check_lengths(validation, run.encode(validation.text), model.max_subwords)
         if self.settings.needs_bleu:
@@ -128,8 +132,6 @@ class Trainer:
             log.info(
                 f"{self.run.folder} has done {progress.step:,} of {settings.max_steps:,} steps."
             )
-        if progress.step < (delay := self.run.record.steps_without_pictures):
-            log.info(f"As this run was begun, it has no pictures until step {delay + 1:,}.")
         if not progress.step and settings.max_steps:
             self.model.learn_from_pictures(self.pictured_batches())
         batches = training_batches(self.examples, settings, progress.step)
@@ -146,7 +148,7 @@ class Trainer:
 
     def pictured_batches(self) -> Iterator[Batch]:
         """Without captions in the source's language, whose words no translation wants."""
-        pairs = [x for x in self.examples if x.picture in self.features and not x.tag]
+        pairs = [x for x in self.examples if x.picture in self.features and x.is_target_language]
         for first in range(0, len(pairs), 32):
             some = pairs[first : first + 32]
             yield self.run.collate(some, self.features, torch.device("cpu"), is_training=True)
@@ -182,7 +184,9 @@ class Trainer:
         settings, parameters = self.settings, list(self.model.parameters())
         self.model.num_updates = step
         self.optimizer.zero_grad()
-        loss = self.add_gradients(self.degrade(examples, step))
+        for transform in self.transforms:
+            examples = transform(examples, self.run, self.model)
+        loss = self.add_gradients(examples)
         self.scaler.unscale_(self.optimizer)
         for parameter in parameters if settings.l2 else ():
             if parameter.grad is not None:  # Unlike weight decay, this term is clipped.
@@ -197,18 +201,6 @@ class Trainer:
             group["lr"] = learning_rate(step, settings) * group["share"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
-
-    def degrade(self, examples: Sequence[Example], step: int) -> Sequence[Example]:
-        """Takes away some pictures and some of the source's words, afresh at each update."""
-        settings = self.settings
-        is_early = step <= self.run.record.steps_without_pictures
-        examples = drop_pictures(examples, 1 if is_early else settings.picture_dropout)
-        if not settings.masks_words:
-            return examples
-        masked = mask_words([x.text for x in examples], settings.mask_rate, self.mask_rates)
-        pairs = zip(examples, self.run.source_tokenizer.encode(masked), strict=True)
-        limit = self.model.max_subwords  # A gap may have more tokens than its word.
-        return [one._replace(source=[*one.tag, *tokens][:limit]) for one, tokens in pairs]
 
     def add_gradients(self, examples: Sequence[Example]) -> Tensor:
         """Of this process's share of the batch, in `accumulate` parts. Returns its loss."""
@@ -268,7 +260,7 @@ class Trainer:
     def bleu(self, inputs: Inputs) -> float:
         if not self.run.translates_with_pictures:
             inputs = inputs.with_pictures([""] * len(inputs.text.source))
-        output, references = Translator(self.run, self.model).best(inputs), inputs.text.target
+        output, references = Predictor(self.run, self.model).best(inputs), inputs.text.target
         metric = BLEU(tokenize=bleu_tokenizer(references, self.run.is_raw), force=True)
         if not self.run.is_raw:
             output, references = list(map(unescape, output)), list(map(unescape, references))

@@ -1,1 +1,1 @@
-"""The interfaces of a model, the table of systems, and the parts that systems are built from."""
+"""The models, as plain modules. They import only torch, capsroute and msgspec."""

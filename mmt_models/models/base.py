@@ -1,32 +1,72 @@
-"""What the trainer and the search ask of a model."""
+"""The interface of a model, and what it gets and returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from mmt_models.common.errors import UserError
-from mmt_models.data.batches import Batch
-from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.data.tokenizer import Tokenizer
+from mmt_models.models.errors import UserError
+from mmt_models.models.tokenizer import Tokenizer, Vocabulary
 
 if TYPE_CHECKING:
     from mmt_models.models.search import BeamSearch, Hypothesis
 
+KINDS = ("grid", "pooled", "regions", "crops")
 State = list[Tensor]  # Each has a row for every (sentence, beam), which the search reorders.
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """The shape of each picture's features: `items` cells or regions of `width` numbers."""
+
+    kind: str  # "grid", "pooled", "regions" or "crops"
+    items: int
+    width: int
+    class_names: list[str] = field(default_factory=list)  # if each item is a distribution
+    origin: dict[str, Any] = field(default_factory=dict)  # how the features were made
+
+
+class Features(NamedTuple):
+    """The features of those sentences in a batch that have a picture."""
+
+    rows: Tensor  # [P], the sentences' places in the batch
+    values: Tensor  # [P, items, width]
+    mask: Tensor | None = None  # [P, items], True where the item is present
+    boxes: Tensor | None = None  # [P, items, 4], corners as fractions of the picture
+
+    @classmethod
+    def empty(cls, spec: FeatureSpec) -> "Features":
+        rows = torch.zeros(0, dtype=torch.long)
+        return cls(rows, torch.zeros(0, spec.items, spec.width))
+
+    def to(self, device: torch.device) -> "Features":
+        return Features._make(None if part is None else part.to(device) for part in self)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sentence pairs as token ids, with the features of their pictures."""
+
+    source: Tensor  # [B, S], each sentence with its end token, and then padded
+    source_mask: Tensor  # [B, S], False at padding
+    target: Tensor  # [B, T], likewise
+    target_mask: Tensor
+    features: dict[str, Features]  # of each kind that the model reads
 
 
 @dataclass(frozen=True)
 class DataSpec:
     """What a model needs to know of its data."""
 
-    source: Tokenizer
-    target: Tokenizer
+    source: Tokenizer | Vocabulary
+    target: Tokenizer | Vocabulary
     features: Mapping[str, FeatureSpec] = field(default_factory=dict)
     class_tokens: list[list[int]] = field(default_factory=list)  # of each region class's name
+    joint_vocabulary: bool = False  # The two sides have the same ids, and can share embeddings.
 
 
 class Losses(NamedTuple):
@@ -68,12 +108,15 @@ class RoutingTrace(NamedTuple):
 
 
 class Model(nn.Module, ABC):
+    """What the trainer and the search ask of a translation model."""
+
     num_updates = 0  # the number of the update being made, which the trainer sets
     max_subwords: int | None = None  # on either side of a pair, if its positions run out
     rare_tokens: Collection[int] = ()  # of the target, which a short training may never draw
 
     @abstractmethod
-    def forward(self, batch: Batch) -> Losses: ...
+    def forward(self, batch: Batch) -> Losses:
+        """The losses of the batch's targets."""
 
     def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
         """Begins a search. A model with its own `generate` may do without this and `step`."""

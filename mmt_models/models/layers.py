@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from mmt_models.data.batches import Batch
-from mmt_models.models.base import Losses
+from mmt_models.models.base import Batch, Losses
 
 CPU_NUMBERS_AT_ONCE = 1 << 21  # So that they stay in the cache.
 
@@ -23,7 +22,7 @@ def positions(first: int, count: int, like: Tensor) -> Tensor:
 
 
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
-    """From [B, S, width] to [B, width]."""
+    """The mean of x [B, S, width] over the places where `mask` [B, S] is True."""
     return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from mmt_models.data.batches import Batch
-from mmt_models.data.store import Features
+from mmt_models.models.base import Batch, Features
 
 AXES = 128
 SHRINKAGE = 3  # As if each word had also been seen with this many average pictures.

@@ -1,15 +1,15 @@
 """The interchangeable ways in which token states read one kind of feature."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from capsroute import ContextRouting, DynamicRouting
-from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Count, Probability, Repeats, Settings, Weight, section
+from capsroute import DynamicRouting
+from mmt_models.models.errors import UserError
 from mmt_models.models.layers import CPU_NUMBERS_AT_ONCE, Attention, StandardizedLinear
+from mmt_models.models.settings import Count, Probability, Repeats, Settings, Weight, section
 
 
 @dataclass(frozen=True)
@@ -110,69 +110,6 @@ class CapsuleReader(Reader):
             return self.to_capsules(features.to(dtype))
         pictures = max(1, CPU_NUMBERS_AT_ONCE // 2 // (features.shape[1] * features.shape[2]))
         return torch.cat([self.to_capsules(some.to(dtype)) for some in features.split(pictures)])
-
-
-class RoutingReader(CapsuleReader):
-    """m = ContextRouting(C, items), which multiplies the states C by gates.
-
-    `gated_ones` is the routing's `readout_dim`, with which m = C + W (g - 1).
-    """
-
-    settings_class = RoutingSettings
-
-    def __init__(self, feature_width: int, width: int, settings: Settings) -> None:
-        super().__init__(feature_width, width, settings)
-        if settings.get("precision") == "fp16" and self.settings.scale == "none":
-            raise UserError("Unscaled routing overflows fp16. Set precision to bf16 or fp32.")
-        ones = self.settings.gated_ones
-        self.routing = ContextRouting(
-            width,
-            width,
-            self.settings.num_outputs,
-            readout_dim=ones or None,
-            bias=self.settings.bias,
-            iterations=self.settings.iterations,
-            softmax_over=self.settings.softmax_over,
-            scale=self.settings.scale,
-            dropout=self.settings.routing_dropout,
-            backend=self.settings.backend,
-        )
-        self.routing.vote_weight.detach().mul_(self.settings.init_gain)
-        if ones:
-            # Runs store W as `output`, so it is registered here, and the routing only calls it.
-            self.output = self.routing.readout
-            del self.routing.readout
-            vars(self.routing)["readout"] = self.output
-            if not self.settings.bias:  # The routing would start it at 0.
-                nn.Linear.reset_parameters(self.output)
-
-    def look(self, features: Tensor, mask: Tensor) -> Tensor:
-        return self.capsules(features)
-
-    def forward(self, states: Tensor, seen: Any, mask: Tensor) -> Tensor:
-        # Prepared capsules hold their mask.
-        read = self.routing(states, seen, mask if torch.is_tensor(seen) else None)
-        return read.where(mask.any(1)[:, None, None], states) if self.needs_items else read
-
-    def without_picture(self, states: Tensor) -> Tensor:
-        own, bias = self.settings, self.routing.gate_bias
-        if own.gated_ones and bias is not None and not self.training:
-            # With no items, each iteration multiplies the ones by the bias alone.
-            g = bias[-own.gated_ones :] ** own.iterations
-            return states + self.output(g.repeat(own.num_outputs) - 1)
-        return states if self.needs_items else self.routing(states, states[:, :0])
-
-    def for_decoding(self, seen: Tensor, mask: Tensor) -> Any:
-        return self.routing.prepare(seen, mask)
-
-    def trace_routing(self, states: Tensor, seen: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        trace = self.routing.trace(states, seen, mask)
-        return {"weights": trace.weights, "c": trace.c, "rho": trace.rho}
-
-    @property
-    def needs_items(self) -> bool:
-        """Without a bias, the gates of no items are 0, which would erase the text."""
-        return not (self.settings.bias or self.settings.gated_ones)
 
 
 class CrossAttentionReader(CapsuleReader):
@@ -293,9 +230,21 @@ class AgreementReader(MeanReader):
         return {"weights": c.mT[None, :, None].expand(-1, -1, states.shape[1], -1, -1)}
 
 
-READERS: dict[str, type[Reader]] = {
-    "routing": RoutingReader,
-    "attention": AttentionReader,
-    "agreement": AgreementReader,
-    "mean": MeanReader,
-}
+class View(NamedTuple):
+    """One kind of feature, for the P of B sentences that have a picture."""
+
+    has_picture: Tensor  # [B] bool
+    seen: Any  # what the reader's `look` gave: P rows
+    mask: Tensor  # [P, items]
+
+
+@dataclass(frozen=True)
+class PictureCache:
+    views: dict[str, View]
+
+    def __getitem__(self, sentences: Tensor) -> "PictureCache":
+        kept = {}
+        for kind, (has_picture, seen, mask) in self.views.items():
+            pictures = sentences[has_picture].nonzero()[:, 0]
+            kept[kind] = View(has_picture[sentences], seen[pictures], mask[pictures])
+        return PictureCache(kept)

@@ -8,12 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mmt_models.common.settings import Probability, Settings, Size, section
-from mmt_models.data.batches import Batch
-from mmt_models.models.base import DataSpec, EncoderOut, Losses, Model, State
+from mmt_models.models.base import Batch, DataSpec, EncoderOut, Losses, Model, State
 from mmt_models.models.layers import masked_mean, sentence_losses
-from mmt_models.models.recipes import built_in_recipes
-from mmt_models.models.registry import add_system
+from mmt_models.models.settings import Probability, Settings, Size, section
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,8 @@ class Cell(nn.Module):
 
 
 class BidirectionalGRU(nn.Module):
+    """An encoder that reads [B, S, input_size] in both directions, and takes a mask."""
+
     def __init__(self, input_size: int, size: int) -> None:
         super().__init__()
         self.fw, self.bw = Cell(input_size, size), Cell(input_size, size)
@@ -95,6 +94,8 @@ class ConditionalGRU(nn.Module):
 
 
 class RecurrentModel(Model):
+    """The text-only model of `nmt`: a bidirectional GRU, and a conditional GRU with attention."""
+
     def __init__(self, settings: Settings, data: DataSpec) -> None:
         super().__init__()
         own = self.settings = section(RecurrentSettings, settings)
@@ -168,6 +169,3 @@ class RecurrentModel(Model):
         for block in blocks if scheme == "orthogonal" else ():
             if block.shape[0] == block.shape[1]:
                 nn.init.orthogonal_(block)
-
-
-add_system("nmt", RecurrentModel, settings=[RecurrentSettings], recipes=built_in_recipes("nmt"))

@@ -1,22 +1,41 @@
 """Batched beam search, for any model."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
+from msgspec import Meta
 from torch import Tensor
 
-from mmt_models.common.settings import SearchSettings
-from mmt_models.data.batches import Batch
-from mmt_models.data.tokenizer import Tokenizer
-from mmt_models.models.base import Model
+from mmt_models.models.base import Batch, Model
+from mmt_models.models.errors import UserError
+from mmt_models.models.settings import Count, Weight
+from mmt_models.models.tokenizer import Tokenizer, Vocabulary
 
 IMPOSSIBLE = float("-inf")
 MAX_SUBWORDS = 512  # in a sentence to be translated or scored
 LOOP_TOKENS, LOOP_TURNS = 6, 3  # A beam is in a loop when its last tokens have stood that often.
 
 
+@dataclass(frozen=True)
+class SearchSettings:
+    """A run records them as its defaults, but they are no part of its identity."""
+
+    beam: Annotated[int, Meta(ge=1, le=10_000)] = 5
+    beam_rule: Literal["refilling", "shrinking", "transformers"] = "refilling"
+    length_penalty: Weight = 1.0
+    max_output_length: Count = 0  # 0 is the limit of the model
+    guidance: Weight = 1.0
+    scoring: Literal["tokenized", "detokenized"] = "tokenized"
+
+    def __post_init__(self) -> None:
+        if self.max_output_length == 1 and self.beam_rule == "refilling":
+            raise UserError("max_output_length counts the end of a sentence. Set it to 2 or more.")
+
+
 class Hypothesis(NamedTuple):
+    """One translation that a search has found."""
+
     score: float
     tokens: list[int]  # without the start and end tokens
 
@@ -42,7 +61,7 @@ class BeamSearch:
     the last of `beam` finished ones.
     """
 
-    tokenizer: Tokenizer  # the target's
+    tokenizer: Tokenizer | Vocabulary  # the target's
     settings: SearchSettings
     n_best: int = 1
     max_subwords: int | None = None  # the model's

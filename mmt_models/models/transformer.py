@@ -9,13 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, pad
 
-from mmt_models.common.errors import UserError
-from mmt_models.common.settings import Positive, Probability, Repeats, Settings, Size, section
-from mmt_models.data.batches import Batch
-from mmt_models.models.base import DataSpec, EncoderOut, Losses, Model, State
+from mmt_models.models.base import Batch, DataSpec, EncoderOut, Losses, Model, State
+from mmt_models.models.errors import UserError
 from mmt_models.models.layers import Attention, Residual, positions, sentence_losses
-from mmt_models.models.recipes import built_in_recipes
-from mmt_models.models.registry import add_system
+from mmt_models.models.settings import Positive, Probability, Repeats, Settings, Size, section
 
 WORD_BIAS = "word bias"  # among the extras: what is added to the logits, [B, vocabulary]
 
@@ -96,6 +93,8 @@ class DecoderLayer(nn.Module):
 
 
 class Transformer(Model):
+    """The text-only Transformer. A subclass can change its states in `at_site`."""
+
     def __init__(self, settings: Settings, data: DataSpec) -> None:
         super().__init__()
         own = self.settings = section(TransformerSettings, settings)
@@ -104,7 +103,7 @@ class Transformer(Model):
         def table(size: int) -> nn.Parameter:
             return nn.Parameter(torch.randn(size, own.width) * own.width**-0.5)
 
-        is_shared = own.tie_embeddings and settings.get("joint_vocabulary", False)
+        is_shared = own.tie_embeddings and data.joint_vocabulary
         self.target_embeddings = table(len(data.target))
         self.own_source_embeddings = None if is_shared else table(len(data.source))
         self.own_output_embeddings = None if own.tie_embeddings else table(len(data.target))
@@ -181,7 +180,3 @@ class Transformer(Model):
     def logits(self, states: Tensor) -> Tensor:
         own = self.own_output_embeddings
         return linear(states, self.target_embeddings if own is None else own)
-
-
-RECIPES = built_in_recipes("transformer")
-add_system("transformer", Transformer, settings=[TransformerSettings], recipes=RECIPES)

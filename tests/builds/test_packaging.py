@@ -41,9 +41,9 @@ def test_the_source_archive_and_the_wheel_built_from_it(tmp_path):
     python("-m", "build", "--outdir", tmp_path / "dist", copy_sources(tmp_path / "clone"))
     site = install(next((tmp_path / "dist").glob("*.whl")), tmp_path)
     assert check(site).stdout == "cpu\n"
-    assert (site / "mmt_models/analysis/page.html").exists()
+    assert (site / "mmt_models/tools/analysis/page.html").exists()
     assert (site / "mmt_models/recipes/transformer/quick.toml").exists()
-    assert (site / "mmt_models/experiments/tables/lin-1.toml").exists()
+    assert (site / "mmt_models/tools/experiments/tables/lin-1.toml").exists()
     assert any(site.glob("capsroute-*.dist-info/licenses/LICENSE"))
 
     assert_t5_example_runs(site)

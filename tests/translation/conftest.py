@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from mmt_models import Batch, DataSpec, prepare, train, write_features
-from mmt_models.cli import main
-from mmt_models.common.tensors import load_tensors, save_tensors
-from mmt_models.common.writing import write_lines
-from mmt_models.demo.scenes import generate
-from mmt_models.models.registry import SYSTEMS
+from mmt_models.engine.files import write_lines
+from mmt_models.engine.folders import load_tensors, save_tensors
+from mmt_models.engine.systems import SYSTEMS
+from mmt_models.tools.analysis import significance
+from mmt_models.tools.cli import main
+from mmt_models.tools.demo import generate
 from tests.programs import ROOT
 
 SMALL = {"layers": 1, "width": 32, "feedforward": 32, "batch_size": 256, "warmup_steps": 10}
@@ -25,6 +26,18 @@ PLAIN_STEPS = {"optimizer": "adadelta", "learning_rate": 1, "warmup_steps": 0}
 TRANSFORMERS = [name for name, system in SYSTEMS.items() if system.family == "transformer"]
 RECURRENT = [name for name, system in SYSTEMS.items() if system.family == "nmt"]
 PAD, START, END = 0, 2, 3
+
+
+def one_of_each_family(names, quick=("dccn", "g+o-rnn")):
+    """As parameters, of which all others are left to `make test-slow`."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in names]
+
+
+@pytest.fixture
+def few_trials(monkeypatch):
+    """For a test of a table, most of whose time would go into its significance tests."""
+    monkeypatch.setattr(significance, "SHUFFLES", 500)
+    monkeypatch.setattr(significance, "RESAMPLES", 200)
 
 
 class Vocabulary:
@@ -43,7 +56,8 @@ def build_model(name, recipe, sizes, specs, **settings):
     """Settings that have no effect on the system are passed over."""
     system = SYSTEMS[name]
     values = system.resolve(system.recipe(recipe).values(name, False) | system.preset | settings)
-    return system.build(values, DataSpec(*map(Vocabulary, sizes), specs, [[5], [6, 7]]))
+    data = DataSpec(*map(Vocabulary, sizes), specs, [[5], [6, 7]], values["joint_vocabulary"])
+    return system.build(values, data)
 
 
 def batch_of(source, target, features):

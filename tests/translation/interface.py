@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from mmt_models.cli import main
+from mmt_models.tools.cli import main
 
 SMALL = "--recipe demo --seeds 1 --set max_steps=1 --set layers=1 --set width=8 --set beam=1"
 TABLE = f"--corpus corpus --features grid --out tables {SMALL} --set max_output_length=4"

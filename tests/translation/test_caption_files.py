@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mmt_models.data.corpus import CAPTIONS, Corpus
+from mmt_models.engine.corpus import CAPTIONS, Corpus
 from tests.translation.conftest import put
 
 TEXTS = ["A dog runs.", "Rain"]

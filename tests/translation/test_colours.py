@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 
 from mmt_models import write_features
-from mmt_models.cli import main
-from mmt_models.common.files import read_lines
-from mmt_models.common.writing import write_lines
-from mmt_models.data.corpus import Corpus
-from mmt_models.data.feature_set import FeatureSet
+from mmt_models.engine.batches import FeatureSet
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.files import read_lines, write_lines
 from mmt_models.engine.trainer import Trainer
-from mmt_models.experiments.holdout import divide
+from mmt_models.tools.cli import main
+from mmt_models.tools.experiments.colours import divide
 from tests.translation.conftest import SMALL, metrics
 
-pytestmark = pytest.mark.trains
+pytestmark = [pytest.mark.trains, pytest.mark.usefixtures("few_trials")]
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
 ARMS = ["text", "mean", "attention", "routing"]
+NAMED = "final hidden"
 PICTURES, PHOTOGRAPHED = 160, 120
 
 
@@ -64,15 +64,19 @@ def test_no_picture_is_on_both_sides(task):
 
 def test_readers_name_the_colours_and_lose_them_with_wrong_pictures(study, tmp_path):
     outcome = study("colours", "--seeds=1", "--json", steps=60)
-    rows = {row["arm"]: row for row in json.loads(outcome.out)}
-    assert list(rows) == ARMS and "wrong" not in rows["text"]
-    assert rows["text"]["right"]["score"] < 45 and rows["routing"]["wrong"]["score"] < 45
-    assert [rows[arm]["right"]["score"] for arm in ("mean", "attention", "routing")] == [100] * 3
+    rows = {row["name"]: row for row in json.loads(outcome.out)}
+    assert list(rows) == ARMS and not rows["text"]["wrong"]
+    assert (
+        rows["text"]["right"][NAMED]["score"] < 45 and rows["routing"]["wrong"][NAMED]["score"] < 45
+    )
+    assert [rows[arm]["right"][NAMED]["score"] for arm in ("mean", "attention", "routing")] == [
+        100
+    ] * 3
     differences = rows["routing"]["differences"]
-    lead = differences["routing - text"]
-    assert lead["score"] == pytest.approx(100 - rows["text"]["right"]["score"])
+    lead = differences["text"][NAMED]
+    assert lead["score"] == pytest.approx(100 - rows["text"]["right"][NAMED]["score"])
     assert lead["interval"][0] < lead["score"] < lead["interval"][1] and lead["p_value"] < 0.01
-    assert differences["routing - attention"] == {"score": 0, "interval": [0, 0], "p_value": 1}
+    assert differences["attention"][NAMED] == {"score": 0, "interval": [0, 0], "p_value": 1}
 
     runs = [tmp_path / arm / "seed-1" for arm in ARMS]
     assert len({(metrics(run)[-1]["step"], metrics(run)[-1]["tokens"]) for run in runs}) == 1
@@ -84,12 +88,12 @@ def test_readers_name_the_colours_and_lose_them_with_wrong_pictures(study, tmp_p
 
 def test_it_resumes_and_refuses_other_settings(study, tmp_path, monkeypatch):
     first = study("colours", "--seeds=2")
-    assert "80 hidden words in 80 sentences" in first.out and "routing - mean" in first.out
+    assert "80 for the final comparison" in first.err and "routing - mean" in first.out
     monkeypatch.setattr(Trainer, "update", None)
-    (tmp_path / "routing/seed-2/translations/final.de").unlink()
+    (tmp_path / "routing/seed-2/translations/final.right.de").unlink()
     assert study("colours", "--seeds=2").out == first.out
     assert study("colours", steps=3).is_refusal("max_steps (2, not 3)")
-    write_lines(tmp_path / "mean/seed-1/translations/final.de", ["one line"])
+    write_lines(tmp_path / "mean/seed-1/translations/final.right.de", ["one line"])
     assert study("colours", "--seeds=2").out == first.out
 
 

@@ -14,7 +14,7 @@ from tests.programs import ROOT, python
 from tests.translation.conftest import edit_json, put
 
 COMMANDS = "demo list prepare features import train test translate score evaluate probe show"
-COMMANDS += " reproduce"
+COMMANDS += " contrast reproduce"
 REPEATABLE = {"--set", "--features", "--plugin", "--hyp", "--system", "--baseline", "--ref"}
 
 

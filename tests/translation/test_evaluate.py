@@ -11,10 +11,14 @@ import pytest
 from sacrebleu.metrics import BLEU
 from sacrebleu.significance import PairedTest
 
-from mmt_models.analysis.metrics import Metric, ratio
-from mmt_models.analysis.significance import approximate_randomisation, interval, paired_bootstrap
-from mmt_models.analysis.tables import Table, render
-from mmt_models.common.writing import write_lines
+from mmt_models.engine.files import write_lines
+from mmt_models.tools.analysis.metrics import Metric, ratio
+from mmt_models.tools.analysis.report import Table, render
+from mmt_models.tools.analysis.significance import (
+    approximate_randomisation,
+    interval,
+    paired_bootstrap,
+)
 
 REFERENCES = [" ".join(f"w{i + k}" for k in range(6 + i % 17)) + " ." for i in range(60)]
 

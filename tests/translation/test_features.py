@@ -12,13 +12,13 @@ import torch
 from PIL import Image
 
 from mmt_models import UserError, load, train, write_features
-from mmt_models.common.writing import write_lines
-from mmt_models.data.names import picture_key
-from mmt_models.data.store import FeatureSpec, FeatureStore
-from mmt_models.features import extract as extraction
-from mmt_models.features.extractors import object_boxes
-from mmt_models.features.networks import Regions, surest_regions
-from mmt_models.features.pictures import load_or_leave_out, load_picture
+from mmt_models.engine.files import write_lines
+from mmt_models.engine.store import FeatureStore, picture_key
+from mmt_models.models.base import FeatureSpec
+from mmt_models.tools.features import extract as extraction
+from mmt_models.tools.features.extract import object_boxes
+from mmt_models.tools.features.networks import Regions, surest_regions
+from mmt_models.tools.features.pictures import load_or_leave_out, load_picture
 from tests.translation.conftest import SMALL, changed_corpus, unless_given
 
 SMALL_BACKBONE = "--backbone", "test_resnet", "--size", 64

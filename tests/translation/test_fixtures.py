@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from mmt_models import UserError, load, train, write_features
-from mmt_models.common.files import read_lines
-from mmt_models.data.corpus import Corpus, Split
-from mmt_models.data.store import FeatureStore
+from mmt_models.engine.corpus import Corpus, Split
+from mmt_models.engine.files import read_lines
+from mmt_models.engine.store import FeatureStore
 from tests.programs import ROOT
 from tests.translation.conftest import edit_json, metrics, put
 

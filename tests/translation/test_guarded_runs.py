@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mmt_models import load, train, write_features
-from mmt_models.data.store import FeatureStore
+from mmt_models.engine.store import FeatureStore
 from tests.programs import ROOT
 from tests.translation.conftest import contents
 from tests.translation.test_fixtures import recorded, scores

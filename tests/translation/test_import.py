@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from mmt_models import UserError
-from mmt_models.common.files import read_lines
-from mmt_models.common.writing import write_lines
-from mmt_models.data.store import FeatureStore
+from mmt_models.engine.files import read_lines, write_lines
+from mmt_models.engine.store import FeatureStore
 from tests.programs import python
 
 # Picture n has 1000 n + 100 c + 10 h + w in channel c of the cell in row h and column w.

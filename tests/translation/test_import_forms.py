@@ -11,8 +11,8 @@ import torch
 import transformers
 from PIL import Image
 
-from mmt_models.data.corpus import Corpus
-from mmt_models.data.store import FeatureStore
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.store import FeatureStore
 from tests.translation.conftest import NAMES, put
 from tests.translation.test_large_stores import Runs, tsv_row
 from tests.translation.test_whole_picture import SIZES, SQUARE

@@ -164,6 +164,7 @@ def test_another_corpus_overwrites_no_translation(project):
     assert lines_by_file() == {"test.de": 4, Path(written).name: 3}
 
 
+@pytest.mark.usefixtures("few_trials")
 def test_a_table_uses_only_its_own_inputs(project):
     write_features("regions", "regions", NAMES, np.ones((4, 2, 3)))
     table = "reproduce --table lin-1 --recipe demo --seeds 1 --corpus corpus --out out --json"
@@ -234,7 +235,7 @@ def test_a_project_may_be_renamed(project, tmp_path):
 
 
 def test_the_demo_overwrites_none_of_the_users_text(project, monkeypatch):
-    monkeypatch.setattr("mmt_models.demo.run.show_speed", lambda device: None)
+    monkeypatch.setattr("mmt_models.tools.demo.show_speed", lambda device: None)
     shutil.rmtree("grid")
     before = contents("text")
     outcome = project("demo --out . --device cpu")

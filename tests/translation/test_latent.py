@@ -11,22 +11,13 @@ from torch.distributions import kl_divergence as pytorchs_kl
 from torch.nn.functional import pad
 
 from mmt_models import BidirectionalGRU, load, train
-from mmt_models.common.files import read_lines
-from mmt_models.common.settings import SearchSettings
-from mmt_models.data.corpus import Corpus
-from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.models.registry import SYSTEMS
-from mmt_models.models.search import BeamSearch
-from mmt_models.systems.latent import Gaussian, kl_divergence
-from tests.translation.conftest import (
-    END,
-    PAD,
-    START,
-    Vocabulary,
-    batch_of,
-    build_model,
-    metrics,
-)
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.files import read_lines
+from mmt_models.engine.systems import SYSTEMS
+from mmt_models.models.base import Features, FeatureSpec
+from mmt_models.models.latent import Gaussian, kl_divergence
+from mmt_models.models.search import BeamSearch, SearchSettings
+from tests.translation.conftest import END, PAD, START, Vocabulary, batch_of, build_model, metrics
 
 pytestmark = pytest.mark.trains
 
@@ -316,7 +307,7 @@ def test_the_l2_term_reaches_every_parameter_before_the_clip(command, tmp_path):
     torch.testing.assert_close(before - after, 0.01 * before / before.norm(), atol=2e-6, rtol=0.01)
 
 
-@pytest.mark.parametrize("recipe", ["toyama", "toyama-code"])
+@pytest.mark.parametrize("recipe", ["toyama", pytest.param("toyama-code", marks=pytest.mark.slow)])
 def test_the_papers_stages_run_and_their_loss_falls(mmt, command, data, tmp_path, recipe):
     start = []
     for name, *features in (["nmt"], ["vnmt"], ["g", "crops"]):

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from mmt_models import load, write_features
-from mmt_models.data.corpus import CAPTIONS, Corpus
-from mmt_models.data.masking import mask_words
-from mmt_models.data.tokenizer import SentencePiece
+from mmt_models.engine.corpus import CAPTIONS, Corpus
+from mmt_models.engine.text import SentencePiece
 from mmt_models.engine.trainer import Trainer
-from mmt_models.experiments.table import read_table
+from mmt_models.tools.experiments.table import read_table
+from mmt_models.tools.masking import mask_words
 from tests.translation.conftest import NAMES, put
 
-pytestmark = pytest.mark.trains
+pytestmark = [pytest.mark.trains, pytest.mark.usefixtures("few_trials")]
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
 PREPARE = "prepare --data text --source en --target de --out captioned"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mmt_models import load, write_features
-from mmt_models.data.batches import Example
+from mmt_models.engine.batches import Example
 from tests.translation.conftest import NAMES, PAIRS, put
 
 SOURCE, TARGET = list(PAIRS), list(PAIRS.values())

@@ -6,14 +6,23 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from mmt_models import Attention, UserError
-from mmt_models.data.store import Features, FeatureSpec
+from mmt_models import Attention, DataSpec, UserError, Vocabulary
 from mmt_models.engine.runtime import PooledDropout
-from mmt_models.experiments.table import read_table
+from mmt_models.engine.systems import SYSTEMS
+from mmt_models.models.base import Features, FeatureSpec
+from mmt_models.models.dccn import READERS
 from mmt_models.models.layers import SmoothedLoss
-from mmt_models.models.readers import READERS
-from mmt_models.models.registry import SYSTEMS
-from tests.translation.conftest import END, PAD, SMALL, START, TRANSFORMERS, batch_of, build_model
+from mmt_models.tools.experiments.table import read_table
+from tests.translation.conftest import (
+    END,
+    PAD,
+    RECURRENT,
+    SMALL,
+    START,
+    TRANSFORMERS,
+    batch_of,
+    build_model,
+)
 
 SPECS = {"grid": FeatureSpec("grid", 4, 6), "regions": FeatureSpec("regions", 3, 2, ["a", "b c"])}
 OF_LIN = [name for name in TRANSFORMERS if name not in ("imagination", "deliberation")]
@@ -169,6 +178,18 @@ def test_the_gain_scales_what_sets_the_softmax():
 )
 def test_quick_reads_in_the_last_half_of_any_decoder(settings, layers):
     assert sorted(build("dccn-global", **settings).readers) == layers
+
+
+@pytest.mark.parametrize("name", [*TRANSFORMERS, *RECURRENT])
+def test_a_model_built_without_settings_is_the_one_with_the_defaults(name):
+    system = SYSTEMS[name]
+    data = DataSpec(Vocabulary(9), Vocabulary(9), {x: FeatureSpec(x, 1, 3) for x in system.reads})
+    features = {kind: Features(torch.tensor([0]), torch.randn(1, 1, 3)) for kind in system.reads}
+    batch, losses = batch_of([[5, 6, 2]], [[7, 2]], features), []
+    for settings in (system.preset, system.resolve(system.preset)):
+        torch.manual_seed(0)
+        losses.append(system.build(settings, data)(batch).objective.item())
+    assert losses[0] == losses[1]
 
 
 def test_quick_has_the_routing_reader_of_the_masking_table():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mmt_models import DataSpec, PictureReader, Transformer, add_system, load
-from mmt_models.data.store import Features, FeatureSpec
+from mmt_models.models.base import Features, FeatureSpec
 from tests.translation.conftest import END, batch_of, edit_json, metrics, put
 
 

@@ -1,6 +1,5 @@
 """The seams: a user's own reader, system and tokenizer. One of them is in examples/."""
 
-import ast
 import json
 import re
 from dataclasses import dataclass
@@ -24,8 +23,8 @@ from mmt_models import (
     add_system,
     load,
 )
-from mmt_models.common.files import read_lines
-from mmt_models.models.registry import SYSTEMS
+from mmt_models.engine.files import read_lines
+from mmt_models.engine.systems import SYSTEMS
 from tests.programs import ROOT, python
 from tests.translation.conftest import NAMES, PAIRS, metrics
 
@@ -53,13 +52,12 @@ def test_gated_fusion_learns_and_works_in_every_command(mmt, command, data, run)
 
 @pytest.mark.parametrize(
     "path",
-    sorted((ROOT / "mmt_models/systems").glob("[!_]*.py")),
+    sorted((ROOT / "mmt_models/models/baselines").glob("[!_]*.py")),
     ids=lambda path: path.stem,
 )
-def test_a_system_imports_only_public_names(path):
-    imports = [x for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.ImportFrom)]
-    ours = [(x.module, one.name) for x in imports if "mmt_models" in x.module for one in x.names]
-    assert ours and set(ours) <= {("mmt_models", name) for name in mmt_models.__all__}
+def test_a_baseline_uses_only_public_names(path):
+    used = set(re.findall(r"\bmmt\.(\w+)", path.read_text(encoding="utf-8")))
+    assert used and used <= set(mmt_models.__all__)
 
 
 def test_every_public_name_is_there_and_the_systems_come_with_the_first():

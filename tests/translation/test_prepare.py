@@ -8,10 +8,9 @@ from itertools import count
 
 import pytest
 
-from mmt_models.common.files import read_lines
-from mmt_models.data.corpus import Corpus, Split
-from mmt_models.data.moses import tokenize
-from mmt_models.data.tokenizer import SentencePiece
+from mmt_models.engine.corpus import Corpus, Split
+from mmt_models.engine.files import read_lines
+from mmt_models.engine.text import SentencePiece, tokenize
 from tests.translation.conftest import unless_given
 
 FILES = {

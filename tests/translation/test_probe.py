@@ -8,18 +8,16 @@ import pytest
 import torch
 
 from mmt_models import load, prepare, train, write_features
-from mmt_models.analysis.effect import measure_effect, wrong_pictures
-from mmt_models.analysis.hidden import mark
-from mmt_models.analysis.probe import judge, probe_tables
-from mmt_models.analysis.splits import read_splits
-from mmt_models.common.files import read_lines
-from mmt_models.common.writing import write_lines
-from mmt_models.data.corpus import Corpus
-from mmt_models.data.feature_set import FeatureSet
-from mmt_models.data.masking import GAP
-from mmt_models.demo.scenes import COLOURS, generate
-from mmt_models.preprocess.hiding import find_words, learn_forms
-from mmt_models.systems.latent import kl_divergence
+from mmt_models.engine.batches import FeatureSet
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.files import read_lines, write_lines
+from mmt_models.models.latent import kl_divergence
+from mmt_models.models.tokenizer import GAP
+from mmt_models.tools.analysis.effect import mark, measure_effect, wrong_pictures
+from mmt_models.tools.analysis.probe import judge, probe_tables
+from mmt_models.tools.analysis.splits import read_splits
+from mmt_models.tools.demo import COLOURS, generate
+from mmt_models.tools.masking import find_words, learn_forms
 from tests.translation.conftest import SMALL, changed_corpus, copy_of, switch_off
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import mmt_models
 from mmt_models import UserError, load
-from mmt_models.common.files import read_lines
+from mmt_models.engine.files import read_lines
 from tests.translation.conftest import contents, put
 from tests.translation.test_pictures import backbone, photo, save, stored
 from tests.translation.test_show import data_of

@@ -8,10 +8,18 @@ import pytest
 import torch
 from torch.distributions import kl_divergence
 
-from mmt_models.analysis.plots import plot_curve
-from mmt_models.data.store import Features, FeatureSpec
-from mmt_models.models.registry import SYSTEMS
-from tests.translation.conftest import END, PAD, START, batch_of, build_model, metrics
+from mmt_models.engine.systems import SYSTEMS
+from mmt_models.models.base import Features, FeatureSpec
+from mmt_models.tools.analysis.report import plot_curve
+from tests.translation.conftest import (
+    END,
+    PAD,
+    START,
+    batch_of,
+    build_model,
+    metrics,
+    one_of_each_family,
+)
 from tests.translation.test_models import assert_steps_follow_teacher_forcing
 
 SEEING = ["trg-mul", "fusion-conv", "stochastic-attention", "huang", "deliberation"]
@@ -235,7 +243,7 @@ def test_imaginations_loss_worked_by_hand():
     assert losses.terms["imagination"].tolist() == pytest.approx([0, (1.1 + 0.7) / 2, 0, 0.5 / 2])
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", one_of_each_family(SEEING, ["deliberation", "trg-mul"]))
 def test_it_learns_a_word_that_only_the_picture_tells(name):
     """One of a picture's items says which of two words is meant, and the others are blank."""
     (kind,), answers = SYSTEMS[name].reads, torch.arange(12) % 2

@@ -7,10 +7,17 @@ import pytest
 import sacrebleu
 
 from mmt_models import load, prepare
-from mmt_models.common.files import read_lines
-from mmt_models.data.corpus import Corpus
-from mmt_models.models.registry import SYSTEMS
-from tests.translation.conftest import PAIRS, RECURRENT, TRANSFORMERS, metrics, put
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.files import read_lines
+from mmt_models.engine.systems import SYSTEMS
+from tests.translation.conftest import (
+    PAIRS,
+    RECURRENT,
+    TRANSFORMERS,
+    metrics,
+    one_of_each_family,
+    put,
+)
 
 pytestmark = pytest.mark.trains
 
@@ -52,7 +59,7 @@ def raw_data(data):
     return data / "raw corpus"
 
 
-@pytest.mark.parametrize("model", [*TRANSFORMERS, *RECURRENT])
+@pytest.mark.parametrize("model", one_of_each_family([*TRANSFORMERS, *RECURRENT]))
 def test_every_system_trains_on_it_with_masked_words(command, raw_data, run, model):
     options = [f"--corpus={raw_data}"]
     outcome = command(model, *SYSTEMS[model].reads, options=options, max_steps=1, mask_rate=0.3)

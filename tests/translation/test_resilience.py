@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mmt_models.common.files import read_lines
+from mmt_models.engine.files import read_lines
 from tests.programs import ROOT, python
 from tests.translation.conftest import PLAIN_STEPS, SMALL, changed_corpus, metrics
 
@@ -23,8 +23,8 @@ pytestmark = pytest.mark.trains
 NOISY = {"dropout": 0.1, "routing_dropout": 0.1, "max_steps": 60, "validate_every": 2, "average": 2}
 # It forks once for each line in, so that a new trainer need not import PyTorch again.
 SERVER = """
-import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.api
-from mmt_models.cli import main
+import os, signal, sys, matplotlib.figure, torch._dynamo, mmt_models.tools.api
+from mmt_models.tools.cli import main
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 for _ in sys.stdin:

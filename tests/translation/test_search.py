@@ -8,8 +8,7 @@ import torch
 from torch.nn.functional import one_hot
 
 from mmt_models import EncoderOut
-from mmt_models.common.settings import SearchSettings
-from mmt_models.models.search import BeamSearch, CutHypothesis
+from mmt_models.models.search import BeamSearch, CutHypothesis, SearchSettings
 from tests.translation.conftest import END, START, Vocabulary, batch_of
 
 WORDS, VOCABULARY = (4, 5, 6), 7

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mmt_models import load
-from mmt_models.models.registry import SYSTEMS
+from mmt_models.engine.systems import SYSTEMS
 from tests.programs import ROOT
 from tests.translation.conftest import PAIRS, contents, put
 from tests.translation.test_checks import settings_of

@@ -12,10 +12,9 @@ import pytest
 from PIL import Image
 
 from mmt_models import load, routing_weights, write_features
-from mmt_models.analysis.page import cell_boxes
-from mmt_models.common.files import read_lines
-from mmt_models.common.writing import write_lines
-from mmt_models.data.store import FeatureSpec
+from mmt_models.engine.files import read_lines, write_lines
+from mmt_models.models.base import FeatureSpec
+from mmt_models.tools.analysis.page import cell_boxes
 from tests.programs import run
 from tests.translation.conftest import put
 

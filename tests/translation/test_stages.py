@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from mmt_models import load, prepare, train, write_features
-from mmt_models.data.corpus import Split
 from mmt_models.engine.checkpoint import Checkpoints
-from mmt_models.engine.restoring import listed_words
+from mmt_models.engine.corpus import Split
+from mmt_models.tools.masking import listed_words
 from tests.translation.conftest import NAMES, contents, metrics, put
 
 QUICK, TEXT = "--recipe=quick", ("--model", "transformer")

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from mmt_models import load, write_features
-from mmt_models.data.bounds import PictureSizes
-from mmt_models.data.store import Features
-from mmt_models.models.readers import RoutingReader
-from mmt_models.models.registry import SYSTEMS
+from mmt_models.engine.batches import PictureSizes
+from mmt_models.engine.systems import SYSTEMS
+from mmt_models.models.base import Features
+from mmt_models.models.dccn import RoutingReader
 from tests.translation.conftest import NAMES, PAIRS, RECURRENT, TRANSFORMERS
 
 SEEING = [

@@ -8,11 +8,18 @@ import pytest
 import torch
 
 from mmt_models import UserError, load, prepare, train, write_features
-from mmt_models.data.masking import GAP
-from mmt_models.engine.inputs import Line
+from mmt_models.engine.systems import SYSTEMS
 from mmt_models.models import search
-from mmt_models.models.registry import SYSTEMS
-from tests.translation.conftest import NAMES, PAIRS, put
+from mmt_models.models.tokenizer import GAP
+from mmt_models.tools.translator import Line
+from tests.translation.conftest import (
+    NAMES,
+    PAIRS,
+    RECURRENT,
+    TRANSFORMERS,
+    one_of_each_family,
+    put,
+)
 from tests.translation.translators import CODES, save_translator
 
 MARKUP = "Ein </s> Hund <pad> sieht <s> <unk> Ärzte."
@@ -22,7 +29,10 @@ SIZES = {
     "pretrained-text": {"adapter_size": 8},
 }
 CASES = [  # a system, and its form of text or its translator
-    *((name, "tokenised") for name, x in SYSTEMS.items() if x.family != "pretrained-text"),
+    *(
+        pytest.param((*case.values, "tokenised"), marks=case.marks)
+        for case in one_of_each_family([*TRANSFORMERS, *RECURRENT])
+    ),
     ("transformer", "raw"),
     ("nmt", "raw"),
     ("pretrained-text", "marian"),

@@ -6,8 +6,8 @@ import pytest
 import sacrebleu
 
 import mmt_models
-from mmt_models.common.files import read_lines
-from mmt_models.data.moses import tokenize
+from mmt_models.engine.files import read_lines
+from mmt_models.engine.text import tokenize
 from tests.translation.conftest import put
 
 RAW = ["Ein Hund rennt, und Dr. Li lacht.", 'Die Katze sitzt auf der "Matte".', "Wo ist er hin?"]

@@ -10,14 +10,14 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 from mmt_models import load, prepare, train
-from mmt_models.analysis.plots import plot_curve
-from mmt_models.common.files import read_lines
-from mmt_models.common.settings import TrainingSettings
-from mmt_models.data.batches import Example, training_batches
+from mmt_models.engine.batches import Example, training_batches
 from mmt_models.engine.checkpoint import Checkpoints
+from mmt_models.engine.files import read_lines
+from mmt_models.engine.settings import TrainingSettings
+from mmt_models.engine.systems import SYSTEMS
 from mmt_models.engine.trainer import Trainer, learning_rate
-from mmt_models.models.fusion import MultimodalTransformer
-from mmt_models.models.registry import SYSTEMS
+from mmt_models.models.dccn import DCCN
+from mmt_models.tools.analysis.report import plot_curve
 from tests.programs import python
 from tests.translation.conftest import (
     PLAIN_STEPS,
@@ -27,6 +27,7 @@ from tests.translation.conftest import (
     changed_corpus,
     contents,
     metrics,
+    one_of_each_family,
     switch_off,
 )
 
@@ -38,9 +39,12 @@ PRINTED = {"softmax_over": "outputs", "scale": "none", "bias": False, "placement
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
-        *((name, {}) for name in (*TRANSFORMERS, *RECURRENT)),
-        ("dccn", PRINTED),
-        ("dccn-global", {"grid_reader": "mean"}),
+        *(
+            pytest.param(*case.values, {}, marks=case.marks)
+            for case in one_of_each_family([*TRANSFORMERS, *RECURRENT])
+        ),
+        pytest.param("dccn", PRINTED, marks=pytest.mark.slow),
+        pytest.param("dccn-global", {"grid_reader": "mean"}, marks=pytest.mark.slow),
     ],
 )
 def test_it_learns_to_read_the_source(command, data, run, model, settings):
@@ -285,7 +289,9 @@ def test_accumulation_changes_no_update(command, tmp_path, parts):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("model", ["dccn", "dccn-unguided", "doubly-attention", "g+o-rnn"])
+@pytest.mark.parametrize(
+    "model", one_of_each_family(["dccn", "dccn-unguided", "doubly-attention", "g+o-rnn"])
+)
 def test_mixed_precision_follows_full_precision(command, tmp_path, model, precision):
     losses = []
     for name in ("fp32", precision):
@@ -340,7 +346,7 @@ def test_the_demo(tmp_path):
 
 
 def test_picture_dropout_takes_whole_pictures_from_training_alone(command, monkeypatch):
-    counts, forward = {True: torch.zeros(2), False: torch.zeros(2)}, MultimodalTransformer.forward
+    counts, forward = {True: torch.zeros(2), False: torch.zeros(2)}, DCCN.forward
 
     def count(self, batch):
         rows = batch.features["grid"].rows
@@ -348,7 +354,7 @@ def test_picture_dropout_takes_whole_pictures_from_training_alone(command, monke
         counts[self.training] += torch.tensor([len(rows), len(batch.source)])
         return forward(self, batch)
 
-    monkeypatch.setattr(MultimodalTransformer, "forward", count)
+    monkeypatch.setattr(DCCN, "forward", count)
     assert command("dccn", "grid", "regions", picture_dropout=0.25, max_steps=20).status == 0
     training, validation = (float(pictures / sentences) for pictures, sentences in counts.values())
     assert training == pytest.approx(0.75, abs=0.07) and validation == 1

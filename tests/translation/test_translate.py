@@ -12,14 +12,12 @@ import numpy as np
 import pytest
 
 from mmt_models import UserError, load
-from mmt_models.analysis.effect import wrong_pictures
-from mmt_models.analysis.splits import read_splits
-from mmt_models.common.files import read_lines
-from mmt_models.common.writing import write_lines
-from mmt_models.data.corpus import Corpus
-from mmt_models.data.moses import tokenize
-from mmt_models.engine.inputs import Line
-from mmt_models.engine.translator import BUFFER_SIZE
+from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.files import read_lines, write_lines
+from mmt_models.engine.text import tokenize
+from mmt_models.tools.analysis.effect import wrong_pictures
+from mmt_models.tools.analysis.splits import read_splits
+from mmt_models.tools.translator import BUFFER_SIZE, Line
 from tests.programs import python
 from tests.translation.conftest import NAMES, put
 from tests.translation.test_prepare import SAVED_AS

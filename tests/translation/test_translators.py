@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from mmt_models import UserError, load, prepare, train
-from mmt_models.common.files import read_lines
+from mmt_models.engine.files import read_lines
 from tests.programs import ROOT
 from tests.translation.conftest import PAIRS, edit_json, put
 from tests.translation.translators import CODES, SIZES, original, save_translator, without_boxes

@@ -9,8 +9,8 @@ import torch
 import transformers
 from PIL import Image
 
-from mmt_models.data.store import FeatureStore
-from mmt_models.features.extractors import Method, make_extractor
+from mmt_models.engine.store import FeatureStore
+from mmt_models.tools.features.extract import Method, make_extractor
 from tests.translation.conftest import put
 from tests.translation.test_pictures import backbone
 

@@ -1,1 +1,0 @@
-"""Errors, settings, files and devices. Nothing here knows of translation."""

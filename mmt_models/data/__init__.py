@@ -1,1 +1,0 @@
-"""The corpus, tokenizers, feature stores and batches."""

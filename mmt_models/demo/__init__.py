@@ -1,1 +1,0 @@
-"""`mmt demo`: the kernel's speed, then a task that only the picture can solve."""

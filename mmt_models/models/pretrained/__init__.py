@@ -1,0 +1,1 @@
+"""A frozen translator of Hugging Face, with small adapters that read the picture."""

@@ -1,1 +1,0 @@
-"""Making a corpus from raw text."""
