@@ -10,10 +10,15 @@ GPU_BACKENDS ?= reference,torch,triton,cuda
 # Two workers share the cores, so their idle threads must sleep rather than spin.
 RUN_TESTS = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest --backends=$(BACKENDS) -n 2 --dist worksteal
 
-.PHONY: demo test test-fast test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks gpu-measure
+.PHONY: demo docs test test-fast test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks gpu-measure
 
 demo: .venv/with-mmt kernels
 	$(BIN)/mmt demo
+
+# Writes the reference pages from the code, and builds the site in build/site.
+docs: .venv/with-dev
+	$(BIN)/python -m scripts.reference
+	$(BIN)/mkdocs build --strict
 
 test: lint kernels
 	$(RUN_TESTS)
