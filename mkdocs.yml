@@ -8,9 +8,6 @@ hooks:
   - scripts/mkdocs_links.py
 validation:
   anchors: warn
-not_in_nav: |
-  benchmarks/
-  tests/
 nav:
   - Home: index.md
   - Routing:

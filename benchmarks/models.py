@@ -46,7 +46,7 @@ def build(name: str, backend: str, device: torch.device) -> Model:
         system, system.recipe("quick"), PAPERS_READER | {"backend": backend} if system.reads else {}
     )
     class_tokens = [[TOKENS.end_id + 1 + number] for number in range(CLASSES)]
-    data = DataSpec(TOKENS, TOKENS, {k: SPECS[k] for k in system.reads}, class_tokens, True)
+    data = DataSpec(TOKENS, TOKENS, {k: SPECS[k] for k in system.reads}, class_tokens)
     model = system.build(settings, data)
     for module in model.modules():
         if isinstance(module, capsroute.ContextRouting):

@@ -29,11 +29,15 @@ def test_the_site_builds_without_a_broken_link(tmp_path):
 
 def test_the_readmes_line_computes_its_loop():
     loop, line, context = programs("README.md")
-    names = {"torch": torch, "u": torch.randn(2, 1152, 8)}
-    exec(f"import capsroute\n{line}", names)
+    names = {"torch": torch, "u": torch.randn(2, 1152, 8, requires_grad=True)}
+    exec(line, names)
     found, names["W"] = names["v"], names["layer"].vote_weight
     exec(loop, names)
     torch.testing.assert_close(found, names["v"])
+    ours, theirs = (
+        torch.autograd.grad(v.sum(), [names["u"], names["W"]]) for v in (found, names["v"])
+    )
+    torch.testing.assert_close(ours, theirs)
     exec(context, names)
     assert names["words"].shape == (8, 16, 256)
 

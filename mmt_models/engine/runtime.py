@@ -33,8 +33,7 @@ def build_model(run: Run, device: torch.device) -> Model:
     specs, source = run.record.features, run.source_tokenizer
     classes = [name for spec in specs.values() for name in spec.class_names]
     class_tokens = source.encode(run.tokenize(classes, run.record.source_language))
-    is_joint = run.settings.get("joint_vocabulary", False)
-    data = DataSpec(source, run.target_tokenizer, specs, class_tokens, is_joint)
+    data = DataSpec(source, run.target_tokenizer, specs, class_tokens)
     model = run.system.build(run.settings, data).to(device)
     _check_backends(model)
     if run.settings["fast_dropout"]:

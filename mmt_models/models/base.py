@@ -66,7 +66,6 @@ class DataSpec:
     target: Tokenizer | Vocabulary
     features: Mapping[str, FeatureSpec] = field(default_factory=dict)
     class_tokens: list[list[int]] = field(default_factory=list)  # of each region class's name
-    joint_vocabulary: bool = False  # The two sides have the same ids, and can share embeddings.
 
 
 class Losses(NamedTuple):

@@ -103,7 +103,7 @@ class Transformer(Model):
         def table(size: int) -> nn.Parameter:
             return nn.Parameter(torch.randn(size, own.width) * own.width**-0.5)
 
-        is_shared = own.tie_embeddings and data.joint_vocabulary
+        is_shared = own.tie_embeddings and settings.get("joint_vocabulary", False)
         self.target_embeddings = table(len(data.target))
         self.own_source_embeddings = None if is_shared else table(len(data.source))
         self.own_output_embeddings = None if own.tie_embeddings else table(len(data.target))

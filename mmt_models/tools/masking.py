@@ -172,8 +172,10 @@ class DropPictures(Transform):
     """Trains a share of the sentences without their pictures."""
 
     def __call__(self, examples: Sequence[Example], run: Run, model: Model) -> Sequence[Example]:
-        is_early = model.num_updates <= run.record.steps_without_pictures
-        if not (rate := 1 if is_early else run.settings.get("picture_dropout")):
+        step, delay = model.num_updates, run.record.steps_without_pictures
+        if step == delay > 0:
+            log.info(f"As this run was begun, it has no pictures until step {delay + 1:,}.")
+        if not (rate := 1 if step <= delay else run.settings.get("picture_dropout")):
             return examples  # Nothing is drawn, so the other random numbers stay as they are.
         draws = zip(examples, torch.rand(len(examples)).tolist(), strict=True)
         return [example._replace(picture="") if draw < rate else example for example, draw in draws]

@@ -195,7 +195,7 @@ def test_checkpointing_when_two_passes_share_a_backward(host, how):
 
 
 class T5WithRouting(hf.T5ForConditionalGeneration):
-    """As docs/capsroute/integration.md has it, for a model that saves the routing with its own weights."""
+    """As docs/capsroute/integration.md has it, for a model that saves the routing itself."""
 
     def __init__(self, config):
         super().__init__(config)

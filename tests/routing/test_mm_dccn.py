@@ -1,4 +1,4 @@
-"""The weights of the released MM-DCCN layer carry over, by the mapping in docs/capsroute/operator.md."""
+"""The weights of the released MM-DCCN layer carry over, as docs/capsroute/operator.md maps them."""
 
 import pytest
 import torch

@@ -56,8 +56,7 @@ def build_model(name, recipe, sizes, specs, **settings):
     """Settings that have no effect on the system are passed over."""
     system = SYSTEMS[name]
     values = system.resolve(system.recipe(recipe).values(name, False) | system.preset | settings)
-    data = DataSpec(*map(Vocabulary, sizes), specs, [[5], [6, 7]], values["joint_vocabulary"])
-    return system.build(values, data)
+    return system.build(values, DataSpec(*map(Vocabulary, sizes), specs, [[5], [6, 7]]))
 
 
 def batch_of(source, target, features):

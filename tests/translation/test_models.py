@@ -186,7 +186,7 @@ def test_a_model_built_without_settings_is_the_one_with_the_defaults(name):
     data = DataSpec(Vocabulary(9), Vocabulary(9), {x: FeatureSpec(x, 1, 3) for x in system.reads})
     features = {kind: Features(torch.tensor([0]), torch.randn(1, 1, 3)) for kind in system.reads}
     batch, losses = batch_of([[5, 6, 2]], [[7, 2]], features), []
-    for settings in (system.preset, system.resolve(system.preset)):
+    for settings in (system.preset, system.resolve({**system.preset, "joint_vocabulary": False})):
         torch.manual_seed(0)
         losses.append(system.build(settings, data)(batch).objective.item())
     assert losses[0] == losses[1]
