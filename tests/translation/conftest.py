@@ -15,6 +15,7 @@ from mmt_models.engine.files import write_lines
 from mmt_models.engine.folders import load_tensors, save_tensors
 from mmt_models.engine.systems import SYSTEMS
 from mmt_models.tools.analysis import significance
+from mmt_models.tools.analysis.report import TrainingCurve
 from mmt_models.tools.cli import main
 from mmt_models.tools.demo import generate
 from tests.programs import ROOT
@@ -69,6 +70,18 @@ def forget_plugins():
     yield
     for name in [name for name, system in SYSTEMS.items() if system.plugin]:
         del SYSTEMS[name]
+
+
+@pytest.fixture
+def with_curve():
+    """For a test that looks at a run's curve."""
+
+
+@pytest.fixture(autouse=True)
+def no_curve_unless_asked(request, monkeypatch):
+    """Drawing it takes about half the time of a tiny training."""
+    if "with_curve" not in request.fixturenames:
+        monkeypatch.setattr(TrainingCurve, "__call__", lambda *_: None)
 
 
 class Outcome(NamedTuple):

@@ -45,6 +45,7 @@ def test_a_runs_detector_brings_no_code(project):
         *("translations/test.de", "translations/inputs.json", "translations/.lock"),
     ],
 )
+@pytest.mark.usefixtures("with_curve")
 def test_a_link_in_a_run_is_never_written_through(project, name):
     assert project.train().status == 0
     put("thesis", ["years of work"])

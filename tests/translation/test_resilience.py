@@ -91,6 +91,7 @@ def test_a_run_killed_at_several_moments(data, run, tmp_path):
     assert_same_run(run, straight)
 
 
+@pytest.mark.usefixtures("with_curve")
 def test_a_disk_that_is_full_at_each_write_in_turn(mmt, data, tmp_path, monkeypatch):
     def train(name):
         settings = {"dropout": 0.1, "max_steps": 4, "validate_every": 2, "average": 2}

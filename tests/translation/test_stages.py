@@ -26,6 +26,7 @@ def assert_same_weights(one, other):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("with_curve")
 def test_a_run_from_nothing_is_the_two_commands_in_one(project):
     outcome = project.train("run", QUICK, keep_by="loss")
     assert "Stage 1 of 2: transformer on the text alone, for 2 steps" in outcome.err

@@ -263,6 +263,7 @@ def test_early_stopping_keeps_the_best_and_stays_stopped(command, run, monkeypat
     assert torch.equal(load_file(run / "model.safetensors")["target_embeddings"], seen[3])
 
 
+@pytest.mark.usefixtures("with_curve")
 def test_the_log_has_bleu_on_request_and_a_curve(command, run):
     assert command("transformer", validate_every=2, validate_bleu=True).status == 0
     assert [list(entry) for entry in metrics(run)] == 2 * [
