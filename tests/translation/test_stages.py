@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from mmt_models import load, prepare, train, write_features
-from mmt_models.data.corpus import Split
 from mmt_models.engine.checkpoint import Checkpoints
-from mmt_models.engine.restoring import listed_words
+from mmt_models.engine.corpus import Split
+from mmt_models.tools.masking import listed_words
 from tests.translation.conftest import NAMES, contents, metrics, put
 
 QUICK, TEXT = "--recipe=quick", ("--model", "transformer")
@@ -26,6 +26,7 @@ def assert_same_weights(one, other):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("with_curve")
 def test_a_run_from_nothing_is_the_two_commands_in_one(project):
     outcome = project.train("run", QUICK, keep_by="loss")
     assert "Stage 1 of 2: transformer on the text alone, for 2 steps" in outcome.err
