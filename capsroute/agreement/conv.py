@@ -116,24 +116,24 @@ class ConvRouting(RoutingLayer):
             checks.check_like("capsules", capsules, "the module's weights", W.device, dtype)
             places = self._places(capsules.shape[3:])
             if tracing.is_traced():
-                return self._route(self._votes(capsules), dtype, False)
+                return self._route(self._votes(capsules, False), dtype, False)
         is_last = capsules.stride(2) == 1 and not capsules.is_contiguous()
         (B, count), J, D = capsules.shape[:2], self.num_outputs, self.output_dim
         slab = SLAB_ON_CPU if capsules.is_cpu else SLAB_ELSEWHERE
         rows = max(1, slab // max(1, count * J * D * math.prod(places[1:])))
         if B * places[0] <= rows:
-            return self._route(self._votes(capsules), dtype, is_last)
+            return self._route(self._votes(capsules, is_last), dtype, is_last)
 
         pictures = capsules.split(ceil_div(B, ceil_div(B, max(1, rows // places[0]))))
         if torch.is_grad_enabled() or tracing.mode_of((capsules, W)) != "eager":
             # Each slab's votes are kept for backward, but their gradient is not.
-            parts = [self._route(self._votes(x), dtype, is_last) for x in pictures]
+            parts = [self._route(self._votes(x, is_last), dtype, is_last) for x in pictures]
             axis = -1 if is_last else 2
             return torch.cat([part.movedim(2, axis) for part in parts]).movedim(axis, 2)
         shape = (B, J, *places, D) if is_last else (B, J, D, *places)
         out = capsules.new_empty(shape, dtype=dtype).movedim(-1 if is_last else 2, 2)
         for x, result in zip(pictures, out.split(len(pictures[0])), strict=True):
-            for first, votes in self._slabs(x, places[0], rows):
+            for first, votes in self._slabs(x, is_last, places[0], rows):
                 result[:, :, :, first : first + rows] = self._route(votes, dtype, is_last)
         return out
 
@@ -161,18 +161,21 @@ class ConvRouting(RoutingLayer):
     def _reach(self, axis: int) -> int:
         return self.dilation[axis] * (self.kernel_size[axis] - 1) + 1
 
-    def _votes(self, capsules: Tensor, first_padding: int | None = None) -> Tensor:
+    def _votes(self, capsules: Tensor, is_last: bool, first_padding: int | None = None) -> Tensor:
         """[B, I, J D, *places]"""
         padding = self.padding if first_padding is None else (first_padding, *self.padding[1:])
         convolve: Any = (TRANSPOSED if self.transposed else PLAIN)[len(padding) - 1]
-        x, W = capsules.flatten(0, 1), self.vote_weight
+        axis, W = -1 if is_last else 1, self.vote_weight
+        x = capsules.movedim(2, -1 if is_last else 2).flatten(0, 1).contiguous().movedim(axis, 1)
         votes = convolve(x, W, stride=self.stride, padding=padding, dilation=self.dilation)
         return votes.view(*capsules.shape[:2], *votes.shape[1:])
 
-    def _slabs(self, capsules: Tensor, total: int, rows: int) -> Iterator[tuple[int, Tensor]]:
+    def _slabs(
+        self, capsules: Tensor, is_last: bool, total: int, rows: int
+    ) -> Iterator[tuple[int, Tensor]]:
         """Each slab's first row and its votes. The rows are those of the first axis of places."""
         if rows >= total:
-            yield 0, self._votes(capsules)
+            yield 0, self._votes(capsules, is_last)
             return
         reach, stride, padding = self._reach(0), self.stride[0], self.padding[0]
         for first in range(0, total, rows):
@@ -180,13 +183,16 @@ class ConvRouting(RoutingLayer):
             if self.transposed:  # Input row i reaches the rows from i stride - padding on.
                 begin = max(0, (first + padding - reach + 1) // stride)
                 end = ceil_div(first + count - 1 + padding, stride) + 1
-                votes = self._votes(capsules[:, :, :, begin:end], 0)
+                votes = self._votes(capsules[:, :, :, begin:end], is_last, 0)
                 yield first, votes.narrow(3, first + padding - begin * stride, count)
             else:
                 begin, size = first * stride - padding, (count - 1) * stride + reach
                 x, before = capsules[:, :, :, max(begin, 0) : max(begin + size, 0)], max(-begin, 0)
                 ends = min(before, size), max(size - before - x.shape[3], 0)
-                yield first, self._votes(functional.pad(x, (0, 0) * (x.dim() - 4) + ends), 0)
+                yield (
+                    first,
+                    self._votes(functional.pad(x, (0, 0) * (x.dim() - 4) + ends), is_last, 0),
+                )
 
     def _route(self, votes: Tensor, dtype: torch.dtype, is_last: bool) -> Tensor:
         (B, count, _, *places), J, D = votes.shape, self.num_outputs, self.output_dim

@@ -71,7 +71,7 @@ class Couplings {
       weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
     for_logits([&](Index j, Index i, const Index(&at)[kLanes], auto outputs) {
       const float* logits = x.logits + b * x.logit_stride + j;
-      Vec block[kLanes];
+      Vec block[kLanes] = {};
       CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
         if (outputs.kValue > 1) block[k] = load(logits + at[k]);
         else block[0][k] = logits[at[k]];
