@@ -20,12 +20,14 @@ SIGNATURES = {
     capsroute.dynamic_routing: (
         "(votes, initial_logits=None, *, mask=None, output_mask=None, input_weights=None, "
         "iterations=3, softmax_over='outputs', detach=False, squash_output=True, "
-        "squash_constant=1.0, return_couplings=False, backend='auto')"
+        "squash_constant=1.0, bias=None, accumulate=True, similarity='dot', "
+        "return_couplings=False, backend='auto')"
     ),
     capsroute.DynamicRouting: (
         "(input_dim, output_dim, num_outputs, num_inputs=None, *, one_matrix=False, "
         "learn_logits=False, iterations=3, softmax_over='outputs', detach=False, "
-        "squash_output=True, squash_constant=1.0, backend='auto', device=None, dtype=None)"
+        "squash_output=True, squash_constant=1.0, bias=False, accumulate=True, similarity='dot', "
+        "backend='auto', device=None, dtype=None)"
     ),
     capsroute.DynamicRouting.forward: (
         "(self, capsules, mask=None, initial_logits=None, output_mask=None, "
@@ -35,6 +37,13 @@ SIGNATURES = {
     capsroute.DynamicRouting.chosen_backend: "(self)",
     capsroute.available_backends: "()",
     capsroute.calls_by_plan: "()",
+    capsroute.ConvRouting: (
+        "(input_dim, output_dim, num_outputs, kernel_size, *, stride=1, padding=0, dilation=1, "
+        "transposed=False, iterations=3, softmax_over='outputs', detach=False, "
+        "squash_output=True, squash_constant=1.0, bias=False, accumulate=True, similarity='dot', "
+        "backend='auto', device=None, dtype=None)"
+    ),
+    capsroute.ConvRouting.forward: "(self, capsules)",
     capsroute.ContextRouting: (
         "(context_dim, capsule_dim, num_outputs=1, *, readout_dim=None, route_dim=None, bias=True, "
         "fuse=True, iterations=3, softmax_over='inputs', scale='mean', dropout=0.0, eps=1e-06, "
@@ -100,6 +109,7 @@ def test_names():
     assert capsroute.__all__ == [
         "Adapters",
         "ContextRouting",
+        "ConvRouting",
         "DynamicRouting",
         "PreparedCapsules",
         "RoutingAttention",

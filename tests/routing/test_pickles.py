@@ -20,7 +20,7 @@ def everything():
     return [
         routing,
         [capsroute.RoutingAttention(4, readout_dim=2, bias=bias) for bias in (True, False)],
-        capsroute.DynamicRouting(4, 4, 2),
+        [capsroute.DynamicRouting(4, 4, 2), capsroute.ConvRouting(4, 4, 2, 1, bias=True)],
         *results,
         [*public, capsroute.add_adapters([torch.nn.Linear(4, 4)], 4, 4)],
     ]
