@@ -125,7 +125,9 @@ class ConvRouting(RoutingLayer):
             return self._route(self._votes(capsules, is_last), dtype, is_last)
 
         pictures = capsules.split(ceil_div(B, ceil_div(B, max(1, rows // places[0]))))
-        if torch.is_grad_enabled() or tracing.mode_of((capsules, W)) != "eager":
+        leaves = capsules, W, self.bias
+        learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in leaves)
+        if learns or tracing.mode_of(leaves) != "eager":
             # Each slab's votes are kept for backward, but their gradient is not.
             parts = [self._route(self._votes(x, is_last), dtype, is_last) for x in pictures]
             axis = -1 if is_last else 2
@@ -189,10 +191,8 @@ class ConvRouting(RoutingLayer):
                 begin, size = first * stride - padding, (count - 1) * stride + reach
                 x, before = capsules[:, :, :, max(begin, 0) : max(begin + size, 0)], max(-begin, 0)
                 ends = min(before, size), max(size - before - x.shape[3], 0)
-                yield (
-                    first,
-                    self._votes(functional.pad(x, (0, 0) * (x.dim() - 4) + ends), is_last, 0),
-                )
+                x = functional.pad(x, (0, 0) * (x.dim() - 4) + ends)
+                yield first, self._votes(x, is_last, 0)
 
     def _route(self, votes: Tensor, dtype: torch.dtype, is_last: bool) -> Tensor:
         (B, count, _, *places), J, D = votes.shape, self.num_outputs, self.output_dim

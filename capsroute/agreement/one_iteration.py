@@ -38,9 +38,8 @@ def one_iteration(call: Call, choice: Choice) -> Tensor:
     if W is None:
         s = _sum_inputs(x, is_native)
     elif W.dim() == 3:
-        s = _times(_sum_inputs(x, is_native), W.flatten(0, 1)).view(
-            x.shape[0], request.J, request.D
-        )
+        s = _times(_sum_inputs(x, is_native), W.flatten(0, 1))
+        s = s.view(x.shape[0], request.J, request.D)
     else:
         s = _sum_of_votes(x, W, 0 < request.B <= 1.25 * request.K, is_native)
     count = request.J if call.softmax_over_outputs else request.N
@@ -48,20 +47,16 @@ def one_iteration(call: Call, choice: Choice) -> Tensor:
         s, count = s / count if call.bias is None else torch.add(call.bias, s, alpha=1 / count), 1
     k = call.squash_constant * count**2  # squash(s / n, k) = squash(s, k n^2)
     if is_native and call.squash_output and request.D <= WIDEST_ROW:
-        return (
-            _Squash.apply(s, k, dtype) if s.requires_grad else CPU.kernels.squash(s, None, k, dtype)
-        )
+        if s.requires_grad:
+            return _Squash.apply(s, k, dtype)
+        return CPU.kernels.squash(s, None, k, dtype)
     s = s.contiguous()  # A norm is slow over any axis but the last in memory.
     return cast(definition.squash(s, 2, k) if call.squash_output else s, dtype)
 
 
 def _times(p: Tensor, W: Tensor) -> Tensor:
-    if (
-        W.dtype == torch.bfloat16
-        and is_static(rows := p.shape[0])
-        and rows <= 4
-        and not (W.requires_grad and torch.is_grad_enabled())
-    ):
+    rows, learns = p.shape[0], W.requires_grad and torch.is_grad_enabled()
+    if W.dtype == torch.bfloat16 and is_static(rows) and rows <= 4 and not learns:
         return linear(p.bfloat16(), W).float()  # Converting W would take longer.
     return linear(p, cast(W, torch.float32))
 
@@ -74,7 +69,7 @@ def _sum_of_votes(U: Tensor, W: Tensor, has_few_samples: bool, is_native: bool) 
     if has_few_samples:
         votes = torch.bmm(U.transpose(0, 1), cast(W, torch.float32).reshape(N, J * D, K).mT)
         return _sum_inputs(votes.transpose(0, 1), is_native).view(B, J, D)
-    if J * D < 16:
+    if J * D < 16:  # The copy is faster with the longer axis last.
         W = W.permute(1, 2, 0, 3).to(torch.float32, memory_format=torch.contiguous_format)
         return linear(U.reshape(B, N * K), W.reshape(J * D, N * K)).view(B, J, D)
     W = W.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)

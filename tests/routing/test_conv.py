@@ -122,12 +122,13 @@ def convolve_and_keep(made, *arguments, **options):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(16, 16, 1, 32, 32), (1, 16, 1, 512, 32)])
-@torch.no_grad()
 def test_inference_does_not_hold_all_the_votes(require, shape, transposed, monkeypatch):
     require("cpu")
     monkeypatch.setattr(conv, "SLAB_ON_CPU", 1 << 16)
     layer, x = ConvRouting(1, 4, 4, 3, padding=1, transposed=transposed), torch.randn(shape)
-    assert peak_bytes(partial(layer, x), x.device) < x.nbytes * 4 * 4 / 4
+    votes = x.nbytes * 4 * 4
+    assert peak_bytes(torch.no_grad()(partial(layer, x)), x.device) < votes / 4
+    assert peak_bytes(partial(layer.requires_grad_(False), x), x.device) < votes / 4
 
 
 def test_autocast():
