@@ -117,7 +117,8 @@ def measure_hardware(device: torch.device, dtype: torch.dtype) -> Hardware:
         timed = Timed.of(call, device, calls)
         return min(timed.seconds() for _ in range(7))
 
-    size = 2_048 if device.type == "cpu" else 8_192
+    # Without instructions for them, a large product in 16 bits takes a CPU minutes.
+    size = 8_192 if device.type != "cpu" else 2_048 if dtype == torch.float32 else 384
     a, b, product = torch.randn(3, size, size, device=device, dtype=dtype)
     rate = 2 * size**3 / best(lambda: torch.mm(a, b, out=product))
     if device.type == "cpu":
