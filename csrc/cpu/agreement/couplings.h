@@ -71,13 +71,14 @@ class Couplings {
       weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
     for_logits([&](Index j, Index i, const Index(&at)[kLanes], auto outputs) {
       const float* logits = x.logits + b * x.logit_stride + j;
-      Vec block[kLanes] = {};
-      CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
-        if (outputs.kValue > 1) block[k] = load(logits + at[k]);
-        else block[0][k] = logits[at[k]];
+      if constexpr (decltype(outputs)::kValue == 1) {
+        for (int k = 0; k < kLanes; k++) initial(j)[i + k] = logits[at[k]];
+      } else {
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(logits + at[k]);
+        transpose(block);
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(initial(j + k) + i, block[k]);
       }
-      if (outputs.kValue > 1) transpose(block);
-      CAPSROUTE_UNROLL for (int k = 0; k < outputs.kValue; k++) store(initial(j + k) + i, block[k]);
     });
     for (Index j = 0; j < x.J && has_initial(); j++) {
       if (!x.logits || !has_output(j)) fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
