@@ -90,7 +90,7 @@ class Call(NamedTuple):
     # Votes [B, I, J, D]; or capsules [B, I, K], which without a weight are votes for all outputs.
     # A convolution's votes have P places, each a sample: [B, I, J, D, P], or [B, I, P, J, D].
     inputs: Tensor
-    initial_logits: Tensor | None  # [I, J] or [B, I, J], float32
+    initial_logits: Tensor | None  # [I, J] or [B, I, J]; float32, or on a CPU bfloat16
     input_weights: Tensor | None  # [B, I], float32
     weight: Tensor | None  # [J, D, K], [1, D, K] or [I, J, D, K]
     bias: Tensor | None  # [J, D], float32

@@ -78,7 +78,7 @@ class TorchVotes(GpuPlan):
         first, last, d_s = call.first_with_gradient, call.iterations - 1, d_out.float()
         d_s = squash_backward(s[:, last], d_s, k) if call.squash_output else d_s
         terms, d_logits, d_weights, d_v = [], [], [], torch.zeros_like(d_s)
-        d_sums, along = [], torch.zeros((), device=d_s.device)
+        d_sums, along_votes = [], []
         for r in range(last, first - 1, -1):
             b = routing.logits(q[:, r] if r else None)
             c = masked_softmax(b, routing.present, routing.dim).expand(routing.shape)
@@ -92,30 +92,31 @@ class TorchVotes(GpuPlan):
             if r > first:
                 if call.cosine:  # It does not change along the vote.
                     d_b = d_b * routing.inverse_lengths
-                    along = along + d_b * routing.inverse_lengths * routing.dot(q[:, r])
+                    along_votes.append(d_b * routing.dot(q[:, r]))
                 terms.append((d_b, q[:, r], a[:, r], d_q := routing.weighted_sum(d_b)))
                 d_a = routing.times(d_q, transposed=True)
                 d_v = d_v + d_a if call.accumulate else d_a  # Every later a holds an iteration's v.
                 d_s = squash_backward(s[:, r - 1], d_v, 0 if call.cosine else k)
         dtype = call.inputs.dtype
         factors, vectors, left, right = (torch.stack(x, dim=2) for x in zip(*terms, strict=True))
-        if call.cosine:
-            units = (
-                routing.U.view(*routing.shape, call.sizes.D) * routing.inverse_lengths[..., None]
-            )
-            d_inputs = (factors.mT @ vectors - along[..., None] * units).to(dtype).transpose(1, 2)
+        if along_votes:
+            scale = routing.inverse_lengths[..., None]
+            along = torch.stack(along_votes).sum(0)[..., None] * scale
+            units = routing.U.view(*routing.shape, call.sizes.D) * scale
+            d_inputs = (factors.mT @ vectors - along * units).to(dtype).transpose(1, 2)
         elif routing.has_votes:
             d_inputs = (factors.to(dtype).mT @ vectors.to(dtype)).transpose(1, 2)
         else:
             d_inputs = factors.flatten(1, 2).to(dtype).mT @ vectors.flatten(1, 2).to(dtype)
+        d_bias = None
+        if call.bias is not None:
+            d_bias = routing.of_present_outputs(torch.stack(d_sums).sum(0)).sum(0)
         return call.gradients(
             d_inputs,
             torch.stack(d_logits).sum(0).mT if with_logits else None,
             torch.stack(d_weights).sum(0) if d_weights else None,
             None if call.weight is None else weight_gradient(call.weight, left, right),
-            None
-            if call.bias is None
-            else routing.of_present_outputs(sum(d_sums[1:], d_sums[0])).sum(0),
+            d_bias,
         )
 
 
