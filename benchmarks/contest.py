@@ -57,6 +57,15 @@ class Function(nn.Module):
         return self.function(*inputs)
 
 
+class PlainLayer(Function):
+    """A baseline that holds its weights, and is called as `DynamicRouting` is."""
+
+    vote_weight: Tensor
+
+    def forward(self, U: Tensor, mask: None, *logits: Tensor) -> Tensor:  # type: ignore[override]
+        return self.function(U, self.vote_weight, *logits)
+
+
 def in_float32(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For a CPU that has no products in bfloat16."""
     return lambda *inputs: form(*[x.float() for x in inputs]).to(inputs[0].dtype)
@@ -82,13 +91,16 @@ class Contest:
             self.operator = partial(function, iterations=iterations)
         else:
             self._modules = self._new_modules()
+            self.inputs[1] = nn.Parameter(self.inputs[1], requires_grad=False)
+        for x in self.inputs:
+            x.requires_grad_(mode == WITH_BACKWARD)
 
     def _layer(
         self, U: Tensor, W: Tensor, logits: Tensor | None = None, *, backend: str, **options: Tensor
     ) -> Tensor:
         """The module's call, with W for its parameter."""
         module = self._modules[backend]
-        module.vote_weight = W
+        module._parameters["vote_weight"] = W  # type: ignore[assignment]
         return module(U, **options, **({} if logits is None else {"initial_logits": logits}))
 
     def _new_modules(self) -> dict[str, nn.Module]:
@@ -105,14 +117,13 @@ class Contest:
                 K, D, J, count, one_matrix=is_one, backend=backend, **options
             )
 
-        modules = {name: new(name) for name in ("auto", "reference", *BACKENDS)}
-        for module in modules.values():
-            del module.vote_weight
-        return modules
+        return {name: new(name) for name in ("auto", "reference", *BACKENDS)}
 
     def contender(self, name: str) -> Results:
         if name in FOR_SCALE:
             return self._results_of(FOR_SCALE[name], self.inputs)
+        if self.tracer and isinstance(self.shape, Layer):
+            return self._results_of(self._traced(self._modules[name]), self.inputs)
         if self.mode not in (PREPARED, ANSWER):
             return self._results_of(self._traced(partial(self.operator, backend=name)), self.inputs)
         (context, capsules, *weights), (*_, J, D) = self.inputs, self.shape.out_shape
@@ -186,9 +197,22 @@ class Contest:
         return min(x.peak_bytes for name, x in trials if not (is_named and "no votes" in name))
 
     def _traced(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        if self.tracer == "exported":
-            return torch.export.export(Function(function), tuple(self.inputs)).module()
-        return COMPILE(function) if self.tracer else function
+        """On both sides, a layer is traced as a module that holds its weights."""
+        if not self.tracer:
+            return function
+        if not isinstance(self.shape, Layer):
+            return self._trace(function, *self.inputs)
+        U, W, *logits = self.inputs
+        layer = function if isinstance(function, nn.Module) else PlainLayer(function)
+        layer.vote_weight = W
+        traced = self._trace(layer, U, None, *logits)
+        return lambda U, _, *logits: traced(U, None, *logits)
+
+    def _trace(self, function: Callable, *inputs: Tensor | None) -> Callable[..., Tensor]:
+        if self.tracer == "compiled":
+            return COMPILE(function)
+        module = function if isinstance(function, nn.Module) else Function(function)
+        return torch.export.export(module, inputs).module()
 
     @property
     def _may_widen(self) -> bool:
@@ -285,15 +309,16 @@ class Contest:
     @cached_property
     def _right_answer(self) -> Sequence[Tensor]:
         reference = partial(self.operator, backend="reference")
-        return self._results_of(reference, [x.double() for x in self.inputs])()
+        wide = [x.detach().double().requires_grad_(x.requires_grad) for x in self.inputs]
+        return self._results_of(reference, wide)()
 
     def _results_of(self, function: Callable[..., Tensor], inputs: list[Tensor]) -> Results:
         if self.mode != WITH_BACKWARD:
             return lambda: [function(*inputs)]
-        leaves, d_out = [x.detach().requires_grad_() for x in inputs], self.d_out.to(inputs[0])
+        d_out = self.d_out.to(inputs[0])
 
         def results() -> list[Tensor]:
-            out = function(*leaves)
-            return [out.detach(), *torch.autograd.grad(out, leaves, d_out, allow_unused=True)]
+            out = function(*inputs)
+            return [out.detach(), *torch.autograd.grad(out, inputs, d_out, allow_unused=True)]
 
         return results

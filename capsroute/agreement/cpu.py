@@ -96,6 +96,12 @@ class FewSamples(WithVotes):
             and request.cheapest_order().makes_votes
         )
 
+    def votes(self, U: Tensor, W: Tensor) -> Tensor:
+        return CPU.kernels.linear(U, W, False)
+
+    def vote_gradients(self, U: Tensor, W: Tensor, d_votes: Tensor) -> tuple[Tensor, Tensor]:
+        return CPU.kernels.linear_backward(U, W, d_votes, True, True)
+
     def layout(self, request: Request) -> str:
         return f"votes for {self.routing.layout(request)}"
 

@@ -19,7 +19,7 @@ from capsroute.runtime.dispatch import Choice
 from capsroute.runtime.oracle import SAMPLES, Sample
 from capsroute.runtime.plan import PADDED, PLANS, C, Plan, plans_for
 from capsroute.runtime.tensors import crop, padded
-from capsroute.runtime.tracing import has_data, is_autocasting, mode_of, without_autocast
+from capsroute.runtime.tracing import is_autocasting, is_plain_backward, without_autocast
 
 LONGEST_TAPE = 12
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "int", bool: "bool", float: "float"}
@@ -218,7 +218,7 @@ class _EagerCall(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         operator, choice, layout, with_second = ctx.choice
         call, tape = operator.restore(ctx)
-        if mode_of((d_out,)) == "eager" and has_data(d_out) and not torch.is_grad_enabled():
+        if is_plain_backward(d_out):
             found = run_backward(call, choice, layout, with_second, d_out, tape)
         else:
             found = operator.backward_op(*call, choice.named, layout, with_second, d_out, *tape)

@@ -55,10 +55,13 @@ def mode_of(tensors: Sequence[Tensor | None]) -> Mode:
     return "observed" if is_observed else "eager"
 
 
-def has_data(x: Tensor) -> bool:
-    """Of the gradients that autograd hands out, a batch has none, nor have the zeros of `sgn`."""
+def is_plain_backward(d_out: Tensor) -> bool:
+    """Whether a kernel may read this gradient, unseen by PyTorch.
+
+    Of the gradients that autograd hands out, a batch has no data, nor have the zeros of `sgn`.
+    """
     try:
-        return x.data_ptr() != 0
+        return not torch.is_grad_enabled() and mode_of((d_out,)) == "eager" and d_out.data_ptr() > 0
     except RuntimeError:
         return False
 

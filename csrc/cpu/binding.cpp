@@ -122,7 +122,13 @@ PYBIND11_MODULE(cpu, module) {
       .def("statistics", statistics)
       .def("sum_inputs", [](Set set, py::object x) { return binding::sum_inputs(*set.kernels, x); })
       .def("squash", [](Set set, py::object s, py::object d_v, float k,
-                        py::handle dtype) { return binding::squash(*set.kernels, s, d_v, k, dtype); })
+                        py::handle dtype, bool is_kept) { return binding::squash(*set.kernels, s, d_v, k, dtype, is_kept); })
+      .def("linear", [](Set set, py::object x, py::object W,
+                        bool sums) { return binding::Linear(*set.kernels, x, W).forward(sums); })
+      .def("linear_backward",
+           [](Set set, py::object x, py::object W, py::object d_y, bool with_x, bool with_weight) {
+             return binding::Linear(*set.kernels, x, W).backward(d_y, with_x, with_weight);
+           })
       .def_property_readonly("given_votes", [](Set set) { return set.kernels->given_votes; })
       .def_property_readonly("shared_weights", [](Set set) { return set.kernels->shared_weights; })
       .def_property_readonly("across_samples", [](Set set) { return set.kernels->across_samples; })

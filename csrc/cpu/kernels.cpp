@@ -5,6 +5,7 @@
 #include "context/forward.h"
 #ifndef CAPSROUTE_BFLOAT16
 #include "agreement/across_samples.h"
+#include "agreement/linear.h"
 #include "agreement/one_iteration.h"
 #include "agreement/per_pair.h"
 #include "agreement/shared.h"
@@ -36,6 +37,8 @@ const Kernels kernels = {
     {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>, true},
     agreement::one_iteration::sum_inputs,
     agreement::one_iteration::squash,
+    agreement::linear::forward,
+    agreement::linear::gradient,
 #endif
 };
 

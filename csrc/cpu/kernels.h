@@ -127,6 +127,9 @@ struct Kernels {
   void (*sum_inputs)(const Array& x, float* out, int threads);
   // Each row's squash with the constant k. With d_v, the gradient of that.
   void (*squash)(const Array& s, const Array& d_v, const Array& out, float k, int threads);
+  // See agreement/linear.h. All are dense but for the order of the first two axes; y and d_y are float32.
+  void (*linear)(const Array& x, const Array& W, const Array& y, int threads);
+  void (*linear_gradient)(const Array& d_y, const Array& other, const Array& out, bool transposes, int threads);
 };
 
 // clang-format off

@@ -25,6 +25,14 @@ class Arena {
   char* workspace_;
 };
 
+// Scratch that a thread keeps, so that it needs neither fresh pages nor a deep stack.
+template <class Scratch> Scratch& of_this_thread() {
+  alignas(64) static thread_local Scratch scratch;
+  Scratch* address = &scratch;
+  asm("" : "+r"(address));  // Or the compiler would look it up again in each loop.
+  return *address;
+}
+
 template <class Body> void in_parallel(Index tasks, int threads, const Body& body) {
   const Job call = [](const void* state, Index task, int worker) { (*static_cast<const Body*>(state))(task, worker); };
   run_tasks(tasks, threads, call, &body);

@@ -15,10 +15,12 @@ inline void clear(Vec* y, Index size) {
   for (Index k = 0; k < size; k++) y[k] = Vec{};
 }
 
+inline Index votes_each(const Agreement& x) { return x.shares_votes ? 1 : x.J; }
+
 // kLanes samples, whose votes stay in the cache through all iterations.
 class Tile {
  public:
-  Tile(const Agreement& x, Arena& arena) : x(x), I(x.I), J(x.J), D(x.D), terms(x) {
+  Tile(const Agreement& x, Arena& arena) : x(x), I(x.I), J(x.J), D(x.D), input_step(votes_each(x) * D), output_step(x.shares_votes ? 0 : D), terms(x) {
     const auto vectors = [&](Index size, bool is_needed = true) { return arena.take<Vec>(is_needed ? size : 0); };
     const Index count = x.d_out ? terms.count() : 1;
     factors = vectors(count * I * J);
@@ -97,12 +99,12 @@ class Tile {
     if (x.d_input_weights) Lanes(Layout::dense(I), first, count).write(x.d_input_weights, false, d_weights);
   }
 
-  // d_vote_ij = the sum over iterations of c_ij input_weight_i d_s_j + d_b_ij a_j
+  // d_vote_ij = the sum over iterations of c_ij input_weight_i d_s_j + d_b_ij a_j. A shared vote gets the sum over j.
   void write_vote_gradient() const {
-    const Index width = D, outputs = J, pairs = I * J, count = terms.count();
+    const Index width = D, outputs = J, pairs = I * J, count = terms.count(), sharers = J / votes_each(x);
     for (Index i = 0, pair = 0; i < I; i++) {
-      for (Index j = 0; j < outputs; j++, pair++) {
-        Vec* const vote = votes + pair * width;
+      for (Index j = 0; j < outputs; j += sharers, pair += sharers) {
+        Vec* const vote = votes + i * input_step + j * width;
         Vec along{};  // A cosine does not change along the vote.
         for (Index t = 1; t < count && x.cosine; t += 2)
           along -= factors[t * pairs + pair] * inverse_norms[pair] * dot(vote, directions + (t * outputs + j) * width);
@@ -113,9 +115,11 @@ class Tile {
               sums[n] = along * (inverse_norms[pair] * vote[d + n]);
             }
           }
-          for (Index t = 0; t < count; t++) {
-            const Vec w = factors[t * pairs + pair], *direction = directions + (t * outputs + j) * width + d;
-            CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] += w * direction[n];
+          for (Index k = 0; k < sharers; k++) {
+            for (Index t = 0; t < count; t++) {
+              const Vec w = factors[t * pairs + pair + k], *direction = directions + (t * outputs + j + k) * width + d;
+              CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] += w * direction[n];
+            }
           }
           CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) vote[d + n] = sums[n];
         });
@@ -176,14 +180,14 @@ class Tile {
 
   // to_ij = vote_ij . y_j
   void dot_with_votes(Vec* to, const Vec* y) const {
-    const Index width = D, outputs = J;
+    const Index width = D, outputs = J, step = input_step;
     for_row_blocks<4>(I, [&](Index i, auto inputs) {
       for (Index j = 0; j < outputs; j++) {
         Vec sums[inputs.kValue] = {};
-        const Vec* vote = votes + (i * outputs + j) * width;
+        const Vec* vote = votes + i * step + j * output_step;
         for (Index d = 0; d < width; d++) {
           CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) {
-            sums[n] += vote[n * outputs * width + d] * y[j * width + d];
+            sums[n] += vote[n * step + d] * y[j * width + d];
           }
         }
         CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) to[(i + n) * outputs + j] = sums[n];
@@ -193,13 +197,14 @@ class Tile {
 
   // to_j = sum_i w_ij vote_ij, or that added to it.
   void weighted_votes(Vec* to, const Vec* w, bool adds) const {
-    const Index width = D, outputs = J, inputs = I;
+    const Index width = D, outputs = J, inputs = I, step = input_step;
     for_row_blocks<8>(width, [&](Index d, auto features) {
       for (Index j = 0; j < outputs; j++) {
         Vec sums[features.kValue];
         CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] = adds ? to[j * width + d + n] : Vec{};
-        for (Index pair = j; pair < inputs * outputs; pair += outputs) {
-          CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] += w[pair] * votes[pair * width + d + n];
+        const Vec* vote = votes + j * output_step + d;
+        for (Index pair = j; pair < inputs * outputs; pair += outputs, vote += step) {
+          CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) sums[n] += w[pair] * vote[n];
         }
         CAPSROUTE_UNROLL for (int n = 0; n < features.kValue; n++) to[j * width + d + n] = sums[n];
       }
@@ -233,7 +238,11 @@ class Tile {
     else if (has_initial()) clear(initial, I * J);
     for (Index j = 0; j < J && (x.output_mask || x.bias); j++) has_output[j] = is_set(x.output_mask, j, J);
     for (Index i = 0; i < I && x.mask && x.input_weights; i++) weights[i] = is_set(x.mask, i, I) ? weights[i] : Vec{};
-    for_masks([&](Index pair, IntVec is_present) { initial[pair] = is_present ? initial[pair] : splat(-kInfinity); });
+    for (Index i = 0; i < I && (x.mask || x.output_mask); i++) {
+      const IntVec has_input = is_set(x.mask, i, I);
+      for (Index j = 0; j < J; j++)
+        initial[i * J + j] = (x.output_mask ? has_input & has_output[j] : has_input) ? initial[i * J + j] : splat(-kInfinity);
+    }
     clear_masked();
     for (Index pair = 0; pair < I * J && x.cosine; pair++)
       inverse_norms[pair] = squash_factor(dot(votes + pair * D, votes + pair * D), 0);
@@ -241,19 +250,12 @@ class Tile {
 
   // A masked vote may be NaN.
   void clear_masked() const {
-    for_masks([&](Index pair, IntVec is_present) {
-      for (Index k = pair * D; k < (pair + 1) * D; k++) votes[k] = is_present ? votes[k] : Vec{};
-    });
-  }
-
-  // Calls body(pair, which samples have it) for each mask that there is.
-  template <class Body> void for_masks(Body body) const {
-    for (Index i = 0; i < I && x.mask; i++) {
-      const IntVec is_present = is_set(x.mask, i, I);
-      for (Index j = 0; j < J; j++) body(i * J + j, is_present);
-    }
-    for (Index j = 0; j < J && x.output_mask; j++)
-      for (Index i = 0; i < I; i++) body(i * J + j, has_output[j]);
+    const auto keep = [&](Vec* y, Index size, IntVec is_present) {
+      for (Index k = 0; k < size; k++) y[k] = is_present ? y[k] : Vec{};
+    };
+    for (Index i = 0; i < I && x.mask; i++) keep(votes + i * input_step, input_step, is_set(x.mask, i, I));
+    for (Index j = 0; j < J && x.output_mask && !x.shares_votes; j++)
+      for (Index i = 0; i < I; i++) keep(votes + i * input_step + j * D, D, has_output[j]);
   }
 
   // Not in the lanes past the last sample.
@@ -264,7 +266,7 @@ class Tile {
   }
 
   const Agreement& x;
-  const Index I, J, D;
+  const Index I, J, D, input_step, output_step;
   const Terms terms;
   Index first = 0, count = 0;
   Vec *votes, *initial, *weights, *inverse_norms, *spare;
@@ -275,7 +277,7 @@ class Tile {
 };
 
 inline Layout layout_of_votes(const Agreement& x) {
-  return {x.I, x.J, x.D, x.sample_stride, x.input_stride, x.output_stride, x.feature_stride, x.places, x.place_stride};
+  return {x.I, votes_each(x), x.D, x.sample_stride, x.input_stride, x.output_stride, x.feature_stride, x.places, x.place_stride};
 }
 
 // Dense, as a convolution has it: [pictures, I, J, D, places], or [pictures, I, places, J, D].
@@ -300,22 +302,11 @@ inline Index tiles_at_once(const Agreement& x) {
   return tiles;
 }
 
-// From [rows, J, D] to [rows, D], in place.
-inline void add_up_outputs(Vec* y, Index rows, Index J, Index D) {
-  for (Index row = 0; row < rows; row++) {
-    for (Index d = 0; d < D; d++) {
-      Vec sum{};
-      for (Index j = 0; j < J; j++) sum += y[(row * J + j) * D + d];
-      y[row * D + d] = sum;
-    }
-  }
-}
-
 struct Scratch {
   Tile tile;
   Vec *votes, *results;
   Scratch(const Agreement& x, Arena& arena)
-      : tile(x, arena), votes(arena.take<Vec>(tiles_at_once(x) * x.I * x.J * x.D)),
+      : tile(x, arena), votes(arena.take<Vec>(tiles_at_once(x) * layout_of_votes(x).size())),
         results(arena.take<Vec>(tiles_at_once(x) * x.J * x.D)) {}
 };
 
@@ -348,8 +339,7 @@ inline void run(const Agreement& x) {
       Lanes(layout_of_votes(x), first, count).read(votes, x.inputs, x.has_bfloat16_inputs);
       if (x.d_out) of_result.read(results, x.d_out, x.has_bfloat16_inputs);
       for (Index n = 0; n * kLanes < count; n++)
-        tile.run(first + n * kLanes, votes + n * x.I * each, results + n * each);
-      if (x.d_out && x.shares_votes) add_up_outputs(votes, ceil_div(count, kLanes) * x.I, x.J, x.D);
+        tile.run(first + n * kLanes, votes + n * layout_of_votes(x).size(), results + n * each);
       if (x.d_out) Lanes(layout_of_gradient(x), first, count).write(x.d_inputs, x.has_bfloat16_inputs, votes);
       else of_result.write(x.out, x.has_bfloat16_inputs, results);
     }

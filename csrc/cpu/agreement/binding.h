@@ -214,12 +214,14 @@ inline py::object sum_inputs(const Kernels& kernels, py::object given) {
 }
 
 // squash(s) of [B, J, D] in float32, dense and in that dtype. With d_v it is the gradient, laid out as s is.
-inline py::object squash(const Kernels& kernels, py::object given, py::object d_v, float k, py::handle dtype) {
+// s is dense, or as `sum_inputs` leaves it. Unless it is kept, the result may take its place.
+inline py::object squash(const Kernels& kernels, py::object given, py::object d_v, float k, py::handle dtype, bool is_kept) {
   static const py::handle empty_like = torch_attribute("empty_like"), float32 = torch_attribute("float32");
-  const Tensor s(std::move(given)), gradient(std::move(d_v));
+  const Tensor s(std::move(given)), gradient = s.is_dense() ? Tensor(std::move(d_v)).contiguous() : Tensor(std::move(d_v));
   if (s.axes != 3 || s.last() > kWidestRow) throw py::value_error("s must have three axes, and rows that fit");
-  const Tensor out(gradient.axes ? empty_like(s.object)
-                                 : s.new_empty(s.shape(), dtype.is(float32) ? py::handle() : dtype));
+  const bool is_wide = dtype.is(float32);
+  const Tensor out = !is_kept && is_wide && s.is_dense() ? s : Tensor(gradient.axes ? empty_like(s.object)
+                                 : s.new_empty(s.shape(), is_wide ? py::handle() : dtype));
   const Array arrays[] = {s.array(), gradient.array(), out.array()};
   prefer_huge_pages(arrays[2].numbers, out.numel() * (out.is_bfloat16 ? 2 : 4));
   const int threads = thread_count();
@@ -229,5 +231,55 @@ inline py::object squash(const Kernels& kernels, py::object given, py::object d_
   }
   return out.object;
 }
+
+// The votes [..., J, D] of x [..., K], from weights [J, D, K] or [I, J, D, K].
+class Linear {
+ public:
+  Linear(const Kernels& kernels, py::object given, py::object weight)
+      : kernels(kernels), x(Tensor(std::move(given)).contiguous()), W(Tensor(std::move(weight)).contiguous()),
+        I(W.axes == 4 ? W.sizes[0] : 1), M(W.last(2) * W.last(1)), K(W.last()), B(x.numel() / (I * K)) {}
+
+  py::object forward(bool sums) const {
+    static const py::handle float32 = torch_attribute("float32");
+    py::tuple shape(sums ? 3 : x.axes + 1);
+    for (int axis = 0, axes = int(shape.size()); axis < axes; axis++)
+      shape[axis] = axis < axes - 2 ? x.sizes[axis] : W.last(axes - axis);
+    const py::object y = x.new_empty(shape, x.is_bfloat16 ? float32 : py::handle());
+    const Array arrays[] = {of_inputs(x.data()), of_weights(W.data()),
+                            of_votes(fresh(y, B * (sums ? 1 : I) * M * 4), sums)};
+    {
+      const py::gil_scoped_release without_gil;
+      kernels.linear(arrays[0], arrays[1], arrays[2], threads);
+    }
+    return y;
+  }
+
+  py::tuple backward(py::object given, bool with_x, bool with_weight) const {
+    const Tensor d_y = Tensor(std::move(given)).contiguous();
+    const py::object d_x = with_x ? x.new_empty(x.shape()) : py::none();
+    const py::object d_W = with_weight ? W.new_empty(W.shape()) : py::none();
+    const Array factors = of_votes(d_y.data(), d_y.axes <= x.axes);
+    const Array inputs[] = {of_inputs(x.data()), of_inputs(fresh(d_x, x.numel() * (x.is_bfloat16 ? 2 : 4)))};
+    const Array weights[] = {of_weights(W.data()), of_weights(fresh(d_W, W.numel() * (W.is_bfloat16 ? 2 : 4)))};
+    {
+      const py::gil_scoped_release without_gil;
+      if (with_x) kernels.linear_gradient(factors, weights[0], inputs[1], false, threads);
+      if (with_weight) kernels.linear_gradient(factors, inputs[0], weights[1], true, threads);
+    }
+    return py::make_tuple(d_x, d_W);
+  }
+
+ private:
+  Array of_inputs(float* numbers) const { return {numbers, x.is_bfloat16, {B, I, K}, {I * K, K, 1}}; }
+  Array of_weights(float* numbers) const { return {numbers, W.is_bfloat16, {M, I, K}, {K, M * K, 1}}; }
+  Array of_votes(float* numbers, bool sums) const {
+    return {numbers, false, {B, I, M}, {sums ? M : I * M, sums ? 0 : M, 1}};
+  }
+
+  const Kernels& kernels;
+  const Tensor x, W;
+  const Index I, M, K, B;
+  const int threads = thread_count();
+};
 
 }  // namespace capsroute::binding

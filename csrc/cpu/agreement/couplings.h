@@ -162,7 +162,7 @@ class Couplings {
 
   void write_gradients() const {
     for_copies(x.d_inputs, [&](auto* numbers, Index i, Index j) {
-      narrow(numbers + ((b * x.I + i) * each + j) * x.features, d_copied + (i * each + j) * x.K, x.features);
+      convert(numbers + ((b * x.I + i) * each + j) * x.features, d_copied + (i * each + j) * x.K, x.features);
     });
     with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
       const Index size = each * x.features;
@@ -228,7 +228,7 @@ class Couplings {
 inline void write_output(const Agreement& x, Index row, const float* s) {
   const float factor = x.squash_output ? squash_factor(dot(s, s, x.D), x.squash_constant) : 1;
   with_numbers(x.out, x.has_bfloat16_inputs,
-               [&](auto* out) { narrow(out + row * x.output_features, s, x.output_features, factor); });
+               [&](auto* out) { convert(out + row * x.output_features, s, x.output_features, factor); });
 }
 
 inline void output_backward(const Agreement& x, Index row, const float* s, float* d_s) {

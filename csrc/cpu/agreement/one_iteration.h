@@ -58,30 +58,87 @@ inline void sum_inputs(const Array& x, float* out, int threads) {
   });
 }
 
-// A vector's lanes are rows. They go along the first axis if that is the last in memory.
+struct Scratch {
+  static constexpr Index kFloats = kLanes * (kWidestRow + 2), kMostRows = 256;
+  float s[kFloats], d_v[kFloats], result[kFloats], factors[kMostRows], slopes[kMostRows];
+};
+
+// to[row] = x[row] . y[row], for dense rows. What follows a row may be NaN.
+inline void dot_rows(float* to, const float* x, const float* y, Index rows, Index D) {
+  for (Index row = 0; row < rows && D == 1; row += kLanes) store(to + row, load(x + row) * load(y + row));
+  const Index last = (D - 1) / kLanes * kLanes;
+  IntVec is_own;
+  for (int lane = 0; lane < kLanes; lane++) is_own[lane] = last + lane < D ? -1 : 0;
+  for (Index row = 0; row < rows && D > 1; row += 4, x += 4 * D, y += 4 * D) {
+    Vec sums[4];
+    CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) {
+      sums[n] = Vec(IntVec(load(x + n * D + last) * load(y + n * D + last)) & is_own);
+    }
+    for (Index d = 0; d < last; d += kLanes) {
+      CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) sums[n] += load(x + n * D + d) * load(y + n * D + d);
+    }
+    store_quad(to + row, sum_lanes(sums));
+  }
+}
+
+// Dense rows. What a row's last vector writes past its end, the next row replaces.
+template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index D, float k) {
+  dot_rows(own.factors, own.s, own.s, rows, D);
+  if (is_backward) dot_rows(own.slopes, own.s, own.d_v, rows, D);
+  for (Index row = 0; row < rows; row += kLanes) {
+    const Vec squares = load(own.factors + row);
+    store(own.factors + row, squash_factor(squares, k));
+    if (is_backward) store(own.slopes + row, squash_slope(squares, load(own.slopes + row), k));
+  }
+  const auto write = [&](Index n, auto factor, auto slope) {
+    store(own.result + n, is_backward ? factor * load(own.d_v + n) + slope * load(own.s + n) : factor * load(own.s + n));
+  };
+  for (Index row = 0; row < rows && D == 1; row += kLanes) write(row, load(own.factors + row), load(own.slopes + row));
+  for (Index row = 0; row < rows && D > 1; row++) {
+    const Vec factor = splat(own.factors[row]), slope = splat(own.slopes[row]);
+    for (Index d = 0; d < D; d += kLanes) write(row * D + d, factor, slope);
+  }
+}
+
+// Tiles of D vectors, whose lanes are rows.
+inline void squash_lanes(Vec* s, const Vec* d_v, Index tiles, Index D, float k) {
+  for (Index begin = 0, end = D; begin < tiles * D; begin = end, end += D) {
+    Vec squares{}, along{};
+    for (Index n = begin; n < end; n++) squares += s[n] * s[n];
+    for (Index n = begin; n < end && d_v; n++) along += s[n] * d_v[n];
+    const Vec factor = squash_factor(squares, k), slope = d_v ? squash_slope(squares, along, k) : Vec{};
+    for (Index n = begin; n < end; n++) s[n] = d_v ? factor * d_v[n] + slope * s[n] : factor * s[n];
+  }
+}
+
+// Either all three are dense, or x has its first axis last in memory. `out` may be x.
 inline void squash(const Array& x, const Array& gradient, const Array& out, float k, int threads) {
-  const Index rows = x.sizes[0] * x.sizes[1], D = x.sizes[2], inner = x.strides[0] == 1 ? 0 : 1;
-  const Index step = kLanes * min(kMostTiles, kWidestRow / D), each = round_up(kNumbersForATask / (D + 4), step);
+  const Index rows = x.sizes[0] * x.sizes[1], D = x.sizes[2];
+  const bool is_turned = x.strides[0] < x.sizes[1] * D && x.sizes[0] > 1;
+  const Index step = is_turned ? kLanes * min(kMostTiles, kWidestRow / D) : min(round_up(kWidestRow / D, kLanes), Scratch::kMostRows);
+  const Index each = round_up(kNumbersForATask / (D + 2), step);
   in_parallel(ceil_div(rows, each), threads, [&](Index task, int) {
-    static thread_local Vec buffer[2 * kWidestRow];
-    Vec *const s = buffer, *const d_v = s + kWidestRow;
+    Scratch& own = of_this_thread<Scratch>();
     for (Index first = task * each; first < min(rows, (task + 1) * each); first += step) {
       const Index count = min(step, rows - first);
-      const auto lanes_of = [&](const Array& y) {
-        return Lanes({1, 1, D, y.strides[1 - inner], 0, 0, y.strides[2], x.sizes[inner], y.strides[inner]}, first,
-                     count);
-      };
-      lanes_of(x).read(s, x.numbers, x.is_bfloat16);
-      if (gradient.numbers) lanes_of(gradient).read(d_v, gradient.numbers, gradient.is_bfloat16);
-      for (Index begin = 0, end = D; begin < ceil_div(count, kLanes) * D; begin = end, end += D) {
-        Vec squares{}, along{};
-        for (Index n = begin; n < end; n++) squares += s[n] * s[n];
-        for (Index n = begin; n < end && gradient.numbers; n++) along += s[n] * d_v[n];
-        const Vec factor = squash_factor(squares, k),
-                  slope = gradient.numbers ? squash_slope(squares, along, k) : Vec{};
-        for (Index n = begin; n < end; n++) s[n] = gradient.numbers ? factor * d_v[n] + slope * s[n] : factor * s[n];
+      if (is_turned) {
+        const auto lanes_of = [&](const Array& y) {
+          return Lanes({1, 1, D, y.strides[1], 0, 0, y.strides[2], x.sizes[0], y.strides[0]}, first, count);
+        };
+        Vec *const s = reinterpret_cast<Vec*>(own.s), *const d_v = reinterpret_cast<Vec*>(own.d_v);
+        lanes_of(x).read(s, x.numbers, x.is_bfloat16);
+        if (gradient.numbers) lanes_of(gradient).read(d_v, gradient.numbers, gradient.is_bfloat16);
+        squash_lanes(s, gradient.numbers ? d_v : nullptr, ceil_div(count, kLanes), D, k);
+        lanes_of(out).write(out.numbers, out.is_bfloat16, s);
+        continue;
       }
-      lanes_of(out).write(out.numbers, out.is_bfloat16, s);
+      const auto read = [&](float* to, const Array& y) {
+        with_numbers(y.numbers, y.is_bfloat16, [&](auto* numbers) { convert(to, numbers + first * D, count * D); });
+      };
+      read(own.s, x);
+      if (gradient.numbers) read(own.d_v, gradient);
+      (gradient.numbers ? squash_rows<true> : squash_rows<false>)(own, count, D, k);
+      with_numbers(out.numbers, out.is_bfloat16, [&](auto* numbers) { convert(numbers + first * D, own.result, count * D); });
     }
   });
 }

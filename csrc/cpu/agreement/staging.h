@@ -36,7 +36,7 @@ struct Staged {
     for_rows(threads, [&, step = size()](auto* numbers, float* row, Index length) {
       for (Index part = 1; part < parts && numbers; part++)
         for (Index k = 0; k < length; k++) row[k] += row[part * step + k];
-      if (numbers) narrow(numbers, row, length);
+      if (numbers) convert(numbers, row, length);
     });
   }
 

@@ -66,15 +66,15 @@ class BackwardTile : TileOfRows {
 
   void write_weight_gradients(const Gradients& sums, Write write) const {
     const Index all = iterations * rows;
-    outer_products(Du, all, Dm, scratch.d_query, scratch.m, Rows{sums.query_weight, Dm}, write);
+    const Index queries = all - rows + tokens;
+    const auto of_queries = [&](Rows x) { return [=](Index k) { return x(k < tokens ? k * J : k - tokens + rows); }; };
+    outer_products(Du, queries, Dm, of_queries(scratch.d_query), of_queries(scratch.m), Rows{sums.query_weight, Dm}, write);
     if (write == Write::kReplace) {
       fill(sums.query_bias, Du, 0);
       fill(sums.gate_bias, Dm, 0);
     }
-    for (Index row = 0; row < all; row++) {
-      add(sums.query_bias, scratch.d_query(row), Du);
-      add(sums.gate_bias, scratch.d_projected(row), Dm);
-    }
+    for (Index k = 0; k < queries; k++) add(sums.query_bias, of_queries(scratch.d_query)(k), Du);
+    for (Index row = 0; row < all; row++) add(sums.gate_bias, scratch.d_projected(row), Dm);
 
     for (Index j = 0; j < J; j++) {
       if (has_few_capsules) {
@@ -106,7 +106,7 @@ class BackwardTile : TileOfRows {
     };
     for (Index r = 0; r < iterations; r++) {
       const Record now = kept(r);
-      for (Index row = p * sample_rows; row < (p + 1) * sample_rows; row++) {
+      for (Index row = p * sample_rows; row < (p + 1) * sample_rows; row += alike(r)) {
         if (!has_few_capsules) add_term(of(scratch.weights, r)(row), of(scratch.d_pooled, r)(row));
         add_term(of(scratch.d_scores, r)(row), now.query(row));
         if (r > 0) add_term(of(scratch.d_agreement, r)(row), now.z(row));
@@ -136,6 +136,13 @@ class BackwardTile : TileOfRows {
 
  private:
   Rows of(Rows all, Index r) const { return all.every(r * rows); }
+
+  // At first, a token's J rows have the same q, w and s. The first of them then takes the gradients of all.
+  Index alike(Index r) const { return r ? 1 : J; }
+  static void add_up(Rows x, Index count, Index alike, Index width) {
+    for (Index row = 0; row < count && alike > 1; row++)
+      if (row % alike) add(x(row - row % alike), x(row), width);
+  }
 
   template <class A, class B>
   void outer_products(Index height, Index terms, Index width, A a, B b, Rows c, Write write) const {
@@ -241,18 +248,23 @@ class BackwardTile : TileOfRows {
     const auto mine = [&](Rows all) { return of(all, r).every(first); };
     const Rows d_w = scratch.d_weights.every(first), d_b = scratch.d_logits.every(first);
     const Rows w = mine(scratch.weights), d_score = mine(scratch.d_scores), d_agreement = mine(scratch.d_agreement);
+    const Index step = alike(r), count = sample_rows / step;
 
-    if (!has_few_capsules) sample.score(sample_rows, Du, mine(scratch.d_pooled), d_w, splits);
+    if (!has_few_capsules) {
+      add_up(mine(scratch.d_pooled), sample_rows, step, Du);
+      sample.score(count, Du, mine(scratch.d_pooled).every(0, step), d_w.every(0, step), splits);
+    }
     for (Index j = 0; j < J && has_few_capsules; j++)
       dot_products(tile.tokens_per_sample, n, r + 1 < iterations ? Dm + Du : Dm, mine(scratch.d_projected).every(j, J),
                    samples.projected.every(sample.first * J + j, J), d_w.every(j, J));
     for (Index row = 0; row < sample_rows; row++) fill(d_w(row) + n, sample.padded_n - n, 0);
+    if (has_few_capsules) add_up(d_w, sample_rows, step, sample.padded_n);
     for (Index row = 0; row < sample_rows && r > 0; row += J)
       softmax_backward(J, sample.padded_n, problem.options.softmax_over_outputs, w.every(row), sample.alpha,
                        d_w.every(row), d_b.every(row));
 
     float* norm_sums = scratch.norm_sums(p);
-    for (Index row = 0; row < sample_rows; row++) {
+    for (Index row = 0; row < sample_rows; row += step) {
       for (Index i = 0; i < sample.padded_n; i += kLanes) {
         const Vec pearson = load(now.pearson(row) + i), rho = tanh_of_correlation(pearson);
         Vec d_rho = sample.beta * load(d_w(row) + i);
@@ -265,17 +277,19 @@ class BackwardTile : TileOfRows {
         store(norm_sums + i, load(norm_sums + i) + d_pearson * pearson);
         store(w(row) + i, sample.alpha * load(w(row) + i) + sample.beta * rho);
       }
+      for (Index j = 1; j < step; j++) copy(w(row + j), w(row), sample.padded_n);
     }
     const Rows d_z = of(scratch.d_projected, max<Index>(r - 1, 0)).every(first).from_column(Dm);
-    const Interleaved d_scores{d_score, d_agreement, r > 0}, d_probes{mine(scratch.d_query), d_z, r > 0};
-    sample.weighted_sums(d_scores.count(sample_rows), Du, d_scores, d_probes, splits);
+    const Interleaved d_scores{d_score.every(0, step), d_agreement, r > 0};
+    const Interleaved d_probes{mine(scratch.d_query).every(0, step), d_z, r > 0};
+    sample.weighted_sums(d_scores.count(count), Du, d_scores, d_probes, splits);
   }
 
   // Through q = (x - mean(x)) / |x - mean(x)| and x = W_m m + query_bias.
   void queries_backward(Index r) const {
     const Record now = kept(r);
     const Rows d_query = of(scratch.d_query, r);
-    for (Index row = 0; row < rows; row++) {
+    for (Index row = 0; row < rows; row += alike(r)) {
       const float* q = now.query(row);
       float* d_q = d_query(row);
       const float mean = moments(d_q, features, 0).mean, inverse_norm = *now.query_norm(row);
@@ -284,7 +298,7 @@ class BackwardTile : TileOfRows {
       for (Index d = 0; d < Du; d += kLanes) store(d_q + d, (load(d_q + d) - along_q * load(q + d)) * inverse_norm);
       fill(d_q + features, Du - features, 0);
     }
-    weights.query.multiply_rows(rows, d_query, 0, d_m, Write::kAdd);
+    weights.query.multiply_rows(rows / alike(r), d_query.every(0, alike(r)), 0, d_m.every(0, alike(r)), Write::kAdd);
   }
 
   const BackwardScratch& scratch;

@@ -186,18 +186,39 @@ inline void scale(float* x, float factor, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(x + i, load(x + i) * factor);
 }
 
-// To floats, with zeros up to a multiple of kPadding.
-template <class Real> CAPSROUTE_INLINE void widen(float* to, const Real* from, Index count) {
-  for (Index i = count / kPadding * kPadding; i < round_up(count, kPadding); i += kLanes) store(to + i, Vec{});
-  for (Index i = 0; i < count && count < kLanes; i++) to[i] = to_float(from[i]);
-  for (Index i = 0; i < count && count >= kLanes; i += kLanes)
-    store(to + min(i, count - kLanes), load(from + min(i, count - kLanes)));
+// For rows that are shorter than a vector.
+typedef std::uint32_t QuadBits __attribute__((vector_size(16)));
+typedef Bfloat16 QuadHalves __attribute__((vector_size(8), aligned(2)));
+CAPSROUTE_INLINE Quad load_quad(const float* p) { return *reinterpret_cast<const Quad*>(p); }
+CAPSROUTE_INLINE Quad load_quad(const Bfloat16* p) {
+  return Quad(__builtin_convertvector(*reinterpret_cast<const QuadHalves*>(p), QuadBits) << 16);
+}
+CAPSROUTE_INLINE void store_quad(float* p, Quad x) { *reinterpret_cast<Quad*>(p) = x; }
+CAPSROUTE_INLINE void store_quad(Bfloat16* p, Quad x) {
+  *reinterpret_cast<QuadHalves*>(p) = __builtin_convertvector(to_bfloat16<QuadBits>(x), QuadHalves);
 }
 
-template <class Real> CAPSROUTE_INLINE void narrow(Real* to, const float* from, Index count, float factor = 1) {
-  for (Index i = 0; i < count && count < kLanes; i++) store_one(to + i, factor * from[i]);
-  for (Index i = 0; i < count && count >= kLanes; i += kLanes)
-    store(to + min(i, count - kLanes), factor * load(from + min(i, count - kLanes)));
+// The last vector may overlap the one before it.
+template <class To, class From> CAPSROUTE_INLINE void convert(To* to, const From* from, Index count, float factor = 1) {
+  if (count >= kLanes) {
+    for (Index i = 0; i < count - kLanes; i += kLanes) store(to + i, factor * load(from + i));
+    store(to + count - kLanes, factor * load(from + count - kLanes));
+  } else if (count >= 4) {
+    for (Index i = 0; i < count - 4; i += 4) store_quad(to + i, factor * load_quad(from + i));
+    store_quad(to + count - 4, factor * load_quad(from + count - 4));
+  } else {
+    CAPSROUTE_UNROLL for (int i = 0; i < 3; i++) {
+      if (i < count) store_one(to + i, factor * to_float(from[i]));
+    }
+  }
+}
+
+// To floats, with zeros up to a multiple of kPadding.
+template <class Real> CAPSROUTE_INLINE void widen(float* to, const Real* from, Index count) {
+  if (count % kPadding) {
+    CAPSROUTE_UNROLL for (int i = 0; i < kPadding; i += kLanes) store(to + (count & -kPadding) + i, Vec{});
+  }
+  convert(to, from, count);
 }
 
 inline float dot(const float* a, const float* b, Index count) {

@@ -1,0 +1,220 @@
+// A layer's products with its weights, for a call that makes its votes or has only one iteration:
+//     y_bi = W_i x_bi        d_x_bi = W_i^T d_y_bi        d_W_i = sum_b d_y_bi x_bi^T
+// If y has no stride over the inputs, it is their sum. Operands of any width are read as they are, in float32 or
+// bfloat16, a block at a time. One thread makes each number, so the order of its sum is fixed.
+#pragma once
+
+#include "../parallel.h"
+#include "../simd/products.h"
+
+namespace capsroute::CAPSROUTE_ISA::agreement::linear {
+
+constexpr Index kTileFloats = 28 << 10, kTileRows = 192, kWidestSpan = 512;
+constexpr Index kPanelTerms = kPanelWidth > kPadding ? 128 : 256;  // A panel stays in L1.
+
+struct Scratch {
+  float result[kTileFloats], left[2 * kTileFloats], right[2 * kTileFloats], panel[kPanelTerms * kPanelWidth];
+};
+
+// Columns of a matrix [rows, I, K]: some of one input's, or all of several inputs'.
+struct Span {
+  Index input, inputs, first, count;
+  Index width() const { return inputs * count; }
+  Index stride() const { return round_up(width(), kPadding) + kPadding; }  // of a copy's rows
+};
+
+// All I K columns, in spans of at most `most`.
+struct Spans {
+  Index I, K, pieces, groups;
+  Spans(Index I, Index K, Index most, bool joins)
+      : I(I), K(K), pieces(ceil_div(K, most)), groups(joins ? ceil_div(I, max<Index>(most / K, 1)) : I) {}
+
+  Index size() const { return groups * pieces; }
+  Span operator[](Index n) const {
+    const Index group = n / pieces, input = group * I / groups, step = round_up(ceil_div(K, pieces), kPadding);
+    const Index first = min(n % pieces * step, K);
+    return {input, (group + 1) * I / groups - input, first, min(step, K - first)};
+  }
+};
+
+// Lists `count` rows of a span, where they are or as copies in `room`. Each is readable up to a multiple of kPadding,
+// and one that is shorter than a vector is filled up with zeros.
+inline void list_rows(const float** rows, const Array& x, Index first, Index count, Span span, float* room) {
+  const Index width = span.width(), stride = span.stride(), size = x.sizes[0] * x.sizes[1] * x.sizes[2];
+  if (x.strides[1] == span.count) span = {span.input, 1, 0, width};
+  const Index start = first * x.strides[0] + span.input * x.strides[1] + span.first;
+  const Index last = start + (count - 1) * x.strides[0] + (span.inputs - 1) * x.strides[1];
+  const bool may_run_on = width >= kLanes && last + round_up(span.count, kPadding) <= size;
+  const bool stays = span.inputs == 1 && !x.is_bfloat16 && width >= kLanes;
+  with_numbers(x.numbers, x.is_bfloat16, [&, step = x.strides[0], ahead = kPadding * x.strides[0], length = span.count](const auto* numbers) {
+    for (Index i = 0; i < span.inputs; i++) {
+      for (Index n = 0, at = start + i * x.strides[1]; n < count; n++, at += step) {
+        float* to = room + n * stride + i * length;
+        const bool is_in_place = stays && at + round_up(width, kPadding) <= size;
+        if (i == 0) rows[n] = is_in_place ? static_cast<const float*>(x.numbers) + at : to;
+        if (is_in_place) continue;
+        if (!may_run_on) widen(to, numbers + at, length);
+        for (Index k = 0; k < length && may_run_on; k += kLanes) {
+          __builtin_prefetch(numbers + at + ahead + k, 0, 2);
+          store(to + k, load(numbers + at + k));
+        }
+      }
+    }
+  });
+}
+
+inline void write_rows(const Array& y, Index first, Index count, const Span& span, Rows from) {
+  with_numbers(y.numbers, y.is_bfloat16, [&](auto* numbers) {
+    auto* const start = numbers + first * y.strides[0] + span.input * y.strides[1] + span.first;
+    const bool is_one_run = y.strides[1] == span.count;
+    for (Index i = 0; i < (is_one_run ? 1 : span.inputs); i++)
+      for (Index n = 0; n < count; n++)
+        convert(start + n * y.strides[0] + i * y.strides[1], from(n) + i * span.count,
+               is_one_run ? span.width() : span.count);
+  });
+}
+
+// c[i][j] += a[i] . b[j]. The last vector overlaps the one before it, and only its new lanes count.
+CAPSROUTE_NOINLINE void add_dot_products(Index rows, Index columns, Index width, const float* const* a, const float* const* b,
+                             Rows c) {
+  const Index last = max<Index>(width - kLanes, 0), whole = round_up(last, kLanes);
+  IntVec is_new;
+  for (int lane = 0; lane < kLanes; lane++) is_new[lane] = last + lane >= whole ? -1 : 0;
+  for (Index column = 0; column < columns; column += 4) {
+    const float* right[4];
+    for (int j = 0; j < 4; j++) right[j] = b[min(column + j, columns - 1)];
+    for_row_blocks<kDotRows>(rows, [&](Index row, auto count) {
+      Vec sums[count.kValue][4] = {};
+      const auto add_terms = [&](Index k, auto mask) {
+        Vec x[count.kValue];
+        CAPSROUTE_UNROLL for (int i = 0; i < count.kValue; i++) x[i] = mask(load(a[row + i] + k));
+        CAPSROUTE_UNROLL for (int j = 0; j < 4; j++) {
+          const Vec y = load_once(right[j] + k);
+          CAPSROUTE_UNROLL for (int i = 0; i < count.kValue; i++) sums[i][j] += x[i] * y;
+        }
+      };
+      add_terms(last, [&](Vec x) { return Vec(IntVec(x) & is_new); });
+      for (Index k = 0; k < whole; k += kLanes) add_terms(k, [](Vec x) { return x; });
+      CAPSROUTE_UNROLL for (int i = 0; i < count.kValue; i++) {
+        store_quad(c(row + i) + column, load_quad(c(row + i) + column) + sum_lanes(sums[i]));
+      }
+    });
+  }
+}
+
+// The panels of B^T, for up to kPanelWidth rows of B. The last row stands in for the padding.
+CAPSROUTE_NOINLINE void pack_transposed(float* packed, const float* const* b, Index rows, Index terms) {
+  for_panels<kPanelVectors>(0, round_up(rows, kPadding), [&](Index column, auto vectors) {
+    constexpr Index kWidth = vectors.kValue * kLanes;
+    for (Index c = 0; c < kWidth; c += kLanes) {
+      const float* some[kLanes];
+      for (int i = 0; i < kLanes; i++) some[i] = b[min(column + c + i, rows - 1)];
+      for (Index next = 0; next < terms; next += kLanes) {
+        const Index k = min(next, max<Index>(terms - kLanes, 0));
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) block[i] = load(some[i] + k);
+        transpose(block);
+        CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) {
+          if (i < terms) store(packed + column * terms + (k + i) * kWidth + c, block[i]);
+        }
+      }
+    }
+  });
+}
+
+// A result's tiles: small enough for the scratch, and as many for each thread.
+struct Tiles {
+  Index rows, columns;  // of one
+  int threads;
+
+  Tiles(Index height, Index width, Index terms, Index repeats, Index most_rows, Index most_columns, int all_threads)
+      : threads((height + 4) * (width + 4) * (terms + 4) * repeats > 400'000 ? all_threads : 1) {
+    for (Index down = ceil_div(height, most_rows), across = 1;;) {
+      rows = ceil_div(height, down);
+      columns = round_up(ceil_div(width, across), kPadding);
+      const Index count = down * across * repeats;
+      const bool fits = columns <= most_columns && rows * (columns + 2 * kPadding) <= kTileFloats;
+      const bool cuts_rows = rows > columns || columns == kPadding;
+      if (fits && (count % threads == 0 || count > 6 * threads || (cuts_rows && rows == 1))) return;
+      if (!fits) across = max(across + 1, width / most_columns);
+      else (cuts_rows ? down : across)++;
+    }
+  }
+};
+
+// Dot products need no transposed copy of W, but each ends in a sum across lanes. This counts both in cycles.
+inline bool prefers_dots(Index B, Index M, Index terms) {
+  const double by_dots = B * round_up(M, 4) * (0.6 * ceil_div(terms, kLanes) + 2.5 * ceil_div(terms, kWidestSpan));
+  return by_dots < round_up(M, kPadding) * terms * (0.53 * B + 6.0 * ceil_div(B, kTileRows)) / kLanes;
+}
+
+// x is [B, I, K], W is [M, I, K] and y is [B, I, M].
+inline void forward(const Array& x, const Array& W, const Array& y, int threads) {
+  const Index B = x.sizes[0], I = x.sizes[1], K = x.sizes[2], M = W.sizes[0];
+  if (B == 0) return;
+  const bool sums = y.strides[1] == 0, by_dots = prefers_dots(B, M, sums ? I * K : K);
+  const Index each = sums ? I : 1, results = I / each;
+  const Spans spans(each, K, by_dots ? kWidestSpan : kPanelTerms, B > 4 || K < 4 * kLanes || W.is_bfloat16);
+  const Tiles tiles(B, M, each * K, results, by_dots ? kTileRows / 4 : kTileRows, 2 * kWidestSpan, threads);
+  const Index down = ceil_div(B, tiles.rows), across = ceil_div(M, tiles.columns);
+  in_parallel(results * down * across, tiles.threads, [&](Index task, int) {
+    Scratch& scratch = of_this_thread<Scratch>();
+    const Index input = task / (down * across), row = task / across % down * tiles.rows;
+    const Index column = task % across * tiles.columns;
+    const Index rows = min(tiles.rows, B - row), columns = min(tiles.columns, M - column);
+    const Rows result{scratch.result, tiles.columns + kPadding};
+    if (by_dots) fill(result.first, rows * result.stride, 0);
+    for (Index n = 0; n < spans.size(); n++) {
+      Span span = spans[n];
+      span.input += input;
+      const float *left[kTileRows], *right[kPanelWidth];
+      list_rows(left, x, row, rows, span, scratch.left);
+      for (Index m = 0; m < columns; m += kPanelWidth) {
+        const Index some = min(kPanelWidth, columns - m);
+        list_rows(right, W, column + m, some, span, scratch.right);
+        if (by_dots) {
+          add_dot_products(rows, some, span.width(), left, right, result.from_column(m));
+          continue;
+        }
+        pack_transposed(scratch.panel, right, some, span.width());
+        const RowList<float, kTileRows> to(result.from_column(m), 0, rows);
+        sum_packed(rows, span.width(), 0, round_up(some, kPadding), left, 1, scratch.panel, to.rows,
+                   n ? Write::kAdd : Write::kReplace);
+      }
+    }
+    write_rows(y, row, rows, {input, 1, column, columns}, result);
+  });
+}
+
+// d_x from d_y and W; or d_W from d_y and x, for which d_y is read transposed.
+inline void gradient(const Array& d_y, const Array& other, const Array& out, bool transposes, int threads) {
+  const Index height = out.sizes[0], I = out.sizes[1], K = out.sizes[2], terms = other.sizes[0];
+  if (height == 0) return;
+  const bool joins = d_y.strides[1] == 0 && (height > 4 || K < 4 * kLanes || other.is_bfloat16);
+  const Tiles tiles(height, joins ? I * K : K, terms, joins ? 1 : I, kMostRows, kWidestSpan, threads);
+  const Spans spans(I, K, tiles.columns, joins);
+  const Index down = ceil_div(height, tiles.rows);
+  in_parallel(spans.size() * down, tiles.threads, [&](Index task, int) {
+    Scratch& scratch = of_this_thread<Scratch>();
+    const Span span = spans[task / down];
+    const Index row = task % down * tiles.rows, rows = min(tiles.rows, height - row), M = d_y.strides[0];
+    const Index width = round_up(span.width(), kPadding);
+    const Rows result{scratch.result, span.stride()};
+    const float* const factors = static_cast<const float*>(d_y.numbers) + span.input * d_y.strides[1];
+    if (terms == 0) fill(result.first, rows * result.stride, 0);
+    for_chunks(terms, min(kMostTerms, 2 * kTileFloats / span.stride()), [&](Index first, Index some) {
+      const float* right[kMostTerms];
+      list_rows(right, other, first, some, span, scratch.right);
+      // Rows of d_y may lie a power of two apart, and a copy's do not.
+      const Index step = transposes ? kMostRows + kPadding : 1;
+      for (Index k = 0; k < some && transposes; k++)
+        widen(scratch.left + k * step, factors + (first + k) * M + row, rows);
+      const ConstRows left = transposes ? ConstRows{scratch.left, 1} : ConstRows{factors + row * M + first, M};
+      weighted_sums(rows, some, width, left, step, Listed<const float>{right}, result,
+                    first ? Write::kAdd : Write::kReplace);
+    });
+    write_rows(out, row, rows, span, result);
+  });
+}
+
+}  // namespace capsroute::CAPSROUTE_ISA::agreement::linear
