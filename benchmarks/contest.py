@@ -20,6 +20,7 @@ from benchmarks.shapes import (
     WITH_BACKWARD,
     AnyShape,
     Conv,
+    Layer,
     SamplesLast,
     Shape,
     Votes,

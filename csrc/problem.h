@@ -6,11 +6,6 @@
 // Ends a struct that Python fills by its members' names, through `from_dict` in structs.h.
 #define CAPSROUTE_MEMBERS(...) \
   template <class Visit> void members(Visit visit) { visit(#__VA_ARGS__, __VA_ARGS__); }
-#define CAPSROUTE_MEMBERS_BEYOND(Base, ...)          \
-  template <class Visit> void members(Visit visit) { \
-    Base::members(visit);                            \
-    visit(#__VA_ARGS__, __VA_ARGS__);                \
-  }
 
 namespace capsroute {
 

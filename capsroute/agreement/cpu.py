@@ -1,14 +1,17 @@
-"""The plans of csrc/cpu/agreement, whose binding.h reads a call and makes its results."""
+"""The plans of csrc/cpu/agreement."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from capsroute.agreement.call import AgreementPlan, Call, Request
+from capsroute.agreement.linear import product, product_backward
 from capsroute.agreement.with_votes import WithVotes
-from capsroute.runtime.backends import CPU, CPU_PADDING
+from capsroute.runtime.backends import CPU_PADDING
+from capsroute.runtime.cpu import launch, launch_backward
 from capsroute.runtime.tensors import round_up
 
 
@@ -31,12 +34,14 @@ class GivenVotes(AgreementPlan):
         return [new(B, call.iterations, J, n, dtype=torch.float32) for n in self.tape_widths(D, K)]
 
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
-        return getattr(CPU.kernels, self.kernel).forward(call, tape)
+        out = call.inputs.new_empty(*call.out_shape)
+        launch(self.kernel, call, (out, *tape), self.name)
+        return out
 
     def backward(
         self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
     ) -> list[Tensor]:
-        return getattr(CPU.kernels, self.kernel).backward(call, tape, d_out, with_logits)
+        return launch_backward(self.kernel, call, tape, d_out, with_logits)
 
 
 class SharedWeights(GivenVotes):
@@ -97,10 +102,10 @@ class FewSamples(WithVotes):
         )
 
     def votes(self, U: Tensor, W: Tensor) -> Tensor:
-        return CPU.kernels.linear(U, W, False)
+        return product(U, W)
 
-    def vote_gradients(self, U: Tensor, W: Tensor, d_votes: Tensor) -> tuple[Tensor, Tensor]:
-        return CPU.kernels.linear_backward(U, W, d_votes, True, True)
+    def vote_gradients(self, U: Tensor, W: Tensor, d_votes: Tensor) -> Sequence[Any]:
+        return product_backward(U, W, d_votes)
 
     def layout(self, request: Request) -> str:
         return f"votes for {self.routing.layout(request)}"

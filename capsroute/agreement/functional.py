@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from capsroute import definition
@@ -13,7 +14,7 @@ from capsroute.agreement.linear import linear
 from capsroute.agreement.one_iteration import one_iteration
 from capsroute.agreement.op import OPERATOR
 from capsroute.agreement.reference import Reference, votes_of, with_votes
-from capsroute.runtime import checks, dispatch, fx
+from capsroute.runtime import checks, dispatch, dynamo, fx
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
 from capsroute.runtime.plan import in_dtypes
 from capsroute.runtime.tensors import at_least_float32, cast
@@ -64,6 +65,7 @@ def dynamic_routing(
     squash_constant: float = ..., bias: Tensor | None = ..., accumulate: bool = ...,
     similarity: Similarity = ..., return_couplings: Literal[True], backend: BackendName = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@dynamo.hidden
 def dynamic_routing(
     votes: Tensor,
     initial_logits: Tensor | None = None,
@@ -113,14 +115,18 @@ def dynamic_routing(
         >>> capsroute.dynamic_routing(votes).shape
         torch.Size([32, 10, 16])
     """
-    if isinstance(votes, Proxy):
-        return fx.record(
-            dynamic_routing, votes, initial_logits, mask=mask, output_mask=output_mask,
-            input_weights=input_weights, iterations=iterations, softmax_over=softmax_over,
-            detach=detach, squash_output=squash_output, squash_constant=squash_constant,
-            bias=bias, accumulate=accumulate, similarity=similarity,
-            return_couplings=return_couplings, backend=backend,
-        )  # fmt: skip
+    if isinstance(votes, Proxy) or is_dynamo_compiling():
+        options = {
+            "mask": mask, "output_mask": output_mask, "input_weights": input_weights,
+            "iterations": iterations, "softmax_over": softmax_over, "detach": detach,
+            "squash_output": squash_output, "squash_constant": squash_constant, "bias": bias,
+            "accumulate": accumulate, "similarity": similarity,
+            "return_couplings": return_couplings, "backend": backend,
+        }  # fmt: skip
+        if isinstance(votes, Proxy):
+            return fx.record(dynamic_routing, votes, initial_logits, **options)
+        if (out := dynamo.record("dynamic_routing", votes, initial_logits, **options)) is not None:
+            return out
     checks.check_options(
         CHECKS, iterations=iterations, softmax_over=softmax_over, detach=detach,
         squash_output=squash_output, squash_constant=squash_constant, accumulate=accumulate,
@@ -183,12 +189,12 @@ def route(
         dispatch.count("cpu.one_iteration")
         with without_autocast(call.inputs):
             return one_iteration(call, choice)
-    is_native = choice.backend == "cpu" and (choice.mode == "eager" or not choice.order.makes_votes)
+    is_native = choice.backend == "cpu" and (choice.mode != "observed" or not choice.order.makes_votes)
     if not (is_native and _is_read_as_it_is(call)):
         call = _in_dtype(call, choice.dtype)
     if choice.order.makes_votes:
         with without_autocast(call.inputs):
-            call = with_votes(call, linear if is_native else votes_of)
+            call = with_votes(call, partial(linear, mode=choice.mode) if is_native else votes_of)
         if choice.backend != "reference":
             return route(call, backend, dtype, return_couplings)
     if choice.backend == "reference":

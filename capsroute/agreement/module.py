@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from capsroute.agreement.call import Call, Form, Request
 from capsroute.agreement.functional import CHECKS, Similarity, checked, route
-from capsroute.runtime import checks, dispatch, fx, tracing
+from capsroute.runtime import checks, dispatch, dynamo, fx, tracing
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_count, check_flag, result_dtype
 
 
@@ -144,26 +145,14 @@ class DynamicRouting(RoutingLayer):
             given = mask, initial_logits, output_mask, input_weights, return_couplings
             return fx.record(self, capsules, *given)
         W, learnt = checks.parameter(self, "vote_weight"), checks.parameter(self, "initial_logits")
-        J = self.num_outputs
-        with tracing.quiet_jit():
-            sizes = None, self.num_inputs, self.input_dim
-            checks.check_shape("capsules", capsules, "B I input_dim", *sizes)
-            dtype = result_dtype("vote_weight", W)
-            checks.check_like("capsules", capsules, "the module's weights", W.device, dtype)
-            bias, options = checks.parameter(self, "bias"), self._options()
-            call = Call(
-                capsules, initial_logits, input_weights, W, bias, mask, output_mask, *options
-            )
-            call = checked(call, "capsules", J, dtype)
-            if self.one_matrix and J > 1 and initial_logits is None:
-                raise ValueError(
-                    "initial_logits must be given with one_matrix=True, or all outputs would be "
-                    f"equal. MIND draws them at random: torch.randn(B, I, {J})"
-                )
-            if learnt is not None:
-                logits = learnt if initial_logits is None else learnt + initial_logits
-                call = call._replace(initial_logits=logits)
-            return route(call, self.backend, dtype, tracing.read_flag(return_couplings))
+        arguments = (
+            self.num_inputs, self.input_dim, self.num_outputs, self.one_matrix, self.backend,
+            return_couplings, learnt, capsules, initial_logits, input_weights, W,
+            checks.parameter(self, "bias"), mask, output_mask, *self._options(),
+        )  # fmt: skip
+        if is_dynamo_compiling() and (out := dynamo.record("_route", *arguments)) is not None:
+            return out
+        return _route(*arguments)
 
     def chosen_backend(self) -> str:
         """The back end that a call would now take. On a GPU, the tuner may find a faster one."""
@@ -178,3 +167,27 @@ class DynamicRouting(RoutingLayer):
 
     def extra_repr(self) -> str:
         return self._describe("num_inputs", "one_matrix")
+
+
+@dynamo.hidden
+def _route(
+    count: int | None, K: int, J: int, one_matrix: bool, backend: str, return_couplings: bool,
+    learnt: Tensor | None, *fields: Any,
+) -> Any:  # fmt: skip
+    """The module's call, from its settings and the fields of a `Call` that is not yet checked."""
+    call = Call(*fields)
+    capsules, logits, W = call.inputs, call.initial_logits, call.weight
+    assert W is not None
+    with tracing.quiet_jit():
+        checks.check_shape("capsules", capsules, "B I input_dim", None, count, K)
+        dtype = result_dtype("vote_weight", W)
+        checks.check_like("capsules", capsules, "the module's weights", W.device, dtype)
+        call = checked(call, "capsules", J, dtype)
+        if one_matrix and J > 1 and logits is None:
+            raise ValueError(
+                "initial_logits must be given with one_matrix=True, or all outputs would be "
+                f"equal. MIND draws them at random: torch.randn(B, I, {J})"
+            )
+        if learnt is not None:
+            call = call._replace(initial_logits=learnt if logits is None else learnt + logits)
+        return route(call, backend, dtype, tracing.read_flag(return_couplings))

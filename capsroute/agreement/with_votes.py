@@ -34,7 +34,7 @@ class WithVotes(AgreementPlan):
     def votes(self, U: Tensor, W: Tensor) -> Tensor:
         return votes_of(U, W)
 
-    def vote_gradients(self, U: Tensor, W: Tensor, d_votes: Tensor) -> tuple[Tensor, Tensor]:
+    def vote_gradients(self, U: Tensor, W: Tensor, d_votes: Tensor) -> Sequence[Tensor]:
         return vote_gradients(U, W, d_votes)
 
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:

@@ -53,20 +53,19 @@ class Request(NamedTuple):
         return self._replace(B=B, T=T, N=N, Dv=0, may_train=True)
 
     def cheapest_order(self) -> Order:
-        """By the multiply-adds for one output. Folding costs Dv Du (Dm + Du) of its own.
+        """By the multiply-adds for one output. Folding costs Dv Du for each number that it makes.
 
         Where the rows are not known, training is taken to have many, and inference few.
         """
-        count, rows, Dm, Du, Dv = self.iterations, self.B * self.T, self.Dm, self.Du, self.Dv
-        folded = count * Dm * Du + (count - 1) * Du * Du
-        in_turn = count * (Du + Dm) * Dv + (count - 1) * Dv * Du
-        pays = rows * (in_turn - folded) >= Dv * Du * (Dm + Du) if rows else self.may_train
-        return Order(pays or not Dv, has_few_capsules(self.T, self.N, Dm, Du, count))
-
-
-def has_few_capsules(T: int, N: int, Dm: int, Du: int, iterations: int) -> bool:
-    """If so, it is cheaper to apply the weights to each capsule once than to each iteration's s."""
-    return iterations > 1 and 0 < N * (Dm + Du) <= T * iterations * Du
+        R, Dm, Du, Dv = self.iterations, self.Dm, self.Du, self.Dv
+        projected = Dm + Du * (R > 1)
+        # With few capsules, the weights are applied to each once, not to each iteration's s.
+        is_few = 0 < self.N * projected <= self.T * R * Du
+        with_z = self.N * (R > 1) if is_few else self.T * (R - 1)
+        gates = self.N if is_few else self.T * R
+        saving = self.B * (gates * ((Du + Dm) * Dv - Dm * Du) + with_z * (Dv - Du) * Du)
+        pays = saving >= Dv * Du * projected if self.B * self.T else self.may_train
+        return Order(pays or not Dv, is_few)
 
 
 class Call(NamedTuple):
@@ -127,6 +126,7 @@ class Call(NamedTuple):
         gate, z = (Dv * (Du + Dm), Dv * Du) if Dv else (Dm * Du, Du * Du)
         scores = T * (count * Dm + (2 * count - 1) * N) * Du
         if order.makes_votes:
+            z *= count > 1
             return B * J * (scores + N * (gate + z) + T * N * (count * Dm + (count - 1) * Du))
         return B * J * (scores + T * (count * (N * Du + gate) + (count - 1) * z))
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from capsroute.context.call import Call, ContextPlan, Request
-from capsroute.context.native import sizes_of, structs
 from capsroute.context.tape import (
     SCORE_PADDING,
     Factors,
@@ -120,7 +119,7 @@ class Streamed(ContextPlan):
             call = call._replace(capsules=U.clone(memory_format=torch.contiguous_format))
         stream = _raw_stream(device) if device >= 0 else None
         place = {"is_bfloat16": U.dtype == torch.bfloat16, "device": device, "stream": stream}
-        problem = sizes_of(sizes, D, D, call.iterations), *structs(call, _dense)
+        problem = _structs(call, D, sizes.Du)
         backend: Any = BACKENDS["cuda"]
         with on_device_of(U):  # A launch makes its device the current one.
             launch = getattr(backend.library, direction)
@@ -180,3 +179,27 @@ def _widened(call: Call, D: int) -> Call:
         vote_weight=padded(call.vote_weight, matrices),
         keep=None if call.keep is None else padded(call.keep, vectors),
     )
+
+
+def _structs(call: Call, D: int, features: int) -> tuple[Struct, Struct, Struct]:
+    """`Sizes`, `Options` and `InputsOf` of csrc/problem.h, for the padded width D."""
+    # The kernels follow the capsules' strides, so a slice or an expanded sample is not copied.
+    if (strides := (U := call.capsules).stride())[2] != 1:
+        strides = (U := _dense(U)).stride()
+    mask, statistics, keep = call.mask, call.statistics, call.keep
+    B, T, N, J, *_ = call.sizes
+    return {
+        "B": B, "T": T, "N": N, "J": J, "Dm": D, "Du": D, "features": features,
+        "iterations": call.iterations,
+    }, {
+        "softmax_over_outputs": call.softmax_over_outputs, "alpha_power": call.alpha_power,
+        "beta_power": call.beta_power, "keep_scale": call.keep_scale, "eps": call.eps,
+    }, {
+        "context": _dense(call.context), "capsules": U, "sample_stride": strides[0],
+        "capsule_stride": strides[1], "query_weight": _dense(call.query_weight),
+        "query_bias": _dense(call.query_bias), "gate_weight": _dense(call.gate_weight),
+        "gate_bias": _dense(call.gate_bias), "gram_weight": _dense(call.vote_weight),
+        "mask": mask if mask is None else mask.contiguous(),
+        "statistics": statistics if statistics is None else statistics.contiguous(),
+        "keep": keep if keep is None else _dense(keep),
+    }  # fmt: skip

@@ -23,10 +23,12 @@ _kept = WeakKeyDictionary()
 
 def folded(call: Call, is_eager: bool = True, owner: nn.Module | None = None) -> Call:
     """`is_eager` takes fewer launches, but suits no tracer. An `owner` keeps the products."""
-    W, W_v, gamma = call.vote_weight, call.gate_weight, call.gamma
+    W, W_v = call.vote_weight, call.gate_weight
+    gamma = call.gamma if call.iterations > 1 else 0.0  # One iteration measures no agreement.
     with without_autocast(W):
         if not is_eager:
-            A, G = torch.bmm(W_v.expand(W.shape[0], -1, -1), W), W.transpose(1, 2).bmm(W * gamma)
+            (J, _, Du), A = W.shape, torch.bmm(W_v.expand(W.shape[0], -1, -1), W)
+            G = W.transpose(1, 2).bmm(W * gamma) if gamma else W.new_zeros(J, Du, Du)
         elif torch.is_grad_enabled() and (W.requires_grad or W_v.requires_grad):
             A, G = _Fold.apply(W, W_v, gamma, owner)
         else:
@@ -60,8 +62,9 @@ def _random_vector(size: int) -> Tensor:
 
 def _folded(W: Tensor, W_v: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     J, _, Du = W.shape
-    gram_weight = W.new_empty(J, Du, Du).baddbmm_(W.mT, W, beta=0, alpha=gamma)
-    return torch.bmm(W_v.expand(J, -1, -1), W), gram_weight
+    G = W.new_empty(J, Du, Du)
+    G = G.baddbmm_(W.mT, W, beta=0, alpha=gamma) if gamma else G.zero_()
+    return torch.bmm(W_v.expand(J, -1, -1), W), G
 
 
 class _Fold(torch.autograd.Function):
@@ -82,7 +85,8 @@ class _Fold(torch.autograd.Function):
         with without_autocast(W):
             if ctx.needs_input_grad[0]:
                 d_W = torch.bmm(W_v.T.expand(J, -1, -1), d_A)
-                d_W.baddbmm_(W, d_G + d_G.mT, alpha=ctx.gamma)
+                if ctx.gamma:
+                    d_W.baddbmm_(W, d_G + d_G.mT, alpha=ctx.gamma)
             if ctx.needs_input_grad[1]:
                 d_W_v = torch.bmm(d_A, W.mT)
                 d_W_v = d_W_v.sum(0) if J > 1 else d_W_v[0]

@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from capsroute import definition
@@ -13,7 +14,7 @@ from capsroute.context import reference
 from capsroute.context.call import Call
 from capsroute.context.folding import folded
 from capsroute.context.op import OPERATOR
-from capsroute.runtime import checks, dispatch, fx
+from capsroute.runtime import checks, dispatch, dynamo, fx
 from capsroute.runtime.backends import CPU
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape
 from capsroute.runtime.dispatch import Choice
@@ -31,6 +32,7 @@ CHECKS: checks.Checks = checks.COMMON_CHECKS | {
 LARGEST_IN_FLOAT16 = 4_096
 
 
+@dynamo.hidden
 def context_routing(
     context: Tensor,
     capsules: Tensor,
@@ -80,11 +82,16 @@ def context_routing(
     """
     options = iterations, softmax_over, scale, eps
     weights = vote_weight, query_weight, gate_weight, query_bias, gate_bias
-    if isinstance(context, Proxy) or isinstance(capsules, Proxy):
-        return fx.record(
-            context_routing, context, capsules, *weights, mask=mask, iterations=iterations,
-            softmax_over=softmax_over, scale=scale, dropout_p=dropout_p, eps=eps, backend=backend,
-        )  # fmt: skip
+    is_proxy = isinstance(context, Proxy) or isinstance(capsules, Proxy)
+    if is_proxy or is_dynamo_compiling():
+        tensors, named = (context, capsules, *weights), {
+            "mask": mask, "iterations": iterations, "softmax_over": softmax_over, "scale": scale,
+            "dropout_p": dropout_p, "eps": eps, "backend": backend,
+        }  # fmt: skip
+        if is_proxy:
+            return fx.record(context_routing, *tensors, **named)
+        if (out := dynamo.record("context_routing", *tensors, **named)) is not None:
+            return out
     checks.check_options(
         CHECKS, iterations=iterations, softmax_over=softmax_over, scale=scale, dropout_p=dropout_p,
         eps=eps, backend=backend,
@@ -102,12 +109,12 @@ def context_routing(
             f'{list(vote_weight.shape)}; one matrix a pair needs backend="reference"'
         )
     dispatch.count("reference")
-    tensors = [
+    wide = [
         x if x is None else cast(x, at_least_float32(dtype)) for x in (context, capsules, *weights)
     ]
     with without_autocast(context):
         return definition.algorithm_1(
-            *tensors, mask=mask, iterations=iterations, softmax_over=softmax_over, scale=scale,  # type: ignore[arg-type]
+            *wide, mask=mask, iterations=iterations, softmax_over=softmax_over, scale=scale,  # type: ignore[arg-type]
             eps=eps, keep=call.keep, keep_scale=call.keep_scale,
         ).to(dtype)  # fmt: skip
 
@@ -206,14 +213,15 @@ def arrange(
 ) -> Call:
     """As the chosen back end takes it: in its dtype, and folded if that is the order."""
     dtype, U, is_reference = choice.dtype, call.capsules, choice.backend == "reference"
-    of_capsules = of_matrices = dtype
-    if choice.request.dtype == torch.bfloat16 and choice.backend == "cpu":
+    wanted = [dtype] * 7
+    if choice.request.dtype == (short := torch.bfloat16) and choice.backend == "cpu":
         # The CPU's kernels read bfloat16 as it is, and make their products in it if they can.
-        if CPU.has_bfloat16_products or U.dtype == torch.bfloat16:
-            of_capsules = torch.bfloat16
-        if call.query_weight.dtype == torch.bfloat16 and not choice.order.folds:
-            of_matrices = torch.bfloat16
-    wanted = dtype, of_capsules, of_matrices, dtype, of_matrices, dtype, of_matrices
+        if call.context.dtype == short:
+            wanted[0] = short
+        if CPU.has_bfloat16_products or U.dtype == short:
+            wanted[1] = short
+        if call.query_weight.dtype == short and not choice.order.folds:
+            wanted[2:] = [short] * 5
     call = in_dtypes(call, wanted)
     if choice.order.folds and not call.is_folded:
         call = folded(call, choice.mode == "eager" and not is_reference, owner)

@@ -39,6 +39,7 @@ class PreparedCapsules:
     _fields: dict[str, Any]  # those of a `Call`, but for the context
     _origin: Origin | None  # None in a compiled or exported graph, which checks nothing
     _projected: Tensor | None = None  # for eager calls on a CPU, in the place of the statistics
+    _wait: int = 0  # the steps until projections are considered again, or 0 for never
 
     def __post_init__(self) -> None:
         # FSDP casts every tensor of an input, but the kernels read the statistics as float32.
@@ -49,7 +50,19 @@ class PreparedCapsules:
                 self._fields["statistics"] = capsule_statistics(U, self._fields["eps"])
 
     def _call(self, context: Tensor) -> Call:
-        return Call(context, **self._fields) if is_traced() else Call(context, *self._in_order)
+        if is_traced():
+            return Call(context, **self._fields)
+        if self._wait:
+            self._project(Call(context, **self._fields))
+        return Call(context, *self._in_order)
+
+    def _project(self, call: Call) -> None:
+        """A second step shows that these capsules are used again, and for how many tokens."""
+        vars(self)["_wait"] -= 1
+        if not self._wait and self._projected is None and mode_of(call.leaves) == "eager":
+            with torch.inference_mode(False), torch.no_grad():
+                vars(self)["_projected"] = with_projections(call, call.context.shape[1])
+            vars(self).pop("_in_order", None)
 
     @cached_property
     def _in_order(self) -> tuple:
@@ -71,7 +84,8 @@ class PreparedCapsules:
         each = {name: self._fields[name] for name in ("capsules", "mask", "statistics")}
         kept = {name: x[rows] for name, x in each.items() if x is not None}
         projected = None if self._projected is None else self._projected[rows]
-        return replace(self, _fields=self._fields | kept, _projected=projected)
+        wait = self._wait and 2
+        return replace(self, _fields=self._fields | kept, _projected=projected, _wait=wait)
 
     def to(self, *arguments: Any, **options: Any) -> "PreparedCapsules":
         """On another device or for another dtype, with the arguments of `Tensor.to`."""
@@ -85,7 +99,7 @@ class PreparedCapsules:
             self._named != "auto" or like.device == self._fields["capsules"].device
         ):
             projected = self._projected if like.is_cpu else None
-            return replace(self, _fields=fields, _projected=projected)
+            return replace(self, _fields=fields, _projected=projected, _wait=0)
         call = Call(like.new_empty(0, 0, fields["gate_bias"].shape[0]), **fields)
         return prepare(call, self._named, like.dtype, self._origin)
 
@@ -112,9 +126,8 @@ def prepare(
     }
     del fields["context"]
     learns = torch.is_grad_enabled() and any(x.requires_grad for x in call.leaves)
-    with without_autocast(call.capsules):
-        projected = with_projections(call) if is_eager_on_cpu and not learns else None
-    return PreparedCapsules(choice.backend, named, dtype, fields, origin, projected)
+    projections = (with_projections(call, 1), 2) if is_eager_on_cpu and not learns else ()
+    return PreparedCapsules(choice.backend, named, dtype, fields, origin, *projections)
 
 
 def _tensors(prepared: PreparedCapsules) -> dict[str, Tensor]:

@@ -60,7 +60,8 @@ def route(call: Call, order: Order, record: list[Iteration] | None = None) -> Te
     assert call.statistics is not None
     present = (U.new_ones((1, N), dtype=torch.bool) if mask is None else mask)[:, None, None]
     alpha, beta = (power_of_count(present, p, U.dtype) for p in (call.alpha_power, call.beta_power))
-    votes = project(U[:, :, None].expand(-1, -1, J, -1), call, True) if order.makes_votes else []
+    each = U[:, :, None].expand(-1, -1, J, -1)
+    votes = project(each, call, call.iterations > 1) if order.makes_votes else []
 
     m = call.context[:, :, None].expand(-1, -1, J, -1)
     b = U.new_zeros(1, 1, J, N)

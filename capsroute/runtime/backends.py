@@ -11,14 +11,8 @@ from torch import Tensor
 
 ISA_VARIABLE = "CAPSROUTE_CPU_ISA"
 CPU_PADDING = 16  # The library's own, which a trace needs even where the library is missing.
-HUGE_PAGE_BYTES = 2 << 20
-HOST = torch.device("cpu")
 
 Struct = dict[str, Tensor | float | None]  # A struct of csrc, by its members' names.
-
-
-def new_bytes(count: int) -> Tensor:
-    return torch.empty(count, dtype=torch.uint8, device=HOST)
 
 
 def load_library(name: str) -> Any:
@@ -105,11 +99,6 @@ class CpuBackend(Backend):
 
     def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
-
-    def prefer_huge_pages(self, *fresh: Tensor) -> None:
-        for tensor in fresh:
-            if tensor.nbytes > HUGE_PAGE_BYTES:
-                self.library.prefer_huge_pages(tensor, tensor.nbytes)
 
 
 class CudaBackend(Backend):

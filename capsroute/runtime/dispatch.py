@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from capsroute.runtime.backends import BACKENDS
+from capsroute.runtime.backends import BACKENDS, CPU
 from capsroute.runtime.cache import Key
 from capsroute.runtime.clock import Clock
+from capsroute.runtime.cpu import HAS_OP
 from capsroute.runtime.plan import Call, Order, Plan, Request, plans_for
 from capsroute.runtime.tensors import at_least_float32
 from capsroute.runtime.tracing import Mode, is_static, run_while_tracing
@@ -40,6 +41,11 @@ def choose(named: str, request: Request, mode: Mode = "eager") -> Choice:
     if mode == "eager":
         return _choose(named, request, mode)
     fields = [_constant(x, name in ("B", "T", "N")) for name, x in request._asdict().items()]
+    # The plan is settled now, if it is the CPU's and the sizes are static. Else the op chooses it.
+    if mode == "compiled" and HAS_OP and not any(isinstance(x, torch.SymInt) for x in request) and not request.is_empty:
+        if (choice := _choose(named, request, mode)).backend == "cpu":
+            return choice
+    mode = "observed" if mode == "compiled" else mode
     backend, dtype, *order = _choose_in_trace(named, type(request), tuple(fields), mode)
     return Choice(named, type(request)(*fields), mode, backend, dtype, Order(*order))
 
@@ -191,6 +197,7 @@ def forget() -> None:
     """Drops every choice made in this process, for tests that change the table."""
     global tuner
     tuner = Tuner(Clock())
+    calls_by_plan()
     counts.clear()
     _warned.clear()
     _choose.cache_clear()
@@ -214,4 +221,5 @@ def calls_by_plan() -> Counter[str]:
         >>> capsroute.calls_by_plan() - before
         Counter({'reference': 1})
     """
+    counts.update(CPU.library.take_counts() if HAS_OP else {})
     return counts.copy()

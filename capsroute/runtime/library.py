@@ -61,7 +61,7 @@ class Operator(Generic[C]):
         leaves = call.leaves if learns else ()
         wanted = [x is not None and x.requires_grad for x in leaves]
         with_tape, with_second = kept is not None or any(wanted), any(wanted[1:2])
-        if choice.mode != "eager":
+        if choice.mode not in ("eager", "compiled"):
             if not torch.compiler.is_compiling():
                 self._tell_flop_counters()
             request = type(choice.request), tuple(choice.request)
@@ -85,9 +85,12 @@ class Operator(Generic[C]):
     def _add_shortcut(self, op: Any, run: Callable) -> None:
         """A compiled graph runs without autograd, so it needs no second crossing into Python."""
         general, fields = torch.library.get_kernel(op, "AutogradCPU"), self.fields
+        ordinary: dict[int, bool] = {}
 
         def kernel(keys: Any, *x: Any) -> Any:
-            is_ordinary = keys.remove(_KEYS.AutogradCPU).highestPriorityTypeId() == _KEYS.CPU
+            if (is_ordinary := ordinary.get(bits := keys.raw_repr())) is None:
+                below = keys.remove(_KEYS.AutogradCPU).highestPriorityTypeId()
+                is_ordinary = ordinary[bits] = below == _KEYS.CPU
             if torch.is_grad_enabled() or not is_ordinary:
                 return general.call_boxed(keys, *x)
             return run(self.call(*x[:fields]), *x[fields:])
@@ -107,10 +110,10 @@ class Operator(Generic[C]):
     def _forward(
         self, call: C, backend: str, layout: str, with_second: bool, with_tape: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        if 0 in call.out_shape:
+        if (request := call.request()).is_empty:
             out, empty = self._forward_shapes(call, backend, layout, with_second, with_tape)
             return out, [part.zero_() for part in empty]
-        choice = dispatch.choose(backend, call.request())
+        choice = dispatch.choose(backend, request)
         out, tape, _ = run_forward(call, choice, layout, with_second, with_tape)
         return out, list(tape)
 
@@ -180,7 +183,8 @@ def run_forward(
         plan, layout = dispatch.choose_plan(choice, call, "forward", layout, with_second)
     else:
         plan, layout = dispatch.choose_plan(choice, call, "inference", None, False)
-    dispatch.counts[plan.name] += 1
+    if choice.mode != "compiled":
+        dispatch.counts[plan.name] += 1
     tape = plan.new_tape(call) if with_tape else ()
     out = plan.forward(call, tape)
     if layout.startswith(PADDED) and layout != plan.layout(choice.request):
@@ -218,7 +222,7 @@ class _EagerCall(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         operator, choice, layout, with_second = ctx.choice
         call, tape = operator.restore(ctx)
-        if is_plain_backward(d_out):
+        if is_plain_backward(d_out, choice.mode):
             found = run_backward(call, choice, layout, with_second, d_out, tape)
         else:
             found = operator.backward_op(*call, choice.named, layout, with_second, d_out, *tape)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 # These have no public names. Should PyTorch drop one, calls take a slower way that needs none.
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
@@ -16,12 +17,13 @@ _is_in_torch_func = getattr(torch._C, "_are_functorch_transforms_active", None)
 _is_any_autocast_on = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _assert_async = getattr(torch, "_assert_async", None)
 _is_jit_tracing = getattr(torch._C, "_get_tracing_state", bool)  # PyTorch is removing TorchScript.
-_ORDINARY, _NO_CONTEXT = (Tensor, nn.Parameter), nullcontext()
+ORDINARY, _NO_CONTEXT = (Tensor, nn.Parameter), nullcontext()
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Mode = Literal[
     "eager",  # Ordinary tensors, and nothing wants to see what is called.
-    "observed",  # By torch.compile, torch.export, a dispatch mode or a tensor's subclass.
+    "compiled",  # By the compiler behind Dynamo, which follows our Python down to each kernel.
+    "observed",  # By Dynamo, torch.export, a dispatch mode or a tensor's subclass.
     "transformed",  # By torch.func, forward-mode AD or DTensor, for which our ops have no rules.
     "scripted",  # By TorchScript, which is made to run without Python and so without the kernels.
     "onnx",
@@ -37,31 +39,38 @@ def mode_of(tensors: Sequence[Tensor | None]) -> Mode:
         and torch.onnx.is_in_onnx_export()
     ):
         return "onnx"
-    if (_is_in_torch_func is not None and _is_in_torch_func()) or (
-        getattr(forward_ad, "_current_level", 0) >= 0
-        and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
-    ):
+    if is_transformed(tensors):
         return "transformed"
     if is_scripted or _is_in_torch_func is None:
         return "scripted"
     for x in tensors:
-        if x is not None and (type(x) not in _ORDINARY or (not is_compiling and x.is_neg())):
-            return (
-                "transformed" if any(type(y).__name__ == "DTensor" for y in tensors) else "observed"
-            )
+        if x is not None and (type(x) not in ORDINARY or (not is_compiling and x.is_neg())):
+            if any(type(y).__name__ == "DTensor" for y in tensors):
+                return "transformed"
+            is_hidden = is_compiling and not is_dynamo_compiling() and not is_exporting()
+            return "compiled" if is_hidden else "observed"
     is_observed = (
         is_compiling or _count_dispatch_modes() or torch.overrides.has_torch_function((None,))
     )
     return "observed" if is_observed else "eager"
 
 
-def is_plain_backward(d_out: Tensor) -> bool:
-    """Whether a kernel may read this gradient, unseen by PyTorch.
+def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
+    return (_is_in_torch_func is not None and _is_in_torch_func()) or (
+        getattr(forward_ad, "_current_level", 0) >= 0
+        and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    )
+
+
+def is_plain_backward(d_out: Tensor, mode: Mode) -> bool:
+    """Whether a kernel may read this gradient, after a forward in that mode.
 
     Of the gradients that autograd hands out, a batch has no data, nor have the zeros of `sgn`.
     """
+    if mode == "compiled" or torch.is_grad_enabled():
+        return mode == "compiled"
     try:
-        return not torch.is_grad_enabled() and mode_of((d_out,)) == "eager" and d_out.data_ptr() > 0
+        return mode_of((d_out,)) == "eager" and d_out.data_ptr() > 0
     except RuntimeError:
         return False
 

@@ -1,38 +1,16 @@
 // The Python module of the CPU kernels.
 #include <pybind11/stl.h>
 
-#include <string>
-#include <vector>
+#include <map>
+#include <mutex>
 
-#include "../structs.h"
 #include "agreement/binding.h"
-#include "kernels.h"
+#include "context/binding.h"
+#include "from_op.h"
+#include "from_python.h"
 
-namespace capsroute {
-
-// The kernels' other pointers, so that these too come by name.
-struct ForwardBuffers {
-  float* out;
-  char* workspace;
-  CAPSROUTE_MEMBERS(out, workspace)
-};
-struct BackwardBuffers {
-  const float* d_out;
-  char* workspace;
-  CAPSROUTE_MEMBERS(d_out, workspace)
-};
-
+namespace capsroute::binding {
 namespace {
-
-struct InstructionSet {
-  std::string name;
-  const Kernels* kernels;
-  const Kernels* for_bfloat16 = nullptr;  // with products in bfloat16
-
-  const Kernels& guided(const Dimensions& sizes) const {
-    return sizes.has_bfloat16_capsules && for_bfloat16 ? *for_bfloat16 : *kernels;
-  }
-};
 
 // Those that this processor runs, the fastest first.
 std::vector<InstructionSet> supported_sets() {
@@ -56,86 +34,73 @@ std::vector<InstructionSet> supported_sets() {
   return sets;
 }
 
-using Set = const InstructionSet&;
-using Dict = const py::dict&;
-
-Problem make_problem(Dict sizes, Dict options, Dict inputs, Dict tape, int threads) {
-  const Problem problem{from_dict<Dimensions>(sizes), from_dict<Options>(options), from_dict<Inputs>(inputs),
-                        from_dict<Tape>(tape), threads};
-  const Dimensions& x = problem.sizes;
-  const bool fits = !x.has_projections && x.N * (x.Dm + x.Du) <= x.T * x.iterations * x.Du;
-  if (problem.tape.probes && x.has_few_capsules && !fits)
-    throw py::value_error("the capsules' projections do not fit the tape");
-  return problem;
+void launch(const InstructionSet& set, std::string_view kernel, Arguments& given) {
+  static const std::map<std::string_view, void (*)(const InstructionSet&, Arguments&)> bindings = {
+      {"context", context<false>},
+      {"context_backward", context<true>},
+      {"statistics", statistics},
+      {"given_votes", agreement<&Kernels::given_votes, false>},
+      {"given_votes_backward", agreement<&Kernels::given_votes, true>},
+      {"shared_weights", agreement<&Kernels::shared_weights, false>},
+      {"shared_weights_backward", agreement<&Kernels::shared_weights, true>},
+      {"paired_weights", agreement<&Kernels::paired_weights, false>},
+      {"paired_weights_backward", agreement<&Kernels::paired_weights, true>},
+      {"across_samples", agreement<&Kernels::across_samples, false>},
+      {"across_samples_backward", agreement<&Kernels::across_samples, true>},
+      {"sum_inputs", sum_inputs},
+      {"squash", squash},
+      {"linear", linear<false>},
+      {"linear_backward", linear<true>}};
+  bindings.at(kernel)(set, given);
 }
 
-template <class Kernel, class... Arguments> void run(Kernel kernel, const Arguments&... arguments) {
-  const py::gil_scoped_release without_gil;
-  kernel(arguments...);
+// The op's calls by the name of their plan, until Python takes them.
+std::map<std::string, Index> counts;
+std::mutex counting;
+
+// See capsroute/runtime/cpu.py for its schema.
+void launch_from_op(Boxed* stack, std::uint64_t, std::uint64_t) {
+  static const std::vector<InstructionSet> sets = supported_sets();
+  FromOp given(stack[3], stack[4], stack[5]);
+  const std::string name = take_text(stack[0]), kernel = take_text(stack[1]), plan = take_text(stack[2]);
+  const auto set = std::find_if(sets.begin(), sets.end(), [&](const InstructionSet& x) { return x.name == name; });
+  require(set != sets.end(), "this graph was compiled for another processor");
+  launch(*set, kernel, given);
+  const std::lock_guard lock(counting);
+  if (!plan.empty()) counts[plan]++;
 }
 
-Index forward_workspace(Set set, Dict given, int threads) {
-  const auto sizes = from_dict<Dimensions>(given);
-  return set.guided(sizes).forward_workspace(sizes, threads);
-}
-
-Index backward_workspace(Set set, Dict given, int threads) {
-  const auto sizes = from_dict<Dimensions>(given);
-  return set.guided(sizes).backward_workspace(sizes, threads);
-}
-
-void forward(Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict buffers) {
-  const auto [out, workspace] = from_dict<ForwardBuffers>(buffers);
-  const Problem problem = make_problem(sizes, options, inputs, tape, threads);
-  run(set.guided(problem.sizes).forward, problem, out, workspace);
-}
-
-void backward(Set set, Dict sizes, Dict options, Dict inputs, Dict tape, int threads, Dict gradients, Dict buffers) {
-  const auto [d_out, workspace] = from_dict<BackwardBuffers>(buffers);
-  const Problem problem = make_problem(sizes, options, inputs, tape, threads);
-  run(set.guided(problem.sizes).backward, problem, d_out, from_dict<Gradients>(gradients), workspace);
-}
-
-void statistics(Set set, py::handle capsules, Index count, Index features, float eps, py::handle out, int threads) {
-  run(set.kernels->statistics, from_python<float*>(capsules), count, features, eps, from_python<float*>(out), threads);
+// `find` gives the address of each of PyTorch's functions.
+void register_op(const py::function& find) {
+  py::dict found;
+  for (py::handle name : interned_names<Torch>()) found[name] = find(name);
+  torch = from_dict<Torch>(found);
+  Handle library;
+  check(torch.aoti_torch_library_init_impl("capsroute", "CPU", __FILE__, __LINE__, &library));
+  check(torch.torch_library_impl(library, "launch", launch_from_op, kTorchVersion));
 }
 
 }  // namespace
-}  // namespace capsroute
+}  // namespace capsroute::binding
 
 PYBIND11_MODULE(cpu, module) {
   using namespace capsroute;
-
-  py::class_<AgreementKernel>(module, "AgreementKernel", py::module_local())
-      .def("forward", [](const AgreementKernel& kernel, py::handle call,
-                         const py::sequence& tape) { return binding::Call(kernel, call, tape).forward(); })
-      .def("backward", [](const AgreementKernel& kernel, py::handle call, const py::sequence& tape, py::object d_out,
-                          bool with_logits) { return binding::Call(kernel, call, tape).backward(d_out, with_logits); });
+  using namespace capsroute::binding;
 
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
-      .def_property_readonly("has_bfloat16_products", [](Set set) { return set.for_bfloat16 != nullptr; })
-      .def("forward_workspace", forward_workspace)
-      .def("backward_workspace", backward_workspace)
-      .def("forward", forward)
-      .def("backward", backward)
-      .def("statistics", statistics)
-      .def("sum_inputs", [](Set set, py::object x) { return binding::sum_inputs(*set.kernels, x); })
-      .def("squash", [](Set set, py::object s, py::object d_v, float k,
-                        py::handle dtype, bool is_kept) { return binding::squash(*set.kernels, s, d_v, k, dtype, is_kept); })
-      .def("linear", [](Set set, py::object x, py::object W,
-                        bool sums) { return binding::Linear(*set.kernels, x, W).forward(sums); })
-      .def("linear_backward",
-           [](Set set, py::object x, py::object W, py::object d_y, bool with_x, bool with_weight) {
-             return binding::Linear(*set.kernels, x, W).backward(d_y, with_x, with_weight);
-           })
-      .def_property_readonly("given_votes", [](Set set) { return set.kernels->given_votes; })
-      .def_property_readonly("shared_weights", [](Set set) { return set.kernels->shared_weights; })
-      .def_property_readonly("across_samples", [](Set set) { return set.kernels->across_samples; })
-      .def_property_readonly("paired_weights", [](Set set) { return set.kernels->paired_weights; });
+      .def_property_readonly("has_bfloat16_products", [](const InstructionSet& set) { return bool(set.for_bfloat16); })
+      .def("launch", [](const InstructionSet& set, std::string_view kernel, const py::tuple& items) {
+        FromPython given(items);
+        launch(set, kernel, given);
+      });
 
   module.attr("PADDING") = kPadding;
   module.def("instruction_sets", supported_sets);
-  module.def("prefer_huge_pages",
-             [](py::handle start, Index bytes) { prefer_huge_pages(from_python<void*>(start), bytes); });
+  module.def("has_few_capsules", has_few_capsules);
+  module.def("register_op", register_op);
+  module.def("take_counts", [] {
+    const std::lock_guard lock(counting);
+    return std::exchange(counts, {});
+  });
 }

@@ -14,19 +14,20 @@ struct Dimensions : Sizes {
   bool has_bfloat16_capsules, has_bfloat16_weights;
   bool has_few_capsules;  // If so, the weights are applied to each capsule once, not to each iteration's s.
   bool has_projections;   // That was done ahead of the call, and each capsule's statistics hold the results.
-  CAPSROUTE_MEMBERS_BEYOND(Sizes, Dv, context_features, vote_features, has_bfloat16_capsules, has_bfloat16_weights,
-                           has_few_capsules, has_projections)
+  bool has_bfloat16_context, has_bfloat16_biases;  // The result is like the context.
+  bool wants_capsule_gradient;
 
   __attribute__((always_inline)) bool is_folded() const { return Dv == 0; }
+  // Of a capsule's gate and its z, side by side. A single iteration needs no z.
+  __attribute__((always_inline)) Index projected_width() const { return iterations > 1 ? Dm + Du : Dm; }
 };
 
-// The context, the capsules and the matrices are not padded, and the last two may be in bfloat16.
+// None of these is padded, and all but the statistics may be in bfloat16.
 // Unfolded, gate_weight is W_v, [Dm, Dv], and gram_weight is W, [J, Dv, Du].
 struct Inputs : InputsOf<float> {
-  // Past its moments, from kPadding on, a capsule's statistics may hold [J, Dm + Du]: W_v W_j u and its z.
+  // Past its moments, from kPadding on, a capsule's statistics may hold [J, projected_width]: W_v W_j u and its z.
   Index statistics_stride;
   float gamma;
-  CAPSROUTE_MEMBERS_BEYOND(InputsOf, statistics_stride, gamma)
 };
 
 // What forward keeps for backward, for each of the B T J rows. All null if nothing is kept.
@@ -38,10 +39,9 @@ struct Tape {
   float* votes;        // [R, Dv]  W_j s, if unfolded
   float* gates;        // [R, Dm]
   float* query_norms;  // [R]  the inverse norm of the centred query
-  CAPSROUTE_MEMBERS(probes, scores, pooled, votes, gates, query_norms)
 };
 
-// Dense, each in the padded shape of its input.
+// Dense, each in the shape and the dtype of its input.
 struct Gradients {
   float* context;
   float* capsules;  // null if not wanted
@@ -51,7 +51,6 @@ struct Gradients {
   float* gate_bias;
   float* gram_weight;  // One of these two is null.
   float* vote_weight;
-  CAPSROUTE_MEMBERS(context, capsules, query_weight, query_bias, gate_weight, gate_bias, gram_weight, vote_weight)
 };
 
 struct Problem {

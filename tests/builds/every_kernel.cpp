@@ -41,7 +41,7 @@ static void route(Index B, Index T, Index N, Index Dv) {
   constexpr Index J = 2, Dm = 48, Du = 32, R = 3;
   const Index rows = B * T * J, gate = Dv ? Dm * Dv : J * Dm * Du, last = J * Du * (Dv ? Dv : Du);
   const float* matrices = noise(last, 0.2f);
-  const Problem problem{{{B, T, N, J, Dm, Du, Du, R}, Dv, Dm, Dv, false, false, N < 16, false},
+  const Problem problem{{{B, T, N, J, Dm, Du, Du, R}, Dv, Dm, Dv, false, false, N < 16, false, false, false, true},
                         {false, 0, 1, 1, 1e-6f},
                         {{noise(B * T * Dm), noise(B * N * Du), N * Du, Du, noise(Du * Dm, 0.2f), noise(Du),
                           noise(gate, 0.2f), noise(Dm, 0.3f, 1), matrices, mask(B * N), nullptr, nullptr},

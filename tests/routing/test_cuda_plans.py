@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from capsroute.context import cuda, native
+from capsroute.context import cuda
 from capsroute.context.reference import capsule_statistics
 from capsroute.context.tape import SCORE_PADDING
 from capsroute.runtime import dispatch
@@ -188,16 +188,16 @@ def test_pythons_constants_are_the_librarys(require):
         ("keep", "kept", r"missing members \['keep'\], unknown members \['kept'\]"),
     ],
 )
-@pytest.mark.parametrize("name", ["cuda.streamed", "cpu"])
-def test_a_missing_or_unknown_member_raises(require, monkeypatch, name, dropped, added, message):
-    require(name.partition(".")[0])
+def test_a_missing_or_unknown_member_raises(require, monkeypatch, dropped, added, message):
+    require("cuda")
+    make_structs = cuda._structs
 
     def spoilt(*arguments):
-        _, inputs = structs = native.structs(*arguments)
+        *_, inputs = structs = make_structs(*arguments)
         inputs.pop(dropped, None)
         inputs.update({added: None} if added else {})
         return structs
 
-    monkeypatch.setattr(f"capsroute.context.{name.partition('.')[0]}.structs", spoilt)
+    monkeypatch.setattr(cuda, "_structs", spoilt)
     with pytest.raises(TypeError, match=f"Inputs.*{message}"):
-        plan_named(name).forward(make_call(), [])
+        plan_named("cuda.streamed").forward(make_call(), [])

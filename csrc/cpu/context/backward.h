@@ -3,42 +3,72 @@
 // So the result does not depend on which thread took which run.
 #pragma once
 
+#include "../staged.h"
 #include "backward_tile.h"
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
-// Calls visit(member of Gradients, its size) for those that all tiles contribute to.
+// Calls visit(member of Gradients, its shape) for those that all tiles contribute to.
 template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit visit) {
-  visit(&Gradients::query_weight, sizes.Du * sizes.Dm);
-  visit(&Gradients::query_bias, sizes.Du);
-  visit(&Gradients::gate_weight, sizes.Dm * (sizes.is_folded() ? sizes.J * sizes.Du : sizes.Dv));
-  visit(&Gradients::gate_bias, sizes.Dm);
-  if (sizes.is_folded()) visit(&Gradients::gram_weight, sizes.J * sizes.Du * sizes.Du);
-  else visit(&Gradients::vote_weight, sizes.J * sizes.Dv * sizes.Du);
+  const auto matrices = [&](Index count, Index rows, Index width) {
+    return Staged{nullptr, sizes.has_bfloat16_weights, count, rows, width, round_up(rows, kPadding), round_up(width, kPadding), 1, nullptr};
+  };
+  const auto bias = [&](Index width) {
+    return Staged{nullptr, sizes.has_bfloat16_biases, 1, 1, width, 1, round_up(width, kPadding), 1, nullptr};
+  };
+  const Index J = sizes.J, Dm = sizes.context_features, Du = sizes.features, Dv = sizes.vote_features;
+  visit(&Gradients::query_weight, matrices(1, Du, Dm));
+  visit(&Gradients::query_bias, bias(Du));
+  visit(&Gradients::gate_weight, sizes.is_folded() ? matrices(J, Dm, Du) : matrices(1, Dm, Dv));
+  visit(&Gradients::gate_bias, bias(Dm));
+  if (sizes.is_folded()) visit(&Gradients::gram_weight, matrices(J, Du, Du));
+  else visit(&Gradients::vote_weight, matrices(J, Dv, Du));
 }
 
-// The gradients of any run but the first, which writes the results themselves.
-// Its capsules are those of the sample that it takes over, half done, from the run before it.
+// The first run's gradients: the results themselves, or padded copies of them in float32.
+struct FirstGradients : Gradients {
+  Staged copies[6];
+  int count = 0;
+
+  FirstGradients(const Dimensions& sizes, const Tiling& tiling, const Gradients& results, Arena& arena) : Gradients(results) {
+    const auto stage = [&](auto member, Staged like) {
+      if (!like.differs()) return;
+      like.given = results.*member;
+      this->*member = like.copy = arena.take<float>(like.size());
+      copies[count++] = like;
+    };
+    for_weight_gradients(sizes, stage);
+    const Index rows = sizes.B * sizes.N;
+    if (converts_capsule_gradient(sizes) && tiling.cuts_samples())
+      stage(&Gradients::capsules, {nullptr, sizes.has_bfloat16_capsules, 1, rows, sizes.features, rows, sizes.Du, 1, nullptr});
+  }
+};
+
+// Those of any later run. Its capsules are those of the sample that it takes over, half done, from the run before it.
 struct PartialGradients : Gradients {
   PartialGradients(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : Gradients{} {
     capsules = arena.take<float>(tiling.cuts_samples() ? sizes.N * sizes.Du : 0);
-    for_weight_gradients(sizes, [&](auto member, Index size) { this->*member = arena.take<float>(size); });
+    for_weight_gradients(sizes, [&](auto member, const Staged& like) { this->*member = arena.take<float>(like.size()); });
   }
 };
 
 inline Index backward_workspace(const Dimensions& sizes, int threads) {
   const Tiling tiling(sizes, threads);
-  return packed_bytes(sizes, false, tiling) + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling) +
+  Arena arena;
+  Weights(sizes, Inputs{}, false, tiling, arena);
+  FirstGradients(sizes, tiling, {}, arena);
+  return arena.bytes + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling) +
          (tiling.partials - 1) * scratch_bytes<PartialGradients>(sizes, tiling);
 }
 
-inline void backward(const Problem& problem, const float* d_out, const Gradients& grads, char* workspace) {
+inline void backward(const Problem& problem, const float* d_out, const Gradients& results, char* workspace) {
   const Dimensions& sizes = problem.sizes;
   const Tiling tiling(sizes, problem.threads);
   const Index sample_floats = sizes.N * sizes.Du;
   Arena arena(workspace);
   const Weights weights(sizes, problem.in, false, tiling, arena);
   weights.pack(problem.threads);
+  const FirstGradients grads(sizes, tiling, results, arena);
   workspace += arena.bytes;
   char* const partial_space = workspace + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling);
   const auto sums_of = [&](Index run) -> Gradients {
@@ -61,8 +91,15 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
       const Write write = i == first_tile || tiling.starts_sample(tile) ? Write::kReplace : Write::kAdd;
       for (Index p = 0; p < tile.samples && grads.capsules; p++) {
         const Index b = tile.first_sample + p;
-        float* d_U = b == inherited ? sums.capsules : grads.capsules + b * sample_floats;
-        pass.write_capsule_gradient(p, d_U, write);
+        if (!converts_capsule_gradient(sizes) || tiling.cuts_samples()) {
+          pass.write_capsule_gradient(p, b == inherited ? sums.capsules : grads.capsules + b * sample_floats, write);
+          continue;
+        }
+        pass.write_capsule_gradient(p, scratch.d_U, write);
+        const Index start = b * sizes.N * sizes.features;
+        with_numbers(grads.capsules, sizes.has_bfloat16_capsules, [&](auto* numbers) {
+          for (Index n = 0; n < sizes.N; n++) convert(numbers + start + n * sizes.features, scratch.d_U + n * sizes.Du, sizes.features);
+        });
       }
       pass.write_weight_gradients(sums, i == first_tile ? Write::kReplace : Write::kAdd);
     }
@@ -76,11 +113,12 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
     };
     for (Index run = 1; run < tiling.partials; run++) {
       const Gradients part = sums_of(run);
-      for_weight_gradients(sizes, [&](auto member, Index size) { add_slice(grads.*member, part.*member, size); });
+      for_weight_gradients(sizes, [&](auto member, const Staged& like) { add_slice(grads.*member, part.*member, like.size()); });
       if (const Index b = inherited_sample(run); b >= 0 && grads.capsules)
         add_slice(grads.capsules + b * sample_floats, part.capsules, sample_floats);
     }
   });
+  for (int n = 0; n < grads.count; n++) grads.copies[n].write(problem.threads);
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA::context

@@ -6,6 +6,10 @@
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
+inline bool converts_capsule_gradient(const Dimensions& sizes) {
+  return sizes.wants_capsule_gradient && (sizes.has_bfloat16_capsules || sizes.features < sizes.Du);
+}
+
 struct BackwardScratch {
   Samples samples;
   // For each iteration, a row for each of the tile's. d_projected is d_gate, and then the next d_z.
@@ -18,6 +22,7 @@ struct BackwardScratch {
   } capsules;
   const float **coefficients, **factors;  // of d_U's outer products
   Rows slabs;
+  float* d_U;  // one sample's, before it is converted
 
   BackwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, all = sizes.iterations * rows, N = round_up(sizes.N, kPadding);
@@ -38,6 +43,7 @@ struct BackwardScratch {
     capsules = {arena.rows(pairs, sizes.Dm + sizes.Du), arena.rows(pairs, sizes.Dv), arena.rows(pairs, sizes.Du)};
     coefficients = arena.take<const float*>(3 * all);
     factors = arena.take<const float*>(3 * all);
+    d_U = arena.take<float>(converts_capsule_gradient(sizes) && !tiling.cuts_samples() ? sizes.N * sizes.Du : 0);
     slabs = arena.rows(tiling.splits, min(kSlabFloats, 3 * max(all, pairs) * max(sizes.Dv, sizes.Dm + sizes.Du)));
   }
 };
@@ -49,8 +55,9 @@ class BackwardTile : TileOfRows {
 
   void run(const float* d_out, float* d_context) const {
     replay();
-    for (Index row = 0; row < rows; row++)
-      widen(d_m(row), d_out + (first_row + row) * context_features, context_features);
+    with_numbers(d_out, has_bfloat16_context, [&](const auto* numbers) {
+      for (Index row = 0; row < rows; row++) widen(d_m(row), numbers + (first_row + row) * context_features, context_features);
+    });
     for (Index r = iterations - 1; r >= 0; r--) {
       update_backward(r);
       if (!has_few_capsules)
@@ -59,8 +66,8 @@ class BackwardTile : TileOfRows {
       for_samples([&](Index p, int splits) { routing_backward(p, r, splits); });
       queries_backward(r);
     }
-    for (Index row = 0; row < rows; row++)
-      (row % J ? add : copy)(d_context + (tile.first_token + row / J) * Dm, d_m(row), Dm);
+    add_up(d_m, rows, J, Dm);
+    write_rows(d_context, tile.first_token, tokens, d_m.every(0, J));
     if (has_few_capsules) capsule_projection_backward();
   }
 
@@ -79,7 +86,7 @@ class BackwardTile : TileOfRows {
     for (Index j = 0; j < J; j++) {
       if (has_few_capsules) {
         const Index count = capsule_count();
-        write_projection_gradients(sums, j, count, count, scratch.capsules.d_projected, scratch.capsules.d_votes,
+        write_projection_gradients(sums, j, count, iterations > 1 ? count : 0, scratch.capsules.d_projected, scratch.capsules.d_votes,
                                    samples.all(), samples.votes.every(j, J), write);
         continue;
       }
@@ -191,7 +198,7 @@ class BackwardTile : TileOfRows {
         store(d_gate + d, d_product * load(m + d));
         store(d_x + d, d_product * load(gate + d));
       }
-      if (has_few_capsules && r + 1 == iterations) fill(d_gate + Dm, Du, 0);
+      if (has_few_capsules && r > 0 && r + 1 == iterations) fill(d_gate + Dm, Du, 0);
     }
   }
 
@@ -231,12 +238,12 @@ class BackwardTile : TileOfRows {
         const auto terms = [&](Rows all) {
           return [=](Index k) { return of(all, k / each)(p * sample_rows + k % each * J + j); };
         };
-        transposed_product(samples[p].n, iterations * each, Dm + Du, terms(scratch.weights), terms(scratch.d_projected),
+        transposed_product(samples[p].n, iterations * each, projected_width(), terms(scratch.weights), terms(scratch.d_projected),
                            scratch.capsules.d_projected.every(samples[p].first * J + j, J), Write::kReplace,
                            scratch.slabs(0));
       }
     }
-    project_backward(capsule_count(), scratch.capsules.d_projected, true, scratch.capsules.d_votes,
+    project_backward(capsule_count(), scratch.capsules.d_projected, iterations > 1, scratch.capsules.d_votes,
                      scratch.capsules.d_u);
   }
 
@@ -282,7 +289,7 @@ class BackwardTile : TileOfRows {
     const Rows d_z = of(scratch.d_projected, max<Index>(r - 1, 0)).every(first).from_column(Dm);
     const Interleaved d_scores{d_score.every(0, step), d_agreement, r > 0};
     const Interleaved d_probes{mine(scratch.d_query).every(0, step), d_z, r > 0};
-    sample.weighted_sums(d_scores.count(count), Du, d_scores, d_probes, splits);
+    sample.weighted_sums(d_scores.count(count), features, d_scores, d_probes, splits);
   }
 
   // Through q = (x - mean(x)) / |x - mean(x)| and x = W_m m + query_bias.

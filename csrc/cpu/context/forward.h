@@ -5,10 +5,12 @@
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
+inline bool converts_result(const Dimensions& sizes) { return sizes.has_bfloat16_context || sizes.context_features < sizes.Dm; }
+
 struct ForwardScratch {
   Samples samples;
   Rows logits, weights;
-  Rows m;         // where the result has no room for the padding
+  Rows m;         // where the result is not padded, or not float32
   Record record;  // serves every iteration in turn when no tape is kept
 
   ForwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
@@ -16,7 +18,7 @@ struct ForwardScratch {
     samples = Samples(sizes, tiling, arena);
     logits = arena.rows(rows, N);
     weights = arena.rows(rows, N);
-    m = arena.rows(sizes.context_features < sizes.Dm ? rows : 0, sizes.Dm);
+    m = arena.rows(converts_result(sizes) ? rows : 0, sizes.Dm);
     record.query = arena.rows(rows, sizes.Du);
     record.z = arena.rows(rows, sizes.Du);
     record.pearson = arena.rows(rows, N);
@@ -32,8 +34,8 @@ class ForwardTile : TileOfRows {
  public:
   ForwardTile(const Problem& problem, const Weights& weights, const Tile& tile, const ForwardScratch& scratch,
               float* out)
-      : TileOfRows(problem, weights, tile, scratch.samples), scratch(scratch), out(out + first_row * context_features),
-        m(context_features == Dm ? Rows{this->out, Dm} : scratch.m) {}
+      : TileOfRows(problem, weights, tile, scratch.samples), scratch(scratch), out(out),
+        m(converts_result(*this) ? scratch.m : Rows{out + first_row * Dm, Dm}) {}
 
   void run() const {
     read_context(m);
@@ -53,8 +55,7 @@ class ForwardTile : TileOfRows {
       if (!has_few_capsules) project(tokens, [&](Index j) { return now.pooled.every(j, J); }, now.vote, now.gate, z);
       update(r, now);
     }
-    for (Index row = 0; row < rows && context_features < Dm; row++)
-      __builtin_memcpy(out + row * context_features, m(row), context_features * sizeof(float));
+    if (converts_result(*this)) write_rows(out, first_row, rows, m);
   }
 
  private:
@@ -65,7 +66,7 @@ class ForwardTile : TileOfRows {
     weights.query.multiply_rows(rows / alike, m.every(0, alike), 0, now.query.every(0, alike));
     for (Index row = 0; row < rows; row += alike) {
       float* q = now.query(row);
-      add(q, in.query_bias, Du);
+      add(q, weights.query_bias, Du);
       const Moments of_q = moments(q, features, problem.options.eps);
       for (Index d = 0; d < Du; d += kLanes) store(q + d, as_multiplied((load(q + d) - of_q.mean) * of_q.inverse_norm));
       fill(q + features, Du - features, 0);
@@ -110,7 +111,7 @@ class ForwardTile : TileOfRows {
   void aggregate(Index p, Index alike, Rows w, const Record& now, Rows z, int splits) const {
     const Sample& sample = samples[p];
     if (!has_few_capsules) {
-      sample.weighted_sums(sample_rows / alike, Du, w.every(0, alike), now.pooled.every(0, alike), splits);
+      sample.weighted_sums(sample_rows / alike, features, w.every(0, alike), now.pooled.every(0, alike), splits);
       for (Index row = 0; row < sample_rows && alike > 1; row++)
         if (row % alike) copy(now.pooled(row), now.pooled(row - 1), Du);
       return;
@@ -119,7 +120,7 @@ class ForwardTile : TileOfRows {
       const auto projected = [&](Index i) -> const float* {
         if (!has_projections) return samples.projected((sample.first + i) * J + j);
         const Index capsule = (tile.first_sample + p) * N + samples.place(sample, i);
-        return in.statistics + capsule * in.statistics_stride + kPadding + j * (Dm + Du);
+        return in.statistics + capsule * in.statistics_stride + kPadding + j * projected_width();
       };
       const Index count = tile.tokens_per_sample;
       multiply(count, sample.n, Dm, w.every(j, J), projected, now.gate.every(j, J), Write::kReplace);
@@ -148,7 +149,7 @@ class ForwardTile : TileOfRows {
   void project_capsules() const {
     const Index count = read_all();
     const Rows projected = samples.projected;
-    project(count, [&](Index) { return samples.all(); }, samples.votes, projected, projected.from_column(Dm));
+    project(count, [&](Index) { return samples.all(); }, samples.votes, projected, iterations > 1 ? projected.from_column(Dm) : Rows{});
     if (!problem.tape.probes || tile.first_token % T) return;
     for_kept_projections([](float* tape, Index room, Rows from, Index count, Index width) {
       for (Index i = 0; i < count; i++) copy(tape + i * width, from(i), width);
@@ -161,7 +162,7 @@ class ForwardTile : TileOfRows {
     for (Index row = 0; row < rows; row++) {
       float *gate = now.gate(row), *x = m(row);
       for (Index d = 0; d < Dm; d += kLanes) {
-        const Vec whole = load(gate + d) + load(in.gate_bias + d);
+        const Vec whole = load(gate + d) + load(weights.gate_bias + d);
         store(gate + d, whole);
         store(x + d, load(x + d) * whole);
       }
@@ -176,7 +177,9 @@ class ForwardTile : TileOfRows {
 
 inline Index forward_workspace(const Dimensions& sizes, int threads) {
   const Tiling tiling(sizes, threads);
-  return packed_bytes(sizes, true, tiling) + tiling.workers * scratch_bytes<ForwardScratch>(sizes, tiling);
+  Arena arena;
+  Weights(sizes, Inputs{}, true, tiling, arena);
+  return arena.bytes + tiling.workers * scratch_bytes<ForwardScratch>(sizes, tiling);
 }
 
 inline void forward(const Problem& problem, float* out, char* workspace) {

@@ -50,8 +50,17 @@ class TileOfRows : protected Dimensions {
   }
 
   void read_context(Rows m) const {
-    for (Index row = 0; row < rows; row++)
-      widen(m(row), in.context + (tile.first_token + row / J) * context_features, context_features);
+    with_numbers(in.context, has_bfloat16_context, [&](const auto* numbers) {
+      for (Index row = 0; row < rows; row++)
+        widen(m(row), numbers + (tile.first_token + row / J) * context_features, context_features);
+    });
+  }
+
+  // To a tensor whose rows are like the context's.
+  void write_rows(float* tensor, Index first, Index count, Rows from) const {
+    with_numbers(tensor, has_bfloat16_context, [&](auto* numbers) {
+      for (Index row = 0; row < count; row++) convert(numbers + (first + row) * context_features, from(row), context_features);
+    });
   }
 
   // Lists the capsules of all samples without gaps, and counts them.
@@ -68,7 +77,7 @@ class TileOfRows : protected Dimensions {
     for (Index p = 0; p < tile.samples; p++) {
       const Index slots = T * J * iterations, start = (tile.first_sample + p) * slots;
       const Index first = samples[p].first * J, count = samples[p].n * J;
-      visit(problem.tape.pooled + start * Du, slots * Du, samples.projected.every(first), count, Dm + Du);
+      visit(problem.tape.pooled + start * Du, slots * Du, samples.projected.every(first), count, projected_width());
       if (!is_folded()) visit(problem.tape.votes + start * Dv, slots * Dv, samples.votes.every(first), count, Dv);
     }
   }
@@ -113,10 +122,10 @@ inline void couple(const Problem& problem, const Sample& sample, Index r, const 
 // Applies iteration r's dropout to x, which is a row of m or of its gradient.
 inline void drop_out(const Problem& problem, Index r, Index row, float* __restrict x) {
   if (!problem.in.keep) return;
-  const Sizes& sizes = problem.sizes;
-  const std::uint8_t* keep = problem.in.keep + (r * sizes.B * sizes.T * sizes.J + row) * sizes.Dm;
+  const Dimensions& sizes = problem.sizes;
+  const std::uint8_t* keep = problem.in.keep + (r * sizes.B * sizes.T * sizes.J + row) * sizes.context_features;
   const float scale = problem.options.keep_scale;
-  for (Index d = 0; d < sizes.Dm; d++) x[d] *= keep[d] * scale;
+  for (Index d = 0; d < sizes.context_features; d++) x[d] *= keep[d] * scale;
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA::context

@@ -13,16 +13,23 @@ struct Moments {
 inline Moments moments(const float* x, Index features, float eps) {
   // Measured from the first element, a constant vector is exactly 0, however large it is.
   const float origin = x[0];
-  const Index whole = features / (2 * kLanes) * (2 * kLanes);
+  const Index last = features - kLanes, whole = round_up(last, kLanes);  // The last vector overlaps the one before it.
+  IntVec is_new;
+  for (int lane = 0; lane < kLanes; lane++) is_new[lane] = last + lane >= whole ? -1 : 0;
   const auto sum_of = [&](auto term) {
-    Vec even{}, odd{};
-    for (Index i = 0; i < whole; i += 2 * kLanes) {
-      even += term(load(x + i) - origin);
-      odd += term(load(x + i + kLanes) - origin);
+    if (last < 0) {
+      float sum = 0;
+      for (Index i = 0; i < features; i++) sum += term(x[i] - origin);
+      return sum;
     }
-    float sum = sum_lanes(even + odd);
-    for (Index i = whole; i < features; i++) sum += term(x[i] - origin);
-    return sum;
+    Vec even = Vec(IntVec(term(load(x + last) - origin)) & is_new), odd{};
+    Index i = 0;
+    for (; i + kLanes < whole; i += 2 * kLanes) {
+      odd += term(load(x + i) - origin);
+      even += term(load(x + i + kLanes) - origin);
+    }
+    if (i < whole) odd += term(load(x + i) - origin);
+    return sum_lanes(even + odd);
   };
   const float offset = sum_of([](auto y) { return y; }) / features;
   const float squares = sum_of([=](auto y) { return (y - offset) * (y - offset); });
@@ -56,11 +63,13 @@ struct Sample {
     });
   }
 
-  // sums = factors U
-  template <class A, class C> void weighted_sums(Index rows, Index Du, A factors, C sums, int splits) const {
+  // sums = factors U, with zeros in the padding
+  template <class A, class C> void weighted_sums(Index rows, Index features, A factors, C sums, int splits) const {
+    const Index Du = round_up(features, kPadding);
     in_splits(Du, splits, [&](Index begin, Index count, Index) {
       multiply(rows, n, count, factors, part_of(U(), 0, begin), part_of(sums, 0, begin), Write::kReplace);
     });
+    for (Index row = 0; row < rows && features < Du; row++) fill(sums(row) + features, Du - features, 0);
   }
 };
 
@@ -77,7 +86,7 @@ class Samples {
     means = arena.rows(count, N);
     inverse_norms = arena.rows(count, N);
     widened = arena.rows(copies(sizes) ? count * sizes.N : 0, sizes.Du);
-    projected = arena.rows(pairs, sizes.Dm + sizes.Du);
+    projected = arena.rows(pairs, sizes.projected_width());
     votes = arena.rows(pairs, sizes.Dv);
   }
 
@@ -92,19 +101,26 @@ class Samples {
     Index n = 0;
     for (Index i = 0; i < sizes.N; i++)
       if (!in.mask || in.mask[b * sizes.N + i]) places[first + n++] = i;
+    // A capsule that is not padded may run on into the next, if that is finite: those numbers meet zeros.
+    const bool runs_on = !sizes.has_bfloat16_capsules && kPadding < sizes.features && sizes.features < sizes.Du &&
+                         in.capsule_stride == sizes.features && sizes.has_few_capsules == sizes.has_projections;
+    const bool widens = copies(sizes) && !runs_on;
     in_splits(n, splits, [&](Index begin, Index count, Index) {
       for (Index i = begin; i < begin + count; i++) {
         const Index place = places[first + i], start = b * in.sample_stride + place * in.capsule_stride;
-        const float* u = capsules[first + i] = copies(sizes) ? widened(first + i) : in.capsules + start;
-        if (sizes.has_bfloat16_capsules)
-          widen(widened(first + i), reinterpret_cast<const Bfloat16*>(in.capsules) + start, sizes.features);
-        else if (copies(sizes)) widen(widened(first + i), in.capsules + start, sizes.features);
+        const float* u = capsules[first + i] = widens ? widened(first + i) : in.capsules + start;
+        if (widens) with_numbers(in.capsules, sizes.has_bfloat16_capsules, [&](const auto* numbers) { widen(widened(first + i), numbers + start, sizes.features); });
         const float* known = in.statistics ? in.statistics + (b * sizes.N + place) * in.statistics_stride : nullptr;
         const Moments of_u = known ? Moments{known[0], known[1]} : moments(u, sizes.features, problem.options.eps);
         means(p)[i] = of_u.mean;
         inverse_norms(p)[i] = of_u.inverse_norm;
       }
     });
+    for (Index i = first; i < first + n && runs_on; i++) {
+      if (i + 1 < first + n && places[i + 1] == places[i] + 1 && __builtin_isfinite(means(p)[i + 1 - first])) continue;
+      widen(widened(i), capsules[i], sizes.features);
+      capsules[i] = widened(i);
+    }
     const Index padded_n = round_up(n, kLanes);
     fill(means(p) + n, padded_n - n, 0);
     fill(inverse_norms(p) + n, padded_n - n, 0);

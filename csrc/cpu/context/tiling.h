@@ -60,10 +60,11 @@ class Tiling {
  private:
   // With few rows, threads that took some each would all read all weights, and all of a sample.
   static int splits_for(const Dimensions& sizes, int threads) {
-    constexpr Index kFewRows = 32, kFloatsWorthAThread = 16 << 10;
+    constexpr Index kFloatsWorthAThread = 16 << 10;
+    const Index few_rows = min<Index>(max<Index>(min(sizes.Dm, sizes.Du) / 4, 32), 127);
     const Index splits = min<Index>(threads, max(sizes.N, sizes.Dm) * sizes.Du / kFloatsWorthAThread);
     const bool is_worth_it = splits >= 2 * sizes.B || (splits == threads && sizes.B * sizes.N <= 3 * sizes.Dm);
-    return kKeepsThreads && sizes.B * sizes.T * sizes.J <= kFewRows && is_worth_it ? int(splits) : 1;
+    return kKeepsThreads && sizes.B * sizes.T * sizes.J <= few_rows && is_worth_it ? int(splits) : 1;
   }
 
   Index B, T, parts_;

@@ -25,7 +25,7 @@ class Weight {
   Weight(const void* stack, Index count, Index height, Index width, bool is_transposed, const Dimensions& sizes,
          const Tiling& tiling, Arena& arena)
       : stack(stack), count(count), height(height), width(width), padded_width(round_up(width, kPadding)),
-        terms(round_up(is_transposed ? width : height, kPadding)),
+        terms(round_up(is_transposed ? width : height, kPairsTerms ? kPadding : 1)),
         columns(round_up(is_transposed ? height : width, kPadding)),
         tail_rows(min(count * height, ceil_div(padded_width - width, width))), is_transposed(is_transposed),
         is_bfloat16(sizes.has_bfloat16_weights), splits(tiling.splits),
@@ -110,17 +110,26 @@ class Weight {
 // Unfolded, `gate` is W_v alone, and `gram` is W_j, which z = gamma W_j^T v needs.
 struct Weights {
   Weight query, vote, gate, gram;
+  const float *query_bias, *gate_bias;
 
   Weights(const Dimensions& sizes, const Inputs& in, bool is_forward, const Tiling& tiling, Arena& arena) {
     const Index J = sizes.J, Dm = sizes.context_features, Du = sizes.features, Dv = sizes.vote_features;
+    const auto padded = [&](const float* bias, Index width) {
+      float* copy = arena.take<float>(round_up(width, kPadding));
+      if (copy) with_numbers(bias, sizes.has_bfloat16_biases, [&](const auto* numbers) { widen(copy, numbers, width); });
+      return copy;
+    };
+    query_bias = padded(in.query_bias, Du);
+    gate_bias = padded(in.gate_bias, Dm);
+    const Index with_z = sizes.iterations > 1 ? J : 0;
     query = {in.query_weight, 1, Du, Dm, is_forward, sizes, tiling, arena};
     if (sizes.is_folded()) {
       gate = {in.gate_weight, J, Dm, Du, is_forward, sizes, tiling, arena};
-      gram = {in.gram_weight, J, Du, Du, is_forward, sizes, tiling, arena};
+      gram = {in.gram_weight, with_z, Du, Du, is_forward, sizes, tiling, arena};
     } else {
       vote = {in.gram_weight, J, Dv, Du, is_forward, sizes, tiling, arena};
       gate = {in.gate_weight, 1, Dm, Dv, is_forward, sizes, tiling, arena};
-      gram = {in.gram_weight, J, Dv, Du, !is_forward, sizes, tiling, arena};
+      gram = {in.gram_weight, with_z, Dv, Du, !is_forward, sizes, tiling, arena};
     }
   }
 
@@ -139,11 +148,5 @@ struct Weights {
     });
   }
 };
-
-inline Index packed_bytes(const Dimensions& sizes, bool is_forward, const Tiling& tiling) {
-  Arena arena;
-  Weights(sizes, Inputs{}, is_forward, tiling, arena);
-  return arena.bytes;
-}
 
 }  // namespace capsroute::CAPSROUTE_ISA::context
