@@ -45,6 +45,7 @@ class Request(NamedTuple):
     accumulate: bool = True
     cosine: bool = False
     has_places: bool = False
+    is_transposed: bool = False  # The last axis of the inputs is not the last in memory.
 
     @property
     def operator(self) -> str:
@@ -64,15 +65,21 @@ class Request(NamedTuple):
         return self.iterations == 1 and is_even and not has_extras
 
     def rounded(self) -> "Request":
-        return self._replace(B=half_octave(self.B), N=power_of_two(self.N))
+        return self._replace(B=half_octave(self.B), N=power_of_two(self.N), is_transposed=False)
 
     @property
     def costs(self) -> Costs:
         """Where the samples or the inputs are not known, there are taken to be many."""
-        return Costs(self.B or 16, self.N or 256, self.J, self.D, self.K, self.iterations)
+        B, N, are_given = self.B or 16, self.N or 256, self.form == "votes"
+        return Costs(
+            B, N, self.J, self.D, self.K, self.iterations,
+            N * self.J if self.form == "pairs" else self.matrices,
+            self.form == "shared" and self.matrices < 2 and not self.cosine,
+            are_given and self.dtype.itemsize == 2, are_given and self.is_transposed,
+        )  # fmt: skip
 
     def cheapest_order(self) -> Order:
-        is_cheaper = self.matrices > 0 and self.costs.votes_pay(self.matrices)
+        is_cheaper = self.matrices > 0 and self.costs.votes_pay()
         return Order(makes_votes=self.form == "pairs" or is_cheaper or self.needs_votes)
 
     @property
@@ -138,12 +145,13 @@ class Call(NamedTuple):
 
     def request(self, dtype: torch.dtype | None = None) -> Request:
         x, W = self.inputs, self.weight
+        step = x.stride(-1)
         return Request(
             x.device, dtype or x.dtype, self.form, *self.sizes, self.iterations,
             self.softmax_over_outputs, W.shape[0] if W is not None and W.dim() == 3 else 0,
             self.detach, self.initial_logits is not None, self.input_weights is not None,
             self.mask is not None, self.output_mask is not None, self.bias is not None,
-            self.accumulate, self.cosine, x.dim() == 5,
+            self.accumulate, self.cosine, x.dim() == 5, type(step) is not int or step != 1,
         )  # fmt: skip
 
     def multiply_adds(self, order: Order) -> int:

@@ -1,14 +1,18 @@
-"""What each order of products costs one sample, counted in the multiply-adds of a CPU kernel.
+"""What each CPU kernel takes for a call, from its counted arithmetic and memory traffic.
 
-Memory traffic, exponentials and the host's work count as the multiply-adds that take as long.
+Each count is weighted by its time in picoseconds, fitted to forward and backward on two AVX2 cores.
+Only the order of the totals matters.
 """
 
+import math
 from typing import NamedTuple
 
 from capsroute.runtime.backends import CPU_PADDING
-from capsroute.runtime.tensors import round_up
+from capsroute.runtime.tensors import ceil_div, round_up
 
-SOFTMAX, ROW = 40, 1_000  # for each logit, and for each output of an iteration
+LANES = 8
+LAUNCH = 30_000_000  # of a second kernel, with its result
+LARGEST_TILE = 100_000  # vectors of `across_samples`, which keep a thread's scratch near 3 MB
 
 
 class Costs(NamedTuple):
@@ -17,31 +21,62 @@ class Costs(NamedTuple):
     J: int
     D: int
     K: int
-    iterations: int
+    R: int  # iterations
+    matrices: int  # of the weights
+    shares_votes: bool
+    copies_votes: bool  # They are in 16 bits,
+    transposes_votes: bool  # or their features do not lie side by side.
 
     @property
     def passes(self) -> int:
-        return 2 * self.iterations - 1
+        return 2 * self.R - 1
 
-    def votes_pay(self, matrices: int) -> bool:
-        """Whether it is cheaper to make the votes than to apply the weights in each pass."""
-        (B, N, J, D, K, _), wide = self, round_up(self.K, CPU_PADDING)
-        matrix = wide * round_up(D, CPU_PADDING)
-        if matrices == 1:
-            product = N * K * (0.7 * D + 30) + (60 * K * D + 3e6) / B
-            without = self.of_shared(K) + 1.3 * J * self.passes * matrix
-            return product + min(self.of_shared(D), self.across_samples()) < without
-        reading = 8 / B  # Reading a weight costs as much as eight rows' products.
-        with_votes = J * D * (K * max(N, reading) + 4 * N * self.passes) + 1e6 / B
-        return with_votes < J * self.passes * (wide * round_up(N, 16) + matrix * max(1, reading))
+    def votes(self) -> float:
+        """Of making them. Beyond the cache, they also cost fresh pages."""
+        B, N, J, D, K, _, matrices, *_ = self
+        count = B * N * D * (1 if self.shares_votes else J)
+        traffic = 127 * matrices * D * K + 209 * B * N * K + 441 * count * (1 + 2 * (count > 1e6))
+        return LAUNCH + 14 * count * K + traffic + 184_000 * N * (matrices > J)
 
-    def of_shared(self, width: int) -> float:
-        """Of routing vectors that all outputs share."""
-        rows, width = round_up(self.N, 8), round_up(width, CPU_PADDING)
-        each = self.passes * rows * width + self.iterations * (SOFTMAX * rows + ROW)
-        return self.J * each + 25 * self.N * width
+    def given_votes(self) -> float:
+        B, N, J, R, D = self.B, self.N, self.J, self.R, round_up(self.D, CPU_PADDING)
+        copying = 357 * (self.copies_votes or D > self.D) + 1_000 * self.transposes_votes
+        each = (106 * self.passes * round_up(N, LANES) + copying * N) * D + R * (11_700 + 411 * D)
+        is_split = B == 1 and N * J * D >= 65_536
+        return (0.5 if is_split else ceil_div(B, 2)) * (J * each + 347_000)
 
     def across_samples(self) -> float:
-        B, N, J, D, _, iterations = self
-        each = N * D * (2 * self.passes + 10) + iterations * (SOFTMAX * N + 8 * D)
-        return J * each * round_up(B, 16) / B
+        B, N, J, D, _, R, *_ = self
+        read = N * D * (1 if self.shares_votes else J)
+        if (tile := read + 5 * N * J + 8 * J * D) > LARGEST_TILE:
+            return math.inf
+        logits = N * (820 * R + 507 * self.shares_votes)
+        each = J * (55 * self.passes * N * D + logits + R * (737 + 352 * D)) + 408 * read
+        return LANES * ceil_div(B, 2 * LANES) * (each + 19 * R * tile * (tile > 16_000))
+
+    def shared_weights(self, has_weights: bool = True) -> float:
+        """Without weights, it routes votes that all outputs share."""
+        J, R, P, samples = self.J, self.R, self.passes, ceil_div(self.B, 2)
+        N, D = round_up(self.N, LANES), round_up(self.D, CPU_PADDING)
+        K = round_up(self.K, CPU_PADDING) if has_weights else D
+        matrix = K * D * has_weights
+        each = P * (32 * N * K + 38 * matrix) + R * (1_424 * N + 15_900 + 304 * (K + D))
+        reading = self.matrices * matrix * (851 + 22 * P * ceil_div(samples, 6))
+        return samples * (J * each + 348 * N * K + 252_000) + reading + 5_000_000
+
+    def paired_weights(self) -> float:
+        B, N, J, D, K, R, *_ = self
+        each = round_up(B, CPU_PADDING) * R * (J * (D * (12 * K + 534) + 1_437) + 362 * K)
+        return ceil_div(N, 2) * each + J * D * (9_200 * B * R + 535 * N * K) + 11_000_000
+
+    def votes_pay(self) -> bool:
+        """Whether it is cheaper to make the votes than to apply shared weights in each pass."""
+        if self.shares_votes:
+            routing = min(self.shared_weights(has_weights=False), self.across_samples())
+            return self.votes() + routing < self.shared_weights()
+        # This is for plain PyTorch, which has no `across_samples`. It counts multiply-adds.
+        (B, N, J, D, K, *_), wide = self, round_up(self.K, CPU_PADDING)
+        reading = 8 / B  # Reading a weight costs as much as eight rows' products.
+        with_votes = J * D * (K * max(N, reading) + 4 * N * self.passes) + 1e6 / B
+        weights = round_up(D, CPU_PADDING) * max(1, reading)
+        return with_votes < J * self.passes * wide * (round_up(N, 16) + weights)

@@ -22,6 +22,9 @@ class GivenVotes(AgreementPlan):
     def takes(self, request: Request) -> bool:
         return super().takes(request) and not request.has_places
 
+    def priority(self, request: Request) -> float:
+        return -getattr(request.costs, self.kernel)()
+
     def layout(self, request: Request) -> str:
         return "cpu"
 
@@ -47,6 +50,9 @@ class GivenVotes(AgreementPlan):
 class SharedWeights(GivenVotes):
     form, kernel, max_width = "shared", "shared_weights", math.inf
 
+    def priority(self, request: Request) -> float:
+        return -request.costs.shared_weights(has_weights=request.matrices > 0)
+
     def tape_widths(self, D: int, K: int) -> tuple[int, ...]:
         return round_up(D, CPU_PADDING), round_up(K, CPU_PADDING), round_up(K, CPU_PADDING)
 
@@ -66,17 +72,6 @@ class AcrossSamples(GivenVotes):
     def takes(self, request: Request) -> bool:
         return request.has_places or request.has_shared_votes or super().takes(request)
 
-    def priority(self, request: Request) -> int:
-        """A tile of votes must stay in the cache, unless padding them would cost even more."""
-        B, N, D = request.B or math.inf, request.N or math.inf, request.D
-        numbers, costs = N * request.J * D, request.costs
-        if request.has_shared_votes:
-            return 2 if numbers <= 131_072 and costs.across_samples() < costs.of_shared(D) else 0
-        if D % CPU_PADDING == 0:
-            return 2 if B >= 4 and N < 16 and numbers <= 32_768 else 0
-        most = 8_192 if min(4, D / 2) > B else 32_768 if D > 8 else 131_072
-        return 2 if numbers <= most else 0
-
     def layout(self, request: Request) -> str:
         return "cpu.across_samples"
 
@@ -85,21 +80,16 @@ class AcrossSamples(GivenVotes):
         return [call.inputs.new_empty(0, 0, dtype=torch.float32)]
 
 
-class FewSamples(WithVotes):
-    """The layer's kernels share each weight among samples, and are mostly idle with few."""
+class OwnVotes(WithVotes):
+    """With few samples, few inputs or narrow outputs, it is cheaper to make the votes."""
 
     def takes(self, request: Request) -> bool:
         return (request.matrices > 0 and not request.needs_votes) or super().takes(request)
 
-    def priority(self, request: Request) -> int:
-        return 2 if 0 < request.B <= 4 and self.is_cheaper(request) else 0
-
-    def is_cheaper(self, request: Request) -> bool:
-        return (
-            request.matrices != 1
-            and not request.is_one_sum
-            and request.cheapest_order().makes_votes
-        )
+    def priority(self, request: Request) -> float:
+        if request.matrices == 1:  # Those votes are stored; see `AgreementPlan.order`.
+            return -math.inf
+        return self.routing.priority(request) - 1.15 * request.costs.votes()  # made again in backward
 
     def votes(self, U: Tensor, W: Tensor) -> Tensor:
         return product(U, W)
@@ -109,11 +99,3 @@ class FewSamples(WithVotes):
 
     def layout(self, request: Request) -> str:
         return f"votes for {self.routing.layout(request)}"
-
-
-class FewVotes(FewSamples):
-    """With few inputs or narrow outputs, the votes cost less than applying W in each iteration."""
-
-    def priority(self, request: Request) -> int:
-        is_few = request.form == "shared" or 0 < request.B <= 4 or 0 < request.N <= 8
-        return 3 if is_few and self.is_cheaper(request) and self.routing.priority(request) else 0

@@ -109,7 +109,7 @@ class Plan(ABC, Generic[C, R]):
             return Refusal(ValueError, reason, "iterations")
         return None
 
-    def priority(self, request: R) -> int:
+    def priority(self, request: R) -> float:
         """Of the plans that can be the default, the highest is."""
         return 1
 

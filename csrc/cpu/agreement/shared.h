@@ -70,14 +70,16 @@ class Sample : public Couplings {
   Rows transposed;
 };
 
-// Each thread gets as many tiles. A tile's samples stay in the cache, unless the weights would not.
+// Each thread gets as many tiles. A tile's samples stay in the cache, unless the weights would not,
+// and its scratch stays under 3 MB if one sample's does.
 inline Index tiles_of(const Agreement& x) {
   constexpr Index kCachedFloats = 96 << 10;
   const Index weights = !x.weight ? 0 : (x.weight_stride ? x.J : 1) * x.D * x.K;
   const Index sample = (x.I + 1) * (2 * x.K + (x.d_out ? Terms(x).count() + 1 : 1) * x.J);
   const Index fewest = 4 * weights > sample ? 4 : 1;  // to share a pass over weights that are not small
   const Index samples = weights > kCachedFloats ? 32 : weights ? min<Index>(max(kCachedFloats / sample, fewest), 6) : 1;
-  return min(x.B, round_up(ceil_div(x.B, samples), x.threads));
+  const Index fitting = max<Index>(8 * kCachedFloats / (sample + (x.d_out ? Terms(x).count() + 1 : 1) * x.J * 2 * (x.K + x.D + kPadding)), 1);
+  return min(x.B, round_up(ceil_div(x.B, min(samples, fitting)), x.threads));
 }
 
 class Tile {
