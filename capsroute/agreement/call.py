@@ -57,7 +57,7 @@ class Request(NamedTuple):
 
     @property
     def is_one_sum(self) -> bool:
-        """Whether one_iteration.py covers the call."""
+        """Whether it has one iteration, whose couplings are all equal."""
         has_extras = (
             self.has_input_weights or self.has_mask or self.has_output_mask or self.has_places
         )
@@ -88,7 +88,7 @@ class Request(NamedTuple):
 
     @property
     def needs_votes(self) -> bool:
-        """Whether they are stored for every plan. A cosine takes each one's length."""
+        """Whether they are made ahead of a GPU's plans. A cosine takes each one's length."""
         is_wide = self.form == "pairs" and self.K > WIDEST_PAIRED
         return is_wide or (self.cosine and self.form != "votes")
 
@@ -136,8 +136,9 @@ class Call(NamedTuple):
         if self.inputs.dim() == 5:
             B, _, first, second, last = self.inputs.shape
             return (B, second, first, last) if self.channels_last else (B, first, second, last)
-        B, _, J, D, _ = self.sizes
-        return B, J, D
+        shape, W, logits = self.inputs.shape, self.weight, self.initial_logits
+        J, D = (1, *shape[2:])[-2:] if W is None else W.shape[-3:-1]
+        return shape[0], J if logits is None else logits.shape[-1], D
 
     @property
     def first_with_gradient(self) -> int:
@@ -187,7 +188,7 @@ class AgreementPlan(Plan[Call, Request]):
         makes_votes = (
             request.cheapest_order().makes_votes if request.matrices == 1 else request.needs_votes
         )
-        return Order(False, makes_votes, self.backend.name == "cpu" and request.is_one_sum)
+        return Order(makes_votes=makes_votes)
 
     def unsupported(self, request: Request) -> Refusal | None:
         width = request.D if self.form == "votes" else max(request.D, request.K)

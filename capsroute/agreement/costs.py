@@ -11,7 +11,6 @@ from capsroute.runtime.backends import CPU_PADDING
 from capsroute.runtime.tensors import ceil_div, round_up
 
 LANES = 8
-LAUNCH = 30_000_000  # of a second kernel, with its result
 LARGEST_TILE = 100_000  # vectors of `across_samples`, which keep a thread's scratch near 3 MB
 
 
@@ -35,8 +34,8 @@ class Costs(NamedTuple):
         """Of making them. Beyond the cache, they also cost fresh pages."""
         B, N, J, D, K, _, matrices, *_ = self
         count = B * N * D * (1 if self.shares_votes else J)
-        traffic = 127 * matrices * D * K + 209 * B * N * K + 441 * count * (1 + 2 * (count > 1e6))
-        return LAUNCH + 14 * count * K + traffic + 184_000 * N * (matrices > J)
+        traffic = 127 * matrices * D * K + B * N * (209 * K + 7_000) + 441 * count * (1 + 2 * (count > 1e6))
+        return 5_000_000 + 14 * count * K + traffic + 184_000 * N * (matrices > J)
 
     def given_votes(self) -> float:
         B, N, J, R, D = self.B, self.N, self.J, self.R, round_up(self.D, CPU_PADDING)
@@ -48,7 +47,8 @@ class Costs(NamedTuple):
     def across_samples(self) -> float:
         B, N, J, D, _, R, *_ = self
         read = N * D * (1 if self.shares_votes else J)
-        if (tile := read + 5 * N * J + 8 * J * D) > LARGEST_TILE:
+        # Past the limit, narrow votes would take as much room once `given_votes` had padded them.
+        if (tile := read + 5 * N * J + 8 * J * D) > max(LARGEST_TILE, 10 * N * J):
             return math.inf
         logits = N * (820 * R + 507 * self.shares_votes)
         each = J * (55 * self.passes * N * D + logits + R * (737 + 352 * D)) + 408 * read

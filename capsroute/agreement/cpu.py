@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from capsroute.agreement.call import AgreementPlan, Call, Request
-from capsroute.agreement.linear import product, product_backward
-from capsroute.agreement.with_votes import WithVotes
+from capsroute.agreement.call import WIDEST_PAIRED, AgreementPlan, Call, Form, Request
 from capsroute.runtime.backends import CPU_PADDING
-from capsroute.runtime.cpu import launch, launch_backward
-from capsroute.runtime.tensors import round_up
+from capsroute.runtime.cpu import launch, launch_backward, new_floats
+from capsroute.runtime.plan import Order
+from capsroute.runtime.tensors import round_up, zero_absent
 
 
 class GivenVotes(AgreementPlan):
@@ -20,21 +18,28 @@ class GivenVotes(AgreementPlan):
     can_be_default = True
 
     def takes(self, request: Request) -> bool:
-        return super().takes(request) and not request.has_places
+        return (request.cosine or request.form == "votes") and not request.has_places
+
+    def cost(self, request: Request) -> float:
+        return request.costs.given_votes()
 
     def priority(self, request: Request) -> float:
-        return -getattr(request.costs, self.kernel)()
+        return -self.cost(request)
+
+    def order(self, request: Request) -> Order:
+        """A cosine takes each vote's length, so the votes are made ahead of the call."""
+        return Order(makes_votes=request.cosine and request.form != "votes")
 
     def layout(self, request: Request) -> str:
         return "cpu"
 
-    def tape_widths(self, D: int, K: int) -> tuple[int, ...]:
+    def tape_shapes(self, B: int, R: int, J: int, D: int, K: int) -> list[tuple[int, ...]]:
         """Of the tape in csrc/cpu/kernels.h."""
-        return (round_up(D, CPU_PADDING),)
+        return [(B, R, J, round_up(D, CPU_PADDING))]
 
     def new_tape(self, call: Call) -> list[Tensor]:
-        (B, _, J, D, K), new = call.sizes, call.inputs.new_empty
-        return [new(B, call.iterations, J, n, dtype=torch.float32) for n in self.tape_widths(D, K)]
+        B, _, J, D, K = call.sizes
+        return [new_floats(call.inputs, *x) for x in self.tape_shapes(B, call.iterations, J, D, K)]
 
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
         out = call.inputs.new_empty(*call.out_shape)
@@ -50,18 +55,27 @@ class GivenVotes(AgreementPlan):
 class SharedWeights(GivenVotes):
     form, kernel, max_width = "shared", "shared_weights", math.inf
 
-    def priority(self, request: Request) -> float:
-        return -request.costs.shared_weights(has_weights=request.matrices > 0)
+    def takes(self, request: Request) -> bool:
+        return request.form == "shared" and not request.cosine
 
-    def tape_widths(self, D: int, K: int) -> tuple[int, ...]:
-        return round_up(D, CPU_PADDING), round_up(K, CPU_PADDING), round_up(K, CPU_PADDING)
+    def cost(self, request: Request) -> float:
+        return request.costs.shared_weights(has_weights=request.matrices > 0)
+
+    def tape_shapes(self, B: int, R: int, J: int, D: int, K: int) -> list[tuple[int, ...]]:
+        return [(B, R, J, round_up(width, CPU_PADDING)) for width in (D, K, K)]
 
 
 class PairedWeights(GivenVotes):
     form, kernel = "pairs", "paired_weights"
 
-    def tape_widths(self, D: int, K: int) -> tuple[int, ...]:
-        return D, 2
+    def takes(self, request: Request) -> bool:
+        return request.form == "pairs" and request.K <= WIDEST_PAIRED and not request.cosine
+
+    def cost(self, request: Request) -> float:
+        return request.costs.paired_weights()
+
+    def tape_shapes(self, B: int, R: int, J: int, D: int, K: int) -> list[tuple[int, ...]]:
+        return [(B, R, J, D), (B, R, J, 2)]
 
 
 class AcrossSamples(GivenVotes):
@@ -72,30 +86,81 @@ class AcrossSamples(GivenVotes):
     def takes(self, request: Request) -> bool:
         return request.has_places or request.has_shared_votes or super().takes(request)
 
+    def cost(self, request: Request) -> float:
+        return request.costs.across_samples()
+
     def layout(self, request: Request) -> str:
         return "cpu.across_samples"
 
-    def new_tape(self, call: Call) -> list[Tensor]:
+    def tape_shapes(self, B: int, R: int, J: int, D: int, K: int) -> list[tuple[int, ...]]:
         """Backward routes again, which costs less than storing each s."""
-        return [call.inputs.new_empty(0, 0, dtype=torch.float32)]
+        return [(0, 0)]
 
 
-class OwnVotes(WithVotes):
-    """With few samples, few inputs or narrow outputs, it is cheaper to make the votes."""
+class OwnVotes(GivenVotes):
+    """It makes the layer's votes for another plan's kernel, and keeps them for backward."""
+
+    def __init__(self, name: str, routing: GivenVotes) -> None:
+        super().__init__(name)
+        self.routing, self.kernel = routing, f"own_{routing.kernel}"
 
     def takes(self, request: Request) -> bool:
-        return (request.matrices > 0 and not request.needs_votes) or super().takes(request)
+        has_weights = request.form == "pairs" or request.matrices > 0
+        return has_weights and not request.cosine and self.routing.takes(_of_votes(request))
 
-    def priority(self, request: Request) -> float:
-        if request.matrices == 1:  # Those votes are stored; see `AgreementPlan.order`.
-            return -math.inf
-        return self.routing.priority(request) - 1.15 * request.costs.votes()  # made again in backward
-
-    def votes(self, U: Tensor, W: Tensor) -> Tensor:
-        return product(U, W)
-
-    def vote_gradients(self, U: Tensor, W: Tensor, d_votes: Tensor) -> Sequence[Any]:
-        return product_backward(U, W, d_votes)
+    def cost(self, request: Request) -> float:
+        routing = _of_votes(request)._replace(dtype=torch.float32, is_transposed=False)
+        return request.costs.votes() + self.routing.cost(routing)
 
     def layout(self, request: Request) -> str:
-        return f"votes for {self.routing.layout(request)}"
+        return self.name
+
+    def new_tape(self, call: Call) -> list[Tensor]:
+        (B, N, J, D, _), W = call.sizes, call.weight
+        assert W is not None
+        shapes = *self.routing.tape_shapes(B, call.iterations, J, D, D), (B, N, W.shape[-3], D)
+        return [new_floats(call.inputs, *shape) for shape in shapes]
+
+    def backward(
+        self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
+    ) -> list[Tensor]:
+        if call.mask is not None:
+            call = call._replace(inputs=zero_absent(call.inputs, call.mask))
+        return super().backward(call, tape, d_out, with_logits)
+
+
+def _of_votes(request: Request) -> Request:
+    form: Form = "shared" if request.matrices == 1 else "votes"
+    return request._replace(form=form, K=request.D, matrices=0)
+
+
+class OneIteration(GivenVotes):
+    """From equal couplings, a single iteration is a sum, a product and a squash."""
+
+    kernel, max_outputs = "one_iteration", math.inf
+
+    def takes(self, request: Request) -> bool:
+        return request.is_one_sum
+
+    def cost(self, request: Request) -> float:
+        return 0
+
+    def order(self, request: Request) -> Order:
+        return Order(is_one_sum=True)
+
+    def layout(self, request: Request) -> str:
+        return self.name
+
+    def new_tape(self, call: Call) -> list[Tensor]:
+        B, _, J, D, K = call.sizes
+        shapes = [(B, 1, J, D), (B, K)][: 1 + (call.form == "shared")]
+        return [new_floats(call.inputs, *shape) for shape in shapes]
+
+    def backward(
+        self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
+    ) -> list[Tensor]:
+        if call.form == "pairs":
+            return super().backward(call, tape, d_out, False)
+        B, _, *sizes = shape = call.inputs.shape
+        d_inputs, *others = launch_backward(self.kernel, call, tape, d_out, False, (B, 1, *sizes))
+        return [d_inputs.expand(shape), *others]

@@ -10,10 +10,9 @@ from torch.fx import Proxy
 
 from capsroute import definition
 from capsroute.agreement.call import Call
-from capsroute.agreement.linear import linear
-from capsroute.agreement.one_iteration import one_iteration
+from capsroute.agreement.one_iteration import is_left_to_pytorch, one_iteration
 from capsroute.agreement.op import OPERATOR
-from capsroute.agreement.reference import Reference, votes_of, with_votes
+from capsroute.agreement.reference import Reference, with_votes
 from capsroute.runtime import checks, dispatch, dynamo, fx
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
 from capsroute.runtime.plan import in_dtypes
@@ -185,16 +184,15 @@ def route(
     choice = dispatch.choose(backend, request, mode_of(call.leaves))
     if request.has_places and choice.backend != "cpu":
         return _route_places_as_samples(call, backend, dtype)
-    if choice.order.is_one_sum and not return_couplings:
+    if choice.order.is_one_sum and is_left_to_pytorch(request, choice.mode) and not return_couplings:
         dispatch.count("cpu.one_iteration")
         with without_autocast(call.inputs):
-            return one_iteration(call, choice)
-    is_native = choice.backend == "cpu" and (choice.mode != "observed" or not choice.order.makes_votes)
-    if not (is_native and _is_read_as_it_is(call)):
+            return one_iteration(call, request)
+    if not (choice.backend == "cpu" and _is_read_as_it_is(call)) or choice.order.makes_votes:
         call = _in_dtype(call, choice.dtype)
     if choice.order.makes_votes:
         with without_autocast(call.inputs):
-            call = with_votes(call, partial(linear, mode=choice.mode) if is_native else votes_of)
+            call = with_votes(call)
         if choice.backend != "reference":
             return route(call, backend, dtype, return_couplings)
     if choice.backend == "reference":

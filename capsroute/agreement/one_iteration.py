@@ -1,92 +1,57 @@
-"""One iteration from equal couplings c routes nothing: v_j = squash(c sum_i W_ij u_i).
-
-On a CPU, kernels make the sum, the product and the squash. A trace records plain PyTorch, which a
-compiler can fuse.
-"""
-
-from typing import Any
+"""One iteration from equal couplings c, in plain PyTorch: v_j = squash(c sum_i W_ij u_i)."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from capsroute import definition
-from capsroute.agreement.call import Call
-from capsroute.agreement.linear import linear
-from capsroute.agreement.plain import sum_of_votes
-from capsroute.agreement.torch import squash_backward
-from capsroute.runtime.cpu import launch, new_floats
-from capsroute.runtime.dispatch import Choice
+from capsroute.agreement.call import Call, Request
+from capsroute.definition import squash
 from capsroute.runtime.tensors import cast
-from capsroute.runtime.tracing import is_plain_backward
-
-WIDEST_ROW = 1_024  # kWidestRow of csrc/cpu/kernels.h
+from capsroute.runtime.tracing import Mode
 
 
-def one_iteration(call: Call, choice: Choice) -> Tensor:
-    request: Any = choice.request
-    x, W, dtype, mode = call.inputs, call.weight, request.dtype, choice.mode
-    is_native = mode == "eager" or (mode == "compiled" and W is not None)
-    is_native = is_native and torch.float16 not in (dtype, x.dtype, W is None or W.dtype)
-    if not is_native:
-        s = sum_of_votes(x, W, request)
-    elif W is not None and W.dim() == 4:
-        s = linear(x, W, mode, sums=True)
-    else:
-        s = _Sum.apply(x) if x.requires_grad else _sum(x)
-        s = s if W is None else linear(s, W, mode)
+def is_left_to_pytorch(request: Request, mode: Mode) -> bool:
+    """A compiler fuses the sum of given votes with its neighbours, and no kernel reads float16."""
+    is_traced = mode == "observed" or (mode == "compiled" and request.form == "votes")
+    return is_traced or request.dtype == torch.float16
+
+
+def one_iteration(call: Call, request: Request) -> Tensor:
+    s = _sum_of_votes(call.inputs, call.weight, request)
     count = request.J if call.softmax_over_outputs else request.N
     if call.bias is not None or not call.squash_output:
         s, count = s / count if call.bias is None else torch.add(call.bias, s, alpha=1 / count), 1
     k = call.squash_constant * count**2  # squash(s / n, k) = squash(s, k n^2)
-    if mode == "eager" and is_native and call.squash_output and request.D <= WIDEST_ROW:
-        if s.requires_grad:
-            return _Squash.apply(s, k, dtype)
-        v = s if dtype == s.dtype and s.is_contiguous() else s.new_empty(*s.shape, dtype=dtype)
-        launch("squash", (s, None, k), (v,))
-        return v
     s = s.contiguous()  # A norm is slow over any axis but the last in memory.
-    return cast(definition.squash(s, 2, k) if call.squash_output else s, dtype)
+    return cast(squash(s, 2, k) if call.squash_output else s, request.dtype)
 
 
-def _sum(x: Tensor) -> Tensor:
-    """Over axis 1, in float32. Samples that are last in memory stay there."""
-    (B, _, *sizes), (stride, _, *strides), is_turned = x.shape, x.stride(), False
-    if not x.is_contiguous():
-        turned = sizes[-1] * B, B
-        is_turned = stride == 1 and x.dim() == 4
-        is_turned &= all(n == 1 or a == b for n, a, b in zip(sizes, strides, turned, strict=False))
-    if is_turned:
-        s = x.new_empty_strided((B, *sizes), (1, *turned), dtype=torch.float32)
-    else:
-        s = new_floats(x, B, *sizes)
-    launch("sum_inputs", (x, is_turned), (s,))
-    return s
+def _sum_of_votes(x: Tensor, W: Tensor | None, request: Request) -> Tensor:
+    """sum_i W_ij u_i, in float32."""
+    if W is None:
+        return _sum_inputs(x)
+    B, (J, D, K) = x.shape[0], W.shape[-3:]
+    if W.dim() == 3:
+        p = _sum_inputs(x)
+        if W.dtype == torch.bfloat16 and 0 < request.B <= 4 and not W.requires_grad:
+            return linear(p.bfloat16(), W.flatten(0, 1)).float().view(B, J, D)  # W is not copied.
+        return linear(p, cast(W, torch.float32).flatten(0, 1)).view(B, J, D)
+    U, N = cast(x, torch.float32), W.shape[0]
+    if N == 1:
+        return linear(U, cast(W, torch.float32).reshape(J * D, K)).view(B, J, D)
+    # One product needs a copy of the weights, which is larger than the votes of few samples.
+    if 0 < request.B <= 1.25 * K:
+        votes = torch.bmm(U.transpose(0, 1), cast(W, torch.float32).reshape(N, J * D, K).mT)
+        return votes.sum(0).view(B, J, D)
+    if J * D < 16:  # The copy is faster with the longer axis last.
+        W = W.permute(1, 2, 0, 3).to(torch.float32, memory_format=torch.contiguous_format)
+        return linear(U.reshape(B, N * K), W.reshape(J * D, N * K)).view(B, J, D)
+    W = W.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    return torch.mm(U.reshape(B, N * K), W.reshape(N * K, J * D)).view(B, J, D)
 
 
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.like = x.shape, x.dtype
-        return _sum(x)
-
-    @staticmethod
-    def backward(ctx: Any, d_s: Tensor) -> Tensor:
-        shape, dtype = ctx.like
-        return cast(d_s, dtype).unsqueeze(1).expand(shape)
-
-
-class _Squash(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, s: Tensor, k: float, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(s)
-        ctx.k = k
-        launch("squash", (s, None, k), (v := s.new_empty(*s.shape, dtype=dtype),))
-        return v
-
-    @staticmethod
-    def backward(ctx: Any, d_v: Tensor) -> tuple[Tensor, None, None]:
-        (s,) = ctx.saved_tensors
-        if not is_plain_backward(d_v, "eager"):
-            return squash_backward(s, d_v.float(), ctx.k), None, None
-        launch("squash", (s, d_v, ctx.k), (d_s := torch.empty_like(s),))
-        return d_s, None, None
+def _sum_inputs(x: Tensor) -> Tensor:
+    dtype = torch.float32 if x.dtype == torch.float16 else None  # which would cost bfloat16 a copy
+    if x.dim() == 4 and x.stride(0) == 1:  # PyTorch is fast only if the result keeps this order.
+        return cast(x.permute(1, 2, 3, 0).sum(0, dtype=dtype).permute(2, 0, 1), torch.float32)
+    return cast(x.sum(1, dtype=dtype), torch.float32)

@@ -7,7 +7,6 @@ vectors, and each product is divided by its vote's length. Given votes stand for
 and have no W.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,25 +26,17 @@ class Iteration(NamedTuple):
     s: Tensor
 
 
-def votes_of(U: Tensor, W: Tensor) -> Tensor:
-    if W.dim() == 4:
-        return torch.einsum("ijdk,bik->bijd", W, U)
-    return linear(U, W.flatten(0, 1)).reshape(*U.shape[:2], *W.shape[:2])
-
-
-def vote_gradients(U: Tensor, W: Tensor, d_votes: Tensor) -> tuple[Tensor, Tensor]:
-    """Of U and W. Each of the three may lack the inputs' axis."""
-    u, w = "bik" if U.dim() == 3 else "bk", "ijdk"[-W.dim() :]
-    v = "bijd" if d_votes.dim() == 4 else "bjd"
-    return torch.einsum(f"{v},{w}->{u}", d_votes, W), torch.einsum(f"{v},{u}->{w}", d_votes, U)
-
-
-def with_votes(call: Call, product: Callable[[Tensor, Tensor], Tensor] = votes_of) -> Call:
+def with_votes(call: Call) -> Call:
     """The same call, with its votes made. From one matrix, all outputs share them."""
-    votes, W = zero_absent(call.inputs, call.mask), call.weight
-    if W is not None:
-        votes = product(votes, W)
-        votes = votes.squeeze(2) if W.dim() == 3 and W.shape[0] == 1 else votes
+    U, W = zero_absent(call.inputs, call.mask), call.weight
+    if W is None:
+        votes = U
+    elif W.dim() == 4:
+        votes = torch.einsum("ijdk,bik->bijd", W, U)
+    elif W.shape[0] == 1:
+        votes = linear(U, W.squeeze(0))
+    else:
+        votes = linear(U, W.flatten(0, 1)).reshape(*U.shape[:2], *W.shape[:2])
     if call.cosine and votes.dim() == 3:
         votes = votes[:, :, None].expand(-1, -1, call.sizes.J, -1)
     return call._replace(inputs=votes, weight=None)

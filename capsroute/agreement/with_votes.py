@@ -1,13 +1,14 @@
-"""A plan for the layer, in which a matrix product makes the votes for another plan."""
+"""A plan for the layer, in which a library product makes the votes for another plan."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from capsroute.agreement.call import AgreementPlan, Call, Request
-from capsroute.agreement.reference import vote_gradients, votes_of, with_votes
+from capsroute.agreement.reference import with_votes
 from capsroute.runtime.plan import Order, Refusal
-from capsroute.runtime.tensors import cast, zero_absent
+from capsroute.runtime.tensors import zero_absent
 
 
 class WithVotes(AgreementPlan):
@@ -31,30 +32,16 @@ class WithVotes(AgreementPlan):
     def new_tape(self, call: Call) -> Sequence[Tensor]:
         return self.routing.new_tape(call)
 
-    def votes(self, U: Tensor, W: Tensor) -> Tensor:
-        return votes_of(U, W)
-
-    def vote_gradients(self, U: Tensor, W: Tensor, d_votes: Tensor) -> Sequence[Tensor]:
-        return vote_gradients(U, W, d_votes)
-
     def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
-        return cast(self.routing.forward(self._for_each_output(call), tape), call.inputs.dtype)
+        return self.routing.forward(with_votes(call), tape)
 
     def backward(
         self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
     ) -> list[Tensor]:
-        made, W = self._for_each_output(call), call.weight
-        assert W is not None
         d_votes, *others, _, d_bias = self.routing.backward(
-            made, tape, cast(d_out, made.inputs.dtype), with_logits
+            with_votes(call), tape, d_out, with_logits
         )
-        del made
-        d_votes = d_votes.sum_to_size(*d_votes.shape[:2], *W.shape[-3:-1])
-        d_U, d_W = self.vote_gradients(zero_absent(call.inputs, call.mask), W, d_votes)
+        U, W = zero_absent(call.inputs, call.mask), call.weight
+        d_U = torch.einsum("bijd,ijdk->bik", d_votes, W)
+        d_W = torch.einsum("bijd,bik->ijdk", d_votes, U)
         return [d_U.contiguous(), *others, d_W.contiguous(), d_bias]
-
-    def _for_each_output(self, call: Call) -> Call:
-        made = with_votes(call, self.votes)
-        if made.form == "votes":
-            return made
-        return made._replace(inputs=made.inputs[:, :, None].expand(-1, -1, call.sizes.J, -1))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from capsroute.context.call import Call, ContextPlan, Request
 from capsroute.context.folding import folded
@@ -80,6 +81,6 @@ def with_projections(call: Call, T: int) -> Tensor | None:
     found = U.new_zeros(B, N, CPU_PADDING + J * width)
     found[..., :2], each = call.statistics, found[..., CPU_PADDING:].unflatten(2, (J, -1))
     for start, W in zip(starts, matrices, strict=False):
-        launch("linear", (U, W), (product := U.new_empty(B, N, J, W.shape[1]),))
+        product = linear(U, W.detach().flatten(0, 1)).view(B, N, J, W.shape[1])
         each.narrow(3, start, W.shape[1]).copy_(product)
     return found

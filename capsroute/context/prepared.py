@@ -60,7 +60,7 @@ class PreparedCapsules:
         """A second step shows that these capsules are used again, and for how many tokens."""
         vars(self)["_wait"] -= 1
         if not self._wait and self._projected is None and mode_of(call.leaves) == "eager":
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), without_autocast(call.context):
                 vars(self)["_projected"] = with_projections(call, call.context.shape[1])
             vars(self).pop("_in_order", None)
 
@@ -126,7 +126,8 @@ def prepare(
     }
     del fields["context"]
     learns = torch.is_grad_enabled() and any(x.requires_grad for x in call.leaves)
-    projections = (with_projections(call, 1), 2) if is_eager_on_cpu and not learns else ()
+    with without_autocast(call.capsules):
+        projections = (with_projections(call, 1), 2) if is_eager_on_cpu and not learns else ()
     return PreparedCapsules(choice.backend, named, dtype, fields, origin, *projections)
 
 

@@ -51,19 +51,22 @@ def launch(
     A graph's runs are counted under the name of any `plan`.
     """
     if type(arguments[0]) in ORDINARY or not torch.compiler.is_compiling():
-        return CPU.kernels.launch(kernel, (*arguments, *results))
+        CPU.kernels.launch(kernel, (*arguments, *results))
+        return
     inputs, outputs = ([x for x in each if isinstance(x, Tensor)] for each in (arguments, results))
     numbers = [1.0 if isinstance(x, Tensor) else float(x or 0) for x in (*arguments, *results)]
     torch.ops.capsroute.launch(CPU.kernels.name, kernel, plan, inputs, outputs, numbers)
 
 
 def launch_backward(
-    kernel: str, call: Any, tape: Sequence[Tensor], d_out: Tensor, with_second: bool
-) -> list[Tensor]:
-    """A plan's gradients."""
+    kernel: str, call: Any, tape: Sequence[Tensor], d_out: Tensor, with_second: bool,
+    first_shape: Sequence[int] = (),
+) -> list[Tensor]:  # fmt: skip
+    """A plan's gradients. Each is like its leaf, unless the first is given another shape."""
     first, second, *others = call.leaves
-    leaves = first, second if with_second else None, *others
-    found = [x if x is None else x.new_empty(*x.shape) for x in leaves]
+    found: list[Tensor | None] = [first.new_empty(*first_shape or first.shape)]
+    for x in second if with_second else None, *others:
+        found.append(x if x is None else x.new_empty(*x.shape))
     launch(f"{kernel}_backward", (*call, d_out, *tape), found)
     none = first.new_empty(0)
     return [none if x is None else x for x in found]

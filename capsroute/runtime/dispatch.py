@@ -40,12 +40,13 @@ def choose(named: str, request: Request, mode: Mode = "eager") -> Choice:
     """A named back end that does not cover the request raises, and "auto" may warn."""
     if mode == "eager":
         return _choose(named, request, mode)
-    fields = [_constant(x, name in ("B", "T", "N")) for name, x in request._asdict().items()]
-    # The plan is settled now, if it is the CPU's and the sizes are static. Else the op chooses it.
-    if mode == "compiled" and HAS_OP and not any(isinstance(x, torch.SymInt) for x in request) and not request.is_empty:
-        if (choice := _choose(named, request, mode)).backend == "cpu":
+    # The plan is settled now if it is the CPU's and the sizes are static. Else the op chooses it.
+    if mode == "compiled" and HAS_OP and not any(isinstance(x, torch.SymInt) for x in request):
+        choice = _choose(named, request, mode)
+        if choice.backend == "cpu":
             return choice
     mode = "observed" if mode == "compiled" else mode
+    fields = [_constant(x, name in ("B", "T", "N")) for name, x in request._asdict().items()]
     backend, dtype, *order = _choose_in_trace(named, type(request), tuple(fields), mode)
     return Choice(named, type(request)(*fields), mode, backend, dtype, Order(*order))
 
@@ -78,8 +79,7 @@ def _choose(named: str, request: Request, mode: Mode) -> Choice:
     is_tuned = request.device.type == tuner.clock.device_type and has_kernels and not forced
     rounded = request.rounded() if is_tuned else None
     mode = "observed" if request.is_empty else mode  # Only the op takes a call without a result.
-    order = default.order(request)._replace(**{"is_one_sum": False} if forced else {})
-    return Choice(named, request, mode, backend, dtype, order, plans, rounded)
+    return Choice(named, request, mode, backend, dtype, default.order(request), plans, rounded)
 
 
 def covering(named: str, request: Request) -> list[Plan]:

@@ -126,7 +126,8 @@ class Operator(Generic[C]):
         gradients = run_backward(call, choice, layout, with_second, d_out, tape)
         # A trace expects the strides of a new tensor, on axes of one element too, and no aliases.
         return tuple(
-            x.view(-1).view(x.shape) if x.numel() else x.new_empty(x.shape) for x in gradients
+            x.contiguous().view(-1).view(x.shape) if x.numel() else x.new_empty(x.shape)
+            for x in gradients
         )
 
     def _backward_batch(self, info: object, axes: tuple, *arguments: Any) -> tuple[tuple, int]:

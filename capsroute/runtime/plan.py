@@ -19,7 +19,7 @@ class Order(NamedTuple):
 
     folds: bool = False  # The weights are first multiplied with each other.
     makes_votes: bool = False  # They are applied to each capsule once, not to each iteration's sum.
-    is_one_sum: bool = False  # There is nothing to iterate, so the call goes round the op.
+    is_one_sum: bool = False  # There is nothing to iterate, so plain PyTorch may take the call.
 
 
 class Fields(Protocol):
@@ -140,7 +140,7 @@ class Plan(ABC, Generic[C, R]):
     def backward(
         self, call: C, tape: Sequence[Tensor], d_out: Tensor, with_second: bool, /
     ) -> list[Tensor]:
-        """The gradients, contiguous. The second is empty unless it is asked for."""
+        """The gradients, dense or expanded. The second is empty unless it is asked for."""
 
 
 PLANS: dict[str, Sequence[Plan]] = {}  # Each operator enters its own.

@@ -47,10 +47,14 @@ void launch(const InstructionSet& set, std::string_view kernel, Arguments& given
       {"paired_weights_backward", agreement<&Kernels::paired_weights, true>},
       {"across_samples", agreement<&Kernels::across_samples, false>},
       {"across_samples_backward", agreement<&Kernels::across_samples, true>},
-      {"sum_inputs", sum_inputs},
-      {"squash", squash},
-      {"linear", linear<false>},
-      {"linear_backward", linear<true>}};
+      {"one_iteration", agreement<&Kernels::one_iteration, false>},
+      {"one_iteration_backward", agreement<&Kernels::one_iteration, true>},
+      {"own_given_votes", own_votes<&Kernels::given_votes, false>},
+      {"own_given_votes_backward", own_votes<&Kernels::given_votes, true>},
+      {"own_shared_weights", own_votes<&Kernels::shared_weights, false>},
+      {"own_shared_weights_backward", own_votes<&Kernels::shared_weights, true>},
+      {"own_across_samples", own_votes<&Kernels::across_samples, false>},
+      {"own_across_samples_backward", own_votes<&Kernels::across_samples, true>}};
   bindings.at(kernel)(set, given);
 }
 

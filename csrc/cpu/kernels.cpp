@@ -31,12 +31,11 @@ const Kernels kernels = {
     context::backward,
     context::statistics,
 #ifndef CAPSROUTE_BFLOAT16
-    {agreement::workspace<agreement::kVotes>, agreement::run<agreement::kVotes>, false},
-    {agreement::workspace<agreement::kShared>, agreement::run<agreement::kShared>, false},
-    {agreement::workspace<agreement::kPairs>, agreement::run<agreement::kPairs>, false},
-    {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>, true},
-    agreement::one_iteration::sum_inputs,
-    agreement::one_iteration::squash,
+    {agreement::workspace<agreement::kVotes>, agreement::run<agreement::kVotes>},
+    {agreement::workspace<agreement::kShared>, agreement::run<agreement::kShared>},
+    {agreement::workspace<agreement::kPairs>, agreement::run<agreement::kPairs>},
+    {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>},
+    {agreement::one_iteration::workspace, agreement::one_iteration::run},
     agreement::linear::forward,
     agreement::linear::gradient,
 #endif

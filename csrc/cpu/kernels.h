@@ -63,7 +63,8 @@ struct Problem {
 
 // One call of routing by agreement: forward, or backward if it has d_out. What it lacks is null.
 // The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. All other tensors are dense, and a
-// gradient is like its tensor. Only the kernels for votes take a cosine, and only `across_samples` places.
+// gradient is like its tensor. Only the kernels for votes take a cosine, and only `across_samples` places
+// or a feature_stride other than 1.
 // agreement/staging.h says what the kernels themselves get.
 struct Agreement {
   Index B, I, J, D, K, iterations;
@@ -82,7 +83,9 @@ struct Agreement {
   const float* input_weights;                                          // [B, I]
   const float* bias;                                                   // [J, D]
   const std::uint8_t *mask, *output_mask;                              // [B, I] and [B, J]
-  bool has_bfloat16_inputs, has_bfloat16_weight, has_bfloat16_logits;  // The result is like the inputs.
+  bool has_bfloat16_inputs, has_bfloat16_weight, has_bfloat16_logits;
+  bool has_bfloat16_result;
+  bool has_pairs, has_samples_last;  // For `one_iteration`. Its votes are dense, or else [I, J, D, B] is.
   Index features, output_features;                                     // K and D before padding, which staging fills in
 
   // The tape, [B, iterations, J, ...] with padded widths: forward writes it, and backward reads it.
@@ -100,7 +103,6 @@ struct Agreement {
 struct AgreementKernel {
   Index (*workspace)(const Agreement&);  // bytes
   void (*run)(const Agreement&);
-  bool takes_any_strides;  // If not, feature_stride must be 1.
 };
 
 // A tensor of three axes, as PyTorch has it.
@@ -120,12 +122,8 @@ struct Kernels {
   // [count, 2] from dense capsules [count, features]
   void (*statistics)(const float* capsules, Index count, Index features, float eps, float* out, int threads);
 
-  AgreementKernel given_votes, shared_weights, paired_weights, across_samples;
+  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, one_iteration;
 
-  // The sum over axis 1, into a dense result. The last axis of x must have a stride of 1.
-  void (*sum_inputs)(const Array& x, float* out, int threads);
-  // Each row's squash with the constant k. With d_v, the gradient of that.
-  void (*squash)(const Array& s, const Array& d_v, const Array& out, float k, int threads);
   // See agreement/linear.h. All are dense but for the order of the first two axes; y and d_y are float32.
   void (*linear)(const Array& x, const Array& W, const Array& y, int threads);
   void (*linear_gradient)(const Array& d_y, const Array& other, const Array& out, bool transposes, int threads);

@@ -337,11 +337,11 @@ inline void run(const Agreement& x) {
       const Index count = min(step, end - first);
       const Lanes of_result(layout_of_result(x), first, count);
       Lanes(layout_of_votes(x), first, count).read(votes, x.inputs, x.has_bfloat16_inputs);
-      if (x.d_out) of_result.read(results, x.d_out, x.has_bfloat16_inputs);
+      if (x.d_out) of_result.read(results, x.d_out, x.has_bfloat16_result);
       for (Index n = 0; n * kLanes < count; n++)
         tile.run(first + n * kLanes, votes + n * layout_of_votes(x).size(), results + n * each);
       if (x.d_out) Lanes(layout_of_gradient(x), first, count).write(x.d_inputs, x.has_bfloat16_inputs, votes);
-      else of_result.write(x.out, x.has_bfloat16_inputs, results);
+      else of_result.write(x.out, x.has_bfloat16_result, results);
     }
     for (Index k = 0; k < each && x.d_bias; k++)
       x.d_bias[task * samples / kPadding * each + k] = sum_lanes(tile.d_bias[k]);

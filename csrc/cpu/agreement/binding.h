@@ -5,14 +5,15 @@
 
 namespace capsroute::binding {
 
-// The fields of Python's `Call`. Forward then has its result and any tape; backward has d_out, the tape and five gradients.
-template <AgreementKernel Kernels::*which, bool is_backward> void agreement(const InstructionSet& set, Arguments& given) {
-  const AgreementKernel& kernel = set.kernels->*which;
+// Whether [B, I, J, D] has dense rows [J, D, B].
+inline bool has_samples_last(const Tensor& x) {
+  const Index B = x.sizes[0], J = x.sizes[2], D = x.sizes[3];
+  return x.axes == 4 && B > 1 && x.strides[0] == 1 && (D == 1 || x.strides[3] == B) && (J == 1 || x.strides[2] == D * B);
+}
+
+// The fields of Python's `Call` after its inputs, and then the result or d_out.
+inline Agreement read_agreement(Arguments& given, const Tensor& inputs, bool is_backward) {
   Agreement x{};
-  Tensor inputs = given.tensor();
-  // The kernel for pairs converts bfloat16 all at once.
-  const bool is_staged = which == &Kernels::paired_weights && inputs.is_bfloat16();
-  if (!kernel.takes_any_strides && !inputs.is_dense(is_staged ? 0 : inputs.axes - 1)) inputs = given.dense_copy();
   const Tensor logits = given.dense(), input_weights = given.dense(), weight = given.dense(), bias = given.dense();
   require(!bias.is_bfloat16() && !input_weights.is_bfloat16(), "bias and input_weights must be float32");
   x.mask = given.dense().data<std::uint8_t>();
@@ -37,11 +38,13 @@ template <AgreementKernel Kernels::*which, bool is_backward> void agreement(cons
   x.D = weight.axes ? weight.last(1) : x.K;
   x.inputs = inputs.data();
   x.has_bfloat16_inputs = inputs.is_bfloat16();
-  x.sample_stride = is_staged ? x.I * x.K : inputs.strides[0];
-  x.input_stride = is_staged ? x.K : inputs.strides[1];
+  x.sample_stride = inputs.is_dense() ? inputs.numel(1) : inputs.strides[0];
+  x.input_stride = inputs.is_dense() ? inputs.numel(2) : inputs.strides[1];
   x.shares_votes = inputs.axes == 3 && !weight.axes;
   x.output_stride = inputs.axes > 3 ? inputs.strides[output] : 0;
   x.feature_stride = inputs.strides[feature];
+  x.has_samples_last = has_samples_last(inputs);
+  x.has_pairs = weight.axes == 4;
   x.weight = weight.data();
   x.weight_stride = weight.axes == 4 || weight.sizes[0] > 1 ? x.D * x.K : 0;
   x.has_bfloat16_weight = weight.is_bfloat16();
@@ -53,55 +56,86 @@ template <AgreementKernel Kernels::*which, bool is_backward> void agreement(cons
   x.threads = given.threads;
 
   const Tensor out = is_backward ? given.dense() : given.result();
-  require(out.itemsize == inputs.itemsize, "d_out must have the dtype of the inputs");
+  x.has_bfloat16_result = out.is_bfloat16();
   if (is_backward) x.d_out = out.data();
   else x.out = out.data();
-  const size_t kept = given.left() - (is_backward ? 5 : 0);
-  float** tape[] = {&x.sums, kept == 2 ? &x.normalizers : &x.pooled, &x.probes};
-  for (size_t n = 0; n < kept && n < 3; n++) *tape[n] = (is_backward ? given.dense() : given.result()).data();
-  if (is_backward)
+  return x;
+}
+
+// Any tape, and in backward the five gradients. If it `has_votes`, the tape ends in them.
+inline float* read_tape(Arguments& given, Agreement& x, bool has_votes) {
+  const auto next = [&] { return (x.d_out ? given.dense() : given.result()).data(); };
+  const size_t kept = given.left() - (x.d_out ? 5 : 0);
+  float** tape[] = {&x.sums, &x.pooled, &x.probes};
+  for (size_t n = 0; n + has_votes < kept && n < 3; n++) *tape[n] = next();
+  float* const votes = has_votes && kept ? next() : nullptr;
+  if (x.d_out)
     for (float** d : {&x.d_inputs, &x.d_logits, &x.d_input_weights, &x.d_weight, &x.d_bias}) *d = given.result().data();
+  return votes;
+}
+
+template <AgreementKernel Kernels::*which, bool is_backward> void agreement(const InstructionSet& set, Arguments& given) {
+  const AgreementKernel& kernel = set.kernels->*which;
+  Tensor inputs = given.tensor();
+  // The first axis that must be dense. The kernel for pairs converts bfloat16 all at once.
+  int axis = which == &Kernels::paired_weights && inputs.is_bfloat16() ? 0 : inputs.axes - 1;
+  if (which == &Kernels::one_iteration) axis = inputs.axes == 3 ? 0 : is_backward || has_samples_last(inputs) ? 4 : 2;
+  if (which != &Kernels::across_samples && !inputs.is_dense(axis)) inputs = given.dense_copy();
+  Agreement x = read_agreement(given, inputs, is_backward);
+  read_tape(given, x, false);
+  if (which == &Kernels::paired_weights) std::swap(x.pooled, x.normalizers);
   given.run(kernel.workspace(x), [&](char* workspace) {
     x.workspace = workspace;
     kernel.run(x);
   });
 }
 
-// x [B, I, ...] and whether its samples are last in memory; then the sum over I, in float32 and in that order.
-inline void sum_inputs(const InstructionSet& set, Arguments& given) {
-  Tensor x = given.tensor();
-  const bool is_turned = given.number();
-  if (!is_turned && !x.is_dense(2)) x = given.dense_copy();
-  float* const sums = given.result().data();
-  const Index B = x.sizes[0];
-  const Array rows{x.numbers, x.is_bfloat16(), {is_turned ? 1 : B, x.sizes[1], x.numel(2) * (is_turned ? B : 1)}, {x.strides[0], x.strides[1], 1}};
-  given.run(0, [&](char*) { set.kernels->sum_inputs(rows, sums, given.threads); });
-}
+// The layer's products with its weights, between capsules [B, I, K] and votes [B, I, M].
+class Linear {
+ public:
+  Linear(const Agreement& x, Index M) : x(x), M(M), B(x.has_pairs ? x.B : x.B * x.I), I(x.has_pairs ? x.I : 1) {}
 
-// s [B, J, D] as `sum_inputs` or `linear` leaves it, any d_v, and k; then v, which is dense, or d_s, which is like s.
-inline void squash(const InstructionSet& set, Arguments& given) {
-  const Tensor s = given.tensor(), d_v = s.is_dense() ? given.dense() : given.tensor();
-  require(s.axes == 3 && s.last() <= kWidestRow, "s must have three axes, and rows that fit");
-  const float k = float(given.number());
-  const Tensor out = given.result();
-  given.run(0, [&](char*) { set.kernels->squash(s.array(), d_v.array(), out.array(), k, given.threads); });
-}
+  void forward(const Kernels& kernels, float* y) const { kernels.linear(inputs(x.inputs), weights(x.weight), votes(y), x.threads); }
 
-// x [..., K], weights [J, D, K] or [I, J, D, K], and the votes y [..., J, D]. Without its axis for I, y is their sum.
-// In backward y is their gradient, and d_x and d_W follow.
-template <bool is_backward> void linear(const InstructionSet& set, Arguments& given) {
-  const Tensor x = given.dense(), W = given.dense(), votes = is_backward ? given.dense() : given.result();
-  const Index I = W.axes == 4 ? W.sizes[0] : 1, M = W.last(2) * W.last(1), K = W.last(), B = x.numel() / (I * K);
-  const bool sums = votes.axes == x.axes;
-  const auto of_inputs = [&](void* numbers) { return Array{numbers, x.is_bfloat16(), {B, I, K}, {I * K, K, 1}}; };
-  const auto of_weights = [&](void* numbers) { return Array{numbers, W.is_bfloat16(), {M, I, K}, {K, M * K, 1}}; };
-  const Array y{votes.numbers, false, {B, I, M}, {sums ? M : I * M, sums ? 0 : M, 1}};
-  const Tensor d_x = is_backward ? given.result() : Tensor{}, d_W = is_backward ? given.result() : Tensor{};
-  const Kernels& kernels = *set.kernels;
-  given.run(0, [&](char*) {
-    if (!is_backward) kernels.linear(of_inputs(x.numbers), of_weights(W.numbers), y, given.threads);
-    if (d_x.axes) kernels.linear_gradient(y, of_weights(W.numbers), of_inputs(d_x.numbers), false, given.threads);
-    if (d_W.axes) kernels.linear_gradient(y, of_inputs(x.numbers), of_weights(d_W.numbers), true, given.threads);
+  void backward(const Kernels& kernels, float* d_y) const {
+    kernels.linear_gradient(votes(d_y), weights(x.weight), inputs(x.d_inputs), false, x.threads);
+    kernels.linear_gradient(votes(d_y), inputs(x.inputs), weights(x.d_weight), true, x.threads);
+  }
+
+ private:
+  Array inputs(const float* u) const { return {const_cast<float*>(u), x.has_bfloat16_inputs, {B, I, x.K}, {I * x.K, x.K, 1}}; }
+  Array weights(const float* W) const { return {const_cast<float*>(W), x.has_bfloat16_weight, {M, I, x.K}, {x.K, M * x.K, 1}}; }
+  Array votes(float* y) const { return {y, false, {B, I, M}, {I * M, M, 1}}; }
+
+  const Agreement& x;
+  const Index M, B, I;
+};
+
+// Makes the layer's votes, and routes them by that kernel. From one matrix, all outputs share them.
+template <AgreementKernel Kernels::*which, bool is_backward> void own_votes(const InstructionSet& set, Arguments& given) {
+  const AgreementKernel& kernel = set.kernels->*which;
+  Agreement layer = read_agreement(given, given.dense(), is_backward);
+  float* const kept = read_tape(given, layer, true);
+  Agreement x = layer;
+  x.shares_votes = !x.weight_stride;
+  x.K = x.D;
+  x.feature_stride = 1;
+  x.output_stride = x.shares_votes ? 0 : x.D;
+  x.input_stride = x.shares_votes ? x.D : x.J * x.D;
+  x.sample_stride = x.I * x.input_stride;
+  x.weight = x.d_weight = nullptr;
+  x.weight_stride = 0;
+  x.has_bfloat16_inputs = false;
+  const Linear linear(layer, x.input_stride);
+  const Index bytes = is_backward || !kept ? (x.B * x.sample_stride * 4 + 63) / 64 * 64 : 0;
+  given.run(bytes + kernel.workspace(x), [&](char* workspace) {
+    float *const spare = reinterpret_cast<float*>(workspace), *const votes = kept ? kept : spare;
+    x.inputs = votes;
+    x.d_inputs = is_backward ? spare : nullptr;
+    x.workspace = workspace + bytes;
+    if (!is_backward) linear.forward(*set.kernels, votes);
+    kernel.run(x);
+    if (is_backward) linear.backward(*set.kernels, spare);
   });
 }
 

@@ -48,7 +48,7 @@ class Couplings {
   // An input has so many vectors: J votes, or one capsule.
   Couplings(const Agreement& x, Arena& arena, Index vectors_each, int splits = 1)
       : x(x), splits(splits), copies(x.has_bfloat16_inputs || x.features < x.K), each(vectors_each),
-        input_stride(copies ? each * x.K : x.input_stride), output_stride(copies ? x.K : x.output_stride) {
+        output_stride(copies ? x.K : x.output_stride) {
     copied = arena.take<float>(copies ? x.I * each * x.K : 0);
     d_copied = arena.take<float>(copies && x.d_out ? x.I * each * x.K : 0);
     const Index padded = round_up(x.I, kPadding);
@@ -60,7 +60,8 @@ class Couplings {
   }
 
   // Lists the inputs that are present. Masked ones are never read.
-  void read(Index sample) {
+  // Inputs that are read `in_place` have no zeros after them.
+  void read(Index sample, bool in_place = false) {
     b = sample;
     n = 0;
     for (Index i = 0; i < x.I; i++)
@@ -84,9 +85,11 @@ class Couplings {
       if (!x.logits || !has_output(j)) fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
       fill(initial(j) + n, padded_n - n, -kInfinity);
     }
-    inputs = copies ? copied : x.inputs + b * x.sample_stride;
+    in_place |= !copies;
+    inputs = in_place ? x.inputs + b * x.sample_stride : copied;
+    input_stride = in_place ? x.input_stride : each * x.K;
     d_inputs = copies ? d_copied : x.d_inputs + (x.d_inputs ? b * x.I * each * x.K : 0);
-    for_copies(reads_inputs() ? x.inputs : nullptr, [&](const auto* numbers, Index i, Index j) {
+    for_copies(reads_inputs() && !in_place ? x.inputs : nullptr, [&](const auto* numbers, Index i, Index j) {
       widen(copied + (i * each + j) * x.K, numbers + b * x.sample_stride + i * x.input_stride + j * x.output_stride,
             x.features);
     });
@@ -189,8 +192,8 @@ class Couplings {
   const Agreement& x;
   const int splits;
   const bool copies;  // If so, the sample's inputs and their gradient have copies, padded and in float32.
-  const Index each, input_stride, output_stride;
-  Index b = 0, n = 0, padded_n = 0, *present;
+  const Index each, output_stride;
+  Index input_stride = 0, b = 0, n = 0, padded_n = 0, *present;
   float* d_inputs = nullptr;  // this sample's, dense
 
  private:
@@ -227,12 +230,12 @@ class Couplings {
 // The result from the last s, and the last d_s from the result's gradient, for row (sample, j).
 inline void write_output(const Agreement& x, Index row, const float* s) {
   const float factor = x.squash_output ? squash_factor(dot(s, s, x.D), x.squash_constant) : 1;
-  with_numbers(x.out, x.has_bfloat16_inputs,
+  with_numbers(x.out, x.has_bfloat16_result,
                [&](auto* out) { convert(out + row * x.output_features, s, x.output_features, factor); });
 }
 
 inline void output_backward(const Agreement& x, Index row, const float* s, float* d_s) {
-  with_numbers(x.d_out, x.has_bfloat16_inputs,
+  with_numbers(x.d_out, x.has_bfloat16_result,
                [&](auto* d_out) { widen(d_s, d_out + row * x.output_features, x.output_features); });
   if (x.squash_output) squash_backward(d_s, s, d_s, x.D, x.squash_constant);
 }

@@ -1,9 +1,10 @@
-// The steps of a single iteration that are no matrix product: the sum over inputs, and the squash.
-// They read and write tensors as they are, in float32 or bfloat16.
+// One iteration from equal couplings c, which routes nothing:
+//     p = sum_i u_i        s_j = c W_j p + bias_j        v_j = squash(s_j)
+// Given votes have no W, and a matrix for each pair makes s without p. The tape has s and p.
+// Unless each has its own matrix, all inputs have one gradient, which is written once for each sample.
 #pragma once
 
-#include "../parallel.h"
-#include "lanes.h"
+#include "linear.h"
 #include "squash.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration {
@@ -27,16 +28,18 @@ template <class Real> void add_wide_rows(float* to, const Real* x, Index count, 
   for (Index v = 0; v < vectors; v++) store(to + min(v * kLanes, last), sums[v]);
 }
 
-// Narrow rows that lie side by side are taken several at a time, as one wide row.
+// Narrow rows that lie side by side are taken a group at a time, as one wide row, which is then folded in halves.
 template <class Real> void add_rows(float* to, const Real* x, Index count, Index width, Index stride) {
-  const Index group = stride == width ? min(ceil_div(kFewColumns, width), count / 4) : 0;
-  if (width >= kLanes && group < 2) return add_wide_rows(to, x, count, width, stride);
+  Index group = 1;
+  while (stride == width && group * width < kFewColumns / 2 && 8 * group <= count) group *= 2;
+  if (width >= kLanes && group == 1) return add_wide_rows(to, x, count, width, stride);
   const Index grouped = group * width < kLanes ? 0 : count / group * group;
-  float sums[2 * kFewColumns];
+  float sums[kFewColumns];
   if (grouped) add_wide_rows(sums, x, count / group, group * width, group * width);
+  for (Index half = group * width / 2; half >= width && grouped; half /= 2)
+    for (Index k = 0; k < half; k++) sums[k] += sums[half + k];
   for (Index d = 0; d < width; d++) {
-    float sum = 0;
-    for (Index i = 0; i < group && grouped; i++) sum += sums[i * width + d];
+    float sum = grouped ? sums[d] : 0;
     for (Index i = grouped; i < count; i++) sum += to_float(x[i * stride + d]);
     to[d] = sum;
   }
@@ -100,47 +103,124 @@ template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index D, 
   }
 }
 
-// Tiles of D vectors, whose lanes are rows.
-inline void squash_lanes(Vec* s, const Vec* d_v, Index tiles, Index D, float k) {
-  for (Index begin = 0, end = D; begin < tiles * D; begin = end, end += D) {
-    Vec squares{}, along{};
-    for (Index n = begin; n < end; n++) squares += s[n] * s[n];
-    for (Index n = begin; n < end && d_v; n++) along += s[n] * d_v[n];
-    const Vec factor = squash_factor(squares, k), slope = d_v ? squash_slope(squares, along, k) : Vec{};
-    for (Index n = begin; n < end; n++) s[n] = d_v ? factor * d_v[n] + slope * s[n] : factor * s[n];
+// Rows `first` to `end` of [B, width], from [width, B]. The last blocks may overlap those before them.
+inline void transpose_rows(float* to, const float* from, Index B, Index width, Index first, Index end) {
+  if (end - first < kLanes || width < kLanes) {
+    for (Index k = 0; k < width; k++)
+      for (Index b = first; b < end; b++) to[b * width + k] = from[k * B + b];
+    return;
+  }
+  for (Index column = 0; column < width; column += kLanes) {
+    for (Index row = first; row < end; row += kLanes) {
+      const Index k = min(column, width - kLanes), b = min(row, end - kLanes);
+      Vec block[kLanes];
+      CAPSROUTE_UNROLL for (int n = 0; n < kLanes; n++) block[n] = load(from + (k + n) * B + b);
+      transpose(block);
+      CAPSROUTE_UNROLL for (int n = 0; n < kLanes; n++) store(to + (b + n) * width + k, block[n]);
+    }
   }
 }
 
-// Either all three are dense, or x has its first axis last in memory. `out` may be x.
-inline void squash(const Array& x, const Array& gradient, const Array& out, float k, int threads) {
-  const Index rows = x.sizes[0] * x.sizes[1], D = x.sizes[2];
-  const bool is_turned = x.strides[0] < x.sizes[1] * D && x.sizes[0] > 1;
-  const Index step = is_turned ? kLanes * min(kMostTiles, kWidestRow / D) : min(round_up(kWidestRow / D, kLanes), Scratch::kMostRows);
-  const Index each = round_up(kNumbersForATask / (D + 2), step);
-  in_parallel(ceil_div(rows, each), threads, [&](Index task, int) {
-    Scratch& own = of_this_thread<Scratch>();
-    for (Index first = task * each; first < min(rows, (task + 1) * each); first += step) {
-      const Index count = min(step, rows - first);
-      if (is_turned) {
-        const auto lanes_of = [&](const Array& y) {
-          return Lanes({1, 1, D, y.strides[1], 0, 0, y.strides[2], x.sizes[0], y.strides[0]}, first, count);
-        };
-        Vec *const s = reinterpret_cast<Vec*>(own.s), *const d_v = reinterpret_cast<Vec*>(own.d_v);
-        lanes_of(x).read(s, x.numbers, x.is_bfloat16);
-        if (gradient.numbers) lanes_of(gradient).read(d_v, gradient.numbers, gradient.is_bfloat16);
-        squash_lanes(s, gradient.numbers ? d_v : nullptr, ceil_div(count, kLanes), D, k);
-        lanes_of(out).write(out.numbers, out.is_bfloat16, s);
-        continue;
-      }
-      const auto read = [&](float* to, const Array& y) {
-        with_numbers(y.numbers, y.is_bfloat16, [&](auto* numbers) { convert(to, numbers + first * D, count * D); });
-      };
-      read(own.s, x);
-      if (gradient.numbers) read(own.d_v, gradient);
-      (gradient.numbers ? squash_rows<true> : squash_rows<false>)(own, count, D, k);
-      with_numbers(out.numbers, out.is_bfloat16, [&](auto* numbers) { convert(numbers + first * D, own.result, count * D); });
+class Layer {
+ public:
+  Layer(const Agreement& x, Arena& arena)
+      : x(x), width(x.J * x.D), I(x.has_pairs ? x.I : 1), c(1.f / float(x.softmax_over_outputs ? x.J : x.I)),
+        is_turned(x.has_samples_last) {
+    const bool pools = x.weight && !x.has_pairs;
+    s = x.sums ? x.sums : x.has_bfloat16_result ? arena.take<float>(x.B * width) : x.out;
+    p = x.sums || !pools ? x.pooled : arena.take<float>(x.B * x.K);
+    spare = arena.take<float>((x.d_out ? x.weight || x.d_bias : is_turned) ? x.B * width : 0);
+  }
+
+  void forward() const {
+    const Index each = x.weight ? x.K : width;
+    const Array inputs{const_cast<float*>(x.inputs), x.has_bfloat16_inputs, {is_turned ? 1 : x.B, x.I, each * (is_turned ? x.B : 1)}, {x.sample_stride, x.input_stride, 1}};
+    if (!x.has_pairs) sum_inputs(inputs, x.weight ? p : is_turned ? spare : s, x.threads);
+    if (x.weight) linear::forward(capsules(), weights(x.weight), sums(s), x.threads);
+    const Index samples = round_up(ceil_div(kNumbersForATask, width + 2 * x.J), 2 * kLanes);
+    if (!is_turned) return for_rows([&](Index first, Index count) { squash(first, count); });
+    in_parallel(ceil_div(x.B, samples), x.threads, [&](Index task, int) {
+      const Index first = task * samples, end = min(x.B, first + samples);
+      transpose_rows(s, spare, x.B, width, first, end);
+      for_steps(first * x.J, end * x.J, [&](Index row, Index count) { squash(row, count); });
+    });
+  }
+
+  void backward() const {
+    for_rows([&](Index first, Index count) { squash_backward(first, count); });
+    if (x.d_bias) {
+      sum_inputs({spare, false, {1, x.B, width}, {0, width, 1}}, x.d_bias, x.threads);
+      for (Index k = 0; k < width; k++) x.d_bias[k] /= c;
     }
-  });
+    if (!x.weight) return;
+    Array d_inputs = capsules();
+    d_inputs.numbers = x.d_inputs;
+    d_inputs.is_bfloat16 = x.has_bfloat16_inputs;
+    linear::gradient(sums(spare), weights(x.weight), d_inputs, false, x.threads);
+    linear::gradient(sums(spare), capsules(), weights(x.d_weight), true, x.threads);
+  }
+
+ private:
+  Array capsules() const {
+    return {x.has_pairs ? const_cast<float*>(x.inputs) : p, x.has_pairs && x.has_bfloat16_inputs, {x.B, I, x.K}, {I * x.K, x.K, 1}};
+  }
+  Array weights(const float* W) const { return {const_cast<float*>(W), x.has_bfloat16_weight, {width, I, x.K}, {x.K, width * x.K, 1}}; }
+  Array sums(float* y) const { return {y, false, {x.B, I, width}, {width, 0, 1}}; }
+
+  // Calls body(first, count) for as many rows (sample, j) as the scratch holds.
+  template <class Body> void for_steps(Index first, Index end, Body body) const {
+    const Index step = min(round_up(kWidestRow / x.D, kLanes), Scratch::kMostRows);
+    for (; first < end; first += step) body(first, min(step, end - first));
+  }
+
+  template <class Body> void for_rows(Body body) const {
+    const Index rows = x.B * x.J, each = round_up(kNumbersForATask / (x.D + 2), kLanes);
+    in_parallel(ceil_div(rows, each), x.threads, [&](Index task, int) { for_steps(task * each, min(rows, (task + 1) * each), body); });
+  }
+
+  // What the tape has is not yet multiplied by c.
+  Scratch& read_sums(Index first, Index count) const {
+    Scratch& own = of_this_thread<Scratch>();
+    convert(own.s, s + first * x.D, count * x.D, c);
+    for (Index row = 0; row < count && x.bias; row++)
+      for (Index d = 0, j = (first + row) % x.J; d < x.D; d++) own.s[row * x.D + d] += x.bias[j * x.D + d];
+    return own;
+  }
+
+  void squash(Index first, Index count) const {
+    Scratch& own = read_sums(first, count);
+    if (x.squash_output) squash_rows<false>(own, count, x.D, x.squash_constant);
+    with_numbers(x.out, x.has_bfloat16_result, [&](auto* out) { convert(out + first * x.D, x.squash_output ? own.result : own.s, count * x.D); });
+  }
+
+  // It leaves c d_s.
+  void squash_backward(Index first, Index count) const {
+    Scratch& own = read_sums(first, count);
+    const Index start = first * x.D, size = count * x.D;
+    with_numbers(x.d_out, x.has_bfloat16_result, [&](auto* d_out) { convert(own.d_v, d_out + start, size); });
+    if (x.squash_output) squash_rows<true>(own, count, x.D, x.squash_constant);
+    const float* d_s = x.squash_output ? own.result : own.d_v;
+    if (x.weight || x.d_bias) convert(spare + start, d_s, size, c);
+    if (!x.weight) with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* to) { convert(to + start, d_s, size, c); });
+  }
+
+  const Agreement& x;
+  const Index width, I;
+  const float c;
+  const bool is_turned;  // If so, the samples are last in memory, and stay there until they are summed.
+  float *s, *p, *spare;
+};
+
+inline Index workspace(const Agreement& x) {
+  Arena arena;
+  Layer(x, arena);
+  return arena.bytes;
+}
+
+inline void run(const Agreement& x) {
+  Arena arena(x.workspace);
+  const Layer layer(x, arena);
+  x.d_out ? layer.backward() : layer.forward();
 }
 
 }  // namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration

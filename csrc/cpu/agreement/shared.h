@@ -19,7 +19,9 @@ class Sample : public Couplings {
   }
 
   void start(Index sample) {
-    read(sample);
+    // Without scores, what follows an input reaches only the padding of p. The next sample keeps it in bounds.
+    const bool is_dense = x.sample_stride == x.I * x.features && x.input_stride == x.features;
+    read(sample, x.iterations == 1 && !x.d_out && !x.has_bfloat16_inputs && is_dense && (x.B - 1 - sample) * x.sample_stride >= kPadding);
     if (!is_transposed() || (x.iterations == 1 && !x.d_out) || !reads_inputs()) return;
     for (Index first = 0; first < round_up(n, kPadding); first += kLanes) {
       for (Index k = 0; k < x.K; k += kLanes) {
@@ -47,12 +49,14 @@ class Sample : public Couplings {
     if (!is_even(r)) {
       couple(r, c);
       weigh(c);
-      return weighted_sum(c, p);
+      weighted_sum(c, p);
+    } else {
+      couple_evenly(c(0));
+      weigh(c, 1);
+      multiply(1, n, x.K, c, [this](Index i) { return input(i); }, p, Write::kReplace);
+      for (Index j = 1; j < x.J; j++) copy(p(j), p(0), x.K);
     }
-    couple_evenly(c(0));
-    weigh(c, 1);
-    multiply(1, n, x.K, c, [this](Index i) { return input(i); }, p, Write::kReplace);
-    for (Index j = 1; j < x.J; j++) copy(p(j), p(0), x.K);
+    for (Index j = 0; j < x.J && input_stride < x.K; j++) fill(p(j) + x.features, x.K - x.features, 0);
   }
 
   // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j

@@ -37,7 +37,7 @@ class Staging {
     both(x.input_weights, x.d_input_weights, flat(false, B * I), 1);
     both(x.bias, x.d_bias, rows(false, J), needs.has_lanes ? ceil_div(B, kPadding) : B);
     if (!needs.has_pairs) return;
-    both(x.d_out, x.out, rows(x.has_bfloat16_inputs, B * J), 0);
+    both(x.d_out, x.out, rows(x.has_bfloat16_result, B * J), 0);
     both(x.inputs, x.d_inputs, flat(x.has_bfloat16_inputs, B * I * K), 0);
     if (x.sums) return;
     x.sums = arena.take<float>(B * x.iterations * J * x.D);
