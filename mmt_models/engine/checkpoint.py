@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmt_models.engine.files import write_lines
-from mmt_models.engine.folders import DamagedTensors, save_tensors
+from mmt_models.engine.folders import save_tensors
 from mmt_models.engine.record import RUN, WEIGHTS
 from mmt_models.engine.run import UNFINISHED, Run
 from mmt_models.engine.runtime import load_weights
@@ -62,18 +62,14 @@ class Checkpoints:
             return Progress()
         try:
             progress = self._restore(*self.run.load(CHECKPOINT))
-            self._check_finished_model()
+            if self.run.is_finished:
+                self._check_finished_model()
         except (KeyError, ValueError, TypeError, RuntimeError) as error:
             raise RUN.damaged(self.folder, f"{CHECKPOINT}: {error!r}") from None
         return progress
 
     def _check_finished_model(self) -> None:
         """Going on would replace it, so it must be what the checkpoint gives."""
-        try:
-            if not self.run.is_finished:
-                return
-        except DamagedTensors:
-            return  # The checkpoint repairs it.
         try:
             torch.testing.assert_close(self._mean(), self.run.load_weights())
         except AssertionError:

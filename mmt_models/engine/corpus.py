@@ -1,13 +1,13 @@
 """The corpus: parallel text and picture names, by split."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mmt_models.engine.files import MAX_CHARACTERS, decode_lines, encode_lines, write_file
 from mmt_models.engine.folders import Format, digest
-from mmt_models.engine.text import RAW, TOKENIZER
+from mmt_models.engine.text import TextForm
 from mmt_models.models.errors import UserError, log
 
 CORPUS = Format("corpus", "corpus.json", 2, "mmt prepare")
@@ -45,26 +45,26 @@ class Corpus:
         content = CORPUS.read(folder)
         if content["format"] == 1:
             content |= {"tokenizer": 1, "digests": None}
-        manifest = self.manifest = CORPUS.parse(folder, content, Manifest)
+        manifest = CORPUS.parse(folder, content, Manifest)
         self.folder, self.sizes, self.hidden = folder, manifest.splits, manifest.hidden
-        self.source_language, self.target_language = manifest.source, manifest.target
+        self.form = TextForm(manifest.source, manifest.target, manifest.tokenizer)
+        self.digests = manifest.digests
         CORPUS.check_names(folder, manifest.source, manifest.target, *self.sizes)
-
-    @property
-    def languages(self) -> str:
-        return f"{self.source_language}-{self.target_language}"
-
-    @property
-    def is_raw(self) -> bool:
-        return self.manifest.tokenizer == RAW
 
     @property
     def test_splits(self) -> list[str]:
         return [name for name in self.sizes if name not in (TRAIN, VALIDATION, CAPTIONS)]
 
     def read(self, name: str) -> Split:
-        suffixes = self.source_language, self.target_language, IMAGES
+        suffixes = self.form.source, self.form.target, IMAGES
         return Split(*(self.column(name, suffix) for suffix in suffixes))
+
+    def columns(self, name: str, lines: Sequence[int] | None = None) -> Columns:
+        """All of a split's, whole or with just those lines."""
+        hidden = [HIDDEN] if self.hidden else []
+        suffixes = self.form.source, self.form.target, IMAGES, REFERENCES, *hidden
+        whole = {suffix: self.column(name, suffix) for suffix in suffixes}
+        return whole if lines is None else {k: [x[n] for n in lines] for k, x in whole.items()}
 
     def path(self, name: str, suffix: str) -> Path:
         return self.folder / f"{VALIDATION if name == 'valid' else name}.{suffix}"
@@ -73,8 +73,7 @@ class Corpus:
         name, path = VALIDATION if name == "valid" else name, self.path(name, suffix)
         if name not in self.sizes:
             raise UserError(f"{self.folder} has no split {name}. It has {', '.join(self.sizes)}.")
-        digests = self.manifest.digests
-        wanted = None if digests is None else digests.get(path.name, "")
+        wanted = None if self.digests is None else self.digests.get(path.name, "")
         content = io.BytesIO(CORPUS.read_file(self.folder, path.name, wanted))
         lines = list(decode_lines(content, str(path), MAX_TOKENIZED))
         if len(lines) != self.sizes[name]:
@@ -84,17 +83,10 @@ class Corpus:
 
 
 def write_corpus(
-    out: Path,
-    source: str,
-    target: str,
-    splits: dict[str, Columns],
-    hidden: dict[str, list[str]] | None = None,
-    tokenizer: int = TOKENIZER,
+    out: Path, form: TextForm, splits: dict[str, Columns], hidden: dict[str, list[str]]
 ) -> Corpus:
     """Writing the same corpus again changes nothing. Another one is never overwritten."""
-    sizes = {name: len(columns[source]) for name, columns in splits.items()}
-    manifest: dict[str, Any] = {"source": source, "target": target, "splits": sizes}
-    manifest["hidden"] = hidden or {}
+    sizes = {name: len(columns[IMAGES]) for name, columns in splits.items()}
     files = [(name, *column) for name, columns in splits.items() for column in columns.items()]
     with CORPUS.writing(out):
         if not CORPUS.is_at(out):
@@ -102,10 +94,11 @@ def write_corpus(
             for name, suffix, lines in files:
                 write_file(out, f"{name}.{suffix}", content := encode_lines(lines))
                 digests[f"{name}.{suffix}"] = digest(content)
-            CORPUS.write(out, manifest | {"tokenizer": tokenizer, "digests": digests})
+            manifest = Manifest(form.source, form.target, sizes, hidden, form.version, digests)
+            CORPUS.write(out, vars(manifest))
     corpus = Corpus(out)
-    is_alike = manifest.items() <= vars(corpus.manifest).items()
-    is_alike &= corpus.is_raw == (tokenizer == RAW)
+    found = corpus.form.languages, corpus.form.is_raw, corpus.sizes, corpus.hidden
+    is_alike = found == (form.languages, form.is_raw, sizes, hidden)
     if not is_alike or any(corpus.column(n, s) != lines for n, s, lines in files):
         raise UserError(f"{out} already holds another corpus. Remove it, or choose another folder.")
     for name, columns in splits.items():

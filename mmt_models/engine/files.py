@@ -84,11 +84,6 @@ def read_lines(path: Path, limit: int = MAX_CHARACTERS) -> list[str]:
     return list(stream_lines(path, limit))
 
 
-def read_entries(path: Path) -> list[str]:
-    """The lines of a list, without the blank ones at its end."""
-    return "\n".join(read_lines(path)).rstrip("\n").splitlines()
-
-
 def align(files: dict[str, list[str]]) -> list[list[str]]:
     """Checks that files pair up line by line. Blank lines that they all end in do not count."""
     rows = list(align_streams(files))
@@ -130,11 +125,6 @@ def describe_folder(folder: Path) -> str:
         return f"There is no folder {folder}."
     names = sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
     return f"{folder} holds: {first_few(names, 12)}" if names else f"{folder} is empty."
-
-
-def is_vacant(folder: Path) -> bool:
-    """Hidden files, such as a lock or what a file manager leaves, do not count."""
-    return not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
 
 
 @contextmanager

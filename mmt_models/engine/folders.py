@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -16,13 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from mmt_models.engine.files import (
-    describe_folder,
-    explain_write_errors,
-    is_vacant,
-    path_inside,
-    write_file,
-)
+from mmt_models.engine.files import describe_folder, explain_write_errors, path_inside, write_file
 from mmt_models.models.errors import UserError
 
 LOCK = ".lock"
@@ -124,8 +118,9 @@ class Format:
         )
 
     def check_usable(self, folder: Path) -> None:
-        """Refuses a folder that holds something else."""
-        if not (self.is_at(folder) or is_vacant(folder) or self._unfinished(folder).exists()):
+        """Refuses a folder that holds something else, apart from hidden files such as a lock."""
+        is_vacant = not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*")))
+        if not (is_vacant or self.is_at(folder) or self._unfinished(folder).exists()):
             raise UserError(f"{folder} exists and is not a {self.what}. Choose another folder.")
 
     @contextmanager
@@ -145,13 +140,8 @@ class DamagedTensors(UserError):
     pass
 
 
-class Saved(NamedTuple):
-    tensors: dict[str, Tensor]
-    metadata: dict[str, str]
-
-
 def tensors_digest(tensors: dict[str, Tensor]) -> str:
-    return hashlib.sha256(save(_separate(tensors))).hexdigest()
+    return digest(save(_separate(tensors)))
 
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -177,7 +167,7 @@ def save_tensors(
     write_file(folder, name, save(copies, {ENTRY: entry}))
 
 
-def load_tensors(path: Path) -> Saved:
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         content = path.read_bytes()
         tensors = {name: x.clone() for name, x in load(content).items()}
@@ -189,4 +179,4 @@ def load_tensors(path: Path) -> Saved:
         raise DamagedTensors(f"{path} is missing or damaged ({error}). Copy it again.") from None
     if (wanted := metadata.pop(DIGEST, None)) and wanted != _content_digest(tensors, metadata):
         raise DamagedTensors(f"{path} is damaged (its digest does not match). Copy it again.")
-    return Saved(tensors, metadata)
+    return tensors, metadata

@@ -1,9 +1,9 @@
 """Decoding from several distributions at once: ensembles of runs, and guidance by the picture."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +26,14 @@ class Pass:
         return replace(self, encoded=self.encoded.select(sentences))
 
 
-class Mixture(Model):
-    """Makes several passes side by side, and combines them at each token."""
+class Ensemble(Model):
+    """Runs several models side by side. At each token, p is the mean of their p."""
 
     def __init__(self, runs: Sequence[Run], models: Sequence[Model]) -> None:
         super().__init__()
-        self.runs, self.models = runs, nn.ModuleList(models)
+        self.runs = runs
+        self.models: Any = nn.ModuleList(models)
+        self.sees = [run.translates_with_pictures for run in runs]
         self.max_subwords = min(filter(None, (x.max_subwords for x in models)), default=None)
         for run, model in zip(runs, models, strict=True):
             if type(model).step is Model.step:
@@ -40,17 +42,17 @@ class Mixture(Model):
                     "guided or be part of an ensemble."
                 )
 
-    @abstractmethod
-    def passes(self, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]: ...
-
-    @abstractmethod
-    def combine(self, log_p: list[Tensor]) -> Tensor: ...
+    def combine(self, log_p: list[Tensor]) -> Tensor:
+        return torch.stack(log_p).logsumexp(0) - math.log(len(log_p))
 
     def start(self, batch: Batch, beams: int) -> tuple[EncoderOut, State]:
-        parts, states = {}, []
-        for i, (model, own) in enumerate(self.passes(batch)):
-            assert isinstance(model, Model)
-            encoded, state = model.start(own, beams)
+        parts, states, device = {}, [], batch.source.device
+        for i, model in enumerate(self.models):
+            features = {
+                kind: batch.features[kind] if self.sees[i] else Features.empty(spec).to(device)
+                for kind, spec in self.runs[i].record.features.items()
+            }
+            encoded, state = model.start(replace(batch, features=features), beams)
             parts[i] = Pass(model, encoded, len(state))
             states += state
         return EncoderOut(batch.source, batch.source_mask, [], parts), states
@@ -74,32 +76,14 @@ class Mixture(Model):
         return Losses(nll, {"nll": nll}, batch.target_mask.sum(1))
 
 
-class Ensemble(Mixture):
-    """p = the mean of the models' p."""
-
-    def passes(self, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
-        for run, model in zip(self.runs, self.models, strict=True):
-            reads = run.translates_with_pictures
-            own = {kind: batch.features[kind] for kind in run.record.features if reads}
-            yield model, replace(batch, features=own or _no_pictures(run, batch))
-
-    def combine(self, log_p: list[Tensor]) -> Tensor:
-        return torch.stack(log_p).logsumexp(0) - math.log(len(log_p))
-
-
-class Guided(Mixture):
+class Guided(Ensemble):
     """log p = text + guidance (picture - text), normalised again."""
 
-    def passes(self, batch: Batch) -> Iterator[tuple[nn.Module, Batch]]:
-        yield self.models[0], replace(batch, features=_no_pictures(self.runs[0], batch))
-        yield self.models[0], batch
+    def __init__(self, run: Run, model: Model) -> None:
+        super().__init__([run, run], [model, model])
+        self.sees = [False, True]
 
     def combine(self, log_p: list[Tensor]) -> Tensor:
         text, picture = log_p
         guided = text.lerp(picture, self.runs[0].settings["guidance"])
         return guided.where(text != picture, text).log_softmax(-1)  # Both may be -inf.
-
-
-def _no_pictures(run: Run, batch: Batch) -> dict[str, Features]:
-    specs = run.record.features.items()
-    return {kind: Features.empty(spec).to(batch.source.device) for kind, spec in specs}

@@ -34,7 +34,7 @@ class Predictor:
 
     def __init__(self, run: Run, model: Model) -> None:
         self.run, self.model, self.device = run, model, next(model.parameters()).device
-        self.decoder = model if run.settings.get("guidance", 1) == 1 else Guided([run], [model])
+        self.decoder = model if run.settings.get("guidance", 1) == 1 else Guided(run, model)
 
     def best(self, inputs: Inputs) -> list[str]:
         return [found[0].text if found else "" for found in self.search(inputs, 1)]

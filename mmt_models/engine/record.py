@@ -13,7 +13,7 @@ from mmt_models.engine.batches import PictureSizes, sizes_of
 from mmt_models.engine.corpus import TRAIN, Corpus
 from mmt_models.engine.folders import DamagedTensors, Format, load_tensors
 from mmt_models.engine.settings import TrainingSettings
-from mmt_models.engine.store import FeatureStore
+from mmt_models.engine.store import FeatureStore, sample
 from mmt_models.models.base import KINDS, FeatureSpec
 from mmt_models.models.errors import UserError, log
 from mmt_models.models.settings import Key, Probability, Settings, resolve
@@ -23,7 +23,6 @@ WEIGHTS = "model.safetensors"
 # The recipes had other values for these in format 2.
 RETUNED = "text_stage", "mask_rate", "mask_list", "word_prior"
 SPREAD = 1.4  # The pictures' sizes are taken to lie within this factor of their mean.
-SAMPLED_PICTURES = 128
 
 
 @dataclass(frozen=True)
@@ -53,19 +52,28 @@ class RunRecord:
 
 def read_record(folder: Path) -> RunRecord:
     content = RUN.read(folder)
-    if (version := content["format"]) == RUN.version:
-        return RUN.parse(folder, content, RunRecord)
-    later = {"tokenizer": 1, "allow_missing_pictures": False} if version == 1 else {}
-    record = RUN.parse(folder, content | later, RunRecord)
-    record = replace(record, first_format=2 if record.id else 1)
-    record = _find_moved_data(folder, record) if version == 1 else record
+    if content["format"] == 1:
+        content |= {"tokenizer": 1, "allow_missing_pictures": False}
+    record, version = RUN.parse(folder, content, RunRecord), content["format"]
+    return record if version == RUN.version else _upgrade(folder, record, version)
+
+
+def _upgrade(folder: Path, record: RunRecord, version: int) -> RunRecord:
+    def found(path: str) -> str:
+        """Format 1 has absolute paths. If they are gone, the run's whole project may have moved."""
+        beside = folder.resolve().parent / Path(path).name
+        return str(beside) if not os.path.exists(path) and beside.exists() else path  # noqa: PTH110
+
+    if version == 1:
+        features = list(map(found, record.feature_paths))
+        record = replace(record, corpus_path=found(record.corpus_path), feature_paths=features)
     try:
-        record = replace(record, steps_without_pictures=_delay(record.settings))
+        delay = _delay(record.settings)
     except UserError as error:
         raise RUN.damaged(folder, error) from None
     if record.settings.get("limit_change"):
         record = replace(record, picture_sizes=_picture_sizes(folder, record))
-    return record
+    return replace(record, first_format=2 if record.id else 1, steps_without_pictures=delay)
 
 
 def recipe_values(record: RunRecord) -> dict[str, Any]:
@@ -91,7 +99,7 @@ def _delay(settings: Settings) -> int:
 def _picture_sizes(folder: Path, record: RunRecord) -> dict[str, PictureSizes]:
     """In place of `limit_change`, which guarded the run against strange pictures."""
     try:
-        weights = load_tensors(folder / WEIGHTS).tensors
+        weights = load_tensors(folder / WEIGHTS)[0]
     except DamagedTensors:  # It cannot translate, and training measures its pictures.
         return {}
     found = {}
@@ -127,17 +135,6 @@ def _measured(folder: Path, record: RunRecord, kind: str) -> PictureSizes | None
             if (store := FeatureStore(folder / path)).spec.kind == kind:
                 pictures = Corpus(folder / record.corpus_path).read(TRAIN).pictures
                 names = [name for name in pictures if name and name in store]
-                some = store.lookup(names[:: len(names) // SAMPLED_PICTURES + 1])
+                some = store.lookup(sample(names))
                 return PictureSizes.of(sizes_of(some))
     return None
-
-
-def _find_moved_data(folder: Path, record: RunRecord) -> RunRecord:
-    """Format 1 has absolute paths. If they are gone, the run's whole project may have moved."""
-
-    def found(path: str) -> str:
-        beside = folder.resolve().parent / Path(path).name
-        return str(beside) if not os.path.exists(path) and beside.exists() else path  # noqa: PTH110
-
-    features = list(map(found, record.feature_paths))
-    return replace(record, corpus_path=found(record.corpus_path), feature_paths=features)

@@ -12,11 +12,11 @@ from torch import Tensor
 from mmt_models.engine.batches import Example, FeatureSet, pad_tokens
 from mmt_models.engine.corpus import TRAIN, Corpus, Split
 from mmt_models.engine.files import path_inside, write_file
-from mmt_models.engine.folders import Saved, digest, load_tensors, tensors_digest
+from mmt_models.engine.folders import DamagedTensors, digest, load_tensors
 from mmt_models.engine.record import RUN, WEIGHTS, RunRecord, read_record
 from mmt_models.engine.settings import RUN_TIME_KEYS
 from mmt_models.engine.systems import SYSTEMS, System, check_used, find_system
-from mmt_models.engine.text import RAW, detokenize, tokenize
+from mmt_models.engine.text import TextForm
 from mmt_models.models.base import Batch
 from mmt_models.models.errors import UserError, log
 from mmt_models.models.settings import Settings
@@ -94,15 +94,9 @@ class Run:
         return f"{self.record.model} {why}"
 
     @property
-    def is_raw(self) -> bool:
-        return self.record.tokenizer == RAW
-
-    def tokenize(self, lines: Sequence[str], language: str) -> list[str]:
-        """From raw text to lines like those of the corpus."""
-        return tokenize(lines, language, self.record.tokenizer)
-
-    def detokenize(self, lines: Sequence[str]) -> list[str]:
-        return list(lines) if self.is_raw else detokenize(lines, self.record.target_language)
+    def form(self) -> TextForm:
+        record = self.record
+        return TextForm(record.source_language, record.target_language, record.tokenizer)
 
     def encode(self, text: Split) -> list[Example]:
         source = self.source_tokenizer.encode(text.source)
@@ -128,16 +122,20 @@ class Run:
             {kind: one.to(device) for kind, one in found.items()},
         )
 
-    def load(self, name: str) -> Saved:
-        """The weights or the checkpoint, if they are this run's."""
-        saved = load_tensors(self.folder / name)
-        if saved.metadata.get("run") != self.record.id:
+    def load(self, name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """The weights or the checkpoint with its metadata, if they are this run's."""
+        tensors, metadata = load_tensors(self.folder / name)
+        if metadata.get("run") != self.record.id:
             raise UserError(f"{self.folder / name} belongs to another run. Put this run's back.")
-        return saved
+        return tensors, metadata
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / WEIGHTS).exists() and UNFINISHED not in self.load(WEIGHTS).metadata
+        """Not if its weights are missing or damaged, which training puts right."""
+        try:
+            return UNFINISHED not in self.load(WEIGHTS)[1]
+        except DamagedTensors:
+            return False
 
     def load_weights(self) -> dict[str, Tensor]:
         if not (self.folder / WEIGHTS).exists():
@@ -155,10 +153,7 @@ class Run:
         """The given corpus, or else that of training."""
         if folder is None:
             folder = self.locate(self.record.corpus_path)
-            if (
-                not folder.exists()
-                or Corpus(folder).read(TRAIN).digest() != self.record.data_digest
-            ):
+            if not (folder.exists() and self.was_trained_on(Corpus(folder))):
                 raise UserError(
                     f"The corpus of {self.folder} is no longer at {folder}. Name it with --corpus."
                 )
@@ -166,16 +161,21 @@ class Run:
         self.check_languages(corpus)
         return corpus
 
+    def was_trained_on(self, corpus: Corpus) -> bool:
+        return corpus.read(TRAIN).digest() == self.record.data_digest
+
     def check_languages(self, corpus: Corpus, remedy: str = "") -> None:
-        ours = f"{self.record.source_language}-{self.record.target_language}"
-        if corpus.languages != ours:
-            cause = f"{corpus.folder} is {corpus.languages}, but {self.folder} translates {ours}."
-            raise UserError(f"{cause} {remedy}".rstrip())
-        if corpus.is_raw != self.is_raw:
-            forms = ("tokenised", "raw") if self.is_raw else ("raw", "tokenised")
+        ours, theirs = self.form, corpus.form
+        if theirs.languages != ours.languages:
+            raise UserError(
+                f"{corpus.folder} is {theirs.languages}, but {self.folder} translates "
+                f"{ours.languages}. {remedy}".rstrip()
+            )
+        if theirs.is_raw != ours.is_raw:
+            forms = ("tokenised", "raw") if ours.is_raw else ("raw", "tokenised")
             raise UserError(
                 f"{corpus.folder} holds {forms[0]} text, but {self.folder} was trained on "
-                f"{forms[1]} text. Prepare the corpus {'with' if self.is_raw else 'without'} --raw."
+                f"{forms[1]} text. Prepare the corpus {'with' if ours.is_raw else 'without'} --raw."
             )
 
     def open_features(self, paths: Sequence[Path], as_in_training: bool = False) -> FeatureSet:
@@ -226,9 +226,3 @@ def keep_finished(run: Run, step: int) -> None:
     record = replace(record, corpus_path=corpus, feature_paths=features)
     replace(run, folder=folder, record=record).save()
     log.info(f"The finished model is kept in {folder}.")
-
-
-def earlier_self(run: Run, digest: str | None) -> Run | None:
-    """The kept model whose weights have that digest."""
-    kept = (Run.open(path.parent) for path in sorted(run.folder.glob(f"step-*/{RUN.manifest}")))
-    return next((one for one in kept if tensors_digest(one.load_weights()) == digest), None)

@@ -32,10 +32,15 @@ def build_model(run: Run, device: torch.device) -> Model:
     """With fresh weights. Call it under the autocast of its use: a back end may need 16 bits."""
     specs, source = run.record.features, run.source_tokenizer
     classes = [name for spec in specs.values() for name in spec.class_names]
-    class_tokens = source.encode(run.tokenize(classes, run.record.source_language))
+    class_tokens = source.encode(run.form.tokenize(classes, run.form.source))
     data = DataSpec(source, run.target_tokenizer, specs, class_tokens)
     model = run.system.build(run.settings, data).to(device)
-    _check_backends(model)
+    try:
+        for module in model.modules():
+            if isinstance(module, ContextRouting | DynamicRouting):
+                module.chosen_backend()
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise UserError(str(error)) from None
     if run.settings["fast_dropout"]:
         use_pooled_dropout(model)
     log.info(f"Device: {device}.")
@@ -78,15 +83,6 @@ def use_pooled_dropout(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if type(child) is nn.Dropout and 0 < child.p < 1:
                 setattr(parent, name, PooledDropout(child.p))
-
-
-def _check_backends(model: nn.Module) -> None:
-    for module in model.modules():
-        try:
-            if isinstance(module, ContextRouting | DynamicRouting):
-                module.chosen_backend()
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise UserError(str(error)) from None
 
 
 @contextmanager

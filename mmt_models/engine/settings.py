@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from mmt_models.engine.files import check_exists
 from mmt_models.models.errors import UserError
-from mmt_models.models.settings import Count, Positive, Probability, Weight
+from mmt_models.models.settings import Count, Positive, Probability, Weight, keys_of
 
 RUN_TIME_KEYS = ("backend",)  # A run does not record these.
 
@@ -91,11 +91,13 @@ class Recipe(NamedTuple):
             values |= layer.models.get(model, {})
         return values
 
-    @property
-    def fine_tuning_steps(self) -> Any:
-        """The max_steps that it gives expressly to a run that starts from another, or None."""
-        given = [x.fine_tuning["max_steps"] for x in self.layers if "max_steps" in x.fine_tuning]
-        return given[-1] if given else None
+    def second_stage_steps(self, first: int) -> int:
+        """Those of `[fine_tuning]`, so that a longer run does not learn its pictures by heart."""
+        own = {"max_steps": first}
+        for layer in self.layers:
+            own |= layer.fine_tuning
+        steps = keys_of(TrainingSettings)["max_steps"].parse(own["max_steps"])
+        return min(steps, 5 * first)  # A trial of a few updates stays short.
 
     def keys_for(self, model: str, is_fine_tuning: bool = False) -> set[str]:
         """Those that it sets for this system or this stage alone, which no parent overrules."""

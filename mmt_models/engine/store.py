@@ -40,17 +40,11 @@ def picture_folder(name: str) -> str:
     return "/".join(part for part in _parts(name)[:-1] if part not in ("", ".", ".."))
 
 
-def is_from(name: str, folders: Collection[str]) -> bool:
-    """Whether the name's folder ends as one of these does. An unknown folder fits any."""
-    claimed = f"/{picture_folder(name)}"
-    known = [f"/{folder}" for folder in folders]
-    fits = (claimed.endswith(folder) or folder.endswith(claimed) for folder in known)
-    return claimed == "/" or not known or any(fits)
-
-
 def check_folder(name: str, folders: Collection[str], owner: object) -> None:
-    """Keeps `test/0.jpg` from getting the picture that came from `train/0.jpg`."""
-    if not is_from(name, folders):
+    """Keeps `test/0.jpg` from getting the picture of `train/0.jpg`. An unknown folder fits any."""
+    claimed, known = f"/{picture_folder(name)}", [f"/{folder}" for folder in folders]
+    fits = any(claimed.endswith(folder) or folder.endswith(claimed) for folder in known)
+    if claimed != "/" and known and not fits:
         raise UserError(
             f"{name} is listed, but the picture {picture_key(name)} of {owner} is from "
             f"{' and '.join(folders)}. Correct the path, or list the name alone if it is that "
@@ -68,9 +62,10 @@ class ShardRecord:
     sources: dict[str, str] = field(default_factory=dict)  # the digest of a picture's file
     folders: dict[str, list[str]] = field(default_factory=dict)  # where it has been found
 
-    @classmethod
-    def of_format_1(cls, parts: dict[str, Any], pictures: list[str]) -> "ShardRecord":
-        return cls(parts, [re.sub(rf"(?i)\.({LATER_SUFFIXES})$", "", key) for key in pictures])
+
+def sample(names: Sequence[str], most: int = 128) -> Sequence[str]:
+    """Spread evenly over the list."""
+    return names[:: len(names) // most + 1]
 
 
 def checksum(rows: Iterable[np.ndarray]) -> int:
@@ -141,14 +136,12 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class _Manifest:
+class Manifest:
+    """The content of store.json."""
+
     spec: FeatureSpec
-
-
-@dataclass(frozen=True)
-class _Shards:
-    shards: int
-    digest: str
+    shards: int | list[ShardRecord]  # Format 1 has the records themselves, and no digest.
+    digest: str = ""
 
 
 class FeatureStore:
@@ -243,9 +236,8 @@ class FeatureStore:
 
     def add_folders(self, names: Sequence[str]) -> None:
         """Notes the folders of further copies of pictures that the store has."""
-        if new := [
-            n for n in names if n in self and picture_folder(n) not in ("", *self.folders(n))
-        ]:
+        new = [n for n in names if n in self and picture_folder(n) not in ("", *self.folders(n))]
+        if new:
             with self._writing():
                 self._append(replace(_record(new, {}), pictures=[]))
 
@@ -256,22 +248,23 @@ class FeatureStore:
             self._forget()
             self.spec = wanted
             return
-        manifest = STORE.read(self.folder)
+        manifest = STORE.parse(self.folder, STORE.read(self.folder), Manifest)
+        self.spec = manifest.spec
+        if wanted and wanted != self.spec:
+            key = next(k for k, v in asdict(wanted).items() if v != getattr(self.spec, k))
+            raise UserError(
+                f"{self.folder} holds other features: their {key} is "
+                f"{getattr(self.spec, key)!s:.300}, not {getattr(wanted, key)!s:.300}. "
+                "Choose another folder."
+            )
         try:
-            self.spec = STORE.parse(self.folder, manifest, _Manifest).spec
-            if wanted and wanted != self.spec:
-                key = next(k for k, v in asdict(wanted).items() if v != getattr(self.spec, k))
-                raise UserError(
-                    f"{self.folder} holds other features: their {key} is "
-                    f"{getattr(self.spec, key)!s:.300}, not {getattr(wanted, key)!s:.300}. "
-                    "Choose another folder."
-                )
-            if manifest["format"] == 1:
-                self._forget()
-                for shard in manifest["shards"]:
-                    self._open_shard(ShardRecord.of_format_1(**shard))
-            else:
-                self._catch_up(**vars(STORE.parse(self.folder, manifest, _Shards)))
+            if isinstance(manifest.shards, int):
+                self._catch_up(manifest.shards, manifest.digest)
+                return
+            self._forget()
+            for old in manifest.shards:
+                keys = [re.sub(rf"(?i)\.({LATER_SUFFIXES})$", "", key) for key in old.pictures]
+                self._open_shard(replace(old, pictures=keys))
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise STORE.damaged(self.folder, f"{STORE.manifest}: {error!r}") from None
 
@@ -317,7 +310,7 @@ class FeatureStore:
         for number, content in enumerate(contents, self._filed):
             write_file(self.folder, f"{number:05}.json", content)
         count, chained = len(self._shards) + 1, _chained(self._digest, contents)
-        STORE.write(self.folder, {"spec": asdict(self.spec), "shards": count, "digest": chained})
+        STORE.write(self.folder, asdict(Manifest(self.spec, count, chained)))
         self._open_shard(record)
         self._filed, self._digest = count, chained
 

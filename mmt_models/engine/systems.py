@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmt_models.engine.files import StrPath
+from mmt_models.engine.record import RunRecord
 from mmt_models.engine.settings import (
     RUN_TIME_KEYS,
     MaskingSettings,
@@ -21,6 +22,7 @@ from mmt_models.engine.settings import (
     read_toml,
 )
 from mmt_models.engine.text import SentencePiece
+from mmt_models.models import latent
 from mmt_models.models.base import KINDS, DataSpec, Model
 from mmt_models.models.baselines.deliberation import Deliberation, DeliberationSettings
 from mmt_models.models.baselines.fusion_conv import FusionConv
@@ -31,16 +33,6 @@ from mmt_models.models.baselines.stochastic_attention import StochasticAttention
 from mmt_models.models.baselines.trg_mul import TargetMultiplication
 from mmt_models.models.dccn import DCCN, PictureReader, PlacementSettings, reader_choice
 from mmt_models.models.errors import UserError
-from mmt_models.models.latent import (
-    VNMT,
-    AveragedObjects,
-    LatentSettings,
-    ObjectsAsWords,
-    ObjectSettings,
-    PictureSettings,
-    RecurrentObjects,
-    WholePicture,
-)
 from mmt_models.models.pretrained.model import AdaptedTranslator, AdapterSettings
 from mmt_models.models.pretrained.tokenizer import PretrainedTokenizer
 from mmt_models.models.readers import AttentionSettings, CrossAttentionReader, Reader
@@ -87,14 +79,10 @@ class System:
             del settings["beta2"]
         if not (self.reads and self.translates_with_pictures):
             del settings["guidance"]
-        if not ("guidance" in settings and self.has_text_only_base):
+        base = SYSTEMS.get(self.family, self)
+        if "guidance" not in settings or base.reads or base.tokenizer is not self.tokenizer:
             del settings["text_stage"]
         return settings
-
-    @property
-    def has_text_only_base(self) -> bool:
-        base = SYSTEMS.get(self.family, self)
-        return not base.reads and base.tokenizer is self.tokenizer
 
     def accepts(self, kinds: Iterable[str]) -> bool:
         return sorted(kinds) in map(sorted, (self.reads, *self.also_reads))
@@ -226,16 +214,8 @@ def usable_keys(settings: Settings, has_parent: bool) -> set[str]:
     return {key for key in settings if not idle.get(key)}
 
 
-class Parent(NamedTuple):
-    """The run that another starts from."""
-
-    system: System
-    recipe: str
-    settings: Settings
-
-
 def choose_settings(
-    system: System, recipe: Recipe, overrides: Settings, parent: Parent | None = None
+    system: System, recipe: Recipe, overrides: Settings, parent: RunRecord | None = None
 ) -> dict[str, Any]:
     """The user's value, or else the system's own, the parent's, the recipe's or the default."""
     values = recipe.values(system.name, is_fine_tuning=bool(parent))
@@ -243,9 +223,9 @@ def choose_settings(
     own |= {**system.preset, **overrides}
     chosen = system.resolve(values | own)
     if parent:
-        theirs = parent.system.model_parts(parent.settings)
-        before = parent.system.recipes.get(parent.recipe, recipe)
-        not_kept = {*parent.system.preset, *before.keys_for(parent.system.name), *RUN_TIME_KEYS}
+        old = find_system(parent.model)
+        theirs, before = old.model_parts(parent.settings), old.recipes.get(parent.recipe, recipe)
+        not_kept = {*old.preset, *before.keys_for(old.name), *RUN_TIME_KEYS}
         for _ in range(2):  # The first round settles which parts this model has.
             shared = keys_of(*chain(*(x for x in system.model_parts(chosen) if x in theirs)))
             kept = {key: parent.settings[key] for key in shared.keys() - not_kept}
@@ -310,17 +290,15 @@ def _add_recurrent() -> None:
     """The systems of Toyama et al. 2016, and the recurrent ones that the papers compare with."""
     add_system("nmt", RecurrentModel, settings=[RecurrentSettings], recipes=built_in_recipes("nmt"))
     add = partial(add_system, base="nmt")
-    add("vnmt", VNMT, settings=[LatentSettings], starts_from="nmt")
-    latent = partial(add, translates_with_pictures=False)
-    stage = partial(latent, base="vnmt", starts_from="vnmt")
-    stage("g", WholePicture, settings=[PictureSettings], reads=["pooled"], also_reads=[["crops"]])
-    for name, model in {
-        "avg": AveragedObjects,
-        "rnn": RecurrentObjects,
-        "txt": ObjectsAsWords,
-    }.items():
-        stage(f"g+o-{name}", model, settings=[PictureSettings, ObjectSettings], reads=["crops"])
-    latent("latent-mmt", LatentMMT, settings=[LatentMMTSettings], reads=["pooled"])
+    add("vnmt", latent.VNMT, settings=[latent.LatentSettings], starts_from="nmt")
+    blind = partial(add, translates_with_pictures=False)
+    stage = partial(blind, base="vnmt", starts_from="vnmt", settings=[latent.PictureSettings])
+    stage("g", latent.WholePicture, reads=["pooled"], also_reads=[["crops"]])
+    stage = partial(stage, settings=[latent.PictureSettings, latent.ObjectSettings])
+    stage("g+o-avg", latent.AveragedObjects, reads=["crops"])
+    stage("g+o-rnn", latent.RecurrentObjects, reads=["crops"])
+    stage("g+o-txt", latent.ObjectsAsWords, reads=["crops"])
+    blind("latent-mmt", LatentMMT, settings=[LatentMMTSettings], reads=["pooled"])
     add("trg-mul", TargetMultiplication, reads=["pooled"])
     add("fusion-conv", FusionConv, reads=["grid"])
     add("stochastic-attention", StochasticAttention, settings=[StochasticSettings], reads=["grid"])
@@ -328,13 +306,9 @@ def _add_recurrent() -> None:
 
 
 def _add_pretrained() -> None:
-    add, recipes = partial(add_system, build=AdaptedTranslator), built_in_recipes("pretrained")
-    add(
-        "pretrained-text",
-        settings=[AdapterSettings],
-        tokenizer=PretrainedTokenizer,
-        recipes=recipes,
-    )
+    add = partial(add_system, build=AdaptedTranslator)
+    root = partial(add, settings=[AdapterSettings], tokenizer=PretrainedTokenizer)
+    root("pretrained-text", recipes=built_in_recipes("pretrained"))
     add("pretrained", base="pretrained-text", parts=PictureReader.parts, reads=["grid"])
 
 

@@ -39,13 +39,7 @@ STRAY_SPACE = regex.compile(
 )
 LONE_APOSTROPHE = regex.compile(rf"(?<={_LETTER}) &apos; (?={_LETTER})")
 HANGUL = regex.compile(r"\p{Hangul}")
-# For scripts without spaces: a run of one, the mean length above which its runs are not words,
-# and sacrebleu's tokeniser.
-UNSPACED = (
-    (regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+"), 3, "zh"),
-    (regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]+"), 8, "char"),
-)
-KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
+_detokenizer = cache(MosesDetokenizer)
 # SentencePiece's trainer passes over these in a text, and would never learn their characters.
 SPECIAL = re.compile("</?s>|<pad>|<unk>")
 
@@ -65,11 +59,6 @@ def _tokenizer(language: str, version: int) -> MosesTokenizer:
             outside = regex.compile(rf"(?<![\p{{L}}\p{{M}}\d])'|'(?!{_LETTER})")
             tokenizer.NON_SPECIFIC_APOSTROPHE = outside, " ' "
     return tokenizer
-
-
-@cache
-def _detokenizer(language: str) -> MosesDetokenizer:
-    return MosesDetokenizer(language)
 
 
 def unescape(line: str) -> str:
@@ -94,52 +83,52 @@ def _without_escapes(line: str, language: str, is_tokenized: bool) -> str:
     return regex.sub(elision, "'", line) if language in ("fr", "it") else line
 
 
-def normalize(
-    lines: Iterable[str], language: str, version: int = TOKENIZER, is_tokenized: bool = False
-) -> list[str]:
-    if version == RAW:
-        return [clean_line(line.replace(WORD_START, " ")) for line in lines]
-    normalizer, lowered = MosesPunctNormalizer(language), []
-    for line in lines:
-        if version > 1 and _primary(language) in ("tr", "az"):
-            line = line.replace("\u0130", "i").replace("I", "\u0131")
-        line = _without_escapes(line.lower().replace(WORD_START, " "), language, is_tokenized)
-        lowered.append(clean_line(normalizer.normalize(line)))
-    return lowered
+@dataclass(frozen=True)
+class TextForm:
+    """The languages of a corpus or a run, and the rules that make its lines of raw text."""
+
+    source: str
+    target: str
+    version: int = TOKENIZER
+
+    @property
+    def languages(self) -> str:
+        return f"{self.source}-{self.target}"
+
+    @property
+    def is_raw(self) -> bool:
+        return self.version == RAW
+
+    def normalize(self, lines: Iterable[str], language: str, is_split: bool = False) -> list[str]:
+        lines = (line.replace(WORD_START, " ") for line in lines)
+        if self.is_raw:
+            return list(map(clean_line, lines))
+        if self.version > 1 and _primary(language) in ("tr", "az"):
+            lines = (line.replace("\u0130", "i").replace("I", "\u0131") for line in lines)
+        normalize = MosesPunctNormalizer(language).normalize
+        lowered = (_without_escapes(line.lower(), language, is_split) for line in lines)
+        return [clean_line(normalize(line)) for line in lowered]
+
+    def split_words(self, lines: Iterable[str], language: str) -> list[str]:
+        if self.is_raw:
+            return list(lines)
+        split = _tokenizer(language, self.version).tokenize
+        return [" ".join(split(x.replace(GAP, GAP_WORD))).replace(GAP_WORD, GAP) for x in lines]
+
+    def tokenize(self, lines: Iterable[str], language: str) -> list[str]:
+        return self.split_words(self.normalize(lines, language), language)
+
+    def detokenize(self, lines: Iterable[str]) -> list[str]:
+        """Of the target's language."""
+        return [line if self.is_raw else _joined(line, self.target) for line in lines]
 
 
-def split_words(lines: Iterable[str], language: str, version: int = TOKENIZER) -> list[str]:
-    if version == RAW:
-        return list(lines)
-    split = _tokenizer(language, version).tokenize
-    return [" ".join(split(line.replace(GAP, GAP_WORD))).replace(GAP_WORD, GAP) for line in lines]
-
-
-def tokenize(lines: Iterable[str], language: str, version: int = TOKENIZER) -> list[str]:
-    return split_words(normalize(lines, language, version), language, version)
-
-
-def detokenize(lines: Iterable[str], language: str) -> list[str]:
-    def join(line: str) -> str:
-        if language not in ("en", "fr", "it") and line.count("&apos;") == 1:
-            line = LONE_APOSTROPHE.sub("&apos;", line)  # Without a partner it is no quote.
-        # sacremoses glues Czech numbers to the word before, and Hangul words outside "ko".
-        rules = "ko" if HANGUL.search(line) else "" if language == "cs" else language
-        return STRAY_SPACE.sub("", _detokenizer(rules).detokenize(line.split()))
-
-    return list(map(join, lines))
-
-
-def bleu_tokenizer(references: Sequence[str], raw: bool = False) -> str:
-    """None for tokenised text, and sacrebleu's default for raw text, if words have spaces."""
-    text = " ".join(references)
-    for script, longest_word, name in UNSPACED:
-        runs = script.findall(text)
-        size = sum(map(len, runs))
-        if size > max(len(text) / 2, longest_word * len(runs)):
-            # sacrebleu's `zh` leaves kana unsplit, and its `ja-mecab` needs more packages.
-            return "char" if len(KANA.findall(text)) > size / 10 else name
-    return "13a" if raw else "none"
+def _joined(line: str, language: str) -> str:
+    if language not in ("en", "fr", "it") and line.count("&apos;") == 1:
+        line = LONE_APOSTROPHE.sub("&apos;", line)  # Without a partner it is no quote.
+    # sacremoses glues Czech numbers to the word before, and Hangul words outside "ko".
+    rules = "ko" if HANGUL.search(line) else "" if language == "cs" else language
+    return STRAY_SPACE.sub("", _detokenizer(rules).detokenize(line.split()))
 
 
 def warn_of_subword_marks(lines: Sequence[str], name: str, first_line: int = 1) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,18 +23,19 @@ from mmt_models.engine.checkpoint import Callback
 from mmt_models.engine.corpus import TRAIN, VALIDATION, Corpus, Split
 from mmt_models.engine.devices import World
 from mmt_models.engine.files import StrPath, first_few, progress_bar
-from mmt_models.engine.folders import DamagedTensors, digest, tensors_digest
-from mmt_models.engine.record import RUN, SAMPLED_PICTURES, RunRecord, recipe_values, without_limits
-from mmt_models.engine.run import TEXT_STAGE, Run, earlier_self, keep_finished, path_from, recorded
+from mmt_models.engine.folders import digest, tensors_digest
+from mmt_models.engine.record import RUN, RunRecord, recipe_values, without_limits
+from mmt_models.engine.run import TEXT_STAGE, Run, keep_finished, path_from, recorded
 from mmt_models.engine.runtime import autocast, build_model
-from mmt_models.engine.settings import Recipe, TrainingSettings
-from mmt_models.engine.systems import Parent, System, choose_settings, find_system
+from mmt_models.engine.settings import Recipe
+from mmt_models.engine.store import sample
+from mmt_models.engine.systems import System, choose_settings, find_system
 from mmt_models.engine.text import RAW
 from mmt_models.engine.trainer import Trainer, Transform
 from mmt_models.models.base import Model
 from mmt_models.models.errors import UserError, log
 from mmt_models.models.search import SearchSettings
-from mmt_models.models.settings import Settings, keys_of, resolve
+from mmt_models.models.settings import Settings, keys_of
 
 UNPRINTED = {
     "training text": "data_digest",
@@ -81,17 +82,8 @@ def _train_text_stage(job: Job, settings: Settings, world: World, callback: Call
     system, folder = find_system(job.system.family), job.folder / TEXT_STAGE
     shared = {k: settings[k] for k in system.resolve(settings) if k != "inherited_rate"}
     log.info("Checking the inputs of both stages.")
-    first = make_trainer(
-        replace(
-            job,
-            system=system,
-            folder=folder,
-            features=(),
-            overrides=shared,
-            allow_missing_pictures=False,
-        ),
-        world,
-    )
+    text_job = Job(job.corpus, system, job.recipe, folder, (), shared, job.transforms)
+    first = make_trainer(text_job, world)
     second = replace(job, parent=first.run, is_second_stage=True)
     if RUN.is_at(job.folder):
         if not (
@@ -118,7 +110,7 @@ def _train_text_stage(job: Job, settings: Settings, world: World, callback: Call
 def check_inputs(trainer: Trainer) -> None:
     """Reads each picture and validates one sentence. The run learns its pictures' sizes."""
     run, world = trainer.run, trainer.world
-    is_finished = _is_finished(run)
+    is_finished = run.is_finished
     is_old = run.record.first_format < RUN.version
     lacks_sizes = is_old and len(run.record.picture_sizes) < len(run.record.features)
     if not is_finished or (lacks_sizes and run.translates_with_pictures):
@@ -139,7 +131,7 @@ def train_stage(trainer: Trainer, on_checkpoint: Callback) -> None:
                 _reopen(run.folder, run.record)
 
         def save() -> None:
-            if _is_finished(run) and not progress.is_finished(trainer.settings):
+            if run.is_finished and not progress.is_finished(trainer.settings):
                 keep_finished(Run.open(run.folder), progress.step)
             run.save()  # Even an old run: its data may have moved.
 
@@ -168,8 +160,7 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
     if system.starts_from and not parent:
         log.warning(f"{system.name} is meant to start from {system.starts_from}: see --from.")
     RUN.check_usable(folder)
-    is_begun = RUN.is_at(folder)
-    before = Run.open(folder).record if is_begun else None
+    before = Run.open(folder).record if RUN.is_at(folder) else None
     was_allowed = bool(before and before.allow_missing_pictures)
     features = FeatureSet.open(job.features, job.allow_missing_pictures or was_allowed)
     system.check_kinds(features.specs)
@@ -187,29 +178,29 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
         system.name,
         job.recipe.name,
         settings,
-        corpus.source_language,
-        corpus.target_language,
+        corpus.form.source,
+        corpus.form.target,
         dict(features.specs),
         text.digest(),
         path_from(folder, corpus.folder),
         [path_from(folder, store.folder) for store in features.stores.values()],
         system.plugin,
         tensors_digest(first_weights) if first_weights else None,
-        corpus.manifest.tokenizer,
+        corpus.form.version,
         features.allow_missing,
         validation.digest(),
         _pictures_digest([*text.pictures, *validation.pictures], features),
         next((one.digest for one in transforms if one.digest), None),
     )
     record = replace(record, id=digest(_identity(record)))
-    if is_begun:
+    if before:
         run = _reopen(folder, record)
     elif parent:
         _check_characters(parent, text, corpus)
         run = replace(parent, folder=folder, record=record)
     else:
-        about = {"source_language": corpus.source_language, "raw": corpus.is_raw}
-        about |= {"target_language": corpus.target_language}
+        about = {"source_language": corpus.form.source, "raw": corpus.form.is_raw}
+        about |= {"target_language": corpus.form.target}
         tokenizers = system.tokenizer.learn(text.source, text.target, settings | about)
         run = Run(folder, record, *tokenizers)
     examples = run.encode(text) + [x for one in transforms for x in one.more_examples(run)]
@@ -221,16 +212,16 @@ def make_trainer(job: Job, world: World, first_weights: Weights | None = None) -
     size = sum(p.numel() for p in model.parameters() if p.requires_grad)
     log.info(f"{system.name}: {size:,} parameters")
     pictures = [example.picture for example in examples if example.picture in features]
-    model.calibrate(features.lookup(_sample(pictures)))
+    model.calibrate(features.lookup(sample(pictures)))
     if settings["max_steps"] and settings["learning_rate"]:
         _teach_rare_tokens(run, model, examples, world.device)
     inherited = _inherit(model, first_weights) if first_weights else set()
-    held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.source_language)))
+    held_out = Inputs(validation, features, str(corpus.path(VALIDATION, corpus.form.source)))
     return Trainer(run, model, examples, held_out, world, inherited, transforms)
 
 
 def _choose_settings(job: Job) -> dict[str, Any]:
-    system, parent = job.system, job.parent
+    system, parent, is_second = job.system, job.parent, job.is_second_stage
     if parent is None:
         return choose_settings(system, job.recipe, job.overrides)
     if (parent.system.family, parent.system.tokenizer) != (system.family, system.tokenizer):
@@ -239,24 +230,14 @@ def _choose_settings(job: Job) -> dict[str, Any]:
             f"{system.name}. Start from one built on {system.family}, with the same tokenizer."
         )
     parent.check_languages(job.corpus, "Start from a run of the same languages.")
-    before = Parent(parent.system, parent.record.recipe, parent.settings)
-    if not job.is_second_stage:
-        settings = choose_settings(system, job.recipe, job.overrides, before)
-    else:
-        overrides = {key: value for key, value in job.overrides.items() if key != "text_stage"}
-        settings = choose_settings(system, job.recipe, overrides, before) | {"text_stage": True}
-        settings["max_steps"] = second_stage_steps(job.recipe, parent.settings["max_steps"])
+    overrides = {k: v for k, v in job.overrides.items() if k != "text_stage" or not is_second}
+    settings = choose_settings(system, job.recipe, overrides, parent.record)
+    if is_second:
+        steps = job.recipe.second_stage_steps(parent.settings["max_steps"])
+        settings |= {"text_stage": True, "max_steps": steps}
     if any(settings[k] != parent.settings[k] for k in keys_of(system.tokenizer.settings_class)):
         raise UserError(f"A run keeps the subwords of {parent.folder}. Leave their settings alone.")
     return settings
-
-
-def second_stage_steps(recipe: Recipe, first: int) -> int:
-    """Those of `[fine_tuning]`, so that a longer run does not learn its pictures by heart."""
-    if (own := recipe.fine_tuning_steps) is None:
-        return first
-    steps = resolve([TrainingSettings], {"max_steps": own})["max_steps"]
-    return min(steps, 5 * first)  # A trial of a few updates stays short.
 
 
 def _first_weights(parent: Run, folder: Path, before: RunRecord | None, max_steps: int) -> Weights:
@@ -264,7 +245,9 @@ def _first_weights(parent: Run, folder: Path, before: RunRecord | None, max_step
     weights = parent.load_weights()
     if before is None or before.started_from == tensors_digest(weights):
         return weights
-    if not (kept := earlier_self(parent, before.started_from)):
+    earlier = (Run.open(x.parent) for x in sorted(parent.folder.glob(f"step-*/{RUN.manifest}")))
+    fitting = (x for x in earlier if tensors_digest(x.load_weights()) == before.started_from)
+    if not (kept := next(fitting, None)):
         return weights
     began = f"{folder} began from {kept.folder}, and {parent.folder} has been trained on since."
     if max_steps > before.settings["max_steps"]:
@@ -303,12 +286,6 @@ def _inherit(model: Model, weights: Weights) -> set[str]:
     return own - set(new)
 
 
-def _is_finished(run: Run) -> bool:
-    with suppress(DamagedTensors):
-        return run.is_finished
-    return False
-
-
 def _measure_features(trainer: Trainer) -> dict[str, PictureSizes]:
     """Reads each picture once, which also verifies its checksum."""
     training, found = [example.picture for example in trainer.examples], {}
@@ -324,26 +301,21 @@ def _measure_features(trainer: Trainer) -> dict[str, PictureSizes]:
     return found
 
 
-def _sample(names: list[str]) -> list[str]:
-    """Spread evenly over the list."""
-    return names[:: len(names) // SAMPLED_PICTURES + 1]
-
-
 def _pictures_digest(names: Sequence[str], features: FeatureSet) -> str:
     """Which sentences have a picture, and the features of some."""
     digests = {}
     for kind, store in features.stores.items():
         held = [name for name in names if name in store]
-        digests[kind] = held, store.fingerprint(_sample(held))
+        digests[kind] = held, store.fingerprint(sample(held))
     return digest(digests)
 
 
 def _check_characters(parent: Run, text: Split, corpus: Corpus) -> None:
     """Of the source, only letters and digits count, and none where its words stay whole."""
-    lacking = {corpus.target_language: parent.target_tokenizer.unknown_characters(text.target)}
+    lacking = {corpus.form.target: parent.target_tokenizer.unknown_characters(text.target)}
     if parent.settings.get("split_source", True):
         unknown = parent.source_tokenizer.unknown_characters(text.source)
-        lacking[corpus.source_language] = [c for c in unknown if category(c)[0] in "LMN"]
+        lacking[corpus.form.source] = [c for c in unknown if category(c)[0] in "LMN"]
     for language, characters in lacking.items():
         if characters:
             raise UserError(

@@ -3,14 +3,13 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from sacrebleu.metrics import BLEU
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
@@ -20,11 +19,11 @@ from mmt_models.engine.checkpoint import Callback, Checkpoints, Progress
 from mmt_models.engine.corpus import Corpus
 from mmt_models.engine.devices import World
 from mmt_models.engine.files import progress_bar
+from mmt_models.engine.metrics import Metric
 from mmt_models.engine.prediction import Predictor, check_lengths
 from mmt_models.engine.run import Run
 from mmt_models.engine.runtime import autocast, logging_backends
 from mmt_models.engine.settings import TrainingSettings
-from mmt_models.engine.text import bleu_tokenizer, unescape
 from mmt_models.models.base import Batch, Losses, Model
 from mmt_models.models.errors import UserError, log
 from mmt_models.models.settings import Settings, section
@@ -76,25 +75,15 @@ class Transform:
         raise NotImplementedError
 
 
-class Totals:
-    """Sums of the loss terms, and of the tokens and sentences that they are means over."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Any] = {}
-
-    def add(self, losses: Losses) -> None:
-        counts = {"token": losses.tokens, "sentence": torch.ones_like(losses.tokens)}
-        for name, values in (losses.terms | counts).items():
-            # They stay on the device, so that it is not waited for.
-            self.sums[name] = self.sums.get(name, 0) + values.detach().sum()
-
-    def numbers(self) -> dict[str, float]:
-        return {name: total.item() for name, total in self.sums.items()}
+def sums_of(losses: Losses) -> dict[str, Tensor]:
+    """Of the loss terms, and of the tokens and sentences that they are means over."""
+    counts = {"token": losses.tokens, "sentence": torch.ones_like(losses.tokens)}
+    return {name: values.detach().sum() for name, values in (losses.terms | counts).items()}
 
 
-def means(sums: dict[str, Any], prefix: str, per: str) -> dict[str, float]:
+def means(sums: Mapping[str, Any], prefix: str, per: str) -> dict[str, float]:
     terms = (name for name in sums if name not in ("token", "sentence"))
-    return {f"{prefix}_{name}": sums[name] / sums[per] for name in terms}
+    return {f"{prefix}_{name}": float(sums[name]) / float(sums[per]) for name in terms}
 
 
 class Trainer:
@@ -121,7 +110,7 @@ class Trainer:
         self.scaler = torch.GradScaler(self.device.type, enabled=self.settings.precision == "fp16")
         self.checkpoints = Checkpoints(run, model, self.optimizer)
         self.ddp = DistributedDataParallel(model) if world.size > 1 else None
-        self.totals = Totals()
+        self.totals: Any = Counter()  # They stay on the device, so that it is not waited for.
 
     def train(self, progress: Progress, on_checkpoint: Callback) -> None:
         settings = self.settings
@@ -156,7 +145,7 @@ class Trainer:
     def train_to_next_validation(
         self, batches: Iterator[list[Example]], progress: Progress, bar: tqdm
     ) -> None:
-        settings, started, self.totals = self.settings, time.perf_counter(), Totals()
+        settings, started, self.totals = self.settings, time.perf_counter(), Counter()
         if self.world.rank:  # A checkpoint has the first process's random state. These follow.
             seeds = np.random.SeedSequence([settings.seed, progress.step, self.world.rank])
             torch.manual_seed(int(seeds.generate_state(1)[0]))
@@ -167,7 +156,7 @@ class Trainer:
             self.update(next(batches), progress.step)
             bar.update()
         sums: Counter[str] = Counter()
-        for share in self.world.all_gather(self.totals.numbers()):
+        for share in self.world.all_gather({name: x.item() for name, x in self.totals.items()}):
             sums.update(share)
         scores = means(sums, "train", settings.loss_per) | self.world.on_rank_zero(self.validate)
         if not all(map(math.isfinite, scores.values())):
@@ -220,7 +209,7 @@ class Trainer:
                 self.scaler.scale(loss).backward()
             total += loss.detach()
             if part:
-                self.totals.add(losses)
+                self.totals.update(sums_of(losses))
         return total
 
     def seconds_per_update(self, updates: int) -> float:
@@ -244,14 +233,14 @@ class Trainer:
 
     def scores_on(self, inputs: Inputs) -> dict[str, float]:
         self.model.eval()
-        settings, totals, examples = self.settings, Totals(), self.run.encode(inputs.text)
+        settings, totals, examples = self.settings, Counter[str](), self.run.encode(inputs.text)
         size = -(-settings.batch_size // settings.accumulate // self.world.size)
         lines = group_by_length(examples, size, settings.batch_unit)
         groups = [[examples[line] for line in group] for group in lines]
         with torch.no_grad(), autocast(self.run, self.device):
             for group in groups:
-                totals.add(self.model(self.collate(group)))
-            scores = means(totals.numbers(), "val", settings.loss_per)
+                totals.update(sums_of(self.model(self.collate(group))))
+            scores = means(totals, "val", settings.loss_per)
             scores |= self.model.validation_metrics(map(self.collate, groups))
             if settings.needs_bleu and math.isfinite(scores["val_nll"]):
                 scores["val_bleu"] = self.bleu(inputs)
@@ -260,11 +249,8 @@ class Trainer:
     def bleu(self, inputs: Inputs) -> float:
         if not self.run.translates_with_pictures:
             inputs = inputs.with_pictures([""] * len(inputs.text.source))
-        output, references = Predictor(self.run, self.model).best(inputs), inputs.text.target
-        metric = BLEU(tokenize=bleu_tokenizer(references, self.run.is_raw), force=True)
-        if not self.run.is_raw:
-            output, references = list(map(unescape, output)), list(map(unescape, references))
-        return metric.corpus_score(output, [references]).score
+        metric = Metric("BLEU", inputs.text.target, raw=self.run.form.is_raw)
+        return metric.measure([Predictor(self.run, self.model).best(inputs)]).score
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         return self.run.collate(examples, self.features, self.device)

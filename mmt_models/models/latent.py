@@ -216,11 +216,8 @@ class AveragedObjects(VNMT):
         ((rows, values, present, _),) = batch.features.values()
         if present is not None:
             rows, values = rows[present[:, 0]], values[present[:, 0]]
-        error = (
-            (self.picture_decoder(z[rows]) - self.standardize(values[:, 0].float()))
-            .square()
-            .mean(-1)
-        )
+        pi = self.standardize(values[:, 0].float())
+        error = (self.picture_decoder(z[rows]) - pi).square().mean(-1)
         by_sentence = error.new_zeros(len(z)).index_copy(0, rows, error)
         return losses.add("picture", by_sentence, self.prediction_weight)
 

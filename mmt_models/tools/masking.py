@@ -13,7 +13,7 @@ from mmt_models.engine.corpus import CAPTIONS, HIDDEN, TRAIN, Columns, Corpus, S
 from mmt_models.engine.files import first_few, read_lines
 from mmt_models.engine.run import Run
 from mmt_models.engine.settings import MaskingSettings
-from mmt_models.engine.text import tokenize
+from mmt_models.engine.text import TextForm
 from mmt_models.engine.trainer import Transform
 from mmt_models.models.base import Model
 from mmt_models.models.errors import UserError, log
@@ -65,30 +65,29 @@ def find_words(choice: str, language: str) -> set[str]:
             f"--hide takes a file with a word on each line, or for English one of "
             f"{', '.join(ENGLISH)}. There is no file {choice}."
         )
-    lines = tokenize(read_lines(Path(choice)), language)
+    lines = TextForm(language, language).tokenize(read_lines(Path(choice)), language)
     for number, line in enumerate(lines, 1):
         if " " in line:
             raise UserError(f"{choice}, line {number}, has several tokens. Put one word on a line.")
     return set(filter(None, lines))
 
 
-def hide_words(
-    splits: dict[str, Columns], source: str, target: str, words: set[str], raw: bool
-) -> dict[str, list[str]]:
+def hide_words(splits: dict[str, Columns], form: TextForm, words: set[str]) -> dict[str, list[str]]:
     """Replaces the words in every split, and notes them beside it. Returns their translations."""
-    sides = splits[TRAIN][source], splits[TRAIN][target]
-    forms = learn_forms(*((bare_words(sides[0]), bare_words(sides[1])) if raw else sides), words)
+    sides = splits[TRAIN][form.source], splits[TRAIN][form.target]
+    source, target = map(bare_words, sides) if form.is_raw else sides
+    forms = learn_forms(source, target, words)
     if not any(forms.values()):
         raise UserError(
             "The training text shows no translation of the words to hide "
             f"({first_few(sorted(words))}). Choose words that it holds."
         )
-    word = WORD if raw else TOKEN
+    word = WORD if form.is_raw else TOKEN
     for name, columns in splits.items():
-        lines = columns[source]
+        lines = columns[form.source]
         lowered = (map(str.lower, word.findall(line)) for line in lines)
         columns[HIDDEN] = [" ".join(w for w in line if w in words) for line in lowered]
-        columns[source] = [
+        columns[form.source] = [
             word.sub(lambda w: GAP if w[0].lower() in words else w[0], line) for line in lines
         ]
         log.info(f"{name}: {sum(len(line.split()) for line in columns[HIDDEN]):,} words are hidden")
@@ -197,7 +196,7 @@ class MaskWords(Transform):
             self.digest = self.captions.digest()
             features.check_coverage(CAPTIONS, self.captions.pictures)
         if own.mask_list:
-            text, language = corpus.read(TRAIN), corpus.source_language
+            text, language = corpus.read(TRAIN), corpus.form.source
             words = listed_words(own.mask_list, language, text, self.captions)
             self.rates = dict.fromkeys(words, own.mask_list_rate)
 

@@ -26,15 +26,7 @@ from mmt_models.engine.files import (
     stream_lines,
 )
 from mmt_models.engine.store import PICTURE_SUFFIX, picture_key
-from mmt_models.engine.text import (
-    RAW,
-    TOKENIZER,
-    detokenize,
-    looks_tokenized,
-    normalize,
-    split_words,
-    warn_of_subword_marks,
-)
+from mmt_models.engine.text import RAW, TOKENIZER, TextForm, looks_tokenized, warn_of_subword_marks
 from mmt_models.models.errors import UserError, log
 from mmt_models.tools.masking import find_words, hide_words
 
@@ -62,41 +54,30 @@ def prepare(
     """
     CORPUS.check_usable(Path(out))
     words = None if hide is None else find_words(str(hide), source)
-    found = _read_splits(Path(data), source, target)
+    paths = _find_splits(Path(data), source, target)
+    found = {name: _read_split(files) for name, files in paths.items()}
     captions = _read_captions(source_captions, target_captions, found)
-    version = RAW if raw else TOKENIZER
-    splits = {name: _tokenize(name, x, source, target, version) for name, x in found.items()}
-    hidden = None if words is None else hide_words(splits, source, target, words, raw)
+    form = TextForm(source, target, RAW if raw else TOKENIZER)
+    splits = {name: _tokenize(name, split, form) for name, split in found.items()}
+    hidden = {} if words is None else hide_words(splits, form, words)
     if captions:  # A hidden word could not be restored.
-        splits[CAPTIONS] = _tokenize(CAPTIONS, captions, source, target, version)
-    write_corpus(Path(out), source, target, splits, hidden, version)
+        splits[CAPTIONS] = _tokenize(CAPTIONS, captions, form)
+    write_corpus(Path(out), form, splits, hidden)
 
 
-def _read_splits(data: Path, source: str, target: str) -> dict[str, Split]:
-    if source == target:
-        raise UserError(f"The source and the target are both {source}. Name two languages.")
-    if reserved := {source, target} & set(SUFFIXES):
-        raise UserError(f"A language cannot be called {reserved.pop()}. Rename its files.")
-    paths = _find_splits(data, source, target)
-    if CAPTIONS in paths:
-        raise UserError(f"A split cannot be called {CAPTIONS}. Rename its files.")
-    return {name: _read_split(files) for name, files in paths.items()}
-
-
-def _tokenize(name: str, split: Split, source: str, target: str, version: int) -> Columns:
+def _tokenize(name: str, split: Split, form: TextForm) -> Columns:
     columns = {IMAGES: split.pictures}
-    for language, lines in ((source, split.source), (target, split.target)):
-        is_tokenized = looks_tokenized(lines)
-        if is_tokenized and version == RAW:
+    for language, lines in ((form.source, split.source), (form.target, split.target)):
+        is_split = looks_tokenized(lines)
+        if is_split and form.is_raw:
             log.warning(f"{name}.{language} looks tokenised, and --raw keeps it so.")
-        elif is_tokenized:
+        elif is_split:
             log.info(f"{name}.{language} is tokenised already.")
-        lines = normalize(lines, language, version, is_tokenized)
+        lines = form.normalize(lines, language, is_split)
         progress = progress_bar(lines, desc=f"{name}.{language}", leave=False, delay=1)
-        tokens = columns[language] = split_words(progress, language, version)
-        if language == target:
-            is_split = is_tokenized and version != RAW
-            columns[REFERENCES] = detokenize(tokens, target) if is_split else lines
+        tokens = columns[language] = form.split_words(progress, language)
+        if language == form.target:
+            columns[REFERENCES] = form.detokenize(tokens) if is_split else lines
     return columns
 
 
@@ -111,6 +92,10 @@ def _read_split(paths: list[Path]) -> Split:
 
 def _find_splits(data: Path, source: str, target: str) -> dict[str, list[Path]]:
     """For each split: its source file, its target file, and its picture list if it has one."""
+    if source == target:
+        raise UserError(f"The source and the target are both {source}. Name two languages.")
+    if reserved := {source, target} & set(SUFFIXES):
+        raise UserError(f"A language cannot be called {reserved.pop()}. Rename its files.")
     if not data.is_dir():
         raise UserError(f"{data} is not a folder. {describe_folder(data.parent)}")
     multi30k = next((f for f in (data / "data/task1", data) if (f / "raw").is_dir()), None)
@@ -140,6 +125,8 @@ def _find_splits(data: Path, source: str, target: str) -> dict[str, list[Path]]:
             splits[name] = [files[name, s] for s in (source, target, IMAGES) if (name, s) in files]
         else:
             log.warning(f"Left out the split {name}, which is not in both {source} and {target}.")
+    if CAPTIONS in splits:
+        raise UserError(f"A split cannot be called {CAPTIONS}. Rename its files.")
     if unlisted := [f"{name}.{IMAGES}" for name in splits if (name, IMAGES) not in files]:
         log.info(
             f"{data} has no {', '.join(unlisted)}. Such a file names each line's picture, and "

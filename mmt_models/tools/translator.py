@@ -1,14 +1,14 @@
 """A trained run at work on raw sentences, with pictures from stores or from files."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -24,64 +24,14 @@ from mmt_models.engine.run import Run
 from mmt_models.engine.runtime import build_model, decoding_autocast, load_weights
 from mmt_models.engine.store import FeatureStore
 from mmt_models.engine.text import warn_of_subword_marks
-from mmt_models.models.base import FeatureSpec, Model
+from mmt_models.models.base import Model
 from mmt_models.models.errors import UserError, explain_missing_extra, log
 from mmt_models.models.tokenizer import Tokenizer
 from mmt_models.tools.features.pictures import Loadable
 
 Picture = str | Loadable  # a name in the stores, or the picture itself; "" is none
-Fill = Callable[[FeatureStore, Mapping[str, Loadable]], None]
 Pictures = Sequence[str | PathLike[str] | Image.Image | None]
 BUFFER_SIZE = 1_000  # Enough lines to fill batches of one length, and all that is held in memory.
-
-
-def load_extractor(spec: FeatureSpec, device: torch.device) -> Fill:
-    """A function that adds pictures to a store in the way that `spec` records."""
-    with explain_missing_extra():
-        from mmt_models.tools.features.extract import Method, fill, make_extractor
-
-        extractor = make_extractor(Method.of(spec), device)
-    if extractor.spec != spec:
-        raise UserError(
-            f"The {spec.kind} features would now be made as {extractor.spec.origin}, but the run "
-            f"was trained on {spec.origin}. Give --features."
-        )
-    return partial(fill, extractor=extractor, device=device)
-
-
-def _identity(picture: Picture) -> object:
-    """An image in memory cannot be hashed, and a file is not the name that it is spelt like."""
-    return id(picture) if isinstance(picture, Image.Image) else picture
-
-
-@contextmanager
-def with_files(
-    features: FeatureSet, pictures: Sequence[Picture], extractors: Callable[[], Mapping[str, Fill]]
-) -> Iterator[tuple[FeatureSet, list[str]]]:
-    """Features that hold the pictures, named or given as files, and each one's name in them."""
-    named = list(dict.fromkeys(p for p in pictures if p and isinstance(p, str)))
-    files = {_identity(p): p for p in pictures if not isinstance(p, str)}
-    features.check_listed("the input", named)
-    if not files:
-        yield features, list(map(str, pictures))
-        return
-    # Files of one name may lie in different folders, so each picture gets a number.
-    numbers = {name: str(number) for number, name in enumerate([*named, *files])}
-    with tempfile.TemporaryDirectory() as folder:
-        stores = {k: FeatureStore(Path(folder, k), spec) for k, spec in features.specs.items()}
-        for kind, store in stores.items():
-            extractors()[kind](store, {numbers[name]: file for name, file in files.items()})
-            if known := [name for name in named if name in features.stores[kind]]:
-                found = features.stores[kind].lookup(known)._asdict()
-                parts = {part: found[part].numpy() for part in features.stores[kind].parts}
-                store.add([numbers[name] for name in known], **parts)
-            unread = [str(file) for name, file in files.items() if numbers[name] not in store]
-            if unread and not features.allow_missing:
-                raise UserError(
-                    f"Pictures that cannot be read ({len(unread):,}): {first_few(unread)}. "
-                    "Replace them, or pass --allow-missing-pictures to go on without them."
-                )
-        yield replace(features, stores=stores), [numbers.get(_identity(p), "") for p in pictures]
 
 
 class Line(NamedTuple):
@@ -94,11 +44,8 @@ def as_lines(
     sentences: Sequence[str], pictures: Pictures | None, translations: Sequence[str] | None = None
 ) -> list[Line]:
     """Checks the lists of a Python caller."""
-    for name, given in (
-        ("sentences", sentences),
-        ("pictures", pictures),
-        ("translations", translations),
-    ):
+    lists = {"sentences": sentences, "pictures": pictures, "translations": translations}
+    for name, given in lists.items():
         if isinstance(given, str | PathLike | Image.Image):
             raise TypeError(f"{name} must be a list, got a single one")
         if given is not None and len(given) != len(sentences):
@@ -136,7 +83,8 @@ class Translator(Predictor):
     ) -> None:
         super().__init__(run, model)
         self.allow_missing = allow_missing
-        self._features = run.open_features(features) if features else None
+        if features:
+            self.features = self.open_features(features)
 
     def translate(
         self,
@@ -184,14 +132,14 @@ class Translator(Predictor):
         for _, inputs in self.read_lines(lines, allow_missing, buffer_size):
             found = self.search(inputs, n)
             texts = [candidate.text for candidates in found for candidate in candidates]
-            finished = iter(texts if tokenized else self.run.detokenize(texts))
+            finished = iter(texts if tokenized else self.run.form.detokenize(texts))
             for candidates in found:
                 yield [Candidate(next(finished), score) for _, score in candidates]
 
     def score_lines(self, lines: Iterable[Line], tokenized: bool) -> Iterator[Likelihood]:
         for some, inputs in self.read_lines(lines):
-            target, language = [line.target for line in some], self.run.record.target_language
-            target = target if tokenized else self.run.tokenize(target, language)
+            target, language = [line.target for line in some], self.run.form.target
+            target = target if tokenized else self.run.form.tokenize(target, language)
             _report_unknown(self.run.target_tokenizer, target, inputs, "write")
             yield from self.likelihoods(replace(inputs, text=replace(inputs.text, target=target)))
 
@@ -207,13 +155,13 @@ class Translator(Predictor):
                 log.warning(f"{run.why_no_pictures}, so the pictures are not used.")
             source = [line.source for line in some]
             warn_of_subword_marks(source, "The input", done + 1)
-            source = run.tokenize(source, run.record.source_language)
+            source = run.form.tokenize(source, run.form.source)
             pictures = [(run.translates_with_pictures and line.picture) or "" for line in some]
             # The stores of training need to exist only once a picture is named.
             is_named = any(picture and isinstance(picture, str) for picture in pictures)
             stored = self.features if is_named else FeatureSet(run.record.features)
             stored = replace(stored, allow_missing=allow_missing or self.allow_missing)
-            with with_files(stored, pictures, lambda: self._extractors) as (features, names):
+            with self._with_files(stored, pictures) as (features, names):
                 text = Split(source, [""] * len(some), names)
                 inputs = Inputs(text, features, numbers=range(done + 1, done + 1 + len(some)))
                 self.check_characters(inputs)
@@ -229,26 +177,59 @@ class Translator(Predictor):
         if inputs.numbers[0] == 1 and tokenizer.lacks_most_of(source):
             raise UserError(
                 f"The model cannot read most of {inputs.name}. It translates from "
-                f"{self.run.record.source_language}, and has no tokens for "
+                f"{self.run.form.source}, and has no tokens for "
                 f"{first_few(tokenizer.unknown_characters(source), 20)}."
             )
         _report_unknown(tokenizer, source, inputs, "read")
 
     @cached_property
     def features(self) -> FeatureSet:
-        return self._for_splits(self._features or self.run.open_features([]))
+        """Those of training, unless others were given."""
+        return self.open_features([])
 
-    def use_features(self, paths: Sequence[Path], as_in_training: bool) -> None:
-        self.features = self._for_splits(self.run.open_features(paths, as_in_training))
-
-    def _for_splits(self, features: FeatureSet) -> FeatureSet:
+    def open_features(self, paths: Sequence[Path], as_in_training: bool = False) -> FeatureSet:
         """The run's leave to miss pictures holds for a corpus, and not for a list that is typed."""
         is_allowed = self.allow_missing or self.run.record.allow_missing_pictures
-        return replace(features, allow_missing=is_allowed)
+        return replace(self.run.open_features(paths, as_in_training), allow_missing=is_allowed)
+
+    @contextmanager
+    def _with_files(
+        self, features: FeatureSet, pictures: Sequence[Picture]
+    ) -> Iterator[tuple[FeatureSet, list[str]]]:
+        """Features that hold the pictures, named or given as files, and each one's name in them."""
+        # An image in memory cannot be hashed.
+        keys = [id(p) if isinstance(p, Image.Image) else p for p in pictures]
+        named = list(dict.fromkeys(p for p in pictures if p and isinstance(p, str)))
+        features.check_listed("the input", named)
+        if all(isinstance(p, str) for p in pictures):
+            yield features, list(map(str, pictures))
+            return
+        # Files of one name may lie in different folders, so each picture gets a number.
+        numbers = {key: str(number) for number, key in enumerate(keys) if key}
+        pairs = zip(keys, pictures, strict=True)
+        files = {numbers[key]: p for key, p in pairs if not isinstance(p, str)}
+        with tempfile.TemporaryDirectory() as folder:
+            stores = {k: FeatureStore(Path(folder, k), spec) for k, spec in features.specs.items()}
+            for kind, store in stores.items():
+                self._extractors[kind].fill(store, files)
+                if known := [name for name in named if name in features.stores[kind]]:
+                    found = features.stores[kind].lookup(known)._asdict()
+                    parts = {part: found[part].numpy() for part in features.stores[kind].parts}
+                    store.add([numbers[name] for name in known], **parts)
+                unread = [str(file) for number, file in files.items() if number not in store]
+                if unread and not features.allow_missing:
+                    raise UserError(
+                        f"Pictures that cannot be read ({len(unread):,}): {first_few(unread)}. "
+                        "Replace them, or pass --allow-missing-pictures to go on without them."
+                    )
+            yield replace(features, stores=stores), [numbers.get(key, "") for key in keys]
 
     @cached_property
-    def _extractors(self) -> dict[str, Fill]:
-        return {k: load_extractor(x, self.device) for k, x in self.run.record.features.items()}
+    def _extractors(self) -> dict[str, Any]:
+        with explain_missing_extra():
+            from mmt_models.tools.features.extract import Extractor
+
+            return {k: Extractor.of(x, self.device) for k, x in self.run.record.features.items()}
 
 
 def _report_unknown(tokenizer: Tokenizer, lines: Sequence[str], inputs: Inputs, verb: str) -> None:
@@ -321,10 +302,9 @@ def joint_run(runs: Sequence[Run]) -> Run:
 
 
 def _mismatch(one: Run, other: Run) -> str | None:
-    pairs = [f"{x.record.source_language}-{x.record.target_language}" for x in (one, other)]
-    if pairs[0] != pairs[1]:
-        return f"translate {' and '.join(pairs)}."
-    if one.is_raw != other.is_raw:
+    if one.form.languages != other.form.languages:
+        return f"translate {one.form.languages} and {other.form.languages}."
+    if one.form.is_raw != other.form.is_raw:
         return "were not both trained on raw text."
     if one.system.tokenizer is not other.system.tokenizer:
         return f"are runs of {one.record.model} and {other.record.model}, whose tokens differ."

@@ -11,7 +11,7 @@ from mmt_models.engine.corpus import Corpus
 from mmt_models.engine.files import read_lines, write_lines
 from mmt_models.engine.trainer import Trainer
 from mmt_models.tools.cli import main
-from mmt_models.tools.experiments.colours import divide
+from mmt_models.tools.experiments.masking import divide
 from tests.translation.conftest import SMALL, metrics
 
 pytestmark = [pytest.mark.trains, pytest.mark.usefixtures("few_trials")]

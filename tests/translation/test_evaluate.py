@@ -12,7 +12,7 @@ from sacrebleu.metrics import BLEU
 from sacrebleu.significance import PairedTest
 
 from mmt_models.engine.files import write_lines
-from mmt_models.tools.analysis.metrics import Metric, ratio
+from mmt_models.engine.metrics import Metric, ratio
 from mmt_models.tools.analysis.report import Table, render
 from mmt_models.tools.analysis.significance import (
     approximate_randomisation,

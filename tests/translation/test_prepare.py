@@ -10,7 +10,7 @@ import pytest
 
 from mmt_models.engine.corpus import Corpus, Split
 from mmt_models.engine.files import read_lines
-from mmt_models.engine.text import SentencePiece, tokenize
+from mmt_models.engine.text import SentencePiece, TextForm
 from tests.translation.conftest import unless_given
 
 FILES = {
@@ -131,7 +131,7 @@ def test_tokens_are_the_official_ones_of_multi30k(shared, language):
     task = shared / "multi30k/data/task1"
     raw = read_lines(task / f"raw/test_2016_flickr.{language}.gz")
     official = read_lines(task / f"tok/test_2016_flickr.lc.norm.tok.{language}")
-    assert sum(map(str.__ne__, tokenize(raw, language), official)) <= 1
+    assert sum(map(str.__ne__, TextForm("en", language).tokenize(raw, language), official)) <= 1
 
 
 def test_the_layout_of_multi30k(mmt, text, tmp_path):

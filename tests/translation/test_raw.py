@@ -63,7 +63,7 @@ def raw_data(data):
 def test_every_system_trains_on_it_with_masked_words(command, raw_data, run, model):
     options = [f"--corpus={raw_data}"]
     outcome = command(model, *SYSTEMS[model].reads, options=options, max_steps=1, mask_rate=0.3)
-    assert outcome.status == 0 and load(run).run.is_raw
+    assert outcome.status == 0 and load(run).run.form.is_raw
 
 
 def test_raw_and_tokenised_text_are_never_mixed(project):

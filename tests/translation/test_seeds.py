@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from mmt_models.engine.metrics import ratio
 from mmt_models.tools.analysis import significance
-from mmt_models.tools.analysis.metrics import ratio
 from mmt_models.tools.analysis.significance import TESTS, compare, holm
 from mmt_models.tools.experiments.published import summary_table
 from tests.translation.conftest import put

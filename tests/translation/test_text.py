@@ -105,7 +105,7 @@ def dictate(monkeypatch, translator, length):
 
 def test_markup_and_every_letter_of_the_corpus_stay_text(translator):
     run = translator.run
-    (line,) = run.tokenize([MARKUP], "de")
+    (line,) = run.form.tokenize([MARKUP], "de")
     for tokenizer in (run.source_tokenizer, run.target_tokenizer):
         (tokens,) = tokenizer.encode([line])
         special = tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id, tokenizer.unknown_id
@@ -118,7 +118,7 @@ def test_markup_and_every_letter_of_the_corpus_stay_text(translator):
 
 def test_a_typed_gap_is_the_gap_of_training(translator):
     run = translator.run
-    (line,) = run.tokenize(["A dog sees the cat."], "en")
+    (line,) = run.form.tokenize(["A dog sees the cat."], "en")
     (trained,) = run.source_tokenizer.encode([line.replace("dog", GAP)])
     assert read(translator, "A [mask] sees the cat.") == trained
 

@@ -7,9 +7,10 @@ import sacrebleu
 
 import mmt_models
 from mmt_models.engine.files import read_lines
-from mmt_models.engine.text import tokenize
+from mmt_models.engine.text import TextForm
 from tests.translation.conftest import put
 
+tokenize = TextForm("en", "de").tokenize
 RAW = ["Ein Hund rennt, und Dr. Li lacht.", 'Die Katze sitzt auf der "Matte".', "Wo ist er hin?"]
 OUTPUT = ["Ein Hund rennt und Dr. Li lacht.", "Die Katze sitzt auf der Matte.", "Wo ist er?"]
 

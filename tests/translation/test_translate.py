@@ -14,7 +14,7 @@ import pytest
 from mmt_models import UserError, load
 from mmt_models.engine.corpus import Corpus
 from mmt_models.engine.files import read_lines, write_lines
-from mmt_models.engine.text import tokenize
+from mmt_models.engine.text import TextForm
 from mmt_models.tools.analysis.effect import wrong_pictures
 from mmt_models.tools.analysis.splits import read_splits
 from mmt_models.tools.translator import BUFFER_SIZE, Line
@@ -235,4 +235,4 @@ def test_a_message_about_some_lines_has_their_numbers_in_the_file(project):
     ],
 )
 def test_moses_takes_a_gap_for_a_word(language, line, tokens):
-    assert tokenize([line, tokens], language) == [tokens] * 2
+    assert TextForm("en", language).tokenize([line, tokens], language) == [tokens] * 2

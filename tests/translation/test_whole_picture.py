@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from mmt_models.engine.store import FeatureStore
-from mmt_models.tools.features.extract import Method, make_extractor
+from mmt_models.tools.features.extract import Extractor
 from tests.translation.conftest import put
 from tests.translation.test_pictures import backbone
 
@@ -72,4 +72,4 @@ def test_a_store_with_a_central_crop_keeps_it(mmt, network):
     spec = FeatureStore(Path("store")).spec
     assert outcome.status == 0 and edges_seen(names) == 0
     assert (spec.origin["crop_pct"], spec.origin["crop_mode"]) == (0.8, "center")
-    assert make_extractor(Method.of(spec), CPU).spec == spec  # as `translate --image` does
+    assert Extractor.of(spec, CPU).spec == spec  # as `translate --image` does

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmt_models.engine.files import align, first_few, read_lines
+from mmt_models.engine.metrics import Measured, ratio
 from mmt_models.engine.store import picture_key
+from mmt_models.engine.text import TextForm
 from mmt_models.models.errors import UserError, log
-from mmt_models.tools.analysis.metrics import Measured, ratio
 from mmt_models.tools.analysis.report import Table
 from mmt_models.tools.analysis.significance import describe, summarize
 from mmt_models.tools.features.pictures import find_pictures, load_or_leave_out
@@ -30,10 +31,10 @@ class Item(NamedTuple):
 Pair = tuple[Item, Item]
 
 
-def read_pairs(folder: Path, source: str, target: str) -> list[Pair]:
-    if (folder / f"{source}-{target}").is_dir():
-        folder /= f"{source}-{target}"
-    names = f"src.{source}", f"correct.{target}", f"incorrect.{target}", "img.order"
+def read_pairs(folder: Path, form: TextForm) -> list[Pair]:
+    if (folder / form.languages).is_dir():
+        folder /= form.languages
+    names = f"src.{form.source}", f"correct.{form.target}", f"incorrect.{form.target}", "img.order"
     columns = align({str(folder / name): read_lines(folder / name) for name in names})
     items = [Item(*row) for row in zip(*columns, strict=True)]
     if not items or len(items) % 2:
@@ -85,12 +86,11 @@ def marks(
     return (np.sign(per_token[..., 0] - per_token[..., 1]) + 1) / 2
 
 
-def contrast(
+def marks_of_folder(
     translator: Translator, data: Path, images: Path | None, is_stored: bool
 ) -> np.ndarray:
     """The `marks` of the whole pairs, with pictures from `images` or else from the stores."""
-    run = translator.run
-    pairs = read_pairs(data, run.record.source_language, run.record.target_language)
+    run, pairs = translator.run, read_pairs(data, translator.run.form)
     if images:
         with find_pictures(images) as found:
             names = {item.picture: picture_key(item.picture) for pair in pairs for item in pair}
@@ -104,21 +104,15 @@ def contrast(
     return marks(translator, pairs, {})
 
 
-def accuracy(by_run: Sequence[np.ndarray]) -> Measured:
+def accuracy(found: np.ndarray) -> Measured:
     """Its samples are whole pairs."""
-    right = np.sum(by_run, axis=-1)
-    return ratio(right, np.full_like(right, 2), 100)
+    return ratio(found.sum(1), 2, 100)
 
 
-def contrast_report(
-    translator: Translator, data: Path, images: Path | None, is_stored: bool
-) -> tuple[dict[str, Any], list[Table]]:
-    found = contrast(translator, data, images, is_stored)
-    both = ratio(found.min(1) == 1, np.ones(len(found)), 100)
-    scores = {"accuracy": summarize(accuracy([found])), "both_right": summarize(both)}
-    report, row = (
-        {"pairs": len(found), **scores},
-        [str(len(found)), *map(describe, scores.values())],
-    )
+def contrast_report(found: np.ndarray) -> tuple[dict[str, Any], list[Table]]:
+    both = ratio(found.min(1) == 1, factor=100)
+    scores = {"accuracy": summarize(accuracy(found)), "both_right": summarize(both)}
+    row = [str(len(found)), *map(describe, scores.values())]
     note = "In brackets: 95% intervals, over pairs. By chance the accuracy is 50%."
-    return report, [Table(["pairs", "accuracy (%)", "both lines right (%)"], [row], [note])]
+    table = Table(["pairs", "accuracy (%)", "both lines right (%)"], [row], [note])
+    return {"pairs": len(found), **scores}, [table]

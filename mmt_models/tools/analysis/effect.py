@@ -7,9 +7,9 @@ import numpy as np
 
 from mmt_models.engine.batches import Inputs
 from mmt_models.engine.corpus import HIDDEN, Corpus
+from mmt_models.engine.metrics import Measured, ratio
 from mmt_models.engine.prediction import Likelihood
 from mmt_models.engine.store import picture_key
-from mmt_models.tools.analysis.metrics import Measured, ratio
 from mmt_models.tools.analysis.significance import SEED, compare, describe
 from mmt_models.tools.masking import bare_words, parts
 from mmt_models.tools.translator import Translator
@@ -49,8 +49,7 @@ def measure_effect(translator: Translator, inputs: Inputs) -> Effect | None:
 def effect_of(right: Sequence[Likelihood], wrong: Sequence[Likelihood]) -> Effect:
     """In nats a sentence. Moves up and down cancel in the `gain`, and add up in `moved`."""
     ours, theirs = (np.array([one.log_probability for one in some]) for some in (right, wrong))
-    ones = np.ones(len(ours))
-    gain = compare(ratio(theirs, ones), ratio(ours, ones))
+    gain = compare(ratio(theirs), ratio(ours))
     return {"sentences": len(ours), "moved": float(abs(ours - theirs).mean()), "gain": gain}
 
 
@@ -93,15 +92,13 @@ def measure_hidden(
     corpus: Corpus, split: str, runs: Sequence[Sequence[str]], lines: Sequence[int] | None = None
 ) -> dict[str, Measured]:
     """The percentage of the hidden words that each run's output names, in all or some lines."""
-    hidden, references = (corpus.column(split, x) for x in (HIDDEN, corpus.target_language))
+    hidden, references = (corpus.column(split, x) for x in (HIDDEN, corpus.form.target))
     if lines is not None:
         hidden, references = ([column[n] for n in lines] for column in (hidden, references))
-    if corpus.is_raw:
+    if corpus.form.is_raw:
         references, runs = bare_words(references), list(map(bare_words, runs))
     keys = hidden, references
     answers = [[mark(*x, corpus.hidden) for x in zip(*keys, run, strict=True)] for run in runs]
     asked, strict, relaxed = np.moveaxis(np.array(answers), -1, 0)
-    return {
-        "hidden_relaxed": ratio(relaxed, asked, 100),
-        "hidden_strict": ratio(strict, asked, 100),
-    }
+    named = {"hidden_relaxed": relaxed, "hidden_strict": strict}
+    return {key: ratio(count, asked, 100) for key, count in named.items()}

@@ -11,19 +11,12 @@ import regex
 from sacrebleu.metrics import BLEU
 
 from mmt_models.engine.files import align, clean_line, line_counts_differ, read_lines
-from mmt_models.engine.text import ESCAPE, bleu_tokenizer, unescape
+from mmt_models.engine.metrics import NORMALISED, Meteor, Metric, bleu_tokenizer
+from mmt_models.engine.text import ESCAPE, unescape
 from mmt_models.models.errors import UserError, log
-from mmt_models.tools.analysis.metrics import Meteor, Metric
+from mmt_models.tools.analysis import significance
 from mmt_models.tools.analysis.report import Table
-from mmt_models.tools.analysis.significance import (
-    RESAMPLES,
-    SHUFFLES,
-    TESTS,
-    holm,
-    holm_note,
-    interval,
-    marked,
-)
+from mmt_models.tools.analysis.significance import TESTS, holm, holm_note, interval, marked
 
 METRICS = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER"}
 METEORS = {"meteor": "METEOR", "meteor_norm": "METEOR -norm"}
@@ -78,7 +71,7 @@ class Evaluation:
         self.notes.append(meteor.signature)
         for row, (_, runs) in zip(self.rows, self.systems, strict=True):
             for key, normalised in zip(METEORS, (False, True), strict=True):
-                if meteor.can_normalise or not normalised:
+                if meteor.language.lower() in NORMALISED or not normalised:
                     score = partial(meteor.score, normalised=normalised)
                     by_run = [score(run, *self.references) for run in runs]
                     row[key], row[f"{key}_by_run"] = fmean(by_run), by_run
@@ -113,29 +106,12 @@ class Evaluation:
         for row in self.rows:
             row["p_value"] = row["p_values"].get(self.names[places[0]])
         if found:
-            trials = RESAMPLES if test == "bootstrap" else SHUFFLES
+            trials = significance.RESAMPLES if test == "bootstrap" else significance.SHUFFLES
             over = "sentences" if counts == {1} else "sentences and seeds"
             self.notes.append(
                 f"p: paired {test} test of BLEU over {over}, {trials:,} trials"
                 f"{holm_note(len(found))}; * < 0.05, ** < 0.01"
             )
-
-    def scores_table(self, title: str = "system") -> Table:
-        baselines = dict.fromkeys(name for row in self.rows for name in row["p_values"])
-        has_runs, rows = any(row["runs"] > 1 for row in self.rows), []
-        for row in self.rows:
-            cells = {title: row["hyp"]}
-            if has_runs:
-                cells["runs"] = str(row["runs"])
-                cells["BLEU by run"] = " ".join(f"{x:.2f}" for x in row["bleu_by_run"])
-            cells |= {name: f"{row[k]:.2f}" for k, name in (METRICS | METEORS).items() if k in row}
-            for key, (low, high) in row["intervals"].items():
-                cells[METRICS[key]] += f" ({low:.1f} to {high:.1f})"
-            cells |= {f"p against {name}": marked(row["p_holm"].get(name)) for name in baselines}
-            rows.append(list(cells.values()))
-        return Table(
-            list(cells), rows, ["In brackets: 95% bootstrap intervals, over sentences", *self.notes]
-        )
 
     def by_length(self, source: Sequence[str]) -> Table:
         """Also adds `by_length` to each row."""
@@ -166,6 +142,23 @@ class Evaluation:
                 head = ["", ""] if i else [str(line + 1), f"{gains[line]:+.1f}"]
                 rows.append([*head, name, lines[line]])
         return Table(["line", "chrF", "", "sentence"], rows, [f"chrF: {second} minus {first}"])
+
+
+def scores_table(figures: Sequence[Row], notes: Sequence[str], title: str = "system") -> Table:
+    baselines = dict.fromkeys(name for row in figures for name in row["p_values"])
+    has_runs, rows = any(row["runs"] > 1 for row in figures), []
+    for row in figures:
+        cells = {title: row["hyp"]}
+        if has_runs:
+            cells["runs"] = str(row["runs"])
+            cells["BLEU by run"] = " ".join(f"{x:.2f}" for x in row["bleu_by_run"])
+        cells |= {name: f"{row[k]:.2f}" for k, name in (METRICS | METEORS).items() if k in row}
+        for key, (low, high) in row["intervals"].items():
+            cells[METRICS[key]] += f" ({low:.1f} to {high:.1f})"
+        cells |= {f"p against {name}": marked(row["p_holm"].get(name)) for name in baselines}
+        rows.append(list(cells.values()))
+    legend = "In brackets: 95% bootstrap intervals, over sentences"
+    return Table(list(cells), rows, [legend, *notes])
 
 
 def evaluate(

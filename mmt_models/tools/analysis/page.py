@@ -98,11 +98,6 @@ def trace(translator: Translator, inputs: Inputs) -> RoutingWeights | None:
     return RoutingWeights(source, output, traced.side, [w for w, _ in words], weights, c, rho, gate)
 
 
-def check_page_path(path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm", ""):
-        raise UserError(f"The page is HTML, so {path} must end in .html. A browser can print it.")
-
-
 def sentences_of_split(translator: Translator, corpus: Path | None, split: str) -> Sentences:
     inputs = read_splits(translator, corpus, [split])[1][split]
     for line, name in enumerate(inputs.text.pictures):
@@ -164,7 +159,7 @@ def _describe(
         reading = {"kind": kind, "maps": means, "items": items, "labels": labels, "seen": seen}
         readings.append(reading | {"boxes": places and [places[i] for i in items]})
     (alone,) = translator.best(inputs.with_pictures([""]))
-    as_written = str if translator.run.is_raw else unescape
+    as_written = str if translator.run.form.is_raw else unescape
     return {
         "source": as_written(traced.source),
         "translation": as_written(traced.translation),

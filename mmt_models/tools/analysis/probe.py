@@ -12,6 +12,7 @@ from torch.distributions import Normal, kl_divergence
 from mmt_models.engine.batches import Inputs
 from mmt_models.engine.corpus import Corpus
 from mmt_models.engine.folders import digest
+from mmt_models.engine.metrics import Measured, Metric, ratio
 from mmt_models.engine.prediction import Likelihood
 from mmt_models.engine.store import FeatureStore
 from mmt_models.models.base import Features, Model
@@ -23,7 +24,6 @@ from mmt_models.tools.analysis.effect import (
     pictured_lines,
     with_wrong_pictures,
 )
-from mmt_models.tools.analysis.metrics import Measured, Metric, ratio
 from mmt_models.tools.analysis.report import Table
 from mmt_models.tools.analysis.significance import SEED, TESTS, compare, describe, marked, summarize
 from mmt_models.tools.analysis.splits import translate_once
@@ -32,12 +32,7 @@ from mmt_models.tools.translator import Translator
 LEVEL = 0.05
 # A picture that mends one sentence in a hundred mends none of 300 in one set out of twenty.
 ENOUGH_SENTENCES = 300
-FILE_NAMES = {
-    "right": "",
-    "wrong": ".wrong-picture",
-    "blank": ".blank-picture",
-    "none": ".no-picture",
-}
+FILE_NAMES = {"wrong": ".wrong-picture", "blank": ".blank-picture", "none": ".no-picture"}
 TITLES = {
     "bleu": "BLEU",
     "log_probability": "log-probability per token",
@@ -92,7 +87,7 @@ def probe(translator: Translator, corpus: Corpus, split: str, inputs: Inputs) ->
     conditions["none"] = inputs.with_pictures([""] * sentences)
     outputs, likelihoods, measured = {}, {}, {}
     for key, some in conditions.items():
-        name = split + FILE_NAMES[key] if sees else split
+        name = split + FILE_NAMES.get(key, "") if sees else split
         outputs[key] = translate_once(translator, corpus, name, some)
         likelihoods[key] = translator.likelihoods(some)
         measured[key] = _measure(corpus, split, outputs[key], likelihoods[key])
@@ -100,9 +95,7 @@ def probe(translator: Translator, corpus: Corpus, split: str, inputs: Inputs) ->
     report: dict[str, Any] = {"split": split, "sentences": sentences, "pictured": len(pictured)}
     report["all"] = _figures(measured, slice(None), is_tested=False)
     if is_latent:
-        report["latent"] = probe_latent(
-            translator, inputs, pictured, wrong and wrong.only(pictured)
-        )
+        report["latent"] = probe_latent(translator, inputs)
     if "right" not in conditions:
         return report | {"verdict": "no pictures" if sees else "blind"}
     effect = effect_of(*([likelihoods[key][n] for n in pictured] for key in ("right", "wrong")))
@@ -133,8 +126,8 @@ def _measure(
     corpus: Corpus, split: str, output: Sequence[str], likelihoods: Sequence[Likelihood]
 ) -> dict[str, Measured]:
     log_p, tokens = zip(*likelihoods, strict=True)
-    references = corpus.column(split, corpus.target_language)
-    bleu = Metric("BLEU", references, raw=corpus.is_raw).measure([output])
+    references = corpus.column(split, corpus.form.target)
+    bleu = Metric("BLEU", references, raw=corpus.form.is_raw).measure([output])
     hidden = measure_hidden(corpus, split, [output]) if corpus.hidden else {}
     return {"bleu": bleu, "log_probability": ratio(log_p, tokens), **hidden}
 
@@ -191,26 +184,20 @@ def has_latent(model: Model) -> bool:
 
 
 @torch.no_grad()
-def probe_latent(
-    translator: Translator, inputs: Inputs, pictured: Sequence[int], wrong: Inputs | None
-) -> dict[str, Any]:
-    """Does the picture reach z, and does the decoder use z? The figures are in nats a sentence.
-
-    `wrong` has the `pictured` lines, each with another's picture.
-    """
+def probe_latent(translator: Translator, inputs: Inputs) -> dict[str, Any]:
+    """Does the picture reach z, and does the decoder use z? The figures are in nats a sentence."""
     q, p = _distributions(translator, inputs)
     nll = _nll(translator, inputs, q.mean)
-    figures = {"kl": summarize(_mean(kl_divergence(q, p).sum(1))), "nll": summarize(nll)}
+    figures = {"kl": summarize(ratio(kl_divergence(q, p).sum(1).tolist())), "nll": summarize(nll)}
     figures["rise_prior"] = compare(nll, _nll(translator, inputs, p.mean))
     if len(q.mean) > 1:
         ring = np.random.default_rng(SEED).permutation(len(q.mean))
         others = q.mean[np.roll(ring, 1)[ring.argsort()]]  # No sentence keeps its own.
         figures["rise_shuffled"] = compare(nll, _nll(translator, inputs, others))
-    if wrong:
-        # Both in the same batches, so that rounding does not pass for a move.
-        right = inputs.only(pictured)
+    # Both in the same batches, so that rounding does not pass for a move.
+    if wrong := with_wrong_pictures(right := inputs.only(pictured_lines(inputs))):
         q, moved = (_distributions(translator, some)[0] for some in (right, wrong))
-        figures["kl_wrong_picture"] = summarize(_mean(kl_divergence(q, moved).sum(1)))
+        figures["kl_wrong_picture"] = summarize(ratio(kl_divergence(q, moved).sum(1).tolist()))
         before, after = (_nll(translator, right, x.mean) for x in (q, moved))
         figures["rise_wrong_picture"] = compare(before, after)
     return figures
@@ -231,11 +218,7 @@ def _nll(translator: Translator, inputs: Inputs, z: Tensor) -> Measured:
     nll = z.new_zeros(len(z))
     for lines, batch in translator.batches(inputs, "score", with_blank=True):
         nll[lines] = translator.model.losses_given(batch, z[lines]).terms["nll"]
-    return _mean(nll)
-
-
-def _mean(values: Tensor) -> Measured:
-    return ratio(values.tolist(), np.ones(len(values)))
+    return ratio(nll.tolist())
 
 
 def latent_table(split: str, figures: dict[str, Any]) -> Table:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmt_models.tools.analysis.metrics import Measured
+from mmt_models.engine.metrics import Measured
 
 SEED = 12_345  # sacrebleu's
 RESAMPLES, SHUFFLES = 1_000, 10_000

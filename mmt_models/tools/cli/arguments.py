@@ -110,7 +110,7 @@ def keywords(args: Namespace, *names: str) -> dict[str, Any]:
 
 def meteor(args: Namespace, language: str) -> Any:
     """The scorer, or None without --meteor."""
-    from mmt_models.tools.analysis.metrics import Meteor
+    from mmt_models.engine.metrics import Meteor
 
     if args.no_paraphrases and not args.meteor:
         raise UserError("--no-paraphrases is an option of METEOR. Name its jar with --meteor.")

@@ -34,7 +34,7 @@ TOKENIZERS = ["none", "13a", "intl", "char", "zh", "ja-mecab", "ko-mecab"]
 )
 def evaluate(args: Namespace) -> None:
     """score translations, with intervals and paired tests"""
-    from mmt_models.tools.analysis.evaluation import Evaluation, is_raw, read_files
+    from mmt_models.tools.analysis.evaluation import Evaluation, is_raw, read_files, scores_table
     from mmt_models.tools.analysis.report import check_plot_path, plot_by_length
 
     given = [[system, system] if isinstance(system, str) else system for system in args.systems]
@@ -63,7 +63,7 @@ def evaluate(args: Namespace) -> None:
     evaluation.add_chrf_and_ter()
     if meteor:
         evaluation.add_meteor(meteor)
-    tables, source = [evaluation.scores_table()], lines.get(args.source)
+    tables, source = [scores_table(evaluation.rows, evaluation.notes)], lines.get(args.source)
     if source:
         tables.append(evaluation.by_length(source))
     if args.differences:

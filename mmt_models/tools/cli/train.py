@@ -61,7 +61,8 @@ def train(args: Namespace) -> None:
 def reproduce(args: Namespace) -> None:
     """train and score the systems of a table"""
     from mmt_models.engine.corpus import Corpus
-    from mmt_models.tools.experiments import STUDIES
+    from mmt_models.tools.experiments.masking import MaskingStudy
+    from mmt_models.tools.experiments.published import PublishedStudy
     from mmt_models.tools.experiments.table import read_table
 
     table = read_table(args.table)
@@ -70,8 +71,9 @@ def reproduce(args: Namespace) -> None:
             raise UserError(f"--{name} plays no part in this table. Leave it out.")
     corpus = Corpus(args.corpus)
     given = table, corpus, args.out, args.features, a.overrides(args), args.recipe, args.seeds
-    scoring = a.meteor(args, corpus.target_language), args.contrast
-    study = STUDIES[table.kind](*given, args.allow_missing_pictures, args.device, *scoring)
+    scoring = a.meteor(args, corpus.form.target), args.contrast
+    make = PublishedStudy if table.kind == "published" else MaskingStudy
+    study = make(*given, args.allow_missing_pictures, args.device, *scoring)
     print(study.announcement(), file=sys.stdout if args.dry_run else sys.stderr, flush=True)
     if not args.dry_run:
         a.print_results(args, *study.run())

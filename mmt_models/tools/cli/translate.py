@@ -93,7 +93,7 @@ def probe(args: Namespace) -> None:
     from mmt_models.tools.analysis.splits import read_splits
 
     with loaded(args, with_stores=False) as translator:  # A latent model reads those of training.
-        translator.use_features(args.features, as_in_training=has_latent(translator.model))
+        translator.features = translator.open_features(args.features, has_latent(translator.model))
         corpus, splits = read_splits(translator, args.corpus, args.split)
         reports = [probe(translator, corpus, name, inputs) for name, inputs in splits.items()]
         a.print_results(args, reports, [table for one in reports for table in probe_tables(one)])
@@ -106,13 +106,13 @@ def probe(args: Namespace) -> None:
 )
 def contrast(args: Namespace) -> None:
     """count how often the picture picks the right one of two translations"""
-    from mmt_models.tools.analysis.contrast import contrast_report
+    from mmt_models.tools.analysis.contrast import contrast_report, marks_of_folder
 
     if args.features and args.images:
         raise UserError("The pictures come from --images or from --features. Give one of them.")
     with loaded(args) as translator:
-        is_stored = bool(args.features)
-        a.print_results(args, *contrast_report(translator, args.data, args.images, is_stored))
+        marks = marks_of_folder(translator, args.data, args.images, is_stored=bool(args.features))
+        a.print_results(args, *contrast_report(marks))
 
 
 @a.command(
@@ -126,7 +126,10 @@ def show(args: Namespace) -> None:
     from mmt_models.tools.analysis import page
     from mmt_models.tools.cli.lines import input_lines
 
-    page.check_page_path(args.out)
+    if args.out.suffix.lower() not in (".html", ".htm", ""):
+        raise UserError(
+            f"The page is HTML, so {args.out} must end in .html. A browser can print it."
+        )
     check_output(args.out, [args.input, args.image_list, args.image, args.images, *args.plugin])
     if args.corpus and not args.split:
         raise UserError("--corpus plays no part without --split. Name one.")

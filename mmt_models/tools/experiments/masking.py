@@ -1,23 +1,16 @@
 """A table of what the picture is worth: for BLEU, for hidden words, and for ambiguous sentences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmt_models.engine.batches import Inputs
-from mmt_models.engine.corpus import (
-    IMAGES,
-    REFERENCES,
-    TRAIN,
-    VALIDATION,
-    Columns,
-    Corpus,
-    write_corpus,
-)
+from mmt_models.engine.batches import FeatureSet, Inputs
+from mmt_models.engine.corpus import IMAGES, TRAIN, VALIDATION, Corpus, write_corpus
+from mmt_models.engine.metrics import Measured, Metric, ratio
 from mmt_models.engine.settings import MaskingSettings
 from mmt_models.engine.store import picture_key
 from mmt_models.models.errors import UserError
@@ -25,9 +18,9 @@ from mmt_models.models.settings import section
 from mmt_models.models.tokenizer import GAP
 from mmt_models.tools.analysis.contrast import accuracy, marks, read_pairs, whole_pairs
 from mmt_models.tools.analysis.effect import measure_hidden, pictured_lines, with_wrong_pictures
-from mmt_models.tools.analysis.metrics import Measured, Metric, ratio
 from mmt_models.tools.analysis.report import Table
 from mmt_models.tools.analysis.significance import (
+    SEED,
     compare,
     describe,
     holm,
@@ -43,25 +36,78 @@ from mmt_models.tools.translator import Translator, load
 HIDDEN_WORDS = "colours", "nouns"
 UNPRINTED = "log-probability"  # of the references, which tells settings apart on few sentences
 Scores = dict[str, Measured]  # by column
+FINAL = "final"
+TUNING_PICTURES, FINAL_PICTURES = 1_000, 2_000
+FEWEST_PICTURES = 12  # Then two are for tuning, so that each has a wrong one.
+
+
+class Division(NamedTuple):
+    """Lines of the training set. All the sentences of a picture fall on one side."""
+
+    training: list[int]
+    photographed: list[int]  # those of `training` that have a picture
+    tuning: list[int]
+    final: list[int]
+
+
+def divide(corpus: Corpus, features: FeatureSet) -> Division:
+    """Depends on the pictures' names alone. At most half of the pictures are set aside."""
+    names = corpus.column(TRAIN, IMAGES)
+    keys = {line: picture_key(n) for line, n in enumerate(names) if n in features}
+    pictures = np.random.default_rng(SEED).permutation(sorted(set(keys.values()))).tolist()
+    if len(pictures) < FEWEST_PICTURES:
+        raise UserError(
+            f"The features hold {len(pictures)} of the training pictures of {corpus.folder}, and "
+            f"this experiment needs at least {FEWEST_PICTURES}. Check its picture list."
+        )
+    first = min(TUNING_PICTURES, len(pictures) // 6)
+    second = first + min(FINAL_PICTURES, len(pictures) // 3)
+    tuning, final, photographed = (
+        [line for line, key in keys.items() if key in part]
+        for part in map(set, (pictures[:first], pictures[first:second], pictures[second:]))
+    )
+    training = sorted(set(range(len(names))) - {*tuning, *final})
+    return Division(training, photographed, tuning, final)
 
 
 class MaskingStudy(Study):
-    """A row that others start from is trained once, for all their seeds, and is not scored."""
+    """A row that others start from is trained once, for all their seeds, and is not scored.
+
+    The colour table has a corpus with gaps already. The official sets hold too few colours, so it
+    is scored on sentences that it sets aside.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.splits = self.splits or tuple(self.corpus.test_splits or [VALIDATION])
         self.arms = self.table.scored_rows
         self.parents = [row for row in self.table.rows if row not in self.arms]
-        self.pairs = []
+        self.holds_out, self.pairs = self.table.kind == "colours", []
         if self.contrast:
-            languages = self.corpus.source_language, self.corpus.target_language
-            pairs = read_pairs(self.contrast, *languages)
+            pairs = read_pairs(self.contrast, self.corpus.form)
             self.pairs = whole_pairs(pairs, self.features, "the features")
 
+    def hold_out_announcement(self) -> str:
+        corpus, arms = self.corpus, self.arms
+        if not corpus.hidden:
+            raise UserError(f"{corpus.folder} hides no words. Use `mmt prepare --hide colours`.")
+        self.features.check_coverage(TRAIN, corpus.column(TRAIN, IMAGES))
+        first, later = (self.settings_of(row)["max_steps"] for row in (*self.parents, arms[0]))
+        training, photographed, tuning, final = map(len, divide(corpus, self.features))
+        return (
+            f"Kept out of all training: {tuning:,} photographed sentences for tuning, and "
+            f"{final:,} for the final comparison.\n"
+            f"One text-only run of the recipe {self.recipe_name}: {first:,} updates on the other "
+            f"{training:,} sentences.\n"
+            f"From it, {len(arms) * len(self.seeds)} runs of {later:,} updates on the "
+            f"{photographed:,} of those that have a picture, in {self.out}."
+        )
+
     def announcement(self) -> str:
+        if self.holds_out:
+            return self.hold_out_announcement()
         corpus = self.corpus
-        if corpus.hidden or corpus.source_language != "en":
+        if corpus.hidden or corpus.form.source != "en":
             raise UserError(
                 f"This table hides English words itself. {corpus.folder} must be a corpus from "
                 "English, prepared without --hide."
@@ -89,7 +135,8 @@ class MaskingStudy(Study):
 
     def folder_of(self, label: str, seed: int) -> Path:
         is_parent = any(row.label == label for row in self.parents)
-        return super().folder_of(label, 1 if is_parent else seed)
+        folder = super().folder_of(label, 1 if is_parent else seed)
+        return folder.parent if is_parent and self.holds_out else folder
 
     def run(self) -> tuple[list[dict[str, Any]], list[Table]]:
         whole, photographed, versions = self.write_corpora()
@@ -109,30 +156,25 @@ class MaskingStudy(Study):
 
     def write_corpora(self) -> tuple[Corpus, Corpus, dict[str, Corpus]]:
         """The parents', the scored rows', and those to score on, by the words hidden here."""
-        versions = {"": self.corpus} | {words: self.hiding(words) for words in HIDDEN_WORDS}
-        corpus = self.photographed() if self.table.photographed_only else self.corpus
-        return self.corpus, corpus, versions
-
-    def columns(self, splits: Iterable[str]) -> dict[str, Columns]:
-        corpus = self.corpus
-        suffixes = corpus.source_language, corpus.target_language, IMAGES, REFERENCES
-        return {name: {x: corpus.column(name, x) for x in suffixes} for name in splits}
-
-    def photographed(self) -> Corpus:
-        """The corpus without the training sentences that have no picture."""
-        corpus, splits = self.corpus, self.columns(self.corpus.sizes)
-        lines = [n for n, name in enumerate(splits[TRAIN][IMAGES]) if name in self.features]
-        splits[TRAIN] = {x: [column[n] for n in lines] for x, column in splits[TRAIN].items()}
-        languages, folder = (corpus.source_language, corpus.target_language), "corpus-photographed"
-        return write_corpus(self.out / folder, *languages, splits, None, corpus.manifest.tokenizer)
-
-    def hiding(self, words: str) -> Corpus:
-        """The corpus as `mmt prepare --hide` would make it."""
-        corpus, splits = self.corpus, self.columns((TRAIN, VALIDATION, *self.corpus.test_splits))
-        languages = corpus.source_language, corpus.target_language
-        forms = hide_words(splits, *languages, find_words(words, "en"), corpus.is_raw)
-        folder = self.out / f"hidden-{words}"
-        return write_corpus(folder, *languages, splits, forms, corpus.manifest.tokenizer)
+        corpus, out, form = self.corpus, self.out, self.corpus.form
+        if self.holds_out:
+            parts = divide(corpus, self.features)
+            lines = {TRAIN: parts.training, VALIDATION: parts.tuning, FINAL: parts.final}
+            splits = {name: corpus.columns(TRAIN, some) for name, some in lines.items()}
+            whole = write_corpus(out / "corpus", form, splits, corpus.hidden)
+            splits[TRAIN] = corpus.columns(TRAIN, parts.photographed)
+            pictured = write_corpus(out / "corpus-photographed", form, splits, corpus.hidden)
+            return whole, pictured, {"": pictured}
+        versions, pictured = {"": corpus}, corpus
+        for words in HIDDEN_WORDS:  # as `mmt prepare --hide` would
+            splits = {x: corpus.columns(x) for x in (TRAIN, VALIDATION, *corpus.test_splits)}
+            forms = hide_words(splits, form, find_words(words, "en"))
+            versions[words] = write_corpus(out / f"hidden-{words}", form, splits, forms)
+        if self.table.photographed_only:
+            kept = pictured_lines(Inputs(corpus.read(TRAIN), self.features))
+            splits = {x: corpus.columns(x, kept if x == TRAIN else None) for x in corpus.sizes}
+            pictured = write_corpus(out / "corpus-photographed", form, splits, {})
+        return corpus, pictured, versions
 
     def measure(
         self, translator: Translator, versions: dict[str, Corpus]
@@ -143,16 +185,15 @@ class MaskingStudy(Study):
             for column, measured in self.scores(translator, corpus, split, pictures, words).items():
                 yield pictures, column, measured
         if self.pairs:
-            yield "right", "contrast", accuracy([marks(translator, self.pairs, {})])
+            yield "right", "contrast", accuracy(marks(translator, self.pairs, {}))
 
     def scores(
         self, translator: Translator, corpus: Corpus, split: str, pictures: str, words: str
     ) -> Scores:
         """Of the sentences that have a picture and, if `words` are hidden, a gap."""
         whole = Inputs(corpus.read(split), self.features)
-        if not (
-            lines := [n for n in pictured_lines(whole) if not words or GAP in whole.text.source[n]]
-        ):
+        lines = [n for n in pictured_lines(whole) if not words or GAP in whole.text.source[n]]
+        if not lines:
             return {}
         if pictures == "wrong":
             whole = with_wrong_pictures(whole) or whole
@@ -160,7 +201,7 @@ class MaskingStudy(Study):
         name, scores = [split, words] if words else [split], {}
         output = translate_once(translator, corpus, ".".join([*name, pictures]), inputs)
         if not words:
-            bleu = Metric("BLEU", inputs.text.target, raw=corpus.is_raw)
+            bleu = Metric("BLEU", inputs.text.target, raw=corpus.form.is_raw)
             scores[f"{split} BLEU"] = bleu.measure([output])
         if corpus.hidden:
             named = measure_hidden(corpus, split, [output], lines)["hidden_relaxed"]

@@ -18,7 +18,7 @@ from mmt_models.engine.record import RUN
 from mmt_models.engine.run import Run
 from mmt_models.engine.settings import Layer, Recipe
 from mmt_models.engine.systems import choose_settings, find_system
-from mmt_models.engine.train import Job, make_trainer, second_stage_steps
+from mmt_models.engine.train import Job, make_trainer
 from mmt_models.models.errors import log
 from mmt_models.tools.analysis.evaluation import Evaluation
 from mmt_models.tools.analysis.report import Bold, Table
@@ -31,12 +31,12 @@ from mmt_models.tools.translator import load
 
 TIMED_UPDATES = 3
 COLUMNS = {"bleu": "BLEU", "meteor": "METEOR"}
+Runs = dict[str, list[list[str]]]  # each row's translations, by seed
 
 
 class PublishedStudy(Study):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.outputs: dict[tuple[str, str], list[list[str]]] = {}  # by row and set, then by seed
         if self.table.languages or not self.splits:
             # A corpus with none of the paper's test sets is scored on those that it has.
             found = [split for split in self.table.splits if split in self.corpus.sizes]
@@ -84,7 +84,7 @@ class PublishedStudy(Study):
         runs = sum(not (RUN.is_at(one) and Run.open(one).is_finished) for one in folders)
         steps = settings["max_steps"]
         if settings.get("text_stage") and not row.parent:
-            steps += second_stage_steps(system.recipe(self.recipe_of(row)), steps)
+            steps += system.recipe(self.recipe_of(row)).second_stage_steps(steps)
         if not (updates := runs * steps):
             return 0, 0
         recipe, unwritten = Recipe(self.recipe, (Layer(settings),)), self.out / ".timing"
@@ -92,7 +92,7 @@ class PublishedStudy(Study):
         job = Job(self.corpus, system, recipe, unwritten, stores, {}, TRANSFORMS, allow_missing)
         trainer = make_trainer(job, World(find_device(self.device)))
         for split, text in splits.items():
-            name = str(self.corpus.path(split, self.corpus.source_language))
+            name = str(self.corpus.path(split, self.corpus.form.source))
             tokens = trainer.run.source_tokenizer.encode(text.source)
             Inputs(text, self.features, name).check_lengths(tokens)
         return updates, updates * trainer.seconds_per_update(TIMED_UPDATES)
@@ -110,12 +110,13 @@ class PublishedStudy(Study):
             yield f"Settings other than the recipe {name}'s: {', '.join(changed)}."
         if len(self.seeds) != table.seeds:
             yield f"Runs of each system: {len(self.seeds)}, not {table.seeds}."
-        if (corpus.languages, corpus.sizes[TRAIN]) != (table.languages, table.training_pairs):
+        languages, pairs = corpus.form.languages, corpus.sizes[TRAIN]
+        if (languages, pairs) != (table.languages, table.training_pairs):
             yield (
-                f"The corpus is {corpus.languages} with {corpus.sizes[TRAIN]:,} training pairs, "
+                f"The corpus is {languages} with {pairs:,} training pairs, "
                 f"not Multi30K's {table.languages} with {table.training_pairs:,}."
             )
-        if corpus.is_raw:
+        if corpus.form.is_raw:
             yield "The text is cased and not tokenised."
         if corpus.hidden:
             yield "Words of the source are hidden."
@@ -139,17 +140,18 @@ class PublishedStudy(Study):
         yield from table.departures
 
     def run(self) -> tuple[list[dict[str, Any]], list[Table]]:
+        outputs: dict[str, Runs] = {split: {} for split in self.splits}
         for seed, row in product(self.seeds, self.table.rows):
             log.info(f"\n{row.label}, seed {seed}")
             translator = load(self.train_row(row, seed, self.corpus), device=self.device)
             corpus, splits = read_splits(translator, self.corpus.folder, self.splits)
             for name, inputs in splits.items():
                 output = translate_once(translator, corpus, name, inputs)
-                self.outputs.setdefault((row.label, name), []).append(output)
+                outputs[name].setdefault(row.label, []).append(output)
         figures, tables = [], []
-        is_comparable = self.table.languages in ("", self.corpus.languages)
+        is_comparable = self.table.languages in ("", self.corpus.form.languages)
         for split in self.splits:
-            evaluation = self.evaluate(split)
+            evaluation = self.evaluate(split, outputs[split])
             for row, ours in zip(self.table.rows, evaluation.rows, strict=True):
                 for key, published in (("bleu", row.bleu), ("meteor", row.meteor)):
                     pairs = zip(self.table.splits, published, strict=False)
@@ -162,14 +164,13 @@ class PublishedStudy(Study):
         notes = [*summary.notes, *([self.meteor.signature] if self.meteor else []), *self.remarks()]
         return figures, [summary._replace(notes=notes), *tables]
 
-    def evaluate(self, split: str) -> Evaluation:
+    def evaluate(self, split: str, outputs: Runs) -> Evaluation:
         """Every row is scored as the first row's recipe says, so that they can be compared."""
         systems, run = [], Run.open(self.folder_of(self.table.rows[0].label, 1))
-        for row in self.table.rows:
-            outputs = self.outputs[row.label, split]
-            scored = [as_scored(run, self.corpus, split, output) for output in outputs]
-            systems.append((row.label, [output for output, _ in scored]))
-        evaluation = Evaluation(systems, scored[0][1], raw=run.is_raw)
+        for label, by_seed in outputs.items():
+            scored = [as_scored(run, self.corpus, split, output) for output in by_seed]
+            systems.append((label, [output for output, _ in scored]))
+        evaluation = Evaluation(systems, scored[0][1], raw=run.form.is_raw)
         own = [(row.label, row.baseline) for row in self.table.rows if row.baseline]
         evaluation.add_tests(self.table.baselines, "randomisation", own)
         evaluation.notes.insert(0, scoring_note(run))
@@ -183,9 +184,8 @@ class PublishedStudy(Study):
         columns = {"bleu": "BLEU", "published_bleu": "published"}
         if self.meteor:
             columns |= {"meteor": "METEOR", "published_meteor": "published"}
-        columns = {
-            k: v for k, v in columns.items() if any(x[k] is not None for x in evaluation.rows)
-        }
+        filled = {key for row in evaluation.rows for key in row if row[key] is not None}
+        columns = {key: header for key, header in columns.items() if key in filled}
         digits, rows = {key: 1 if key.startswith("published") else 2 for key in columns}, []
         for row in evaluation.rows:
             scores = ["" if row[key] is None else f"{row[key]:.{digits[key]}f}" for key in columns]
@@ -210,11 +210,12 @@ def summary_table(
 ) -> Table:
     """`figures` has an entry for each split and row, and `baselines` has each row's baseline."""
     headers, rows = ["system"], {label: [label] for label in baselines}
-    tests = {
-        _test_of(entry, baselines): entry["p_values"][baselines[entry["hyp"]]]
-        for entry in figures
-        if baselines[entry["hyp"]] in entry["p_values"]
-    }
+
+    def test_of(entry: Mapping[str, Any]) -> tuple[str, ...]:
+        return entry["split"], *sorted([entry["hyp"], baselines[entry["hyp"]]])
+
+    tested = (entry for entry in figures if baselines[entry["hyp"]] in entry["p_values"])
+    tests = {test_of(entry): entry["p_values"][baselines[entry["hyp"]]] for entry in tested}
     corrected = holm(tests)
     for split in dict.fromkeys(entry["split"] for entry in figures):
         entries = [entry for entry in figures if entry["split"] == split]
@@ -224,7 +225,7 @@ def summary_table(
             for entry in entries:
                 label, runs, cell = entry["hyp"], entry[f"{key}_by_run"], f"{entry[key]:.2f}"
                 cell += f" ± {stdev(runs):.2f}" if len(runs) > 1 else ""
-                if key == "bleu" and (marks := stars(corrected.get(_test_of(entry, baselines), 1))):
+                if key == "bleu" and (marks := stars(corrected.get(test_of(entry), 1))):
                     cell += f" {marks}"
                 rows[label].append(Bold(cell) if round(entry[key], 2) == best else cell)
     for label, baseline in baselines.items():
@@ -234,7 +235,3 @@ def summary_table(
     if figures[0]["runs"] > 1:
         notes.append("After ±: the sample standard deviation over seeds, which the tests count")
     return Table([*headers, "baseline"], list(rows.values()), notes)
-
-
-def _test_of(entry: Mapping[str, Any], baselines: Mapping[str, str]) -> tuple[str, ...]:
-    return entry["split"], *sorted([entry["hyp"], baselines[entry["hyp"]]])

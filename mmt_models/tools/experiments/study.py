@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from mmt_models.engine.batches import FeatureSet
 from mmt_models.engine.corpus import Corpus
+from mmt_models.engine.metrics import Meteor
 from mmt_models.engine.record import RUN
 from mmt_models.engine.run import TEXT_STAGE, Run
 from mmt_models.engine.systems import check_used, find_system, usable_keys
 from mmt_models.engine.train import started_otherwise
 from mmt_models.models.errors import UserError
 from mmt_models.models.settings import Settings
-from mmt_models.tools.analysis.metrics import Meteor
 from mmt_models.tools.analysis.report import Table
 from mmt_models.tools.api import train
 from mmt_models.tools.experiments.table import Row, TableSpec
@@ -79,9 +79,7 @@ class Study(ABC):
     def settings_of(self, row: Row) -> dict[str, Any]:
         """All that have an effect on the row, without those that its parent would hand on."""
         system = find_system(row.model)
-        values = system.recipe(self.recipe_of(row)).values(
-            row.model, is_fine_tuning=bool(row.parent)
-        )
+        values = system.recipe(self.recipe_of(row)).values(row.model, bool(row.parent))
         return system.resolve({**values, **system.preset, **self.overrides, **row.settings})
 
     def overrides_of(self, row: Row) -> dict[str, Any]:

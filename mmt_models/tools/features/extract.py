@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from PIL import Image
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mmt_models.engine.files import progress_bar
-from mmt_models.engine.store import SHARD_PICTURES, STORE, FeatureStore, name_conflict
+from mmt_models.engine.store import SHARD_PICTURES, STORE, FeatureStore, name_conflict, sample
 from mmt_models.models.base import FeatureSpec
 from mmt_models.models.errors import UserError, log
 from mmt_models.tools.features.networks import (
@@ -64,96 +63,93 @@ class Method:
         name = name.removeprefix("timm/")
         return Backbone(name, self.size, pooled, device, self.norm, self.crop)
 
+
+class Extractor:
+    """Makes one kind of feature with a backbone, a detector, or for crops both."""
+
+    def __init__(self, method: Method, device: torch.device, regions: FeatureStore | None) -> None:
+        """A store of `regions` takes the place of the detector that has filled it."""
+        self.device, self.regions, kind, origin = device, regions, method.kind, {}
+        self.short_side = SHORT_SIDE  # of the pictures that it needs
+        if regions is not None:
+            if regions.spec.kind != "regions" or "boxes" not in regions.parts:
+                raise UserError(f"{regions.folder} holds no regions with boxes.")
+            origin = regions.spec.origin
+        elif kind in ("regions", "crops"):
+            self.detector = Detector(method.detector, method.detector_size, device)
+            self.short_side, origin = max(SHORT_SIDE, 2 * self.detector.size), self.detector.origin
+        if kind == "regions":
+            names = self.detector.class_names
+            self.spec = FeatureSpec(kind, MOST_REGIONS, len(names), names, origin)
+        else:
+            self.backbone = network = method.load_backbone(device)
+            # A small object needs more of the picture's pixels.
+            items, zoom = (1 + MOST_OBJECTS, 4) if kind == "crops" else (network.items, 2)
+            self.spec = FeatureSpec(kind, items, network.width, origin=network.origin | origin)
+            self.short_side = max(self.short_side, zoom * network.origin["input_size"][-1])
+
     @classmethod
-    def of(cls, spec: FeatureSpec) -> "Method":
-        networks = {k: spec.origin[k] for k in ("backbone", "detector") if k in spec.origin}
-        if not networks:
+    def of(cls, spec: FeatureSpec, device: torch.device) -> "Extractor":
+        """The one that made a run's features."""
+        names = "backbone", "detector", "detector_size"
+        if not (made_by := {key: spec.origin[key] for key in names if key in spec.origin}):
             raise UserError(
                 f"The run's {spec.kind} features did not come from `mmt features`, so they cannot "
                 "be made from picture files. Give --features with a store of these pictures."
             )
-        size = spec.origin.get("input_size", [None])[-1]
-        detector_size = spec.origin.get("detector_size", cls.detector_size)
-        return cls(spec.kind, size=size, detector_size=detector_size, **networks).kept_by(spec)
-
-
-class Extractor(Protocol):
-    spec: FeatureSpec
-    short_side: int  # of the pictures that it needs
+        method = Method(spec.kind, size=spec.origin.get("input_size", [None])[-1], **made_by)
+        if (extractor := cls(method.kept_by(spec), device, None)).spec != spec:
+            raise UserError(
+                f"The {spec.kind} features would now be made as {extractor.spec.origin}, but the "
+                f"run was trained on {spec.origin}. Give --features."
+            )
+        return extractor
 
     def __call__(self, pictures: Images) -> dict[str, Tensor]:
         """The `values`, and any `mask` and `boxes`, with a row for each picture."""
-
-
-class BackboneExtractor:
-    def __init__(self, method: Method, device: torch.device) -> None:
-        self.network = network = method.load_backbone(device)
-        self.short_side = max(SHORT_SIDE, 2 * network.origin["input_size"][-1])
-        self.spec = FeatureSpec(method.kind, network.items, network.width, origin=network.origin)
-
-    def __call__(self, pictures: Images) -> dict[str, Tensor]:
-        return {"values": self.network(list(pictures.values())).half()}
-
-
-class RegionExtractor:
-    def __init__(self, method: Method, device: torch.device) -> None:
-        self.detector = Detector(method.detector, method.detector_size, device)
-        self.short_side = max(SHORT_SIDE, 2 * method.detector_size)
-        names = self.detector.class_names
-        self.spec = FeatureSpec("regions", MOST_REGIONS, len(names), names, self.detector.origin)
-
-    def __call__(self, pictures: Images) -> dict[str, Tensor]:
-        return _padded(self.detector(list(pictures.values())), MOST_REGIONS)
-
-
-class StoredRegions:
-    """Answers as a detector does, from a store that it has filled."""
-
-    def __init__(self, store: FeatureStore) -> None:
-        if store.spec.kind != "regions" or "boxes" not in store.parts:
-            raise UserError(f"{store.folder} holds no regions with boxes.")
-        self.store, self.spec, self.short_side = store, store.spec, SHORT_SIDE
-
-    def __call__(self, pictures: Images) -> dict[str, Tensor]:
-        for name in pictures:
-            if name not in self.store:
-                raise UserError(f"{self.store.folder} lacks {name}. Add it with `mmt features`.")
-        _, values, mask, boxes = self.store.lookup(list(pictures))
-        assert boxes is not None
-        present = torch.ones(values.shape[:2], dtype=torch.bool) if mask is None else mask
-        return {"values": values, "mask": present, "boxes": boxes}
-
-
-class CropExtractor:
-    """The pooled vector of the whole picture, then those of its objects."""
-
-    def __init__(self, method: Method, regions: Extractor, device: torch.device) -> None:
-        self.regions = regions
-        self.network = method.load_backbone(device)
-        origin = self.network.origin | regions.spec.origin
-        self.short_side = max(regions.short_side, 4 * origin["input_size"][-1])  # for small objects
-        self.spec = FeatureSpec("crops", 1 + MOST_OBJECTS, self.network.width, origin=origin)
-
-    def __call__(self, pictures: Images) -> dict[str, Tensor]:
-        found = self.regions(pictures)
-        rows = zip(found["values"], found["boxes"], found["mask"], strict=True)
-        boxes = [object_boxes(Regions(classes[mask], box[mask])) for classes, box, mask in rows]
+        if self.spec.kind in ("grid", "pooled"):
+            return {"values": self.backbone(list(pictures.values())).half()}
+        if self.spec.kind == "regions":
+            return _padded(self._detect(pictures), MOST_REGIONS)
+        boxes = list(map(object_boxes, self._detect(pictures)))
         side, crops = self.spec.origin["input_size"][-1], []
         for picture, corners in zip(pictures.values(), boxes, strict=True):
             # An object is stretched to a square, so that a central crop keeps its ends.
             objects = [_crop(picture, box).resize((side, side)) for box in corners[1:].tolist()]
             crops += [picture, *objects]
-        vectors = self.network(crops)[:, 0].split([len(corners) for corners in boxes])
+        vectors = self.backbone(crops)[:, 0].split([len(corners) for corners in boxes])
         return _padded(list(zip(vectors, boxes, strict=True)), self.spec.items)
 
+    def _detect(self, pictures: Images) -> list[Regions]:
+        if self.regions is None:  # Rounded as in a store, so that both choose the same objects.
+            return [Regions(x.half(), boxes) for x, boxes in self.detector(list(pictures.values()))]
+        if lacking := [name for name in pictures if name not in self.regions]:
+            raise UserError(
+                f"{self.regions.folder} lacks {lacking[0]}. Add it with `mmt features`."
+            )
+        _, values, mask, boxes = self.regions.lookup(list(pictures))
+        assert boxes is not None
+        rows = enumerate([slice(None)] * len(values) if mask is None else mask)
+        return [Regions(values[n, present], boxes[n, present]) for n, present in rows]
 
-def make_extractor(
-    method: Method, device: torch.device, regions: FeatureStore | None = None
-) -> Extractor:
-    if method.kind in ("grid", "pooled"):
-        return BackboneExtractor(method, device)
-    detector = RegionExtractor(method, device) if regions is None else StoredRegions(regions)
-    return CropExtractor(method, detector, device) if method.kind == "crops" else detector
+    def fill(
+        self, store: FeatureStore, files: Mapping[str, Loadable], sources: Mapping[str, str] = {}
+    ) -> None:
+        """Stores each picture that can be read under its name, and reports the others."""
+        # On a CPU, small batches keep the activations in the cache.
+        batch_size = min(4 if self.device.type == "cpu" else 32, SHARD_PICTURES)
+        waiting = iter(progress_bar(files.items(), desc=store.spec.kind, unit="picture", delay=1))
+        for _ in range(0, len(files), SHARD_PICTURES):
+            names, found = list[str](), []
+            for _ in range(0, SHARD_PICTURES, batch_size):
+                some = islice(waiting, batch_size)
+                pictures = {n: x for n, f in some if (x := load_or_leave_out(f, self.short_side))}
+                if pictures:
+                    names += pictures
+                    found.append(self(pictures))
+            if names:
+                arrays = {part: torch.cat([f[part] for f in found]).numpy() for part in found[0]}
+                store.add(names, sources=sources, **arrays)
 
 
 def object_boxes(regions: Regions) -> Tensor:
@@ -189,7 +185,7 @@ def extract_into_store(
         if STORE.is_at(out):
             method = method.kept_by(FeatureStore(out).spec)
         boxes = FeatureStore(regions) if regions else None
-        extractor = make_extractor(method, device, boxes)
+        extractor = Extractor(method, device, boxes)
         store = FeatureStore(out, extractor.spec)
         files = {first.listed_as: first for first, *_ in pictures.values()}
         reading = progress_bar(files.items(), desc="read", unit="picture", leave=False, delay=1)
@@ -200,7 +196,7 @@ def extract_into_store(
                 raise name_conflict(holder.folder, others)
         unknown = {n: files[n] for n in sources if n in store and not store.source(n)}
         _compare_features(store, extractor, unknown)
-        fill(store, {n: files[n] for n in sources if n not in store}, extractor, device, sources)
+        extractor.fill(store, {n: files[n] for n in sources if n not in store}, sources)
         read = (copies for copies in pictures.values() if copies[0].listed_as in sources)
         store.add_folders([file.listed_as for copies in read for file in copies])
     if not len(store):
@@ -213,42 +209,14 @@ def _compare_features(
 ) -> None:
     """Shards of format 1 do not know their pictures' bytes, so some are extracted again."""
     others = []
-    for name in list(files)[:: len(files) // COMPARED_PICTURES + 1]:
+    for name in sample(list(files), COMPARED_PICTURES):
         if picture := load_or_leave_out(files[name], extractor.short_side):
             ours, theirs = extractor({name: picture})["values"], store.lookup([name]).values
-            if store.spec.kind != "grid":  # The order of detections may differ.
-                ours, theirs = (
-                    x[:, :1] if store.spec.kind == "crops" else x.amax(1) for x in (ours, theirs)
-                )
+            if store.spec.kind == "crops":  # The order of detections may differ.
+                ours, theirs = ours[:, :1], theirs[:, :1]
+            elif store.spec.kind == "regions":
+                ours, theirs = ours.amax(1), theirs.amax(1)
             if (ours.float() - theirs).norm() > SAME_FEATURES * theirs.float().norm():
                 others.append(name)
     if others:
         raise name_conflict(store.folder, others)
-
-
-def fill(
-    store: FeatureStore,
-    files: Mapping[str, Loadable],
-    extractor: Extractor,
-    device: torch.device,
-    sources: Mapping[str, str] | None = None,
-) -> None:
-    """Stores each picture that can be read under its name, and reports the others."""
-    # On a CPU, small batches keep the activations in the cache.
-    batch_size = 4 if device.type == "cpu" else 32
-    waiting = iter(progress_bar(files.items(), desc=store.spec.kind, unit="picture", delay=1))
-    for _ in range(0, len(files), SHARD_PICTURES):
-        names: list[str] = []
-        found = []
-        for _ in range(0, SHARD_PICTURES, batch_size):
-            pictures = {
-                name: picture
-                for name, file in islice(waiting, min(batch_size, SHARD_PICTURES))
-                if (picture := load_or_leave_out(file, extractor.short_side))
-            }
-            if pictures:
-                names += pictures
-                found.append(extractor(pictures))
-        if names:
-            arrays = {part: torch.cat([f[part] for f in found]).numpy() for part in found[0]}
-            store.add(names, sources=sources, **arrays)

@@ -17,7 +17,6 @@ from mmt_models.engine.files import (
     check_exists,
     first_few,
     progress_bar,
-    read_entries,
     read_lines,
     stream_lines,
 )
@@ -71,16 +70,12 @@ FORMATS = {
 def import_features(source: Source, format_name: str, image_list: Path, out: Path) -> None:
     if format_name in COPIED:
         store = COPIED[format_name](source, image_list, out)
-        log.info(f"{_contents(store)}. It no longer needs {source.file}.")
+        advice = f"It no longer needs {source.file}."
     else:
         store = _link(source, format_name, image_list, out)
-        log.info(f"{_contents(store)}. It reads {source.file} in place, so keep that file.")
-
-
-def _contents(store: FeatureStore) -> str:
-    spec = store.spec
-    size = f"{spec.items:,} x {spec.width:,}"
-    return f"{store.folder} holds {len(store):,} pictures: {spec.kind}, {size} each"
+        advice = f"It reads {source.file} in place, so keep that file."
+    size = f"{store.spec.items:,} x {store.spec.width:,}"
+    log.info(f"{out} holds {len(store):,} pictures: {store.spec.kind}, {size} each. {advice}")
 
 
 def _multimodal_nmt(source: Source, image_list: Path, out: Path) -> FeatureStore:
@@ -146,7 +141,10 @@ def _link(source: Source, format_name: str, image_list: Path, out: Path) -> Feat
         raise UserError(f"{source.file} is empty: its shape is {shape}.")
     if format_name in FORMATS:
         source = _as_known(source, format_name, shape)
-    axes = _checked_axes(source, shape)
+    axes = source.axes or ""
+    is_valid = "".join(sorted(axes)) in ("cn", "cnt", "chnw") or axes == "ntcp"
+    if not is_valid or len(axes) != len(shape):
+        raise UserError(f"{source.file} has the shape {shape}. Which axis is which? {AXES_HELP}")
     class_names = _class_names(source, axes)
     vocabulary = len(class_names) if source.vocabulary else None
     links = {"values": Link.to(source.file, out, axes, items=source.items, vocabulary=vocabulary)}
@@ -206,14 +204,6 @@ def _as_known(source: Source, format_name: str, shape: tuple[int, ...]) -> Sourc
     return replace(source, mask_means="padding")
 
 
-def _checked_axes(source: Source, shape: tuple[int, ...]) -> str:
-    axes = source.axes or ""
-    is_valid = "".join(sorted(axes)) in ("cn", "cnt", "chnw") or axes == "ntcp"
-    if not is_valid or len(axes) != len(shape):
-        raise UserError(f"{source.file} has the shape {shape}. Which axis is which? {AXES_HELP}")
-    return axes
-
-
 def _mask_link(source: Source, mask: Path, sizes: dict[str, int], out: Path) -> Link:
     if source.mask_means is None:
         raise UserError(
@@ -238,7 +228,7 @@ def _class_names(source: Source, axes: str) -> list[str]:
         raise UserError("--vocabulary is for the word ids of --format mm-dccn only.")
     if not (path := source.vocabulary or source.class_names):
         return []
-    lines = read_entries(path)
+    lines = "\n".join(read_lines(path)).rstrip("\n").splitlines()  # It may end in blank lines.
     if not lines or not all(lines):
         raise UserError(f"{path}, line {[*lines, ''].index('') + 1}, is blank. Each needs a name.")
     if source.vocabulary:  # A count may follow the word.

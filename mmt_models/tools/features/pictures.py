@@ -1,11 +1,13 @@
 """Finding the pictures in a folder or a zip file, and the one way to load them."""
 
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -60,7 +62,7 @@ def find_pictures(source: Path) -> Iterator[dict[str, list[PictureFile]]]:
         for file in sorted(files, key=str):
             if not PICTURE_SUFFIX.search(file.name):
                 others.append(file.name)
-            elif _is_undecodable(file.name):
+            elif re.search("[\ud800-\udfff]", picture_key(file.name)):
                 log.warning(f"Left out {file}, whose name is not UTF-8. Rename it.")
             else:
                 pictures.setdefault(picture_key(file.name), []).append(file)
@@ -73,10 +75,6 @@ def find_pictures(source: Path) -> Iterator[dict[str, list[PictureFile]]]:
             raise UserError(f"{source} holds no pictures ({', '.join(FORMATS)}).")
         _check_copies(pictures)
         yield pictures
-
-
-def _is_undecodable(name: str) -> bool:
-    return any("\ud800" <= character <= "\udfff" for character in picture_key(name))
 
 
 def _is_hidden(name: str) -> bool:
@@ -99,12 +97,9 @@ def _walk(source: Path) -> Iterator[PictureFile]:
         inner = folder.relative_to(source)
         # A link back to a folder that is being walked would never end.
         walked = {(source / one).resolve() for one in (inner, *inner.parents)}
-        folders[:] = [
-            f for f in folders if not _is_hidden(f) and (folder / f).resolve() not in walked
-        ]
-        for file in files:
-            if _is_hidden(file):
-                continue
+        shown = filterfalse(_is_hidden, folders)
+        folders[:] = [one for one in shown if (folder / one).resolve() not in walked]
+        for file in filterfalse(_is_hidden, files):
             if (path := folder / file).is_file():
                 yield PictureFile(str(path), path, listed_as=(label / inner / file).as_posix())
             else:

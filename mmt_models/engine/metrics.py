@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 from numpy.typing import ArrayLike
 from sacrebleu.metrics import BLEU, CHRF, TER
 
 from mmt_models.engine.files import check_exists, write_lines
-from mmt_models.engine.text import bleu_tokenizer, unescape
+from mmt_models.engine.text import unescape
 from mmt_models.models.errors import UserError
 
 METEOR_VERSION = "1.5"
@@ -23,6 +24,13 @@ NORMALISED = (  # the languages for which the jar has -norm
     *("english", "czech", "french", "spanish", "german", "russian"),
 )
 STEM_WEIGHTS = {"de": 0.8, "fr": 0.2}  # the jar's own for each language
+# For scripts without spaces: a run of one, the mean length above which its runs are not words,
+# and sacrebleu's tokeniser.
+UNSPACED = (
+    (regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]+"), 3, "zh"),
+    (regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]+"), 8, "char"),
+)
+KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 
 
 class Measured(NamedTuple):
@@ -46,6 +54,18 @@ class Measured(NamedTuple):
 
     def only(self, sentences: Any) -> "Measured":
         return self._replace(statistics=self.statistics[:, sentences])
+
+
+def bleu_tokenizer(references: Sequence[str], raw: bool = False) -> str:
+    """None for tokenised text, and sacrebleu's default for raw text, if words have spaces."""
+    text = " ".join(references)
+    for script, longest_word, name in UNSPACED:
+        runs = script.findall(text)
+        size = sum(map(len, runs))
+        if size > max(len(text) / 2, longest_word * len(runs)):
+            # sacrebleu's `zh` leaves kana unsplit, and its `ja-mecab` needs more packages.
+            return "char" if len(KANA.findall(text)) > size / 10 else name
+    return "13a" if raw else "none"
 
 
 class Metric:
@@ -86,10 +106,10 @@ class Metric:
         return Measured(statistics, lambda x: self._metric._compute_score_from_stats(x).score)
 
 
-def ratio(totals: ArrayLike, counts: ArrayLike, factor: float = 1) -> Measured:
-    """One sum over sentences divided by another. Both are [sentences] or [runs, sentences]."""
-    statistics = np.stack(np.atleast_2d(totals, counts), axis=-1).astype(float)
-    return Measured(statistics, lambda sums: factor * sums[0] / max(sums[1], 1))
+def ratio(totals: ArrayLike, counts: ArrayLike = 1, factor: float = 1) -> Measured:
+    """One sum over sentences divided by another. `totals` is [sentences] or [runs, sentences]."""
+    statistics = np.stack(np.broadcast_arrays(np.atleast_2d(totals), counts), axis=-1)
+    return Measured(statistics.astype(float), lambda sums: factor * sums[0] / max(sums[1], 1))
 
 
 @dataclass(frozen=True)
@@ -109,10 +129,6 @@ class Meteor:
     def signature(self) -> str:
         without = "" if self.paraphrases else "|without paraphrases"
         return f"METEOR|version:{METEOR_VERSION}|language:{self.language}{without}"
-
-    @property
-    def can_normalise(self) -> bool:
-        return self.language.lower() in NORMALISED
 
     def score(self, output: Sequence[str], *references: Sequence[str], normalised: bool) -> float:
         """From 0 to 100."""
