@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -11,6 +12,9 @@ from tests.host_cuda import HostCuda
 from tests.interpreter import speed_up_interpreter
 from tests.plans import CONTEXT, PAIRS, SHARED, VOTES, plans_of
 
+# With PyTorch's millions of objects, the collector would take an eighth of the suite's time.
+gc.set_threshold(20_000)
+
 if not torch.cuda.is_available():
     BACKENDS["cuda"] = HostCuda()
     # Triton reads this when it is imported, which PyTorch may do at any time.
@@ -19,14 +23,41 @@ if not torch.cuda.is_available():
         speed_up_interpreter()
 
 
-def is_quick(plan, test):
-    """Whether `make test` runs this test on this plan. `make test-slow` runs the others."""
-    if torch.cuda.is_available() or plan.backend.name in ("cpu", "torch"):
-        return True
-    if hasattr(plan, "routing"):  # It only adds two products to another plan.
-        return bool(test.get_closest_marker("makes_votes"))
-    is_short = plan.can_be_default or not test.get_closest_marker("long_in_emulation")
-    return bool(test.get_closest_marker("kernel")) and is_short
+def marks_of(plan, test):
+    """Which cases of this test `make test` runs on this plan. The reference's plan is None."""
+    has, marks = {mark.name for mark in test.iter_markers()}, []
+    if plan and plan.backend.name in ("triton", "cuda") and not torch.cuda.is_available():
+        only_adds_products = hasattr(plan, "routing")
+        is_long = "long_in_emulation" in has
+        if only_adds_products:
+            is_run = "makes_votes" in has
+        else:
+            is_run = "kernel" in has and (plan.can_be_default or not is_long)
+        if not is_run:
+            return [pytest.mark.slow]
+        marks.append(pytest.mark.long if is_long else pytest.mark.first_case(plan.name))
+    if "compiles" in has and not (plan and plan.name == "cpu"):
+        marks.append(pytest.mark.long)
+    return marks
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    """Leaves the long tests, and the later cases of some others, to `make test-slow`."""
+    if config.getoption("--long") or torch.cuda.is_available():
+        return
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("slow") and (mark := item.get_closest_marker("first_case")):
+            if (group := (item.path, item.originalname, *mark.args)) in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(group)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_addoption(parser):
@@ -35,6 +66,11 @@ def pytest_addoption(parser):
         default="reference,torch" + ",cpu,triton,cuda" * (sys.platform == "linux"),
         help="the back ends that this machine must have; a missing one fails (%(default)s)",
     )
+    parser.addoption(
+        "--long",
+        action="store_true",
+        help="also run the tests marked long, and every case of those marked first_case",
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -42,9 +78,12 @@ def pytest_generate_tests(metafunc):
     names = metafunc.config.getoption("--backends").split(",")
 
     def cases(form, label=lambda name: name):
-        found = [pytest.param(label("reference"), id="reference")] * ("reference" in names)
+        reference = pytest.param(
+            label("reference"), id="reference", marks=marks_of(None, metafunc.definition)
+        )
+        found = [reference] * ("reference" in names)
         for plan in plans_of(form, **{"Dv": 1} if form == CONTEXT else {}):
-            marks = () if is_quick(plan, metafunc.definition) else pytest.mark.slow
+            marks = marks_of(plan, metafunc.definition)
             case = pytest.param(label(plan.name), id=plan.name, marks=marks)
             found += [case] * (plan.backend.name in names)
         return found

@@ -24,6 +24,7 @@ SUITE = (
     "-p",
     "no:cacheprovider",
     "--backends=cpu",
+    "--long",
     "-m",
     "not (slow or compiles)",
     *KERNEL_TESTS,

@@ -68,4 +68,4 @@ def test_on_the_host_under_address_and_undefined_behaviour_sanitizers():
         "CUDA_VISIBLE_DEVICES": "",
     } | sanitizer_environment()
     files = *KERNEL_TESTS, "tests/routing/test_cuda_plans.py"
-    python("-m", "pytest", "-qx", "--backends=cuda", *files, **environment)
+    python("-m", "pytest", "-qx", "--backends=cuda", "--long", *files, **environment)

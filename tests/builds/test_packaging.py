@@ -52,9 +52,8 @@ def test_the_source_archive_and_the_wheel_built_from_it(tmp_path):
     for name in ("tests", "examples"):
         shutil.copytree(ROOT / name, tests / name)
     suite = "tests/routing", "tests/test_public_surface.py", "--ignore=tests/routing/test_huge.py"
-    python(
-        "-m", "pytest", "-qx", "--backends=reference,cpu", *suite, cwd=tests, PYTHONPATH=str(site)
-    )
+    options = "-qx", "--backends=reference,cpu", "--long"
+    python("-m", "pytest", *options, *suite, cwd=tests, PYTHONPATH=str(site))
 
 
 @pytest.mark.slow

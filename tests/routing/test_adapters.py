@@ -204,6 +204,7 @@ def test_compiled_and_checkpointed(model, how):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("how", [keeping, reentering])
+@pytest.mark.long
 def test_layers_that_were_compiled_outside_a_checkpoint_keep_their_capsules_in_it(model, how):
     torch.compiler.reset()
     (x, capsules, _), layers = make_data("cpu"), torch.compile(model.layers, backend="eager")

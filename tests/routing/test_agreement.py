@@ -96,6 +96,7 @@ def test_logits_for_each_sample_weights_and_both_masks(agreeing, over, detach):
     assert is_near(ours[1], wanted[1])
 
 
+@pytest.mark.long_in_emulation
 def test_256_outputs(agreeing):
     assert_matches_procedure(agreeing, make_votes(agreeing, B=1, count=3, J=256, D=2), iterations=2)
 
@@ -147,6 +148,7 @@ def test_half_precision_beside_the_definition_in_that_dtype(agreeing, dtype):
 
 
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
+@pytest.mark.long_in_emulation
 def test_a_masked_input_is_as_if_absent(agreeing, over):
     votes, logits = make_votes(agreeing, count=196)
     mask = torch.ones_like(votes[:, :, 0, 0], dtype=torch.bool)

@@ -142,6 +142,7 @@ def test_autocast():
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.first_case
 def test_one_compiled_graph_for_all_sizes(transposed):
     torch.compiler.reset()
     layer = ConvRouting(3, 4, 2, 3, stride=2, bias=True, transposed=transposed)
@@ -153,6 +154,7 @@ def test_one_compiled_graph_for_all_sizes(transposed):
 
 
 @pytest.mark.compiles
+@pytest.mark.long
 def test_export_fx_and_onnx(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     layer = ConvRouting(3, 4, 2, 3, bias=True, similarity="cosine").eval()

@@ -32,9 +32,10 @@ CPU = BACKENDS["cpu"]
 SETS = {} if CPU.missing() else {x.name: x for x in CPU.library.instruction_sets()}
 if name := os.environ.get("CAPSROUTE_CPU_ISA"):
     SETS = {name: SETS[name]}
+CASES = [pytest.param(x, marks=() if x == CPU.kernels.name else pytest.mark.long) for x in SETS]
 
 
-@pytest.fixture(autouse=True, params=SETS)
+@pytest.fixture(autouse=True, params=CASES)
 def instruction_set(request, require, monkeypatch):
     require("cpu")
     monkeypatch.setattr(CPU, "kernels", SETS[request.param])
@@ -135,6 +136,7 @@ def test_lanes_across_samples_read_any_order_of_axes_in_place(axes):
         ({"B": 8, "count": 50, "K": 32, "J": 300, "D": 32}, "cpu"),
     ],
 )
+@pytest.mark.long
 def test_shared_weights_make_the_votes_where_that_is_cheaper(sizes, plan):
     test_layer.check("auto", test_layer.make_layer_inputs("cpu", "output", **sizes)[:2])
     assert calls_by_plan() == {plan: 1}

@@ -234,6 +234,7 @@ def test_loaded_weights_are_untouched_even_beside_missing_ones(with_routing, tmp
     assert all(torch.equal(loaded[name], x) for name, x in kept.items())
 
 
+@pytest.mark.long
 def test_t5_small_learns_the_colour_from_the_picture(require, tmp_path, capsys):
     require("cpu")
     pretrained(hf.AutoTokenizer, "google-t5/t5-small")

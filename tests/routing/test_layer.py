@@ -253,6 +253,7 @@ def test_opcheck(any_layer):
 @torch._functorch.config.patch(backward_pass_autocast="off")
 @pytest.mark.long_in_emulation
 @pytest.mark.compiles
+@pytest.mark.first_case
 def test_compiled_with_couplings_under_autocast(any_layer):
     backend, weights = any_layer
     torch.compiler.reset()

@@ -95,6 +95,7 @@ def test_a_forced_plan_that_does_not_take_the_call_raises(require):
 
 @pytest.mark.parametrize("splits", [1, 2, 7])  # The last is more than there are tiles.
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
+@pytest.mark.first_case
 def test_one_pass_over_any_number_of_splits(require, monkeypatch, splits, over):
     require("triton")
     steps = "capsroute.context.triton.one_pass.Launcher"
@@ -108,6 +109,7 @@ def test_one_pass_over_any_number_of_splits(require, monkeypatch, splits, over):
 
 @pytest.mark.parametrize("splits", [1, 2, 7])
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
+@pytest.mark.first_case
 def test_split_agreement_over_any_number_of_splits(require, monkeypatch, splits, over):
     require("triton")
     steps = "capsroute.agreement.triton.split.Launcher"
@@ -119,6 +121,7 @@ def test_split_agreement_over_any_number_of_splits(require, monkeypatch, splits,
 
 
 @pytest.mark.parametrize("T", [35, 70])  # The second takes the tall tiles.
+@pytest.mark.long
 def test_one_pass_over_many_rows_and_capsules(require, T):
     require("triton")
     inputs = make_inputs("triton", B=1, T=T, N=300, Du=24, dtype=torch.bfloat16)
@@ -130,6 +133,7 @@ def test_one_pass_over_many_rows_and_capsules(require, T):
 @pytest.mark.parametrize(
     ("iterations", "J", "Dm", "Du"), [(3, 2, 150, 20), (1, 1, 7, 33), (2, 1, 24, 40)]
 )
+@pytest.mark.first_case
 def test_the_fused_tail_equals_the_librarys_products(require, dtype, iterations, J, Dm, Du):
     require("triton")
     from capsroute.context.tape import Factors, Tape, weight_gradients

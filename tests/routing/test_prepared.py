@@ -74,6 +74,7 @@ def test_what_keeps_them_valid(module):
 @pytest.mark.parametrize("options", [{"num_outputs": 2}, {"route_dim": 8, "fuse": False}])
 @pytest.mark.folded
 @pytest.mark.kernel
+@pytest.mark.long_in_emulation
 def test_beams_on_the_batch_axis(backend, options):
     module, (_, capsules, mask) = make_module(backend, **options), make_data(backend)
     context = make_data(backend, B=3 * 4, T=2)[0]

@@ -106,6 +106,7 @@ def test_compiled_once_for_every_size(backend):
 
 @pytest.mark.folded
 @pytest.mark.compiles
+@pytest.mark.long
 def test_the_function_under_inductor(fused):
     compiled = torch.compile(on(fused, scale="sqrt"), fullgraph=True, dynamic=True)
     for T in (5, 17):
@@ -249,11 +250,13 @@ def test_no_allocation_grows_as_b_t_n_d(backend, request):
     assert 0 < max(sizes) < inputs[0].itemsize * B * T * N * D
 
 
+@pytest.mark.long
 def test_distributed_data_parallel(request, tmp_path):
     names = request.config.getoption("--backends").split(",")
     python("-m", "tests.routing.ddp_program", tmp_path / "rendezvous", *names)
 
 
+@pytest.mark.long
 def test_dtensors_take_the_reference():
     program = """
 import torch, capsroute

@@ -54,7 +54,7 @@ def other_data(kind):
 
 
 @each_model
-@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.compiles
 def test_onnx_runtime_agrees(kind, dynamo, tmp_path):

@@ -129,6 +129,7 @@ def test_a_slow_first_call_says_so_once(card, monkeypatch, capsys):
     assert "checking its GPU kernels" in line and "CAPSROUTE_TUNE=0" in line
 
 
+@pytest.mark.long
 def test_a_first_call_in_a_thread_that_outlives_the_main_one(cache):
     program = """
 import threading, pytest, torch, capsroute
@@ -412,6 +413,7 @@ def tune_beside_another(winner, barrier):
         assert first in ("rival", "light") and infer(card, B=B) == first
 
 
+@pytest.mark.long
 def test_two_processes_at_once(card, cache):
     context = multiprocessing.get_context("spawn")
     barrier = context.Barrier(2)

@@ -2,6 +2,7 @@ import io
 import json
 import shutil
 import sys
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from mmt_models import Batch, DataSpec, prepare, train, write_features
 from mmt_models.engine.files import write_lines
 from mmt_models.engine.folders import load_tensors, save_tensors
 from mmt_models.engine.systems import SYSTEMS
+from mmt_models.tools import cli
 from mmt_models.tools.analysis import significance
 from mmt_models.tools.analysis.report import TrainingCurve
 from mmt_models.tools.cli import main
@@ -27,6 +29,7 @@ PLAIN_STEPS = {"optimizer": "adadelta", "learning_rate": 1, "warmup_steps": 0}
 TRANSFORMERS = [name for name, system in SYSTEMS.items() if system.family == "transformer"]
 RECURRENT = [name for name, system in SYSTEMS.items() if system.family == "nmt"]
 PAD, START, END = 0, 2, 3
+one_parser = cache(cli.make_parser)  # Making it takes longer than many a command.
 
 
 def one_of_each_family(names, quick=("dccn", "g+o-rnn")):
@@ -35,10 +38,16 @@ def one_of_each_family(names, quick=("dccn", "g+o-rnn")):
 
 
 @pytest.fixture
-def few_trials(monkeypatch):
-    """For a test of a table, most of whose time would go into its significance tests."""
-    monkeypatch.setattr(significance, "SHUFFLES", 500)
-    monkeypatch.setattr(significance, "RESAMPLES", 200)
+def all_trials():
+    """For a test of the significance tests themselves."""
+
+
+@pytest.fixture(autouse=True)
+def few_trials_unless_asked(request, monkeypatch):
+    """Most of the time of a command that scores would go into them."""
+    if "all_trials" not in request.fixturenames:
+        monkeypatch.setattr(significance, "SHUFFLES", 500)
+        monkeypatch.setattr(significance, "RESAMPLES", 200)
 
 
 class Vocabulary:
@@ -99,6 +108,8 @@ class Outcome(NamedTuple):
 
 @pytest.fixture
 def mmt(capsys, monkeypatch):
+    monkeypatch.setattr(cli, "make_parser", one_parser)
+
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         capsys.readouterr()

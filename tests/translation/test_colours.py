@@ -14,7 +14,7 @@ from mmt_models.tools.cli import main
 from mmt_models.tools.experiments.masking import divide
 from tests.translation.conftest import SMALL, metrics
 
-pytestmark = [pytest.mark.trains, pytest.mark.usefixtures("few_trials")]
+pytestmark = pytest.mark.trains
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
 ARMS = ["text", "mean", "attention", "routing"]
@@ -62,6 +62,7 @@ def test_no_picture_is_on_both_sides(task):
     assert sorted(division.training + division.tuning + division.final) == [*range(2 * PICTURES)]
 
 
+@pytest.mark.long
 def test_readers_name_the_colours_and_lose_them_with_wrong_pictures(study, tmp_path):
     outcome = study("colours", "--seeds=1", "--json", steps=60)
     rows = {row["name"]: row for row in json.loads(outcome.out)}

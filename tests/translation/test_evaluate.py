@@ -54,6 +54,7 @@ def test_a_case_worked_by_hand(evaluate):
 
 
 @pytest.mark.parametrize("test", ["bootstrap", "randomisation"])
+@pytest.mark.usefixtures("all_trials")
 def test_the_published_scores_and_verdicts(mmt, shared, test):
     reference = shared / "multi30k/data/task1/tok/test_2016_flickr.lc.norm.tok.fr"
     files = [next((shared / "outputs").rglob(f"{name}*")) for name in ("ikd", "mmt", "transformer")]
@@ -65,6 +66,7 @@ def test_the_published_scores_and_verdicts(mmt, shared, test):
     assert rows[2]["p_value"] < 0.05 < rows[1]["p_value"]
 
 
+@pytest.mark.usefixtures("all_trials")
 def test_the_bootstrap_and_its_interval_are_sacrebleus():
     systems = [("a", noisy(0.2, 0)), ("b", noisy(0.22, 1))]
     metric = BLEU(tokenize="none", force=True, references=[REFERENCES])
@@ -75,6 +77,7 @@ def test_the_bootstrap_and_its_interval_are_sacrebleus():
     assert low < b.score < high and (high - low) / 2 == pytest.approx(theirs.ci, abs=0.1)
 
 
+@pytest.mark.usefixtures("all_trials")
 def test_randomisation_agrees_with_all_swaps_enumerated_and_counts_ties():
     gains = np.array([[1, 1, 0, 1], [1, -1, 1, 1]])  # of two runs, by sentence
 

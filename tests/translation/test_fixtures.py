@@ -110,7 +110,7 @@ def test_the_folders_of_format_2(mmt, tmp_path):
 
 def test_the_corpus(saved):
     corpus = Corpus(saved / "corpus")
-    assert (corpus.languages, corpus.sizes) == ("en-de", {"train": 6, "val": 3})
+    assert (corpus.form.languages, corpus.sizes) == ("en-de", {"train": 6, "val": 3})
     assert corpus.read("val") == Split(SOURCE, TARGET, ["a.jpg", "b.jpg", ""])
     assert corpus.column("val", "references")[1] == "eine grüne katze."
     assert (

@@ -15,7 +15,7 @@ from mmt_models.tools.experiments.table import read_table
 from mmt_models.tools.masking import mask_words
 from tests.translation.conftest import NAMES, put
 
-pytestmark = [pytest.mark.trains, pytest.mark.usefixtures("few_trials")]
+pytestmark = pytest.mark.trains
 
 COLOURS = {"red": "roten", "green": "grünen", "blue": "blauen", "yellow": "gelben"}
 PREPARE = "prepare --data text --source en --target de --out captioned"

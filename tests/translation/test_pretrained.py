@@ -38,6 +38,7 @@ def adapt(project):
 
 
 @pytest.mark.parametrize("kind", CODES)
+@pytest.mark.first_case
 def test_before_training_it_translates_and_scores_as_the_original(adapt, kind):
     assert adapt(kind, max_output_length=12).status == 0
     for beam in (1, 4):
@@ -56,6 +57,7 @@ def test_before_training_it_translates_and_scores_as_the_original(adapt, kind):
 
 
 @pytest.mark.parametrize("reader", ["routing", "attention", "agreement", "mean"])
+@pytest.mark.first_case
 def test_an_adapter_learns_what_only_the_picture_says(project, adapt, reader):
     targets = ["H", "K", "M", "D"]
     project.prepare("tokenised", en=["A dog."] * 4, de=targets)
@@ -115,6 +117,7 @@ def test_remote_code_never_runs(adapt, file):
     assert not Path("ran").exists()
 
 
+@pytest.mark.long
 def test_t5_small_is_the_original_and_reads_a_photograph(project, adapt, require):
     require("cpu")
     name = "google-t5/t5-small"

@@ -10,7 +10,7 @@ from mmt_models.engine.trainer import Trainer
 from mmt_models.tools.experiments.table import TABLES, read_table
 from tests.translation.conftest import SMALL, SMALL_RECURRENT, unless_given
 
-pytestmark = [pytest.mark.trains, pytest.mark.usefixtures("few_trials")]
+pytestmark = pytest.mark.trains
 
 
 @pytest.fixture
@@ -50,6 +50,7 @@ def test_it_first_says_the_cost_and_the_departures(reproduce, tmp_path):
     assert reproduce("toyama-1", "--recipe=tiny").is_refusal("no recipe tiny")
 
 
+@pytest.mark.long
 def test_the_chain_of_stages_resumes_and_stands_beside_the_published(
     reproduce, data, tmp_path, monkeypatch
 ):

@@ -57,6 +57,7 @@ def assert_same_run(found, wanted):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.long
 def test_a_run_killed_at_several_moments(data, run, tmp_path):
     command = sys.executable, "-c", SERVER, *arguments(data, run, "dccn-global", "grid", **NOISY)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
@@ -176,6 +177,7 @@ def torchrun(*train, check=True):
         ),
     ],
 )
+@pytest.mark.long
 def test_two_processes_make_the_updates_of_one(mmt, data, tmp_path, model, settings):
     """In corpus order the second process gets every other sentence, and those have no picture.
     The last batch of an epoch has one sentence, so there it gets none at all."""

@@ -12,6 +12,8 @@ from mmt_models.tools.experiments.published import summary_table
 from tests.translation.conftest import put
 from tests.translation.test_evaluate import REFERENCES, noisy
 
+pytestmark = pytest.mark.usefixtures("all_trials")
+
 
 def runs(scores, sentences=2_000):
     """Each run has its score on every sentence, so that only the seeds differ."""

@@ -84,6 +84,7 @@ def test_it_learns_to_read_the_source(command, data, run, model, settings):
         {"precision": "fp16", "accumulate": 2, "shuffle": False, "dropout": 0.1},
     ],
 )
+@pytest.mark.first_case
 def test_a_resumed_run_ends_with_the_same_weights(data, tmp_path, monkeypatch, settings):
     settings = SMALL | {"max_steps": 30, "validate_every": 8} | settings
 

@@ -39,6 +39,7 @@ def adapt(kind, out="run", pairs=PAIRS, languages=("en", "de"), start_from=None,
 
 
 @pytest.mark.parametrize("kind", CODES)
+@pytest.mark.first_case
 def test_letters_that_it_lacks_are_learnt_on_both_sides(kind):
     torch.manual_seed(0)
     pairs = {"aß": "HÄnÖdœ"}
@@ -61,6 +62,7 @@ def test_a_rare_letter_is_learnt_even_if_no_update_draws_it():
 
 
 @pytest.mark.parametrize("kind", CODES)
+@pytest.mark.first_case
 def test_added_letters_change_no_other_probability(kind):
     plain = adapt(kind, max_output_length=12)
     lettered = adapt(kind, "lettered", PAIRS | {"A ßø dog.": "Ein Hund Ä."}, max_output_length=12)
