@@ -5,12 +5,14 @@ import json
 import numpy as np
 import pytest
 
+from mmt_models.engine.metrics import ratio
 from mmt_models.tools.analysis import significance
-from mmt_models.tools.analysis.metrics import ratio
 from mmt_models.tools.analysis.significance import TESTS, compare, holm
 from mmt_models.tools.experiments.published import summary_table
 from tests.translation.conftest import put
 from tests.translation.test_evaluate import REFERENCES, noisy
+
+pytestmark = pytest.mark.usefixtures("all_trials")
 
 
 def runs(scores, sentences=2_000):
