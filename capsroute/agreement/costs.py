@@ -34,7 +34,11 @@ class Costs(NamedTuple):
         """Of making them. Beyond the cache, they also cost fresh pages."""
         B, N, J, D, K, _, matrices, *_ = self
         count = B * N * D * (1 if self.shares_votes else J)
-        traffic = 127 * matrices * D * K + B * N * (209 * K + 7_000) + 441 * count * (1 + 2 * (count > 1e6))
+        traffic = (
+            127 * matrices * D * K
+            + B * N * (209 * K + 7_000)
+            + 441 * count * (1 + 2 * (count > 1e6))
+        )
         return 5_000_000 + 14 * count * K + traffic + 184_000 * N * (matrices > J)
 
     def given_votes(self) -> float:

@@ -113,7 +113,7 @@ class OwnVotes(GivenVotes):
         return request.costs.votes() + self.routing.cost(routing)
 
     def layout(self, request: Request) -> str:
-        return self.name
+        return self.kernel
 
     def new_tape(self, call: Call) -> list[Tensor]:
         (B, N, J, D, _), W = call.sizes, call.weight

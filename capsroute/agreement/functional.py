@@ -184,7 +184,11 @@ def route(
     choice = dispatch.choose(backend, request, mode_of(call.leaves))
     if request.has_places and choice.backend != "cpu":
         return _route_places_as_samples(call, backend, dtype)
-    if choice.order.is_one_sum and is_left_to_pytorch(request, choice.mode) and not return_couplings:
+    if (
+        choice.order.is_one_sum
+        and is_left_to_pytorch(request, choice.mode)
+        and not return_couplings
+    ):
         dispatch.count("cpu.one_iteration")
         with without_autocast(call.inputs):
             return one_iteration(call, request)

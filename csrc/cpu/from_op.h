@@ -30,7 +30,8 @@ struct Torch {
   size_t (*aoti_torch_dtype_element_size)(std::int32_t);
   std::int32_t (*aoti_torch_dtype_uint8)();
   std::int32_t (*aoti_torch_device_type_cpu)();
-  Error (*aoti_torch_empty_strided)(Index, const Index*, const Index*, std::int32_t, std::int32_t, std::int32_t, Handle*);
+  Error (*aoti_torch_empty_strided)(Index, const Index*, const Index*, std::int32_t, std::int32_t, std::int32_t,
+                                    Handle*);
   Error (*aoti_torch_copy_)(Handle, Handle, std::int32_t);
   Error (*aoti_torch_delete_tensor_object)(Handle);
   CAPSROUTE_MEMBERS(aoti_torch_library_init_impl, torch_library_impl, torch_get_num_threads, torch_string_c_str,
@@ -129,7 +130,8 @@ class FromOp final : public Arguments {
 
   Handle new_tensor(const Tensor& like, std::int32_t dtype) {
     Handle x;
-    check(torch.aoti_torch_empty_strided(like.axes, like.sizes, like.strides, dtype, torch.aoti_torch_device_type_cpu(), 0, &x));
+    check(torch.aoti_torch_empty_strided(like.axes, like.sizes, like.strides, dtype, torch.aoti_torch_device_type_cpu(),
+                                         0, &x));
     tensors.push_back(Boxed(x));
     return x;
   }

@@ -80,13 +80,13 @@ struct Agreement {
   Index weight_stride;
   const float* logits;  // [B, I, J], or one [I, J] if its stride is 0
   Index logit_stride;
-  const float* input_weights;                                          // [B, I]
-  const float* bias;                                                   // [J, D]
-  const std::uint8_t *mask, *output_mask;                              // [B, I] and [B, J]
+  const float* input_weights;              // [B, I]
+  const float* bias;                       // [J, D]
+  const std::uint8_t *mask, *output_mask;  // [B, I] and [B, J]
   bool has_bfloat16_inputs, has_bfloat16_weight, has_bfloat16_logits;
   bool has_bfloat16_result;
   bool has_pairs, has_samples_last;  // For `one_iteration`. Its votes are dense, or else [I, J, D, B] is.
-  Index features, output_features;                                     // K and D before padding, which staging fills in
+  Index features, output_features;   // K and D before padding, which staging fills in
 
   // The tape, [B, iterations, J, ...] with padded widths: forward writes it, and backward reads it.
   float* sums;             // s

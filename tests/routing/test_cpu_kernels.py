@@ -54,6 +54,9 @@ CASES = [
     (2, {"B": 9, "T": 16, "N": 10, "Dm": 48, "Du": 32}, {}),
     (2, {"B": 5, "T": 11, "N": 7, "J": 3, "Dm": 20, "Du": 37}, {"softmax_over": "outputs"}),
     (3, {"B": 1, "T": 230, "N": 33, "J": 2, "Dv": 70}, {"iterations": 2, "dropout_p": 0.3}),
+    # One iteration, whose first rows the outputs share; over few capsules it has no z.
+    (2, {"B": 5, "T": 21, "N": 7, "J": 3, "Dm": 20, "Du": 37}, {"iterations": 1}),
+    (2, {"B": 2, "T": 60, "N": 70, "J": 2, "Dm": 40, "Du": 21}, {"iterations": 1}),
     # Few by these widths, but not once they are padded.
     (2, {"B": 3, "T": 7, "N": 10, "Dm": 33, "Du": 32}, {}),
     # Few rows: threads share the weights and a picture's capsules.
@@ -177,3 +180,11 @@ def test_a_thread_with_a_stack_of_128_kb(order, dtype, request):
     request.addfinalizer(partial(threading.stack_size, threading.stack_size(128 << 10)))
     with ThreadPoolExecutor() as thread:
         assert_close(thread.submit(with_gradients, on("cpu"), inputs).result(), wanted)
+
+
+def test_nan_in_a_capsule_does_not_reach_the_one_that_runs_on_into_it():
+    context, capsules, *weights = make_inputs("cpu", B=3, T=2, N=30, Du=21)
+    mask = torch.ones(3, 30, dtype=torch.bool)
+    mask[0, 4], capsules[0, 4], capsules[2, 0] = False, torch.nan, torch.nan
+    out = on("cpu", mask=mask)(context, capsules, *weights)
+    assert out.isnan().flatten(1).any(1).tolist() == [False, False, True]

@@ -109,7 +109,10 @@ def test_a_matrix_for_each_pair(pairing, sizes, extras, options):
 
 
 def test_wide_capsules_with_a_matrix_for_each_pair(agreeing):
-    check_case(agreeing, "pair", {"K": 20}, "masks logits weights", {})
+    plan = dispatch.forced["forward"]
+    plan = {"cpu": "cpu.with_votes", "cpu.across_samples": "cpu.few_votes"}.get(plan, plan)
+    with dispatch.force_plan(plan):
+        check_case(agreeing, "pair", {"K": 20}, "masks logits weights", {})
 
 
 def test_the_forced_plan_runs(request, any_layer):

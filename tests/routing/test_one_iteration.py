@@ -1,4 +1,4 @@
-"""A single iteration from even couplings, which on a CPU goes round the routing kernels."""
+"""A single iteration from even couplings, which on a CPU has a kernel of its own."""
 
 from functools import partial
 
@@ -35,7 +35,14 @@ def check(ours, definition, inputs):
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (1, 2, 3, 0), (3, 1, 0, 2)], ids=str)
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 1, 1, 1), (3, 301, 2, 1), (37, 5, 3, 20), (1, 70, 33, 65), (2, 3, 1, 1_024)],
+    [
+        (1, 1, 1, 1),
+        (3, 301, 2, 1),
+        (37, 5, 3, 20),
+        (1, 70, 33, 65),
+        (2, 3, 1, 1_024),
+        (700, 2, 9, 3),
+    ],
     ids=str,
 )
 def test_given_votes(sizes, axes, dtype):
@@ -82,13 +89,22 @@ def test_a_float16_sum_may_pass_its_largest_number():
     assert s.eq(100).all()
 
 
-def test_batched_gradients_and_second_derivatives():
+def test_batched_gradients_and_no_second_derivative():
     votes = make_votes("cpu", D=3)[0]
     ours, theirs = (agree_on(name, iterations=1) for name in ("auto", "reference"))
     jacobian = partial(torch.autograd.functional.jacobian, inputs=votes, vectorize=True)
     assert is_near(jacobian(ours), jacobian(theirs))
-    hessian = partial(torch.autograd.functional.hessian, inputs=votes)
-    assert is_near(*[hessian(lambda x, f=f: f(x).sum()) for f in (ours, theirs)])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.functional.hessian(lambda x: ours(x).sum(), votes)
+
+
+@pytest.mark.parametrize("D", [1, 3, 20])
+def test_nan_stays_in_its_own_output(D):
+    votes = make_votes("cpu", B=19, D=D)[0]
+    votes[5, 0, 1] = torch.nan
+    out, d_votes = with_gradients(agree_on("auto", iterations=1), [votes])
+    assert out.isnan().any(2).nonzero().tolist() == [[5, 1]]
+    assert d_votes.isnan().any(3).any(1).nonzero().tolist() == [[5, 1]]
 
 
 @pytest.mark.compiles

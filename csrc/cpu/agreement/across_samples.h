@@ -20,7 +20,8 @@ inline Index votes_each(const Agreement& x) { return x.shares_votes ? 1 : x.J; }
 // kLanes samples, whose votes stay in the cache through all iterations.
 class Tile {
  public:
-  Tile(const Agreement& x, Arena& arena) : x(x), I(x.I), J(x.J), D(x.D), input_step(votes_each(x) * D), output_step(x.shares_votes ? 0 : D), terms(x) {
+  Tile(const Agreement& x, Arena& arena)
+      : x(x), I(x.I), J(x.J), D(x.D), input_step(votes_each(x) * D), output_step(x.shares_votes ? 0 : D), terms(x) {
     const auto vectors = [&](Index size, bool is_needed = true) { return arena.take<Vec>(is_needed ? size : 0); };
     const Index count = x.d_out ? terms.count() : 1;
     factors = vectors(count * I * J);
@@ -186,9 +187,7 @@ class Tile {
         Vec sums[inputs.kValue] = {};
         const Vec* vote = votes + i * step + j * output_step;
         for (Index d = 0; d < width; d++) {
-          CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) {
-            sums[n] += vote[n * step + d] * y[j * width + d];
-          }
+          CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) { sums[n] += vote[n * step + d] * y[j * width + d]; }
         }
         CAPSROUTE_UNROLL for (int n = 0; n < inputs.kValue; n++) to[(i + n) * outputs + j] = sums[n];
       }
@@ -241,7 +240,8 @@ class Tile {
     for (Index i = 0; i < I && (x.mask || x.output_mask); i++) {
       const IntVec has_input = is_set(x.mask, i, I);
       for (Index j = 0; j < J; j++)
-        initial[i * J + j] = (x.output_mask ? has_input & has_output[j] : has_input) ? initial[i * J + j] : splat(-kInfinity);
+        initial[i * J + j] =
+            (x.output_mask ? has_input & has_output[j] : has_input) ? initial[i * J + j] : splat(-kInfinity);
     }
     clear_masked();
     for (Index pair = 0; pair < I * J && x.cosine; pair++)
@@ -277,7 +277,8 @@ class Tile {
 };
 
 inline Layout layout_of_votes(const Agreement& x) {
-  return {x.I, votes_each(x), x.D, x.sample_stride, x.input_stride, x.output_stride, x.feature_stride, x.places, x.place_stride};
+  return {x.I,      votes_each(x), x.D, x.sample_stride, x.input_stride, x.output_stride, x.feature_stride,
+          x.places, x.place_stride};
 }
 
 // Dense, as a convolution has it: [pictures, I, J, D, places], or [pictures, I, places, J, D].

@@ -8,7 +8,8 @@ namespace capsroute::binding {
 // Whether [B, I, J, D] has dense rows [J, D, B].
 inline bool has_samples_last(const Tensor& x) {
   const Index B = x.sizes[0], J = x.sizes[2], D = x.sizes[3];
-  return x.axes == 4 && B > 1 && x.strides[0] == 1 && (D == 1 || x.strides[3] == B) && (J == 1 || x.strides[2] == D * B);
+  return x.axes == 4 && B > 1 && x.strides[0] == 1 && (D == 1 || x.strides[3] == B) &&
+         (J == 1 || x.strides[2] == D * B);
 }
 
 // The fields of Python's `Call` after its inputs, and then the result or d_out.
@@ -74,7 +75,8 @@ inline float* read_tape(Arguments& given, Agreement& x, bool has_votes) {
   return votes;
 }
 
-template <AgreementKernel Kernels::*which, bool is_backward> void agreement(const InstructionSet& set, Arguments& given) {
+template <AgreementKernel Kernels::* which, bool is_backward>
+void agreement(const InstructionSet& set, Arguments& given) {
   const AgreementKernel& kernel = set.kernels->*which;
   Tensor inputs = given.tensor();
   // The first axis that must be dense. The kernel for pairs converts bfloat16 all at once.
@@ -95,7 +97,9 @@ class Linear {
  public:
   Linear(const Agreement& x, Index M) : x(x), M(M), B(x.has_pairs ? x.B : x.B * x.I), I(x.has_pairs ? x.I : 1) {}
 
-  void forward(const Kernels& kernels, float* y) const { kernels.linear(inputs(x.inputs), weights(x.weight), votes(y), x.threads); }
+  void forward(const Kernels& kernels, float* y) const {
+    kernels.linear(inputs(x.inputs), weights(x.weight), votes(y), x.threads);
+  }
 
   void backward(const Kernels& kernels, float* d_y) const {
     kernels.linear_gradient(votes(d_y), weights(x.weight), inputs(x.d_inputs), false, x.threads);
@@ -103,8 +107,12 @@ class Linear {
   }
 
  private:
-  Array inputs(const float* u) const { return {const_cast<float*>(u), x.has_bfloat16_inputs, {B, I, x.K}, {I * x.K, x.K, 1}}; }
-  Array weights(const float* W) const { return {const_cast<float*>(W), x.has_bfloat16_weight, {M, I, x.K}, {x.K, M * x.K, 1}}; }
+  Array inputs(const float* u) const {
+    return {const_cast<float*>(u), x.has_bfloat16_inputs, {B, I, x.K}, {I * x.K, x.K, 1}};
+  }
+  Array weights(const float* W) const {
+    return {const_cast<float*>(W), x.has_bfloat16_weight, {M, I, x.K}, {x.K, M * x.K, 1}};
+  }
   Array votes(float* y) const { return {y, false, {B, I, M}, {I * M, M, 1}}; }
 
   const Agreement& x;
@@ -112,7 +120,8 @@ class Linear {
 };
 
 // Makes the layer's votes, and routes them by that kernel. From one matrix, all outputs share them.
-template <AgreementKernel Kernels::*which, bool is_backward> void own_votes(const InstructionSet& set, Arguments& given) {
+template <AgreementKernel Kernels::* which, bool is_backward>
+void own_votes(const InstructionSet& set, Arguments& given) {
   const AgreementKernel& kernel = set.kernels->*which;
   Agreement layer = read_agreement(given, given.dense(), is_backward);
   float* const kept = read_tape(given, layer, true);

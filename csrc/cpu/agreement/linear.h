@@ -46,21 +46,22 @@ inline void list_rows(const float** rows, const Array& x, Index first, Index cou
   const Index last = start + (count - 1) * x.strides[0] + (span.inputs - 1) * x.strides[1];
   const bool may_run_on = width >= kLanes && last + round_up(span.count, kPadding) <= size;
   const bool stays = span.inputs == 1 && !x.is_bfloat16 && width >= kLanes;
-  with_numbers(x.numbers, x.is_bfloat16, [&, step = x.strides[0], ahead = kPadding * x.strides[0], length = span.count](const auto* numbers) {
-    for (Index i = 0; i < span.inputs; i++) {
-      for (Index n = 0, at = start + i * x.strides[1]; n < count; n++, at += step) {
-        float* to = room + n * stride + i * length;
-        const bool is_in_place = stays && at + round_up(width, kPadding) <= size;
-        if (i == 0) rows[n] = is_in_place ? static_cast<const float*>(x.numbers) + at : to;
-        if (is_in_place) continue;
-        if (!may_run_on) widen(to, numbers + at, length);
-        for (Index k = 0; k < length && may_run_on; k += kLanes) {
-          __builtin_prefetch(numbers + at + ahead + k, 0, 2);
-          store(to + k, load(numbers + at + k));
-        }
-      }
-    }
-  });
+  with_numbers(x.numbers, x.is_bfloat16,
+               [&, step = x.strides[0], ahead = kPadding * x.strides[0], length = span.count](const auto* numbers) {
+                 for (Index i = 0; i < span.inputs; i++) {
+                   for (Index n = 0, at = start + i * x.strides[1]; n < count; n++, at += step) {
+                     float* to = room + n * stride + i * length;
+                     const bool is_in_place = stays && at + round_up(width, kPadding) <= size;
+                     if (i == 0) rows[n] = is_in_place ? static_cast<const float*>(x.numbers) + at : to;
+                     if (is_in_place) continue;
+                     if (!may_run_on) widen(to, numbers + at, length);
+                     for (Index k = 0; k < length && may_run_on; k += kLanes) {
+                       __builtin_prefetch(numbers + at + ahead + k, 0, 2);
+                       store(to + k, load(numbers + at + k));
+                     }
+                   }
+                 }
+               });
 }
 
 inline void write_rows(const Array& y, Index first, Index count, const Span& span, Rows from) {
@@ -70,13 +71,13 @@ inline void write_rows(const Array& y, Index first, Index count, const Span& spa
     for (Index i = 0; i < (is_one_run ? 1 : span.inputs); i++)
       for (Index n = 0; n < count; n++)
         convert(start + n * y.strides[0] + i * y.strides[1], from(n) + i * span.count,
-               is_one_run ? span.width() : span.count);
+                is_one_run ? span.width() : span.count);
   });
 }
 
 // c[i][j] += a[i] . b[j]. The last vector overlaps the one before it, and only its new lanes count.
-CAPSROUTE_NOINLINE void add_dot_products(Index rows, Index columns, Index width, const float* const* a, const float* const* b,
-                             Rows c) {
+CAPSROUTE_NOINLINE void add_dot_products(Index rows, Index columns, Index width, const float* const* a,
+                                         const float* const* b, Rows c) {
   const Index last = max<Index>(width - kLanes, 0), whole = round_up(last, kLanes);
   IntVec is_new;
   for (int lane = 0; lane < kLanes; lane++) is_new[lane] = last + lane >= whole ? -1 : 0;

@@ -94,7 +94,8 @@ template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index D, 
     if (is_backward) store(own.slopes + row, squash_slope(squares, load(own.slopes + row), k));
   }
   const auto write = [&](Index n, auto factor, auto slope) {
-    store(own.result + n, is_backward ? factor * load(own.d_v + n) + slope * load(own.s + n) : factor * load(own.s + n));
+    store(own.result + n,
+          is_backward ? factor * load(own.d_v + n) + slope * load(own.s + n) : factor * load(own.s + n));
   };
   for (Index row = 0; row < rows && D == 1; row += kLanes) write(row, load(own.factors + row), load(own.slopes + row));
   for (Index row = 0; row < rows && D > 1; row++) {
@@ -134,7 +135,10 @@ class Layer {
 
   void forward() const {
     const Index each = x.weight ? x.K : width;
-    const Array inputs{const_cast<float*>(x.inputs), x.has_bfloat16_inputs, {is_turned ? 1 : x.B, x.I, each * (is_turned ? x.B : 1)}, {x.sample_stride, x.input_stride, 1}};
+    const Array inputs{const_cast<float*>(x.inputs),
+                       x.has_bfloat16_inputs,
+                       {is_turned ? 1 : x.B, x.I, each * (is_turned ? x.B : 1)},
+                       {x.sample_stride, x.input_stride, 1}};
     if (!x.has_pairs) sum_inputs(inputs, x.weight ? p : is_turned ? spare : s, x.threads);
     if (x.weight) linear::forward(capsules(), weights(x.weight), sums(s), x.threads);
     const Index samples = round_up(ceil_div(kNumbersForATask, width + 2 * x.J), 2 * kLanes);
@@ -162,9 +166,14 @@ class Layer {
 
  private:
   Array capsules() const {
-    return {x.has_pairs ? const_cast<float*>(x.inputs) : p, x.has_pairs && x.has_bfloat16_inputs, {x.B, I, x.K}, {I * x.K, x.K, 1}};
+    return {x.has_pairs ? const_cast<float*>(x.inputs) : p,
+            x.has_pairs && x.has_bfloat16_inputs,
+            {x.B, I, x.K},
+            {I * x.K, x.K, 1}};
   }
-  Array weights(const float* W) const { return {const_cast<float*>(W), x.has_bfloat16_weight, {width, I, x.K}, {x.K, width * x.K, 1}}; }
+  Array weights(const float* W) const {
+    return {const_cast<float*>(W), x.has_bfloat16_weight, {width, I, x.K}, {x.K, width * x.K, 1}};
+  }
   Array sums(float* y) const { return {y, false, {x.B, I, width}, {width, 0, 1}}; }
 
   // Calls body(first, count) for as many rows (sample, j) as the scratch holds.
@@ -175,7 +184,8 @@ class Layer {
 
   template <class Body> void for_rows(Body body) const {
     const Index rows = x.B * x.J, each = round_up(kNumbersForATask / (x.D + 2), kLanes);
-    in_parallel(ceil_div(rows, each), x.threads, [&](Index task, int) { for_steps(task * each, min(rows, (task + 1) * each), body); });
+    in_parallel(ceil_div(rows, each), x.threads,
+                [&](Index task, int) { for_steps(task * each, min(rows, (task + 1) * each), body); });
   }
 
   // What the tape has is not yet multiplied by c.
@@ -190,7 +200,8 @@ class Layer {
   void squash(Index first, Index count) const {
     Scratch& own = read_sums(first, count);
     if (x.squash_output) squash_rows<false>(own, count, x.D, x.squash_constant);
-    with_numbers(x.out, x.has_bfloat16_result, [&](auto* out) { convert(out + first * x.D, x.squash_output ? own.result : own.s, count * x.D); });
+    with_numbers(x.out, x.has_bfloat16_result,
+                 [&](auto* out) { convert(out + first * x.D, x.squash_output ? own.result : own.s, count * x.D); });
   }
 
   // It leaves c d_s.
@@ -201,7 +212,8 @@ class Layer {
     if (x.squash_output) squash_rows<true>(own, count, x.D, x.squash_constant);
     const float* d_s = x.squash_output ? own.result : own.d_v;
     if (x.weight || x.d_bias) convert(spare + start, d_s, size, c);
-    if (!x.weight) with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* to) { convert(to + start, d_s, size, c); });
+    if (!x.weight)
+      with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* to) { convert(to + start, d_s, size, c); });
   }
 
   const Agreement& x;

@@ -21,7 +21,8 @@ class Sample : public Couplings {
   void start(Index sample) {
     // Without scores, what follows an input reaches only the padding of p. The next sample keeps it in bounds.
     const bool is_dense = x.sample_stride == x.I * x.features && x.input_stride == x.features;
-    read(sample, x.iterations == 1 && !x.d_out && !x.has_bfloat16_inputs && is_dense && (x.B - 1 - sample) * x.sample_stride >= kPadding);
+    read(sample, x.iterations == 1 && !x.d_out && !x.has_bfloat16_inputs && is_dense &&
+                     (x.B - 1 - sample) * x.sample_stride >= kPadding);
     if (!is_transposed() || (x.iterations == 1 && !x.d_out) || !reads_inputs()) return;
     for (Index first = 0; first < round_up(n, kPadding); first += kLanes) {
       for (Index k = 0; k < x.K; k += kLanes) {
@@ -82,7 +83,8 @@ inline Index tiles_of(const Agreement& x) {
   const Index sample = (x.I + 1) * (2 * x.K + (x.d_out ? Terms(x).count() + 1 : 1) * x.J);
   const Index fewest = 4 * weights > sample ? 4 : 1;  // to share a pass over weights that are not small
   const Index samples = weights > kCachedFloats ? 32 : weights ? min<Index>(max(kCachedFloats / sample, fewest), 6) : 1;
-  const Index fitting = max<Index>(8 * kCachedFloats / (sample + (x.d_out ? Terms(x).count() + 1 : 1) * x.J * 2 * (x.K + x.D + kPadding)), 1);
+  const Index fitting = max<Index>(
+      8 * kCachedFloats / (sample + (x.d_out ? Terms(x).count() + 1 : 1) * x.J * 2 * (x.K + x.D + kPadding)), 1);
   return min(x.B, round_up(ceil_div(x.B, min(samples, fitting)), x.threads));
 }
 

@@ -11,7 +11,9 @@ namespace capsroute::CAPSROUTE_ISA::context {
 // Calls visit(member of Gradients, its shape) for those that all tiles contribute to.
 template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit visit) {
   const auto matrices = [&](Index count, Index rows, Index width) {
-    return Staged{nullptr, sizes.has_bfloat16_weights, count, rows, width, round_up(rows, kPadding), round_up(width, kPadding), 1, nullptr};
+    return Staged{
+        nullptr, sizes.has_bfloat16_weights, count, rows, width, round_up(rows, kPadding), round_up(width, kPadding), 1,
+        nullptr};
   };
   const auto bias = [&](Index width) {
     return Staged{nullptr, sizes.has_bfloat16_biases, 1, 1, width, 1, round_up(width, kPadding), 1, nullptr};
@@ -30,7 +32,8 @@ struct FirstGradients : Gradients {
   Staged copies[6];
   int count = 0;
 
-  FirstGradients(const Dimensions& sizes, const Tiling& tiling, const Gradients& results, Arena& arena) : Gradients(results) {
+  FirstGradients(const Dimensions& sizes, const Tiling& tiling, const Gradients& results, Arena& arena)
+      : Gradients(results) {
     const auto stage = [&](auto member, Staged like) {
       if (!like.differs()) return;
       like.given = results.*member;
@@ -40,7 +43,8 @@ struct FirstGradients : Gradients {
     for_weight_gradients(sizes, stage);
     const Index rows = sizes.B * sizes.N;
     if (converts_capsule_gradient(sizes) && tiling.cuts_samples())
-      stage(&Gradients::capsules, {nullptr, sizes.has_bfloat16_capsules, 1, rows, sizes.features, rows, sizes.Du, 1, nullptr});
+      stage(&Gradients::capsules,
+            {nullptr, sizes.has_bfloat16_capsules, 1, rows, sizes.features, rows, sizes.Du, 1, nullptr});
   }
 };
 
@@ -48,7 +52,8 @@ struct FirstGradients : Gradients {
 struct PartialGradients : Gradients {
   PartialGradients(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : Gradients{} {
     capsules = arena.take<float>(tiling.cuts_samples() ? sizes.N * sizes.Du : 0);
-    for_weight_gradients(sizes, [&](auto member, const Staged& like) { this->*member = arena.take<float>(like.size()); });
+    for_weight_gradients(sizes,
+                         [&](auto member, const Staged& like) { this->*member = arena.take<float>(like.size()); });
   }
 };
 
@@ -98,7 +103,8 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
         pass.write_capsule_gradient(p, scratch.d_U, write);
         const Index start = b * sizes.N * sizes.features;
         with_numbers(grads.capsules, sizes.has_bfloat16_capsules, [&](auto* numbers) {
-          for (Index n = 0; n < sizes.N; n++) convert(numbers + start + n * sizes.features, scratch.d_U + n * sizes.Du, sizes.features);
+          for (Index n = 0; n < sizes.N; n++)
+            convert(numbers + start + n * sizes.features, scratch.d_U + n * sizes.Du, sizes.features);
         });
       }
       pass.write_weight_gradients(sums, i == first_tile ? Write::kReplace : Write::kAdd);
@@ -113,7 +119,8 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
     };
     for (Index run = 1; run < tiling.partials; run++) {
       const Gradients part = sums_of(run);
-      for_weight_gradients(sizes, [&](auto member, const Staged& like) { add_slice(grads.*member, part.*member, like.size()); });
+      for_weight_gradients(
+          sizes, [&](auto member, const Staged& like) { add_slice(grads.*member, part.*member, like.size()); });
       if (const Index b = inherited_sample(run); b >= 0 && grads.capsules)
         add_slice(grads.capsules + b * sample_floats, part.capsules, sample_floats);
     }

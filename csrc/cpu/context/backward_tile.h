@@ -56,7 +56,8 @@ class BackwardTile : TileOfRows {
   void run(const float* d_out, float* d_context) const {
     replay();
     with_numbers(d_out, has_bfloat16_context, [&](const auto* numbers) {
-      for (Index row = 0; row < rows; row++) widen(d_m(row), numbers + (first_row + row) * context_features, context_features);
+      for (Index row = 0; row < rows; row++)
+        widen(d_m(row), numbers + (first_row + row) * context_features, context_features);
     });
     for (Index r = iterations - 1; r >= 0; r--) {
       update_backward(r);
@@ -75,7 +76,8 @@ class BackwardTile : TileOfRows {
     const Index all = iterations * rows;
     const Index queries = all - rows + tokens;
     const auto of_queries = [&](Rows x) { return [=](Index k) { return x(k < tokens ? k * J : k - tokens + rows); }; };
-    outer_products(Du, queries, Dm, of_queries(scratch.d_query), of_queries(scratch.m), Rows{sums.query_weight, Dm}, write);
+    outer_products(Du, queries, Dm, of_queries(scratch.d_query), of_queries(scratch.m), Rows{sums.query_weight, Dm},
+                   write);
     if (write == Write::kReplace) {
       fill(sums.query_bias, Du, 0);
       fill(sums.gate_bias, Dm, 0);
@@ -86,8 +88,8 @@ class BackwardTile : TileOfRows {
     for (Index j = 0; j < J; j++) {
       if (has_few_capsules) {
         const Index count = capsule_count();
-        write_projection_gradients(sums, j, count, iterations > 1 ? count : 0, scratch.capsules.d_projected, scratch.capsules.d_votes,
-                                   samples.all(), samples.votes.every(j, J), write);
+        write_projection_gradients(sums, j, count, iterations > 1 ? count : 0, scratch.capsules.d_projected,
+                                   scratch.capsules.d_votes, samples.all(), samples.votes.every(j, J), write);
         continue;
       }
       for (Index r = 0, term = 0; r < iterations; r++) {
@@ -238,9 +240,9 @@ class BackwardTile : TileOfRows {
         const auto terms = [&](Rows all) {
           return [=](Index k) { return of(all, k / each)(p * sample_rows + k % each * J + j); };
         };
-        transposed_product(samples[p].n, iterations * each, projected_width(), terms(scratch.weights), terms(scratch.d_projected),
-                           scratch.capsules.d_projected.every(samples[p].first * J + j, J), Write::kReplace,
-                           scratch.slabs(0));
+        transposed_product(samples[p].n, iterations * each, projected_width(), terms(scratch.weights),
+                           terms(scratch.d_projected), scratch.capsules.d_projected.every(samples[p].first * J + j, J),
+                           Write::kReplace, scratch.slabs(0));
       }
     }
     project_backward(capsule_count(), scratch.capsules.d_projected, iterations > 1, scratch.capsules.d_votes,

@@ -16,7 +16,8 @@ inline bool has_few_capsules(Index T, Index N, Index Dm, Index Du, Index iterati
   return N > 0 && N < rows && N * width <= rows * padded(Du);
 }
 
-// The fields of Python's `Call`. Forward then has its result and any tape; backward has d_out, the tape and seven gradients.
+// The fields of Python's `Call`. Forward then has its result and any tape; backward has d_out, the tape and seven
+// gradients.
 template <bool is_backward> void context(const InstructionSet& set, Arguments& given) {
   // The kernels follow the capsules' strides, so a slice or an expanded sample is not copied.
   const Tensor m = given.dense(), U = given.dense(2), W_m = given.dense(), query_bias = given.dense();
@@ -67,13 +68,16 @@ template <bool is_backward> void context(const InstructionSet& set, Arguments& g
   x.has_few_capsules = x.has_projections || has_few_capsules(x.T, x.N, x.Dm, x.Du, x.iterations);
   const Kernels& kernels = U.is_bfloat16() && set.for_bfloat16 ? *set.for_bfloat16 : *set.kernels;
   if (!is_backward)
-    return given.run(kernels.forward_workspace(x, threads), [&](char* workspace) { kernels.forward(problem, out.data(), workspace); });
+    return given.run(kernels.forward_workspace(x, threads),
+                     [&](char* workspace) { kernels.forward(problem, out.data(), workspace); });
 
   Gradients d{};
-  for (float** part : {&d.context, &d.capsules, &d.query_weight, &d.query_bias, &d.gate_weight, &d.gate_bias, x.is_folded() ? &d.gram_weight : &d.vote_weight})
+  for (float** part : {&d.context, &d.capsules, &d.query_weight, &d.query_bias, &d.gate_weight, &d.gate_bias,
+                       x.is_folded() ? &d.gram_weight : &d.vote_weight})
     *part = given.result().data();
   x.wants_capsule_gradient = d.capsules;
-  given.run(kernels.backward_workspace(x, threads), [&](char* workspace) { kernels.backward(problem, out.data(), d, workspace); });
+  given.run(kernels.backward_workspace(x, threads),
+            [&](char* workspace) { kernels.backward(problem, out.data(), d, workspace); });
 }
 
 // Capsules [B, N, Du] in float32, and eps; then their statistics.
@@ -81,7 +85,8 @@ inline void statistics(const InstructionSet& set, Arguments& given) {
   const Tensor U = given.dense();
   const float eps = float(given.number());
   float* const out = given.result().data();
-  given.run(0, [&](char*) { set.kernels->statistics(U.data(), U.sizes[0] * U.sizes[1], U.last(), eps, out, given.threads); });
+  given.run(
+      0, [&](char*) { set.kernels->statistics(U.data(), U.sizes[0] * U.sizes[1], U.last(), eps, out, given.threads); });
 }
 
 }  // namespace capsroute::binding

@@ -5,7 +5,9 @@
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
-inline bool converts_result(const Dimensions& sizes) { return sizes.has_bfloat16_context || sizes.context_features < sizes.Dm; }
+inline bool converts_result(const Dimensions& sizes) {
+  return sizes.has_bfloat16_context || sizes.context_features < sizes.Dm;
+}
 
 struct ForwardScratch {
   Samples samples;
@@ -149,7 +151,9 @@ class ForwardTile : TileOfRows {
   void project_capsules() const {
     const Index count = read_all();
     const Rows projected = samples.projected;
-    project(count, [&](Index) { return samples.all(); }, samples.votes, projected, iterations > 1 ? projected.from_column(Dm) : Rows{});
+    project(
+        count, [&](Index) { return samples.all(); }, samples.votes, projected,
+        iterations > 1 ? projected.from_column(Dm) : Rows{});
     if (!problem.tape.probes || tile.first_token % T) return;
     for_kept_projections([](float* tape, Index room, Rows from, Index count, Index width) {
       for (Index i = 0; i < count; i++) copy(tape + i * width, from(i), width);

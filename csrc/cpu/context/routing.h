@@ -59,7 +59,8 @@ class TileOfRows : protected Dimensions {
   // To a tensor whose rows are like the context's.
   void write_rows(float* tensor, Index first, Index count, Rows from) const {
     with_numbers(tensor, has_bfloat16_context, [&](auto* numbers) {
-      for (Index row = 0; row < count; row++) convert(numbers + (first + row) * context_features, from(row), context_features);
+      for (Index row = 0; row < count; row++)
+        convert(numbers + (first + row) * context_features, from(row), context_features);
     });
   }
 

@@ -109,7 +109,9 @@ class Samples {
       for (Index i = begin; i < begin + count; i++) {
         const Index place = places[first + i], start = b * in.sample_stride + place * in.capsule_stride;
         const float* u = capsules[first + i] = widens ? widened(first + i) : in.capsules + start;
-        if (widens) with_numbers(in.capsules, sizes.has_bfloat16_capsules, [&](const auto* numbers) { widen(widened(first + i), numbers + start, sizes.features); });
+        if (widens)
+          with_numbers(in.capsules, sizes.has_bfloat16_capsules,
+                       [&](const auto* numbers) { widen(widened(first + i), numbers + start, sizes.features); });
         const float* known = in.statistics ? in.statistics + (b * sizes.N + place) * in.statistics_stride : nullptr;
         const Moments of_u = known ? Moments{known[0], known[1]} : moments(u, sizes.features, problem.options.eps);
         means(p)[i] = of_u.mean;

@@ -116,7 +116,8 @@ struct Weights {
     const Index J = sizes.J, Dm = sizes.context_features, Du = sizes.features, Dv = sizes.vote_features;
     const auto padded = [&](const float* bias, Index width) {
       float* copy = arena.take<float>(round_up(width, kPadding));
-      if (copy) with_numbers(bias, sizes.has_bfloat16_biases, [&](const auto* numbers) { widen(copy, numbers, width); });
+      if (copy)
+        with_numbers(bias, sizes.has_bfloat16_biases, [&](const auto* numbers) { widen(copy, numbers, width); });
       return copy;
     };
     query_bias = padded(in.query_bias, Du);

@@ -1,0 +1,106 @@
+"""With static sizes, a compiled graph launches the CPU's kernels without any of our Python."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import capsroute
+from capsroute.runtime import dispatch
+from tests.routing.cases import assert_close, make_inputs, make_votes, with_gradients
+from tests.routing.test_layer import make_layer_inputs
+
+pytestmark = pytest.mark.compiles
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_yet(require):
+    require("cpu")
+    torch.compiler.reset()
+
+
+def our_python_in(function):
+    """The names of the package's functions that this one calls."""
+    names, package = [], str(Path(capsroute.__file__).parent)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+def layer(weights, iterations=3):
+    U, W, logits, _ = make_layer_inputs("cpu", weights)
+    count = len(W) if weights == "pair" else None
+    module = capsroute.DynamicRouting(
+        8, 16, 3, count, one_matrix=weights == "one", iterations=iterations
+    )
+    return lambda U, logits: module(U, None, logits), [U, logits if weights == "one" else None]
+
+
+def votes():
+    return lambda *x: capsroute.dynamic_routing(*x), make_votes("cpu")
+
+
+def strided_votes():
+    given, logits = make_votes("cpu")
+    return votes()[0], [given.mT.contiguous().mT, logits.mT.contiguous().mT]
+
+
+def context():
+    return lambda *x: capsroute.context_routing(*x), make_inputs("cpu")
+
+
+@pytest.mark.parametrize(
+    ("make", "plan"),
+    [
+        (votes, "cpu.across_samples"),
+        (strided_votes, "cpu"),
+        (partial(layer, "pair"), "cpu"),
+        (partial(layer, "one"), "cpu.with_votes"),
+        (partial(layer, "output", 1), "cpu.one_iteration"),
+        (context, "cpu.unfolded"),
+    ],
+)
+def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
+    function, inputs = make()
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    with dispatch.force_plan(plan):
+        assert_close(with_gradients(compiled, inputs), with_gradients(function, inputs))
+        assert capsroute.calls_by_plan()[plan] == 2
+        if hasattr(torch.compiler, "_compile_session_context"):  # An older PyTorch takes the op.
+            assert our_python_in(lambda: with_gradients(compiled, inputs)) == []
+        with torch.inference_mode():
+            assert torch.equal(compiled(*inputs), function(*inputs))
+
+
+def test_a_cached_graph_is_not_taken_for_another_plan():
+    function, inputs = votes()
+    for plan in ("cpu", "cpu.across_samples"):
+        torch.compiler.reset()
+        with dispatch.force_plan(plan):
+            torch.compile(function, fullgraph=True)(*inputs)
+    assert capsroute.calls_by_plan() == {"cpu": 1, "cpu.across_samples": 1}
+
+
+def test_options_may_change_between_calls():
+    def route(votes, iterations, constant):
+        return capsroute.dynamic_routing(votes, iterations=iterations, squash_constant=constant)
+
+    compiled, given = torch.compile(route, fullgraph=True, backend="aot_eager"), make_votes("cpu")
+    for options in (2, 1.0), (3, 0.5), (4, 0.25):
+        torch.testing.assert_close(compiled(given[0], *options), route(given[0], *options))
+
+
+def test_an_error_still_names_its_cause():
+    compiled = torch.compile(capsroute.DynamicRouting(8, 16, 3), backend="aot_eager")
+    with pytest.raises(Exception, match=r"capsules must have shape \[B, I, input_dim=8\]"):
+        compiled(torch.randn(2, 5, 7))

@@ -1,0 +1,44 @@
+"""The layer's own products with its weights, at sizes that take each of their ways."""
+
+import pytest
+import torch
+
+from capsroute import calls_by_plan
+from capsroute.runtime import dispatch
+from tests.routing import test_layer
+from tests.routing.test_cpu_kernels import instruction_set  # noqa: F401
+
+SIZES = [  # B, I, K, J, D
+    (1, 3, 700, 2, 5),  # one row, read in place and in pieces
+    (3, 150, 5, 3, 3),  # inputs narrower than a vector, taken in groups
+    (2, 1, 3, 2, 1),  # everything narrower than a vector
+    (210, 2, 37, 9, 31),  # packed panels, in several tiles
+    (40, 1, 6, 70, 17),  # few terms, and many columns
+    (60, 9, 65, 2, 2),  # many rows of dot products
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_products(sizes, dtype):
+    torch.set_num_threads(3 if sizes[0] % 2 else 2)
+    for weights in ("pair", "output", "one"):
+        U, W, logits, _ = test_layer.make_layer_inputs("cpu", weights, *sizes, dtype)
+        U = U / sizes[1] ** 0.5
+        with dispatch.force_plan("cpu.few_votes"):
+            test_layer.check("cpu", [U, W, logits], iterations=2)
+        if weights != "one":
+            test_layer.check("auto", [U, W], iterations=1)
+    assert calls_by_plan() == {"cpu.few_votes": 3, "cpu.one_iteration": 2}
+
+
+@pytest.mark.parametrize(
+    ("weights", "plan"), [("pair", "cpu.one_iteration"), ("pair", "cpu.few_votes"), ("one", "cpu")]
+)
+@pytest.mark.parametrize(("B", "K"), [(3, 5), (3, 37), (40, 37)])
+def test_nan_stays_in_its_own_sample(weights, plan, B, K):
+    U, W, logits, _ = test_layer.make_layer_inputs("cpu", weights, B, K=K)
+    U[1] = torch.nan
+    with dispatch.force_plan(plan):
+        out = test_layer.layer_on("cpu", U, W, logits if weights == "one" else None, iterations=1)
+    assert out.isnan().flatten(1).any(1).nonzero().tolist() == [[1]]
