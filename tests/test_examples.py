@@ -32,6 +32,7 @@ def pictures(tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 def test_capsnet_learns_and_times_both_layers(pictures, capsys):
     capsule_classifier.main([str(pictures), "--steps=40", "--timed-steps=1"])
     out = capsys.readouterr().out
@@ -62,6 +63,7 @@ def test_the_plain_layers_compute_the_same(kind):
     assert all(map(is_near, *results))
 
 
+@pytest.mark.long
 def test_recommenders_find_tastes_that_popularity_cannot(tmp_path, capsys):
     """Each user keeps to one of 30 groups of 20 items. The file is as Windows saves it."""
     lines = [
@@ -83,6 +85,7 @@ def test_the_plain_segcaps_computes_the_same():
     assert all(map(is_near, *results))
 
 
+@pytest.mark.long
 def test_segcaps_learns_saves_its_masks_and_measures_both_layers(tmp_path, capsys):
     segmentation.main([str(tmp_path / "masks.png"), "--steps=200", "--timed-steps=1"])
     out = capsys.readouterr().out

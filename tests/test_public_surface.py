@@ -232,6 +232,7 @@ assert not heavy, heavy
 
 
 @pytest.mark.parametrize("example", ["decoder_layer", "question_over_regions"])
+@pytest.mark.first_case
 def test_an_example_learns_on_a_fused_kernel(require, example):
     require("cpu")
     out = python("-W", "error:capsroute", "-m", f"examples.{example}").stdout
@@ -247,6 +248,7 @@ def test_the_examples_in_each_docstring(name):
     assert not any(doctest.DocTestRunner().run(test).failed for test in found)
 
 
+@pytest.mark.long
 def test_mypy_finds_a_misspelt_option(tmp_path):
     program = """import capsroute
 capsroute.ContextRouting(4, 4, scale="mean", iterations=2)

@@ -82,6 +82,7 @@ def test_the_whole_suite_as_macos_builds_it(tmp_path):
     python(*SUITE, cwd=folder, CAPSROUTE_CPU_ISA=None)
 
 
+@pytest.mark.long
 def test_an_instruction_set_that_the_processor_lacks():
     out = python("-m", "capsroute", CAPSROUTE_CPU_ISA="avx1024").stdout
     assert "missing    CAPSROUTE_CPU_ISA is 'avx1024'" in out and "portable" in out

@@ -96,6 +96,7 @@ def test_one_pass_loads_ahead_into_hoppers_products_and_hardly_spills():
     ],
     ids=["grid", "large"],
 )
+@pytest.mark.first_case
 def test_a_first_call_compiles_only_its_default(sizes, plans, kernels):
     assert compile_kernels([], f"--first-call {sizes}") == {"plans": plans, "kernels": kernels}
 
@@ -128,12 +129,14 @@ def test_lanes_that_share_a_sum_round_it_alike(options):
     assert not [kernel for kernel in kernels if kernel["fused_shuffle_sums"]]
 
 
+@pytest.mark.long
 def test_a_new_b_t_or_n_compiles_nothing_but_a_few_tiles():
     plans = [*PLANS[CONTEXT], *PLANS[VOTES], *PLANS["layers"]]
     counts = compile_kernels(plans, "--sweep --dtype float32 --width 16")
     assert all(0 < at_first == in_the_end for at_first, in_the_end in counts.values()), counts
 
 
+@pytest.mark.long
 def test_without_triton_only_that_back_end_is_missing():
     program = """
 import sys; sys.modules["triton"] = None
