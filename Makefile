@@ -20,6 +20,7 @@ docs: .venv/with-dev
 	$(BIN)/python -m scripts.reference
 	$(BIN)/mkdocs build --strict
 
+# Every kernel on each back end, and every command, without the tests that are slow or long.
 test: lint kernels
 	$(RUN_TESTS)
 
@@ -28,6 +29,7 @@ test-fast: BACKENDS = reference,cpu
 test-fast: .venv/with-dev kernels
 	$(RUN_TESTS) tests/routing tests/translation -m "not (slow or compiles or trains)"
 
+# All that `make test` leaves out.
 test-slow: .venv/with-dev kernels
 	$(RUN_TESTS) -m slow
 

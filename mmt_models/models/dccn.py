@@ -259,11 +259,12 @@ class DCCN(Transformer):
             self.word_prior = WordPrior(data.features["grid"].width, len(data.target), weight)
 
     def _add_readers(
-        self, settings: Settings, data: DataSpec, reader: type[Reader] | None = None
+        self, settings: Settings, data: DataSpec, reader: type[Reader] | None = None, site: str = ""
     ) -> tuple[str, Mapping[int, PictureReader]]:
         """Returns the site at which they read, and the reader of each layer that has one."""
         own, chosen = self.settings, section(PlacementSettings, settings)
-        if chosen.reading_layers > (most := 1 if chosen.placement == "encoder" else own.layers):
+        site = site or chosen.placement
+        if chosen.reading_layers > (most := 1 if site == "encoder" else own.layers):
             raise UserError(
                 f"reading_layers can be at most {most} here, not {chosen.reading_layers}. It "
                 "counts the decoder layers whose source context reads the picture."
@@ -272,7 +273,7 @@ class DCCN(Transformer):
         by_layer = {i: PictureReader(settings, data, own.width, reader) for i in layers}
         self.picture, *earlier = by_layer.values()
         self.earlier_pictures = nn.ModuleList(earlier)
-        return chosen.placement, by_layer
+        return site, by_layer
 
     @staticmethod
     def parts(settings: Settings, kinds: Sequence[str]) -> Iterator[Part]:

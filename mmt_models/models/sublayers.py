@@ -51,7 +51,7 @@ class MultimodalTransformer(DCCN):
         super().__init__(settings, data)
 
     def _add_readers(
-        self, settings: Settings, data: DataSpec, reader: type[Reader] | None = None
+        self, settings: Settings, data: DataSpec, reader: type[Reader] | None = None, site: str = ""
     ) -> tuple[str, Mapping[int, PictureReader]]:
         own, place = self.settings, self._place
         reading = settings, data, own.width, self._reader
@@ -64,5 +64,6 @@ class MultimodalTransformer(DCCN):
             by_layer = {i: PictureSublayer(own.residual(), nn.Identity(), *reading) for i in layers}
             self.pictures = nn.ModuleList(by_layer.values())
             return "sublayer", by_layer
-        placement = {} if place == "decoder" else {"placement": place}
-        return super()._add_readers({**settings, **placement}, data, self._reader)
+        return super()._add_readers(
+            settings, data, self._reader, "" if place == "decoder" else place
+        )

@@ -165,6 +165,7 @@ def test_another_corpus_overwrites_no_translation(project):
     assert lines_by_file() == {"test.de": 4, Path(written).name: 3}
 
 
+@pytest.mark.trains
 def test_a_table_uses_only_its_own_inputs(project):
     write_features("regions", "regions", NAMES, np.ones((4, 2, 3)))
     table = "reproduce --table lin-1 --recipe demo --seeds 1 --corpus corpus --out out --json"

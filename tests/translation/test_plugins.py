@@ -31,6 +31,7 @@ from tests.translation.conftest import NAMES, PAIRS, metrics
 PLUGIN = "--plugin", ROOT / "examples/gated_fusion.py"
 
 
+@pytest.mark.trains
 def test_gated_fusion_learns_and_works_in_every_command(mmt, command, data, run):
     assert command("gated-fusion", "pooled").is_refusal("no model gated-fusion")
     pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02}

@@ -20,6 +20,8 @@ from mmt_models.tools.demo import COLOURS, generate
 from mmt_models.tools.masking import find_words, learn_forms
 from tests.translation.conftest import SMALL, changed_corpus, copy_of, switch_off
 
+pytestmark = pytest.mark.trains
+
 
 @pytest.fixture(scope="module")
 def seeing_run(tmp_path_factory):

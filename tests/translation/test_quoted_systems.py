@@ -219,6 +219,7 @@ def test_the_first_word_of_the_second_pass_sees_the_end_of_the_draft():
     torch.testing.assert_close(first_step(5, END), first_step(5, END, PAD))
 
 
+@pytest.mark.trains
 def test_imagination_learns_the_picture_and_translates_without_it(mmt, command, data, run):
     pace = {"max_steps": 100, "validate_every": 10, "learning_rate": 0.02}
     assert command("imagination", "pooled", margin=0.2, **pace).status == 0
@@ -244,6 +245,7 @@ def test_imaginations_loss_worked_by_hand():
 
 
 @pytest.mark.parametrize("name", one_of_each_family(SEEING, ["deliberation", "trg-mul"]))
+@pytest.mark.trains
 def test_it_learns_a_word_that_only_the_picture_tells(name):
     """One of a picture's items says which of two words is meant, and the others are blank."""
     (kind,), answers = SYSTEMS[name].reads, torch.arange(12) % 2

@@ -10,6 +10,8 @@ from mmt_models import load, routing_weights
 from mmt_models.models.readers import AdditiveAttentionReader, AgreementReader, CrossAttentionReader
 from tests.translation.test_show import data_of
 
+pytestmark = pytest.mark.trains
+
 SETTINGS = {"feature_dropout": 0.0, "standardize": False, "init_gain": 3.0, "reader_heads": 2}
 SETTINGS |= {"num_outputs": 2, "iterations": 3, "backend": "auto"}
 

@@ -14,6 +14,8 @@ from mmt_models.engine.corpus import Split
 from mmt_models.tools.masking import listed_words
 from tests.translation.conftest import NAMES, contents, metrics, put
 
+pytestmark = pytest.mark.trains
+
 QUICK, TEXT = "--recipe=quick", ("--model", "transformer")
 
 

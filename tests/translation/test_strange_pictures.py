@@ -14,6 +14,8 @@ from mmt_models.models.base import Features
 from mmt_models.models.dccn import RoutingReader
 from tests.translation.conftest import NAMES, PAIRS, RECURRENT, TRANSFORMERS
 
+pytestmark = pytest.mark.trains
+
 SEEING = [
     name
     for name in (*TRANSFORMERS, *RECURRENT)

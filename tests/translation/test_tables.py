@@ -47,6 +47,7 @@ def reproduce(project):
     return run
 
 
+@pytest.mark.trains
 def test_a_users_table_is_trained_scored_and_printed(reproduce):
     outcome = reproduce(TABLE, "--format=latex")
     assert outcome.status == 0 and "Departures" not in outcome.err

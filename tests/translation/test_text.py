@@ -22,6 +22,8 @@ from tests.translation.conftest import (
 )
 from tests.translation.translators import CODES, save_translator
 
+pytestmark = pytest.mark.trains
+
 MARKUP = "Ein </s> Hund <pad> sieht <s> <unk> Ärzte."
 SIZES = {
     "transformer": {"layers": 1, "width": 8, "feedforward": 8, "heads": 1, "merges": 20},

@@ -16,6 +16,8 @@ from tests.programs import ROOT
 from tests.translation.conftest import PAIRS, edit_json, put
 from tests.translation.translators import CODES, SIZES, original, save_translator, without_boxes
 
+pytestmark = pytest.mark.trains
+
 SOURCE = list(PAIRS)
 UNTRAINED = {"max_steps": 0, "warmup_steps": 0, "adapter_size": 8}
 
