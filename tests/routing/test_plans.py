@@ -95,7 +95,6 @@ def test_a_forced_plan_that_does_not_take_the_call_raises(require):
 
 @pytest.mark.parametrize("splits", [1, 2, 7])  # The last is more than there are tiles.
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
-@pytest.mark.first_case
 def test_one_pass_over_any_number_of_splits(require, monkeypatch, splits, over):
     require("triton")
     steps = "capsroute.context.triton.one_pass.Launcher"
@@ -109,7 +108,6 @@ def test_one_pass_over_any_number_of_splits(require, monkeypatch, splits, over):
 
 @pytest.mark.parametrize("splits", [1, 2, 7])
 @pytest.mark.parametrize("over", ["inputs", "outputs"])
-@pytest.mark.first_case
 def test_split_agreement_over_any_number_of_splits(require, monkeypatch, splits, over):
     require("triton")
     steps = "capsroute.agreement.triton.split.Launcher"
