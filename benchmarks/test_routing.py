@@ -7,7 +7,7 @@ from benchmarks.measure import measure_hardware, peak_bytes
 from benchmarks.report import Row
 from capsroute.runtime.backends import BACKENDS
 
-SECONDS_EACH = 2
+SECONDS_EACH, SECONDS_IN_A_SWEEP = 2, 0.6
 
 
 def test_routing(benchmark, contest, contender, rows, pytestconfig):
@@ -24,12 +24,13 @@ def test_routing(benchmark, contest, contender, rows, pytestconfig):
     # The baseline runs before each round, so both sides meet the same noise.
     baseline_times = []
     round_seconds = timed.seconds() * timed.calls + baseline.seconds() * baseline.calls
+    seconds = SECONDS_IN_A_SWEEP if pytestconfig.option.sweep else SECONDS_EACH
     benchmark.pedantic(
         timed.run,
         setup=lambda: baseline_times.append(baseline.seconds()),
         rounds=max(
             15 if contender in ("auto", *BACKENDS) else 3,
-            0 if pytestconfig.option.sweep else min(100, int(SECONDS_EACH / round_seconds)),
+            min(100, int(seconds / round_seconds)),
         ),
     )
     if benchmark.stats:

@@ -14,7 +14,8 @@ from capsroute.runtime.tensors import round_up, zero_absent
 
 
 class GivenVotes(AgreementPlan):
-    kernel, max_outputs = "given_votes", 1_024
+    kernel = "given_votes"
+    max_outputs: float = 1_024
     can_be_default = True
 
     def takes(self, request: Request) -> bool:

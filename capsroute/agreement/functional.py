@@ -191,7 +191,7 @@ def route(
     ):
         dispatch.count("cpu.one_iteration")
         with without_autocast(call.inputs):
-            return one_iteration(call, request)
+            return one_iteration(call, choice.request)  # type: ignore[arg-type]
     if not (choice.backend == "cpu" and _is_read_as_it_is(call)) or choice.order.makes_votes:
         call = _in_dtype(call, choice.dtype)
     if choice.order.makes_votes:

@@ -70,7 +70,7 @@ def with_projections(call: Call, T: int) -> Tensor | None:
 
     A step of T tokens then reads only `query_weight`. For under three rows, reading is what costs.
     """
-    (_, _, N, J, Dm, Du, _), B, R = call.sizes, call.capsules.shape[0], call.iterations
+    (B, N, _), (J, Dm, Du), R = call.capsules.shape, call.gate_weight.shape, call.iterations
     matrices = (call.gate_weight, call.gram_weight)[:R]
     cost, saving = N * (Dm + Du * (R > 1)), R * Dm + (R - 1) * Du
     if not B or cost > STEPS * max(T, 3 / B) * saving or N * (J if R == 1 else 1) > Du:

@@ -96,9 +96,10 @@ def test_the_capsule_layer(weights, sizes, extras, options):
         test_layer.check_case("cpu", weights, sizes, extras, options)
 
 
-def test_a_matrix_for_each_pair_makes_the_votes_only_for_few_samples():
-    for B in (1, 32):
-        test_layer.layer_on("auto", *test_layer.make_layer_inputs("cpu", "pair", B, count=40))
+def test_capsnet_makes_the_votes_only_for_few_samples():
+    for B in (1, 64):
+        inputs = test_layer.make_layer_inputs("cpu", "pair", B, count=1_152, J=10)
+        test_layer.layer_on("auto", *inputs[:2])
     assert calls_by_plan() == {"cpu.with_votes": 1, "cpu": 1}
 
 

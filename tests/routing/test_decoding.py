@@ -87,16 +87,18 @@ def test_an_export_of_dynamic_sizes_chooses_its_order_at_each_call(folds):
         folds.clear()
 
 
-@pytest.mark.parametrize("iterations", [1, 3])
-def test_steps_of_many_tokens_get_projections_once_the_capsules_are_used_again(iterations):
-    module = make_module("cpu", Dm=64, Du=64, iterations=iterations).requires_grad_(False)
+@pytest.mark.parametrize(
+    "options", [{"iterations": 1}, {"num_outputs": 2}, {"readout_dim": 20}, {"route_dim": 52}]
+)
+def test_steps_of_many_tokens_get_projections_once_the_capsules_are_used_again(options):
+    module = make_module("cpu", 64, 64, **options).requires_grad_(False)
     context, capsules = torch.randn(4, 9, 64), torch.randn(4, 50, 64)
     prepared = module.prepare(capsules)
     first = module(context, prepared)
     assert prepared._projected is None
     with torch.inference_mode():
-        torch.testing.assert_close(module(context, prepared), first)
+        assert is_near(module(context, prepared), first)
     assert prepared._projected is not None
-    torch.testing.assert_close(module(context[1:], prepared[1:]), first[1:])
+    assert is_near(module(context[1:], prepared[1:]), first[1:])
     module(context.requires_grad_(), prepared).sum().backward()
     assert context.grad.any()
