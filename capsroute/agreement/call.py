@@ -56,13 +56,14 @@ class Request(NamedTuple):
         return self.B == 0
 
     @property
+    def has_extras(self) -> bool:
+        return self.has_input_weights or self.has_mask or self.has_output_mask or self.has_places
+
+    @property
     def is_one_sum(self) -> bool:
         """Whether it has one iteration, whose couplings are all equal."""
-        has_extras = (
-            self.has_input_weights or self.has_mask or self.has_output_mask or self.has_places
-        )
         is_even = not self.has_logits and (self.softmax_over_outputs or self.N > 0)
-        return self.iterations == 1 and is_even and not has_extras
+        return self.iterations == 1 and is_even and not self.has_extras
 
     def rounded(self) -> "Request":
         return self._replace(B=half_octave(self.B), N=power_of_two(self.N), is_transposed=False)

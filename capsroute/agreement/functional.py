@@ -10,8 +10,8 @@ from torch.fx import Proxy
 
 from capsroute import definition
 from capsroute.agreement.call import Call
-from capsroute.agreement.one_iteration import is_left_to_pytorch, one_iteration
 from capsroute.agreement.op import OPERATOR
+from capsroute.agreement.plain import plain_form
 from capsroute.agreement.reference import Reference, with_votes
 from capsroute.runtime import checks, dispatch, dynamo, fx
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
@@ -184,14 +184,10 @@ def route(
     choice = dispatch.choose(backend, request, mode_of(call.leaves))
     if request.has_places and choice.backend != "cpu":
         return _route_places_as_samples(call, backend, dtype)
-    if (
-        choice.order.is_one_sum
-        and is_left_to_pytorch(request, choice.mode)
-        and not return_couplings
-    ):
+    if not return_couplings and (plain := plain_form(choice)):
         dispatch.count("cpu.one_iteration")
         with without_autocast(call.inputs):
-            return one_iteration(call, choice.request)  # type: ignore[arg-type]
+            return plain(call, choice.request)
     if not (choice.backend == "cpu" and _is_read_as_it_is(call)) or choice.order.makes_votes:
         call = _in_dtype(call, choice.dtype)
     if choice.order.makes_votes:

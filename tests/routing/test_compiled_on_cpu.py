@@ -13,6 +13,7 @@ from tests.routing.cases import assert_close, make_inputs, make_votes, with_grad
 from tests.routing.test_layer import make_layer_inputs
 
 pytestmark = pytest.mark.compiles
+HIDES_CALLS = hasattr(torch.compiler, "_compile_session_context")  # An older PyTorch takes the op.
 
 
 @pytest.fixture(autouse=True)
@@ -76,10 +77,40 @@ def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
     with dispatch.force_plan(plan):
         assert_close(with_gradients(compiled, inputs), with_gradients(function, inputs))
         assert capsroute.calls_by_plan()[plan] == 2
-        if hasattr(torch.compiler, "_compile_session_context"):  # An older PyTorch takes the op.
+        if HIDES_CALLS:
             assert our_python_in(lambda: with_gradients(compiled, inputs)) == []
         with torch.inference_mode():
             assert torch.equal(compiled(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("weights", ["pair", "output", "one"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"iterations": 1},
+        {"softmax_over": "inputs", "squash_constant": 0.5, "accumulate": False},
+        {"detach": True, "squash_output": False},
+    ],
+)
+def test_a_tiny_call_is_left_to_the_compiler(weights, options):
+    U, W, logits, _ = make_layer_inputs("cpu", weights)
+    logits[0, 2], logits[1, :, 1] = -torch.inf, -torch.inf
+    module = capsroute.DynamicRouting(
+        8,
+        16,
+        3,
+        7 if weights == "pair" else None,
+        one_matrix=weights == "one",
+        bias=True,
+        **options,
+    )
+    module.load_state_dict({"vote_weight": W, "bias": torch.randn(3, 16)})
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for inputs in [[U, None, logits], [U]][: 1 if weights == "one" else 2]:
+        found = with_gradients(compiled, inputs)
+        assert not (HIDES_CALLS and capsroute.calls_by_plan())
+        assert_close(found, with_gradients(module, inputs))
+        dispatch.forget()
 
 
 def test_a_cached_graph_is_not_taken_for_another_plan():
