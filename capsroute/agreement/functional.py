@@ -5,7 +5,6 @@ from typing import Any, Literal, get_args, overload
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from capsroute import definition
@@ -64,7 +63,7 @@ def dynamic_routing(
     squash_constant: float = ..., bias: Tensor | None = ..., accumulate: bool = ...,
     similarity: Similarity = ..., return_couplings: Literal[True], backend: BackendName = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-@dynamo.hidden
+@dynamo.one_node
 def dynamic_routing(
     votes: Tensor,
     initial_logits: Tensor | None = None,
@@ -114,18 +113,6 @@ def dynamic_routing(
         >>> capsroute.dynamic_routing(votes).shape
         torch.Size([32, 10, 16])
     """
-    if isinstance(votes, Proxy) or is_dynamo_compiling():
-        options = {
-            "mask": mask, "output_mask": output_mask, "input_weights": input_weights,
-            "iterations": iterations, "softmax_over": softmax_over, "detach": detach,
-            "squash_output": squash_output, "squash_constant": squash_constant, "bias": bias,
-            "accumulate": accumulate, "similarity": similarity,
-            "return_couplings": return_couplings, "backend": backend,
-        }  # fmt: skip
-        if isinstance(votes, Proxy):
-            return fx.record(dynamic_routing, votes, initial_logits, **options)
-        if (out := dynamo.record("dynamic_routing", votes, initial_logits, **options)) is not None:
-            return out
     checks.check_options(
         CHECKS, iterations=iterations, softmax_over=softmax_over, detach=detach,
         squash_output=squash_output, squash_constant=squash_constant, accumulate=accumulate,

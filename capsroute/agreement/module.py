@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from capsroute.agreement.call import Call, Form, Request
@@ -145,14 +144,11 @@ class DynamicRouting(RoutingLayer):
             given = mask, initial_logits, output_mask, input_weights, return_couplings
             return fx.record(self, capsules, *given)
         W, learnt = checks.parameter(self, "vote_weight"), checks.parameter(self, "initial_logits")
-        arguments = (
+        return _route(
             self.num_inputs, self.input_dim, self.num_outputs, self.one_matrix, self.backend,
             return_couplings, learnt, capsules, initial_logits, input_weights, W,
             checks.parameter(self, "bias"), mask, output_mask, *self._options(),
         )  # fmt: skip
-        if is_dynamo_compiling() and (out := dynamo.record("_route", *arguments)) is not None:
-            return out
-        return _route(*arguments)
 
     def chosen_backend(self) -> str:
         """The back end that a call would now take. On a GPU, the tuner may find a faster one."""
@@ -169,7 +165,7 @@ class DynamicRouting(RoutingLayer):
         return self._describe("num_inputs", "one_matrix")
 
 
-@dynamo.hidden
+@dynamo.one_node
 def _route(
     count: int | None, K: int, J: int, one_matrix: bool, backend: str, return_couplings: bool,
     learnt: Tensor | None, *fields: Any,

@@ -6,15 +6,13 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 
 from capsroute import definition
 from capsroute.context import reference
 from capsroute.context.call import Call
 from capsroute.context.folding import folded
 from capsroute.context.op import OPERATOR
-from capsroute.runtime import checks, dispatch, dynamo, fx
+from capsroute.runtime import checks, dispatch, dynamo
 from capsroute.runtime.backends import CPU
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape
 from capsroute.runtime.dispatch import Choice
@@ -32,7 +30,7 @@ CHECKS: checks.Checks = checks.COMMON_CHECKS | {
 LARGEST_IN_FLOAT16 = 4_096
 
 
-@dynamo.hidden
+@dynamo.one_node
 def context_routing(
     context: Tensor,
     capsules: Tensor,
@@ -82,16 +80,6 @@ def context_routing(
     """
     options = iterations, softmax_over, scale, eps
     weights = vote_weight, query_weight, gate_weight, query_bias, gate_bias
-    is_proxy = isinstance(context, Proxy) or isinstance(capsules, Proxy)
-    if is_proxy or is_dynamo_compiling():
-        tensors, named = (context, capsules, *weights), {
-            "mask": mask, "iterations": iterations, "softmax_over": softmax_over, "scale": scale,
-            "dropout_p": dropout_p, "eps": eps, "backend": backend,
-        }  # fmt: skip
-        if is_proxy:
-            return fx.record(context_routing, *tensors, **named)
-        if (out := dynamo.record("context_routing", *tensors, **named)) is not None:
-            return out
     checks.check_options(
         CHECKS, iterations=iterations, softmax_over=softmax_over, scale=scale, dropout_p=dropout_p,
         eps=eps, backend=backend,

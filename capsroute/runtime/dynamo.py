@@ -7,51 +7,69 @@ For our checks and choices, that takes as long as a small call does.
 import hashlib
 import json
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
-from capsroute.runtime import dispatch
+from capsroute.runtime import dispatch, fx
 from capsroute.runtime.backends import CPU
-from capsroute.runtime.tracing import Function, is_transformed, run_while_tracing
+from capsroute.runtime.tracing import Function, may_be_transformed, run_while_tracing
 
 _functions: dict[str, Callable] = {}
 _library = torch.library.Library("capsroute", "FRAGMENT")
 _library.define("call(Tensor[] tensors, str text) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
 
 
-def hidden(function: Function) -> Function:
-    """Lets `record` take this function. Its arguments are tensors, numbers, text or None."""
-    _functions[function.__name__] = function
-    return function
+def one_node(function: Function) -> Function:
+    """Makes a function one node for `torch.fx`, and one op for Dynamo wherever that can be."""
+    _functions[name := function.__name__] = function
+
+    @wraps(function)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():
+            if (result := _record(name, arguments, options)) is not None:
+                return result
+        elif any(isinstance(x, Proxy) for x in (*arguments[:2], *options.values())):
+            return fx.record(wrapper, *arguments, **options)
+        return function(*arguments, **options)
+
+    # Dynamo keeps its graphs, and the sizes that it has seen, with the code of a function.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    return cast(Function, wrapper)
 
 
-def record(name: str, *arguments: Any, **options: Any) -> Any:
+def _record(name: str, arguments: tuple, options: dict[str, Any]) -> Any:
     """The function's result, or None if Dynamo must trace the function itself."""
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
     tensors, values = [], []
     for x in (*arguments, *options.values()):
-        if type(x) in (Tensor, nn.Parameter) and x.is_cpu:
+        if isinstance(x, Tensor):
+            if not x.is_cpu or type(x).__name__ not in ("Tensor", "Parameter"):
+                return None
             tensors.append(x)
             x = ...
-        elif not (x is None or type(x) is str or (type(x) in _NUMBERS and has_static_value(x))):
+        elif not (x is None or isinstance(x, (str, bool)) or _is_static_number(x)):
             return None
         values.append(x)
-    if is_transformed(tensors) or not (text := _describe(name, tuple(values), tuple(options))):
+    if not (text := _describe(name, (*values,), (*options,))):
         return None
-    results = _OP(tensors, text)
-    return results[0] if len(results) == 1 else tuple(results)
+    first, *others = _OP(tensors, text)
+    return (first, *others) if others else first
+
+
+def _is_static_number(x: Any) -> bool:
+    return isinstance(x, (int, float)) and torch.fx.experimental.symbolic_shapes.has_static_value(x)
 
 
 @run_while_tracing
 def _describe(name: str, values: tuple, names: tuple[str, ...]) -> str:
     """PyTorch finds a compiled graph again by this text, so it names all that shapes the trace."""
     # An older PyTorch would not tell the function that it is being compiled.
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+    if not torch.compiler.is_compiling() or torch.compiler.is_exporting() or may_be_transformed():
         return ""
     state = _digest(), CPU.missing() or CPU.kernels.name, dispatch.forced
     return json.dumps([name, [[] if x is ... else x for x in values], names, state])
@@ -73,4 +91,4 @@ def _call(tensors: list[Tensor], text: str) -> list[Tensor]:
 
 
 _library.impl("call", _call, "CompositeImplicitAutograd")
-_OP, _NUMBERS = torch.ops.capsroute.call.default, (bool, int, float)
+_OP = torch.ops.capsroute.call.default

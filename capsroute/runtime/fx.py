@@ -9,7 +9,7 @@ from torch.fx import Proxy
 
 def record(target: Callable, *arguments: Any, **options: Any) -> Any:
     """The node for a call of this module or public function. Some argument is a `Proxy`."""
-    tracer: Any = next(x for x in arguments if isinstance(x, Proxy)).tracer
+    tracer: Any = next(x for x in (*arguments, *options.values()) if isinstance(x, Proxy)).tracer
     if not isinstance(target, nn.Module):
         return tracer.create_proxy("call_function", target, arguments, options)
     if target is tracer.root:  # A graph can only call a module inside its root.

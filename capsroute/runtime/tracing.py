@@ -39,7 +39,10 @@ def mode_of(tensors: Sequence[Tensor | None]) -> Mode:
         and torch.onnx.is_in_onnx_export()
     ):
         return "onnx"
-    if is_transformed(tensors):
+    if (_is_in_torch_func is not None and _is_in_torch_func()) or (
+        getattr(forward_ad, "_current_level", 0) >= 0
+        and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    ):
         return "transformed"
     if is_scripted or _is_in_torch_func is None:
         return "scripted"
@@ -55,11 +58,9 @@ def mode_of(tensors: Sequence[Tensor | None]) -> Mode:
     return "observed" if is_observed else "eager"
 
 
-def is_transformed(tensors: Sequence[Tensor | None]) -> bool:
-    return (_is_in_torch_func is not None and _is_in_torch_func()) or (
-        getattr(forward_ad, "_current_level", 0) >= 0
-        and any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
-    )
+def may_be_transformed() -> bool:
+    is_dual = getattr(forward_ad, "_current_level", 0) >= 0
+    return is_dual or _is_in_torch_func is None or _is_in_torch_func()
 
 
 def is_plain_backward(d_out: Tensor, mode: Mode) -> bool:

@@ -131,6 +131,15 @@ def test_options_may_change_between_calls():
         torch.testing.assert_close(compiled(given[0], *options), route(given[0], *options))
 
 
+def test_a_transform_inside_a_graph_takes_the_reference():
+    def route(votes):
+        return torch.func.grad(lambda x: torch.vmap(capsroute.dynamic_routing)(x).sum())(votes)
+
+    given = torch.randn(2, 3, 300, 4, 8) / 10
+    compiled = torch.compile(route, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(given), route(given))
+
+
 def test_an_error_still_names_its_cause():
     compiled = torch.compile(capsroute.DynamicRouting(8, 16, 3), backend="aot_eager")
     with pytest.raises(Exception, match=r"capsules must have shape \[B, I, input_dim=8\]"):
