@@ -12,8 +12,9 @@ from capsroute.agreement.call import Call
 from capsroute.agreement.op import OPERATOR
 from capsroute.agreement.plain import plain_form
 from capsroute.agreement.reference import Reference, with_votes
-from capsroute.runtime import checks, dispatch, dynamo, fx
+from capsroute.runtime import checks, dispatch, fx
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape, result_dtype
+from capsroute.runtime.entry import entry_point
 from capsroute.runtime.plan import in_dtypes
 from capsroute.runtime.tensors import at_least_float32, cast
 from capsroute.runtime.tracing import is_static, mode_of, quiet_jit, without_autocast
@@ -63,7 +64,7 @@ def dynamic_routing(
     squash_constant: float = ..., bias: Tensor | None = ..., accumulate: bool = ...,
     similarity: Similarity = ..., return_couplings: Literal[True], backend: BackendName = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
-@dynamo.one_node
+@entry_point(CHECKS)
 def dynamic_routing(
     votes: Tensor,
     initial_logits: Tensor | None = None,
@@ -113,11 +114,6 @@ def dynamic_routing(
         >>> capsroute.dynamic_routing(votes).shape
         torch.Size([32, 10, 16])
     """
-    checks.check_options(
-        CHECKS, iterations=iterations, softmax_over=softmax_over, detach=detach,
-        squash_output=squash_output, squash_constant=squash_constant, accumulate=accumulate,
-        similarity=similarity, backend=backend,
-    )  # fmt: skip
     with quiet_jit():
         check_shape("votes", votes, "B I J D", None, None, None, None)
         dtype, (_, _, J, D) = result_dtype("votes", votes), votes.shape

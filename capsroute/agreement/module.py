@@ -8,8 +8,9 @@ from torch.fx import Proxy
 
 from capsroute.agreement.call import Call, Form, Request
 from capsroute.agreement.functional import CHECKS, Similarity, checked, route
-from capsroute.runtime import checks, dispatch, dynamo, fx, tracing
+from capsroute.runtime import checks, dispatch, fx, tracing
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_count, check_flag, result_dtype
+from capsroute.runtime.entry import entry_point
 
 
 class RoutingLayer(checks.CheckedModule):
@@ -165,7 +166,7 @@ class DynamicRouting(RoutingLayer):
         return self._describe("num_inputs", "one_matrix")
 
 
-@dynamo.one_node
+@entry_point({})
 def _route(
     count: int | None, K: int, J: int, one_matrix: bool, backend: str, return_couplings: bool,
     learnt: Tensor | None, *fields: Any,

@@ -68,12 +68,13 @@ def statistics(capsules: Tensor, eps: float) -> Tensor:
 def with_projections(call: Call, T: int) -> Tensor | None:
     """Prepared statistics, and after them each capsule's gate and z, where that saves time.
 
-    A step of T tokens then reads only `query_weight`. For under three rows, reading is what costs.
+    A step of T tokens then reads only `query_weight`, and the projections.
     """
     (B, N, _), (J, Dm, Du), R = call.capsules.shape, call.gate_weight.shape, call.iterations
-    matrices = (call.gate_weight, call.gram_weight)[:R]
-    cost, saving = N * (Dm + Du * (R > 1)), R * Dm + (R - 1) * Du
-    if not B or cost > STEPS * max(T, 3 / B) * saving or N * (J if R == 1 else 1) > Du:
+    matrices, projected = (call.gate_weight, call.gram_weight)[:R], Dm + Du * (R > 1)
+    # The multiply-adds that a token saves. Reading a number costs as much as eight.
+    saving = (Du - N) * (R * Dm + (R - 1) * Du) + (R - 1 + 1 / J) * N * Du
+    if not B or STEPS * (T * saving + 8 * projected * (Du / B - N)) < N * Du * projected:
         return None
     assert call.statistics is not None
     U, starts = call.capsules.detach().float(), [0, round_up(Dm, CPU_PADDING)]

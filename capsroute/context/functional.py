@@ -12,10 +12,11 @@ from capsroute.context import reference
 from capsroute.context.call import Call
 from capsroute.context.folding import folded
 from capsroute.context.op import OPERATOR
-from capsroute.runtime import checks, dispatch, dynamo
+from capsroute.runtime import checks, dispatch
 from capsroute.runtime.backends import CPU
 from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check_shape
 from capsroute.runtime.dispatch import Choice
+from capsroute.runtime.entry import entry_point
 from capsroute.runtime.plan import in_dtypes
 from capsroute.runtime.tensors import at_least_float32, cast, zero_absent
 from capsroute.runtime.tracing import mode_of, quiet_jit, without_autocast
@@ -30,7 +31,7 @@ CHECKS: checks.Checks = checks.COMMON_CHECKS | {
 LARGEST_IN_FLOAT16 = 4_096
 
 
-@dynamo.one_node
+@entry_point(CHECKS)
 def context_routing(
     context: Tensor,
     capsules: Tensor,
@@ -80,10 +81,6 @@ def context_routing(
     """
     options = iterations, softmax_over, scale, eps
     weights = vote_weight, query_weight, gate_weight, query_bias, gate_bias
-    checks.check_options(
-        CHECKS, iterations=iterations, softmax_over=softmax_over, scale=scale, dropout_p=dropout_p,
-        eps=eps, backend=backend,
-    )  # fmt: skip
     with quiet_jit():
         dtype = _check_tensors(context, capsules, *weights)
         if mask is not None:

@@ -48,11 +48,6 @@ COMMON_CHECKS: Checks = {
 }
 
 
-def check_options(checks: Checks, **options: object) -> None:
-    for name, value in options.items():
-        checks[name](name, value)
-
-
 class CheckedModule(nn.Module):
     """Checks an option when it is set, so that no call has to."""
 

@@ -60,39 +60,38 @@ class Couplings {
   }
 
   // Lists the inputs that are present. Masked ones are never read.
-  // Inputs that are read `in_place` have no zeros after them.
-  void read(Index sample, bool in_place = false) {
+  // Unless it needs zeros after each, an input that is not padded runs on into the next.
+  void read(Index sample, bool needs_zeros = true) {
     b = sample;
-    n = 0;
-    for (Index i = 0; i < x.I; i++)
-      if (!x.mask || x.mask[b * x.I + i]) present[n++] = i;
+    Index *const listed = present, count = x.I;
+    for (Index i = 0; i < count; i++) listed[i] = i;
+    if (x.mask) {
+      count = 0;
+      for (Index i = 0; i < x.I; i++)
+        if (x.mask[b * x.I + i]) listed[count++] = i;
+    }
+    n = count;
     padded_n = round_up(n, kLanes);
     for (Index i = n; i < padded_n; i++) present[i] = present[0];
-    for (Index i = 0; i < padded_n; i++)
-      weights[i] = i >= n ? 0 : x.input_weights ? x.input_weights[b * x.I + present[i]] : 1;
-    for_logits([&](Index j, Index i, const Index(&at)[kLanes], auto outputs) {
-      const float* logits = x.logits + b * x.logit_stride + j;
-      if constexpr (decltype(outputs)::kValue == 1) {
-        for (int k = 0; k < kLanes; k++) initial(j)[i + k] = logits[at[k]];
-      } else {
-        Vec block[kLanes];
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(logits + at[k]);
-        transpose(block);
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(initial(j + k) + i, block[k]);
-      }
-    });
+    fill(weights, n, 1);
+    fill(weights + n, padded_n - n, 0);
+    for (Index i = 0; i < n && x.input_weights; i++) weights[i] = x.input_weights[b * x.I + present[i]];
+    if (x.logits) {
+      const float* const logits = x.logits + b * x.logit_stride;
+      for_logits([=, to = initial](Index j, Index i, Index at) { to(j)[i] = logits[at]; },
+                 [&](Index j, Index i, const Index(&at)[kLanes]) {
+                   Vec block[kLanes];
+                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(logits + at[k]);
+                   transpose(block);
+                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(initial(j + k) + i, block[k]);
+                 });
+    }
     for (Index j = 0; j < x.J && has_initial(); j++) {
       if (!x.logits || !has_output(j)) fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
       fill(initial(j) + n, padded_n - n, -kInfinity);
     }
-    in_place |= !copies;
-    inputs = in_place ? x.inputs + b * x.sample_stride : copied;
-    input_stride = in_place ? x.input_stride : each * x.K;
     d_inputs = copies ? d_copied : x.d_inputs + (x.d_inputs ? b * x.I * each * x.K : 0);
-    for_copies(reads_inputs() && !in_place ? x.inputs : nullptr, [&](const auto* numbers, Index i, Index j) {
-      widen(copied + (i * each + j) * x.K, numbers + b * x.sample_stride + i * x.input_stride + j * x.output_stride,
-            x.features);
-    });
+    read_inputs(needs_zeros);
     fill(d_weights, padded_n, 0);
     if (x.d_logits) fill(d_initial.first, x.J * d_initial.stride, 0);
   }
@@ -164,8 +163,9 @@ class Couplings {
   }
 
   void write_gradients() const {
-    for_copies(x.d_inputs, [&](auto* numbers, Index i, Index j) {
-      convert(numbers + ((b * x.I + i) * each + j) * x.features, d_copied + (i * each + j) * x.K, x.features);
+    for_copies(x.d_inputs, [from = d_copied, first = b * x.I, each = each, K = x.K, features = x.features](
+                               auto* numbers, Index i, Index j) {
+      convert(numbers + ((first + i) * each + j) * features, from + (i * each + j) * K, features);
     });
     with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
       const Index size = each * x.features;
@@ -173,16 +173,16 @@ class Couplings {
         if (!x.mask[b * x.I + i]) __builtin_memset(numbers + (b * x.I + i) * size, 0, size * sizeof(*numbers));
     });
     if (x.d_logits) {
-      for_logits([&](Index j, Index i, const Index(&at)[kLanes], auto outputs) {
-        float* d_logits = x.d_logits + b * x.I * x.J + j;
-        Vec block[kLanes];
-        CAPSROUTE_UNROLL for (int k = 0; k < outputs.kValue; k++) block[k] = load(d_initial(j + k) + i);
-        if (outputs.kValue > 1) transpose(block);
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
-          if (i + k < n)
-            outputs.kValue > 1 ? store(d_logits + at[k], block[k]) : store_one(d_logits + at[k], block[0][k]);
-        }
-      });
+      float* const d_logits = x.d_logits + b * x.I * x.J;
+      for_logits([=, from = d_initial](Index j, Index i, Index at) { d_logits[at] = from(j)[i]; },
+                 [&](Index j, Index i, const Index(&at)[kLanes]) {
+                   Vec block[kLanes];
+                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(d_initial(j + k) + i);
+                   transpose(block);
+                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
+                     if (i + k < n) store(d_logits + at[k], block[k]);
+                   }
+                 });
     }
     for (Index i = 0; i < n && x.d_input_weights; i++) x.d_input_weights[b * x.I + present[i]] = d_weights[i];
   }
@@ -197,14 +197,39 @@ class Couplings {
   float* d_inputs = nullptr;  // this sample's, dense
 
  private:
-  // The logits come as [I, J], and are used as [J, I]. Calls body(j, i, where those inputs' logits begin,
-  // Constant<outputs>) for blocks of kLanes inputs.
-  template <class Body> void for_logits(Body body) const {
-    for (Index i = 0; i < padded_n && x.logits; i += kLanes) {
-      Index at[kLanes];
-      for (int k = 0; k < kLanes; k++) at[k] = present[i + k] * x.J;
-      for (Index j = 0; j < x.J && x.J < kLanes; j++) body(j, i, at, Constant<1>{});
-      for (Index j = 0; j < x.J && x.J >= kLanes; j += kLanes) body(min(j, x.J - kLanes), i, at, Constant<kLanes>{});
+  // What an input runs on into must be its own sample's and present, since it may be NaN. Only where no score is
+  // taken does that not matter, and then the next sample keeps it in bounds.
+  void read_inputs(bool needs_zeros) {
+    const bool runs_on = copies && !needs_zeros && !x.mask && x.input_stride == x.features;
+    const bool has_next = x.sample_stride == x.I * x.features && (x.B - 1 - b) * x.sample_stride >= kPadding;
+    const bool in_place = !copies || (runs_on && x.iterations == 1 && !x.d_out && !x.has_bfloat16_inputs && has_next);
+    inputs = in_place ? x.inputs + b * x.sample_stride : copied;
+    input_stride = in_place || runs_on ? x.input_stride : each * x.K;
+    if (in_place || !reads_inputs()) return;
+    const Index start = b * x.sample_stride, features = x.features;
+    if (!runs_on) {
+      return for_copies(x.inputs, [=, to = copied, K = x.K, each = each, step = x.input_stride, next = x.output_stride](
+                                      const auto* numbers, Index i, Index j) {
+        widen(to + (i * each + j) * K, numbers + start + i * step + j * next, features);
+      });
+    }
+    with_numbers(x.inputs, x.has_bfloat16_inputs,
+                 [&](const auto* numbers) { convert(copied, numbers + start, n * features); });
+    fill(copied + n * features, n ? x.K - features : 0, 0);
+  }
+
+  // The logits come as [I, J], and are used as [J, I]. Calls one(j, i, where that logit is) for few outputs, and else
+  // square(j, i, where each input's part begins) for kLanes outputs of kLanes inputs.
+  template <class One, class Square> void for_logits(One one, Square square) const {
+    const Index J = x.J, count = n, *const listed = present;
+    for (Index j = 0; j < J && J < kLanes; j++)
+      for (Index i = 0; i < count; i++) one(j, i, listed[i] * J + j);
+    for (Index i = 0; i < count && J >= kLanes; i += kLanes) {
+      for (Index j = 0; j < J; j += kLanes) {
+        Index at[kLanes];
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) at[k] = listed[i + k] * J + min(j, J - kLanes);
+        square(min(j, J - kLanes), i, at);
+      }
     }
   }
 
@@ -213,8 +238,9 @@ class Couplings {
     if (!copies || !tensor) return;
     with_numbers(tensor, x.has_bfloat16_inputs, [&](auto* numbers) {
       for_splits([&](Index begin, Index end, Index) {
-        for (Index i = begin; i < min(end, n); i++)
-          for (Index j = 0; j < each; j++) body(numbers, present[i], j);
+        const Index *const listed = present, last = min(end, n), count = each;
+        for (Index i = begin; i < last; i++)
+          for (Index j = 0; j < count; j++) body(numbers, listed[i], j);
       });
     });
   }

@@ -68,10 +68,14 @@ inline void write_rows(const Array& y, Index first, Index count, const Span& spa
   with_numbers(y.numbers, y.is_bfloat16, [&](auto* numbers) {
     auto* const start = numbers + first * y.strides[0] + span.input * y.strides[1] + span.first;
     const bool is_one_run = y.strides[1] == span.count;
-    for (Index i = 0; i < (is_one_run ? 1 : span.inputs); i++)
-      for (Index n = 0; n < count; n++)
-        convert(start + n * y.strides[0] + i * y.strides[1], from(n) + i * span.count,
-                is_one_run ? span.width() : span.count);
+    const Index step = y.strides[0], length = is_one_run ? span.width() : span.count;
+    // A short row is written as a whole vector, whose end the next row replaces.
+    const Index overrun = step == length && length < kLanes ? count - ceil_div(kLanes, length) : 0;
+    for (Index i = 0; i < (is_one_run ? 1 : span.inputs); i++) {
+      auto* const to = start + i * y.strides[1];
+      for (Index n = 0; n < overrun; n++) store(to + n * step, load(from(n) + i * length));
+      for (Index n = max<Index>(overrun, 0); n < count; n++) convert(to + n * step, from(n) + i * length, length);
+    }
   });
 }
 

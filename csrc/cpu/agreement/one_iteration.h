@@ -29,7 +29,7 @@ template <class Real> void add_wide_rows(float* to, const Real* x, Index count, 
 }
 
 // Narrow rows that lie side by side are taken a group at a time, as one wide row, which is then folded in halves.
-template <class Real> void add_rows(float* to, const Real* x, Index count, Index width, Index stride) {
+template <class Real> CAPSROUTE_INLINE void add_rows(float* to, const Real* x, Index count, Index width, Index stride) {
   Index group = 1;
   while (stride == width && group * width < kFewColumns / 2 && 8 * group <= count) group *= 2;
   if (width >= kLanes && group == 1) return add_wide_rows(to, x, count, width, stride);
@@ -52,12 +52,13 @@ inline void sum_inputs(const Array& x, float* out, int threads) {
   if (B * width == 0) return;
   const Index each = ceil_div(kNumbersForATask * parts, (count + 4) * width);
   in_parallel(ceil_div(B * parts, each), B * count * width > 4 * kNumbersForATask ? threads : 1, [&](Index task, int) {
-    for (Index n = task * each; n < min(B * parts, (task + 1) * each); n++) {
-      const Index b = n / parts, begin = n % parts * width / parts, end = (n % parts + 1) * width / parts;
-      with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
+    with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
+      for (Index n = task * each; n < min(B * parts, (task + 1) * each); n++) {
+        Index b = n, begin = 0, end = width;
+        if (parts > 1) b = n / parts, begin = n % parts * width / parts, end = (n % parts + 1) * width / parts;
         add_rows(out + b * width + begin, first + b * x.strides[0] + begin, count, end - begin, x.strides[1]);
-      });
-    }
+      }
+    });
   });
 }
 
@@ -104,18 +105,24 @@ template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index D, 
   }
 }
 
-// Rows `first` to `end` of [B, width], from [width, B]. The last blocks may overlap those before them.
-inline void transpose_rows(float* to, const float* from, Index B, Index width, Index first, Index end) {
+// Rows `first` to `end` of [B, width], as the sum of `count` matrices [width, B]. The last blocks may overlap others.
+template <class Real>
+void transpose_rows(float* to, const Real* from, Index count, Index stride, Index B, Index width, Index first,
+                    Index end) {
   if (end - first < kLanes || width < kLanes) {
-    for (Index k = 0; k < width; k++)
-      for (Index b = first; b < end; b++) to[b * width + k] = from[k * B + b];
+    for (Index i = 0; i < count; i++)
+      for (Index k = 0; k < width; k++)
+        for (Index b = first; b < end; b++)
+          to[b * width + k] = (i ? to[b * width + k] : 0) + to_float(from[i * stride + k * B + b]);
     return;
   }
   for (Index column = 0; column < width; column += kLanes) {
     for (Index row = first; row < end; row += kLanes) {
       const Index k = min(column, width - kLanes), b = min(row, end - kLanes);
-      Vec block[kLanes];
-      CAPSROUTE_UNROLL for (int n = 0; n < kLanes; n++) block[n] = load(from + (k + n) * B + b);
+      Vec block[kLanes] = {};
+      for (Index i = 0; i < count; i++) {
+        CAPSROUTE_UNROLL for (int n = 0; n < kLanes; n++) block[n] += load(from + i * stride + (k + n) * B + b);
+      }
       transpose(block);
       CAPSROUTE_UNROLL for (int n = 0; n < kLanes; n++) store(to + (b + n) * width + k, block[n]);
     }
@@ -139,13 +146,16 @@ class Layer {
                        x.has_bfloat16_inputs,
                        {is_turned ? 1 : x.B, x.I, each * (is_turned ? x.B : 1)},
                        {x.sample_stride, x.input_stride, 1}};
-    if (!x.has_pairs) sum_inputs(inputs, x.weight ? p : is_turned ? spare : s, x.threads);
+    const bool adds_as_it_turns = is_turned && x.I > 0 && x.I <= 2;
+    if (!x.has_pairs && !adds_as_it_turns) sum_inputs(inputs, x.weight ? p : is_turned ? spare : s, x.threads);
     if (x.weight) linear::forward(capsules(), weights(x.weight), sums(s), x.threads);
     const Index samples = round_up(ceil_div(kNumbersForATask, width + 2 * x.J), 2 * kLanes);
     if (!is_turned) return for_rows([&](Index first, Index count) { squash(first, count); });
     in_parallel(ceil_div(x.B, samples), x.threads, [&](Index task, int) {
       const Index first = task * samples, end = min(x.B, first + samples);
-      transpose_rows(s, spare, x.B, width, first, end);
+      with_numbers(adds_as_it_turns ? x.inputs : spare, adds_as_it_turns && x.has_bfloat16_inputs, [&](auto* from) {
+        transpose_rows(s, from, adds_as_it_turns ? x.I : 1, x.input_stride, x.B, width, first, end);
+      });
       for_steps(first * x.J, end * x.J, [&](Index row, Index count) { squash(row, count); });
     });
   }

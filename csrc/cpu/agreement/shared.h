@@ -19,13 +19,10 @@ class Sample : public Couplings {
   }
 
   void start(Index sample) {
-    // Without scores, what follows an input reaches only the padding of p. The next sample keeps it in bounds.
-    const bool is_dense = x.sample_stride == x.I * x.features && x.input_stride == x.features;
-    read(sample, x.iterations == 1 && !x.d_out && !x.has_bfloat16_inputs && is_dense &&
-                     (x.B - 1 - sample) * x.sample_stride >= kPadding);
+    read(sample, false);
     if (!is_transposed() || (x.iterations == 1 && !x.d_out) || !reads_inputs()) return;
     for (Index first = 0; first < round_up(n, kPadding); first += kLanes) {
-      for (Index k = 0; k < x.K; k += kLanes) {
+      for (Index k = 0; k < x.features; k += kLanes) {
         Vec block[kLanes];
         CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) block[i] = first + i < n ? load(input(first + i) + k) : Vec{};
         transpose(block);
@@ -36,13 +33,16 @@ class Sample : public Couplings {
 
   // scores(j)[i] = u_i . probes(j)
   void score(Rows probes, Rows scores) const {
-    if (is_transposed()) return multiply(x.J, x.K, round_up(n, kPadding), probes, transposed, scores, Write::kReplace);
+    if (is_transposed())
+      return multiply(x.J, x.features, round_up(n, kPadding), probes, transposed, scores, Write::kReplace);
     dot_products(x.J, n, x.K, probes, [this](Index i) { return input(i); }, scores);
     for (Index j = 0; j < x.J; j++) fill(scores(j) + n, padded_n - n, 0);
   }
 
-  void weighted_sum(Rows factors, Rows sums) const {
-    multiply(x.J, n, x.K, factors, [this](Index i) { return input(i); }, sums, Write::kReplace);
+  void weighted_sum(Rows factors, Rows sums) const { weighted_sum(factors, sums, x.J); }
+  void weighted_sum(Rows factors, Rows sums, Index rows) const {
+    multiply(rows, n, x.K, factors, [this](Index i) { return input(i); }, sums, Write::kReplace);
+    for (Index j = 0; j < rows && x.features < x.K; j++) fill(sums(j) + x.features, x.K - x.features, 0);
   }
 
   // p_j = c_j U. It takes the agreements in c.
@@ -50,14 +50,12 @@ class Sample : public Couplings {
     if (!is_even(r)) {
       couple(r, c);
       weigh(c);
-      weighted_sum(c, p);
-    } else {
-      couple_evenly(c(0));
-      weigh(c, 1);
-      multiply(1, n, x.K, c, [this](Index i) { return input(i); }, p, Write::kReplace);
-      for (Index j = 1; j < x.J; j++) copy(p(j), p(0), x.K);
+      return weighted_sum(c, p);
     }
-    for (Index j = 0; j < x.J && input_stride < x.K; j++) fill(p(j) + x.features, x.K - x.features, 0);
+    couple_evenly(c(0));
+    weigh(c, 1);
+    weighted_sum(c, p, 1);
+    for (Index j = 1; j < x.J; j++) copy(p(j), p(0), x.K);
   }
 
   // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j
@@ -71,7 +69,7 @@ class Sample : public Couplings {
 
  private:
   // Adding up a vector's lanes for each short dot product costs more than one transposition.
-  bool is_transposed() const { return x.J >= 16 && x.K <= 128; }
+  bool is_transposed() const { return x.K <= (x.J >= 16 ? 128 : x.I >= kPadding ? kPadding : 0); }
   Rows transposed;
 };
 

@@ -1,7 +1,8 @@
-"""Hides a call on a CPU from Dynamo, which sees one op. The compiler behind it traces the call.
+"""The way into a function: its options' checks, and how it appears in a graph.
 
 Dynamo guards on every function and setting that it meets, and tests the guards before each run.
-For our checks and choices, that takes as long as a small call does.
+For our checks and choices, that takes as long as a small call does. So on a CPU it sees only the
+op `capsroute::call`, and the compiler behind it traces the function.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ from torch.fx import Proxy
 
 from capsroute.runtime import dispatch, fx
 from capsroute.runtime.backends import CPU
+from capsroute.runtime.checks import Checks
 from capsroute.runtime.tracing import Function, may_be_transformed, run_while_tracing
 
 _functions: dict[str, Callable] = {}
@@ -25,22 +27,30 @@ _library = torch.library.Library("capsroute", "FRAGMENT")
 _library.define("call(Tensor[] tensors, str text) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
 
 
-def one_node(function: Function) -> Function:
-    """Makes a function one node for `torch.fx`, and one op for Dynamo wherever that can be."""
-    _functions[name := function.__name__] = function
+def entry_point(checks: Checks) -> Callable[[Function], Function]:
+    """The checks are for the options that a call gives by name."""
 
-    @wraps(function)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        if is_dynamo_compiling():
-            if (result := _record(name, arguments, options)) is not None:
+    def decorate(function: Function) -> Function:
+        name = function.__name__
+
+        @wraps(function)
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            if is_dynamo_compiling() and (result := _record(name, arguments, options)) is not None:
                 return result
-        elif any(isinstance(x, Proxy) for x in (*arguments[:2], *options.values())):
-            return fx.record(wrapper, *arguments, **options)
-        return function(*arguments, **options)
+            for x in (*arguments[:2], *options.values()):
+                if isinstance(x, Proxy):
+                    return fx.record(wrapper, *arguments, **options)
+            for option, value in options.items():
+                if option in checks:
+                    checks[option](option, value)
+            return function(*arguments, **options)
 
-    # Dynamo keeps its graphs, and the sizes that it has seen, with the code of a function.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    return cast(Function, wrapper)
+        # Dynamo keeps its graphs, and the sizes that it has seen, with the code of a function.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        _functions[name] = wrapper
+        return cast(Function, wrapper)
+
+    return decorate
 
 
 def _record(name: str, arguments: tuple, options: dict[str, Any]) -> Any:
