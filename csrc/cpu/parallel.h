@@ -25,12 +25,15 @@ class Arena {
   char* workspace_;
 };
 
-// Scratch that a thread keeps, so that it needs neither fresh pages nor a deep stack.
+// Scratch that a thread keeps, so that it needs neither fresh pages nor a deep stack. As a thread_local itself, that of
+// every instruction set would be filled with zeros in every thread.
 template <class Scratch> Scratch& of_this_thread() {
-  alignas(64) static thread_local Scratch scratch;
-  Scratch* address = &scratch;
-  asm("" : "+r"(address));  // Or the compiler would look it up again in each loop.
-  return *address;
+  struct alignas(64) Aligned : Scratch {};
+  static thread_local struct Owner {
+    Aligned* const scratch = new Aligned;
+    ~Owner() { delete scratch; }
+  } owner;
+  return *owner.scratch;
 }
 
 template <class Body> void in_parallel(Index tasks, int threads, const Body& body) {
