@@ -147,13 +147,15 @@ class Call(NamedTuple):
 
     def request(self, dtype: torch.dtype | None = None) -> Request:
         x, W = self.inputs, self.weight
-        step = x.stride(-1)
+        step, is_transposed = x.stride(-1), True
+        if type(step) is int and step == 1:  # A trace must get a constant, which a branch gives.
+            is_transposed = False
         return Request(
             x.device, dtype or x.dtype, self.form, *self.sizes, self.iterations,
             self.softmax_over_outputs, W.shape[0] if W is not None and W.dim() == 3 else 0,
             self.detach, self.initial_logits is not None, self.input_weights is not None,
             self.mask is not None, self.output_mask is not None, self.bias is not None,
-            self.accumulate, self.cosine, x.dim() == 5, type(step) is not int or step != 1,
+            self.accumulate, self.cosine, x.dim() == 5, is_transposed,
         )  # fmt: skip
 
     def multiply_adds(self, order: Order) -> int:

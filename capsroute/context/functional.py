@@ -193,6 +193,13 @@ def route(
     return context + change if factor is None else context.addcmul(change, factor[:, :, None])
 
 
+@entry_point({})
+def route_fields(backend: str, dtype: str, prepared_for: str, *fields: Any) -> Tensor:
+    """`route` for a module that is being compiled. The result has the context's dtype."""
+    call, counted_as = Call(*fields), getattr(torch, dtype.removeprefix("torch."))
+    return route(call, backend, counted_as, call.context.dtype, prepared_for)
+
+
 def arrange(
     call: Call, choice: Choice, prepared_for: str = "", owner: nn.Module | None = None
 ) -> Call:

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from capsroute.context import origin
 from capsroute.context.call import Call, Request
-from capsroute.context.functional import CHECKS, Scale, make_call, route, with_dropout
+from capsroute.context.functional import CHECKS, Scale, make_call, route, route_fields, with_dropout
 from capsroute.context.hooked import Wanted, check_at_hand, is_hooked, needs_call
 from capsroute.context.linear import Linear, MeanLinear, XavierLinear, ZeroLinear, zero_last_columns
 from capsroute.context.prepared import PreparedCapsules, prepare
@@ -260,7 +260,10 @@ class ContextRouting(checks.CheckedModule):
             call = call._replace(context=(narrow := self._routed(context)))
         if self.training:
             call = with_dropout(call, self.dropout)
-        m = route(call, self.backend, dtype, narrow.dtype, prepared_for)
+        if torch.compiler.is_dynamo_compiling():
+            m = route_fields(self.backend, str(dtype), prepared_for, *call)
+        else:
+            m = route(call, self.backend, dtype, narrow.dtype, prepared_for)
         if ones:
             return context + self.readout((m[..., -ones:] - 1).flatten(2))
         if (fuse := self.fuse) is not None:

@@ -213,7 +213,7 @@ def calls_by_plan() -> Counter[str]:
     """How many forward calls each plan has run in this process.
 
     A plan's name starts with its back end's: "cpu", "cuda.streamed", "reference". Replays of a
-    CUDA graph are not counted, and neither is the reference inside a compiled graph.
+    CUDA graph are not counted, and neither is plain PyTorch inside a compiled graph.
 
     Example:
         >>> before = capsroute.calls_by_plan()

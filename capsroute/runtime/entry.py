@@ -67,8 +67,8 @@ def _record(name: str, arguments: tuple, options: dict[str, Any]) -> Any:
         values.append(x)
     if not (text := _describe(name, (*values,), (*options,))):
         return None
-    first, *others = _OP(tensors, text)
-    return (first, *others) if others else first
+    results = _OP(tensors, text)
+    return results[0] if len(results) == 1 else (*results,) or None
 
 
 def _is_static_number(x: Any) -> bool:
@@ -96,7 +96,12 @@ def _call(tensors: list[Tensor], text: str) -> list[Tensor]:
     (name, values, names, _), remaining = json.loads(text), iter(tensors)
     values = [next(remaining) if x == [] else x for x in values]
     count = len(values) - len(names)
-    result = _functions[name](*values[:count], **dict(zip(names, values[count:], strict=True)))
+    try:
+        result = _functions[name](*values[:count], **dict(zip(names, values[count:], strict=True)))
+    except (TypeError, ValueError):
+        if not torch.compiler.is_compiling():
+            raise
+        return []  # Dynamo would wrap the error, unless it meets it in the function itself.
     return [result] if isinstance(result, Tensor) else list(result)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import capsroute
 from capsroute.runtime import dispatch
-from tests.routing.cases import assert_close, make_inputs, make_votes, with_gradients
+from tests.routing.cases import assert_close, make_inputs, make_module, make_votes, with_gradients
 from tests.routing.test_layer import make_layer_inputs
 
 pytestmark = pytest.mark.compiles
@@ -56,6 +56,11 @@ def strided_votes():
     return votes()[0], [given.mT.contiguous().mT, logits.mT.contiguous().mT]
 
 
+def context_module():
+    module = make_module("auto")
+    return lambda *x: module(*x), [torch.randn(2, 3, 16), torch.randn(2, 5, 12)]
+
+
 def context():
     return lambda *x: capsroute.context_routing(*x), make_inputs("cpu")
 
@@ -69,6 +74,7 @@ def context():
         (partial(layer, "one"), "cpu.with_votes"),
         (partial(layer, "output", 1), "cpu.one_iteration"),
         (context, "cpu.unfolded"),
+        (context_module, "cpu"),
     ],
 )
 def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
@@ -140,7 +146,20 @@ def test_a_transform_inside_a_graph_takes_the_reference():
     torch.testing.assert_close(compiled(given), route(given))
 
 
+def test_samples_last_with_dynamic_sizes():
+    given = torch.randn(3, 2, 4, 9).permute(3, 0, 1, 2)
+    compiled = torch.compile(votes()[0], fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(given), capsroute.dynamic_routing(given))
+    program = torch.export.export(
+        capsroute.DynamicRouting(4, 3, 2),
+        (given[:, :, 0],),
+        dynamic_shapes=({0: torch.export.Dim.AUTO},),
+        strict=True,
+    )
+    assert program.module()(given[:5, :, 0]).shape == (5, 2, 3)
+
+
 def test_an_error_still_names_its_cause():
     compiled = torch.compile(capsroute.DynamicRouting(8, 16, 3), backend="aot_eager")
-    with pytest.raises(Exception, match=r"capsules must have shape \[B, I, input_dim=8\]"):
+    with pytest.raises(ValueError, match=r"capsules must have shape \[B, I, input_dim=8\]"):
         compiled(torch.randn(2, 5, 7))
