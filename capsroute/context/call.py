@@ -7,6 +7,7 @@ from torch import Tensor
 
 from capsroute.runtime.plan import Order, Plan, Refusal
 from capsroute.runtime.tensors import half_octave, power_of_two
+from capsroute.runtime.tracing import is_exporting
 
 
 class Sizes(NamedTuple):
@@ -117,7 +118,7 @@ class Call(NamedTuple):
         x, given = self.context, (self.mask is not None, self.statistics is not None)
         options = self.iterations, self.softmax_over_outputs, *given, self.keep is not None
         may_train = not torch.compiler.is_compiling() or (
-            torch.is_grad_enabled() and not torch.compiler.is_exporting()
+            torch.is_grad_enabled() and not is_exporting()
         )
         return Request(x.device, dtype or x.dtype, *self.sizes, *options, may_train)
 

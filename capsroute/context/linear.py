@@ -6,7 +6,7 @@ from torch.nn.functional import linear
 
 from capsroute.runtime.checks import parameter
 from capsroute.runtime.tensors import cast
-from capsroute.runtime.tracing import is_autocasting, is_static
+from capsroute.runtime.tracing import is_autocasting, is_exporting, is_static
 
 HAS_ONLY_AVX2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
@@ -24,7 +24,7 @@ class Linear(nn.Linear):
 
 def _is_slow(x: Tensor) -> bool:
     """With AVX2 alone, PyTorch's 16-bit products of several rows take up to ten times as long."""
-    is_here = x.is_cpu and HAS_ONLY_AVX2 and not torch.compiler.is_exporting()
+    is_here = x.is_cpu and HAS_ONLY_AVX2 and not is_exporting()
     return is_here and (not is_static(x.numel()) or x.numel() > 4 * x.shape[-1])
 
 

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from capsroute.runtime import dispatch, fx
-from capsroute.runtime.backends import CPU
+from capsroute.runtime.backends import BACKENDS, CPU
 from capsroute.runtime.checks import Checks
 from capsroute.runtime.tracing import Function, may_be_transformed, run_while_tracing
 
@@ -80,6 +80,8 @@ def _describe(name: str, values: tuple, names: tuple[str, ...]) -> str:
     """PyTorch finds a compiled graph again by this text, so it names all that shapes the trace."""
     # An older PyTorch would not tell the function that it is being compiled.
     if not torch.compiler.is_compiling() or torch.compiler.is_exporting() or may_be_transformed():
+        return ""
+    if any(x in BACKENDS and x != CPU.name for x in values):  # These follow the tuner's times.
         return ""
     state = _digest(), CPU.missing() or CPU.kernels.name, dispatch.forced
     return json.dumps([name, [[] if x is ... else x for x in values], names, state])

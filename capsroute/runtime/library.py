@@ -12,14 +12,18 @@ from typing import Any, Generic, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from capsroute.runtime import dispatch
 from capsroute.runtime.dispatch import Choice
 from capsroute.runtime.oracle import SAMPLES, Sample
 from capsroute.runtime.plan import PADDED, PLANS, C, Plan, plans_for
 from capsroute.runtime.tensors import crop, padded
-from capsroute.runtime.tracing import is_autocasting, is_plain_backward, without_autocast
+from capsroute.runtime.tracing import (
+    is_autocasting,
+    is_exporting,
+    is_plain_backward,
+    without_autocast,
+)
 
 LONGEST_TAPE = 12
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "int", bool: "bool", float: "float"}

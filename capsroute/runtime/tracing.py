@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 # These have no public names. Should PyTorch drop one, calls take a slower way that needs none.
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", lambda: 1)
@@ -80,6 +80,12 @@ def run_while_tracing(function: Function) -> Function:
     """As torch.compiler.assume_constant_result, which would import Dynamo and so take seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@run_while_tracing
+def is_exporting() -> bool:
+    """In PyTorch 2.11, Dynamo would answer True under `torch.compile` too."""
+    return torch.compiler.is_exporting()
 
 
 def is_traced() -> bool:

@@ -82,7 +82,8 @@ def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
     compiled = torch.compile(function, fullgraph=True, dynamic=False)
     with dispatch.force_plan(plan):
         assert_close(with_gradients(compiled, inputs), with_gradients(function, inputs))
-        assert capsroute.calls_by_plan()[plan] == 2
+        is_plain = plan == "cpu.one_iteration" and not HIDES_CALLS
+        assert capsroute.calls_by_plan()[plan] == 2 - is_plain
         if HIDES_CALLS:
             assert our_python_in(lambda: with_gradients(compiled, inputs)) == []
         with torch.inference_mode():

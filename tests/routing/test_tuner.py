@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import capsroute
 from capsroute.__main__ import main
-from capsroute.runtime import dispatch
+from capsroute.runtime import dispatch, entry
 from capsroute.runtime.cache import source_digest
 from capsroute.runtime.clock import Timing
 from capsroute.runtime.workers import in_process
@@ -46,6 +46,7 @@ def cache(tmp_path, monkeypatch):
 def card(cache, monkeypatch):
     torch.use_deterministic_algorithms(False)
     torch.compiler.reset()
+    monkeypatch.setattr(entry, "_record", lambda *_: None)  # as for tensors on a GPU
     return Card(monkeypatch)
 
 
