@@ -31,7 +31,8 @@ def _fuses(request: Request) -> bool:
     if request.has_extras or request.cosine or request.N == 0:
         return False
     if is_even and request.form == "votes" and (request.is_transposed or J * D >= 8):
-        return B * N * J * D <= FUSED_SUM
+        squashing = 0 if request.is_transposed else 20  # Only across samples is it vectorised well.
+        return B * (N + squashing) * J * D <= FUSED_SUM
     passes, softmax = 2 * R - 1, 0 if is_even else 10 * R * N * J
     if request.matrices:
         return B * (passes * K * (N * (1 if is_even else J) + J * D) + softmax) <= FUSED_WORK

@@ -46,7 +46,7 @@ def entry_point(checks: Checks) -> Callable[[Function], Function]:
             return function(*arguments, **options)
 
         # Dynamo keeps its graphs, and the sizes that it has seen, with the code of a function.
-        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)  # type: ignore[attr-defined]
         _functions[name] = wrapper
         return cast(Function, wrapper)
 

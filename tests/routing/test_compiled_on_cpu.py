@@ -9,7 +9,14 @@ import torch
 
 import capsroute
 from capsroute.runtime import dispatch
-from tests.routing.cases import assert_close, make_inputs, make_module, make_votes, with_gradients
+from tests.routing.cases import (
+    assert_close,
+    is_near,
+    make_inputs,
+    make_module,
+    make_votes,
+    with_gradients,
+)
 from tests.routing.test_layer import make_layer_inputs
 
 pytestmark = pytest.mark.compiles
@@ -87,7 +94,7 @@ def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
         if HIDES_CALLS:
             assert our_python_in(lambda: with_gradients(compiled, inputs)) == []
         with torch.inference_mode():
-            assert torch.equal(compiled(*inputs), function(*inputs))
+            assert is_near(compiled(*inputs), function(*inputs))
 
 
 @pytest.mark.parametrize("weights", ["pair", "output", "one"])

@@ -9,6 +9,7 @@ from itertools import permutations
 import pytest
 import torch
 
+import capsroute
 from capsroute import calls_by_plan
 from capsroute.runtime import dispatch
 from capsroute.runtime.backends import BACKENDS
@@ -189,3 +190,17 @@ def test_nan_in_a_capsule_does_not_reach_the_one_that_runs_on_into_it():
     mask[0, 4], capsules[0, 4], capsules[2, 0] = False, torch.nan, torch.nan
     out = on("cpu", mask=mask)(context, capsules, *weights)
     assert out.isnan().flatten(1).any(1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("B", [3, 19])
+def test_what_lies_past_the_last_sample_in_memory_reaches_nothing(B):
+    votes = torch.full((5, 2, 3, B + 2), torch.nan)[..., :B].normal_().permute(3, 0, 1, 2)
+    inputs = [votes, torch.randn(2, 3)]
+
+    def route(backend, votes, bias):
+        return capsroute.dynamic_routing(votes, bias=bias, backend=backend)
+
+    with dispatch.force_plan("cpu.across_samples"):
+        leaves = [x.requires_grad_() for x in inputs]
+        found, wanted = (route(name, *leaves) for name in ("cpu", "reference"))
+        assert_close(*[[x, *torch.autograd.grad(x.sum(), leaves)] for x in (found, wanted)])

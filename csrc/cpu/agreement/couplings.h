@@ -11,11 +11,6 @@
 
 namespace capsroute::CAPSROUTE_ISA::agreement {
 
-// A common width as a constant, so that loops over it unroll.
-template <Index value> struct Width {
-  constexpr operator Index() const { return value; }
-};
-
 // The inputs' gradient is a sum of terms, a weight for each (i, j) times a vector for each j:
 // (c, d_s) for each iteration that has a gradient, and (d_b, a) for each but the first of those.
 struct Terms {

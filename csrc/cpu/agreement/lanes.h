@@ -1,7 +1,8 @@
 // Moves numbers between a tensor of any strides and vectors whose lanes are samples.
 #pragma once
 
-#include "../simd/vector.h"
+#include "../simd/matrix.h"
+#include "../simd/terms.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement {
 
@@ -29,8 +30,8 @@ class Lanes {
     }
     for (Index tile = 0; tile < tiles; tile++) {
       const Index* lanes = offsets + tile * kLanes;
-      bool& is = is_vector[tile] = at.has_samples_last();
-      for (Index b = 1; b < kLanes && is; b++) is = lanes[b] == lanes[0] + b;
+      Index& run = side_by_side[tile] = 1;
+      while (at.has_samples_last() && run < kLanes && lanes[run] == lanes[0] + run) run++;
     }
   }
 
@@ -44,8 +45,17 @@ class Lanes {
 
  private:
   template <class Real> void gather(Vec* to, const Real* from) const {
-    if (at.has_samples_last()) for_vectors([&](Index k, Index offset) { to[k] = load(from + offset); });
-    for_runs([&](Index k, Index offset, Index size, const Index* lanes, Index) {
+    // A last tile that is not full may also be read as vectors, up to the last number of the tensor.
+    const Index rest = count % kLanes;
+    const bool with_last = rest > 1 && side_by_side[tiles - 1] == rest;
+    const Index last = offsets[count - 1] + (at.I - 1) * at.input_stride + (at.J - 1) * at.output_stride +
+                       (at.D - 1) * at.feature_stride;
+    const Index ahead = 24 * (at.D > 1 ? at.feature_stride : at.J > 1 ? at.output_stride : at.input_stride);
+    for_vectors(with_last, [=](Index k, Index offset) {
+      __builtin_prefetch(from + offset + ahead);
+      to[k] = __builtin_expect(offset + kLanes - 1 <= last, 1) ? load(from + offset) : load_some(from + offset, rest);
+    });
+    for_runs(with_last, [&](Index k, Index offset, Index size, const Index* lanes, Index) {
       for (Index d = 0; d < size && size < kLanes; d++)
         for (Index b = 0; b < kLanes; b++) to[k + d][b] = to_float(from[offset + lanes[b] + d]);
       for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
@@ -59,8 +69,8 @@ class Lanes {
   }
 
   template <class Real> void scatter(Real* to, const Vec* from) const {
-    if (at.has_samples_last()) for_vectors([&](Index k, Index offset) { store(to + offset, from[k]); });
-    for_runs([&](Index k, Index offset, Index size, const Index* lanes, Index present) {
+    for_vectors(false, [&](Index k, Index offset) { store(to + offset, from[k]); });
+    for_runs(false, [&](Index k, Index offset, Index size, const Index* lanes, Index present) {
       for (Index b = 0; b < present && size < kLanes; b++)
         for (Index d = 0; d < size; d++) store_one(to + offset + lanes[b] + d, from[k + d][b]);
       for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
@@ -75,29 +85,39 @@ class Lanes {
     });
   }
 
+  bool is_vector(Index tile, bool with_last) const {
+    return side_by_side[tile] == kLanes || (with_last && tile == tiles - 1);
+  }
+
   // Calls body(vector, offset). The tiles come innermost, so that each cache line is used whole at once.
-  template <class Body> void for_vectors(Body body) const {
+  template <class Body> void for_vectors(bool with_last, Body body) const {
+    if (!at.has_samples_last()) return;
     const Layout at = this->at;
-    const Index size = at.size(), tiles = this->tiles;
-    for (Index i = 0, k = 0; i < at.I; i++) {
-      for (Index j = 0; j < at.J; j++) {
-        Index offset = i * at.input_stride + j * at.output_stride;
-        for (Index d = 0; d < at.D; d++, k++, offset += at.feature_stride)
-          for (Index tile = 0; tile < tiles; tile++)
-            if (is_vector[tile]) body(tile * size + k, offsets[tile * kLanes] + offset);
+    Index starts[kMostTiles], places[kMostTiles], listed = 0;
+    for (Index tile = 0; tile < tiles; tile++)
+      if (is_vector(tile, with_last)) starts[listed] = offsets[tile * kLanes], places[listed++] = tile * at.size();
+    const auto run = [&](auto count) {
+      for (Index i = 0, k = 0; i < at.I; i++) {
+        for (Index j = 0; j < at.J; j++) {
+          Index offset = i * at.input_stride + j * at.output_stride;
+          for (Index d = 0; d < at.D; d++, k++, offset += at.feature_stride)
+            for (Index n = 0; n < count; n++) body(places[n] + k, starts[n] + offset);
+        }
       }
-    }
+    };
+    if (listed == 1) run(Width<1>{});
+    else if (listed) run(listed);
   }
 
   // Calls body(first vector, offset, size, the lanes' offsets, how many are samples) for each run of a
   // sample's numbers that lie side by side.
-  template <class Body> void for_runs(Body body) const {
+  template <class Body> void for_runs(bool with_last, Body body) const {
     const bool has_vote = at.feature_stride == 1 || at.D == 1;
     const bool has_input = has_vote && (at.output_stride == at.D || at.J == 1);
     const bool has_all = has_input && (at.input_stride == at.J * at.D || at.I == 1);
     const Index size = has_all ? at.size() : has_input ? at.J * at.D : has_vote ? at.D : 1;
     for (Index tile = 0; tile < tiles; tile++)
-      for (Index i = 0, k = tile * at.size(); i < (has_all ? 1 : at.I) && !is_vector[tile]; i++)
+      for (Index i = 0, k = tile * at.size(); i < (has_all ? 1 : at.I) && !is_vector(tile, with_last); i++)
         for (Index j = 0; j < (has_input ? 1 : at.J); j++)
           for (Index d = 0; d < (has_vote ? 1 : at.D); d++, k += size)
             body(k, i * at.input_stride + j * at.output_stride + d * at.feature_stride, size, offsets + tile * kLanes,
@@ -107,7 +127,7 @@ class Lanes {
   const Layout at;
   const Index count, tiles;
   Index offsets[kMostTiles * kLanes];
-  bool is_vector[kMostTiles];  // whether the tile's lanes lie side by side
+  Index side_by_side[kMostTiles];  // how many of a tile's first lanes
 };
 
 }  // namespace capsroute::CAPSROUTE_ISA::agreement

@@ -48,6 +48,11 @@ template <int value> struct Constant {
   static constexpr int kValue = value;
 };
 
+// A common size as a constant, so that loops over it unroll.
+template <Index value> struct Width {
+  constexpr operator Index() const { return value; }
+};
+
 // Calls body(Constant<count>) for a count in 1..most that is known only at run time.
 template <int most, class Body> CAPSROUTE_INLINE void with_constant(Index count, Body body) {
   if (count == most) body(Constant<most>{});
