@@ -53,15 +53,18 @@ class PreparedCapsules:
         if is_traced():
             return Call(context, **self._fields)
         if self._wait:
-            self._project(Call(context, **self._fields))
+            self._project(context)
         return Call(context, *self._in_order)
 
-    def _project(self, call: Call) -> None:
+    def _project(self, context: Tensor) -> None:
         """A second step shows that these capsules are used again, and for how many tokens."""
         vars(self)["_wait"] -= 1
-        if not self._wait and self._projected is None and mode_of(call.leaves) == "eager":
-            with torch.inference_mode(False), torch.no_grad(), without_autocast(call.context):
-                vars(self)["_projected"] = with_projections(call, call.context.shape[1])
+        if self._wait or self._projected is not None:
+            return
+        call = Call(context, *self._in_order)
+        if mode_of(call.leaves) == "eager":
+            with torch.inference_mode(False), torch.no_grad(), without_autocast(context):
+                vars(self)["_projected"] = with_projections(call, context.shape[1])
             vars(self).pop("_in_order", None)
 
     @cached_property
