@@ -43,7 +43,9 @@ def test_the_source_archive_and_the_wheel_built_from_it(tmp_path):
     assert check(site).stdout == "cpu\n"
     assert (site / "mmt_models/tools/analysis/page.html").exists()
     assert (site / "mmt_models/recipes/transformer/quick.toml").exists()
-    assert (site / "mmt_models/tools/experiments/tables/lin-1.toml").exists()
+    assert (site / "mmt_experiments/tables/lin-1.toml").exists()
+    command = python("-m", "mmt_models", "reproduce", "-h", cwd=site.parent, PYTHONPATH=str(site))
+    assert "--table" in command.stdout
     assert any(site.glob("capsroute-*.dist-info/licenses/LICENSE"))
 
     assert_t5_example_runs(site)

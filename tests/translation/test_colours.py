@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 
+from mmt_experiments.masking import divide
 from mmt_models import write_features
 from mmt_models.engine.batches import FeatureSet
 from mmt_models.engine.corpus import Corpus
 from mmt_models.engine.files import read_lines, write_lines
 from mmt_models.engine.trainer import Trainer
 from mmt_models.tools.cli import main
-from mmt_models.tools.experiments.masking import divide
 from tests.translation.conftest import SMALL, metrics
 
 pytestmark = pytest.mark.trains

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mmt_experiments.table import read_table
 from mmt_models import load, write_features
 from mmt_models.engine.corpus import CAPTIONS, Corpus
 from mmt_models.engine.text import SentencePiece
 from mmt_models.engine.trainer import Trainer
-from mmt_models.tools.experiments.table import read_table
 from mmt_models.tools.masking import mask_words
 from tests.translation.conftest import NAMES, put
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from mmt_experiments.table import read_table
 from mmt_models import Attention, DataSpec, UserError, Vocabulary
 from mmt_models.engine.runtime import PooledDropout
 from mmt_models.engine.systems import SYSTEMS
 from mmt_models.models.base import Features, FeatureSpec
 from mmt_models.models.dccn import READERS
 from mmt_models.models.layers import SmoothedLoss
-from mmt_models.tools.experiments.table import read_table
 from tests.translation.conftest import (
     END,
     PAD,

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from mmt_experiments.table import TABLES, read_table
 from mmt_models import prepare
 from mmt_models.engine.trainer import Trainer
-from mmt_models.tools.experiments.table import TABLES, read_table
 from tests.translation.conftest import SMALL, SMALL_RECURRENT, unless_given
 
 pytestmark = pytest.mark.trains

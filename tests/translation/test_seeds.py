@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from mmt_experiments.published import summary_table
 from mmt_models.engine.metrics import ratio
 from mmt_models.tools.analysis import significance
 from mmt_models.tools.analysis.significance import TESTS, compare, holm
-from mmt_models.tools.experiments.published import summary_table
 from tests.translation.conftest import put
 from tests.translation.test_evaluate import REFERENCES, noisy
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from mmt_experiments.published import summary_table
+from mmt_experiments.table import TABLES, read_table
 from mmt_models.engine.systems import SYSTEMS
 from mmt_models.tools.analysis.report import render
-from mmt_models.tools.experiments.published import summary_table
-from mmt_models.tools.experiments.table import TABLES, read_table
 from tests.translation.conftest import TINY, put
 
 TABLE = """

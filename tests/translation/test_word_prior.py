@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mmt_experiments.table import read_table
 from mmt_models import load
 from mmt_models.engine.systems import SYSTEMS, choose_settings
 from mmt_models.models import layers, prior
 from mmt_models.models.base import Features
 from mmt_models.models.prior import WordPrior
-from mmt_models.tools.experiments.table import read_table
 from tests.translation.conftest import END, NAMES, PAD, PAIRS, batch_of, put
 from tests.translation.test_models import assert_steps_follow_teacher_forcing, make_batch, trained
 

@@ -9,7 +9,7 @@ import traceback
 from argparse import Action, ArgumentParser
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class Version(Action):
 
 
 def make_parser() -> ArgumentParser:
+    for command in entry_points(group="mmt.commands"):  # of packages that stand on this one
+        command.load()
     parser = ArgumentParser("mmt", description="Translate a sentence with the help of its picture.")
     parser.add_argument("--version", action=Version, nargs=0, help="print the version and exit")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -11,6 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mmt_experiments.study import Study
+from mmt_experiments.table import Row
 from mmt_models.engine.batches import Inputs
 from mmt_models.engine.corpus import TRAIN, VALIDATION
 from mmt_models.engine.devices import World, find_device
@@ -24,8 +26,6 @@ from mmt_models.tools.analysis.evaluation import Evaluation
 from mmt_models.tools.analysis.report import Bold, Table
 from mmt_models.tools.analysis.significance import holm, holm_note, marked, stars
 from mmt_models.tools.analysis.splits import as_scored, read_splits, scoring_note, translate_once
-from mmt_models.tools.experiments.study import Study
-from mmt_models.tools.experiments.table import Row
 from mmt_models.tools.masking import TRANSFORMS
 from mmt_models.tools.translator import load
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mmt_experiments.table import Row, TableSpec
 from mmt_models.engine.batches import FeatureSet
 from mmt_models.engine.corpus import Corpus
 from mmt_models.engine.metrics import Meteor
@@ -20,7 +21,6 @@ from mmt_models.models.errors import UserError
 from mmt_models.models.settings import Settings
 from mmt_models.tools.analysis.report import Table
 from mmt_models.tools.api import train
-from mmt_models.tools.experiments.table import Row, TableSpec
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmt_experiments.study import Study
 from mmt_models.engine.batches import FeatureSet, Inputs
 from mmt_models.engine.corpus import IMAGES, TRAIN, VALIDATION, Corpus, write_corpus
 from mmt_models.engine.metrics import Measured, Metric, ratio
@@ -29,7 +30,6 @@ from mmt_models.tools.analysis.significance import (
     summarize,
 )
 from mmt_models.tools.analysis.splits import translate_once
-from mmt_models.tools.experiments.study import Study
 from mmt_models.tools.masking import find_words, hide_words
 from mmt_models.tools.translator import Translator, load
 

@@ -1,0 +1,1 @@
+"""Experiments on mmt_models: tables of systems, trained and scored."""

@@ -1,1 +1,0 @@
-"""`mmt reproduce`: tables of systems, trained and scored."""
