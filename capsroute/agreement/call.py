@@ -46,6 +46,7 @@ class Request(NamedTuple):
     cosine: bool = False
     has_places: bool = False
     is_transposed: bool = False  # The last axis of the inputs is not the last in memory.
+    has_samples_last: bool = False  # of given votes, in memory
 
     @property
     def operator(self) -> str:
@@ -66,7 +67,8 @@ class Request(NamedTuple):
         return self.iterations == 1 and is_even and not self.has_extras
 
     def rounded(self) -> "Request":
-        return self._replace(B=half_octave(self.B), N=power_of_two(self.N), is_transposed=False)
+        B, N = half_octave(self.B), power_of_two(self.N)
+        return self._replace(B=B, N=N, is_transposed=False, has_samples_last=False)
 
     @property
     def costs(self) -> Costs:
@@ -147,15 +149,18 @@ class Call(NamedTuple):
 
     def request(self, dtype: torch.dtype | None = None) -> Request:
         x, W = self.inputs, self.weight
-        step, is_transposed = x.stride(-1), True
-        if type(step) is int and step == 1:  # A trace must get a constant, which a branch gives.
+        steps, is_transposed, has_samples_last = x.stride(), True, False
+        # A trace must get constants, which branches give.
+        if type(steps[-1]) is int and steps[-1] == 1:
             is_transposed = False
+        if type(steps[0]) is int and steps[0] == 1 and len(steps) == 4 and x.shape[0] != 1:
+            has_samples_last = True
         return Request(
             x.device, dtype or x.dtype, self.form, *self.sizes, self.iterations,
             self.softmax_over_outputs, W.shape[0] if W is not None and W.dim() == 3 else 0,
             self.detach, self.initial_logits is not None, self.input_weights is not None,
             self.mask is not None, self.output_mask is not None, self.bias is not None,
-            self.accumulate, self.cosine, x.dim() == 5, is_transposed,
+            self.accumulate, self.cosine, x.dim() == 5, is_transposed, has_samples_last,
         )  # fmt: skip
 
     def multiply_adds(self, order: Order) -> int:

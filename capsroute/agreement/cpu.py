@@ -165,3 +165,37 @@ class OneIteration(GivenVotes):
         B, _, *sizes = shape = call.inputs.shape
         d_inputs, *others = launch_backward(self.kernel, call, tape, d_out, False, (B, 1, *sizes))
         return [d_inputs.expand(shape), *others]
+
+
+class SamplesLast(OneIteration):
+    """Votes whose samples are last in memory give such a result, and get such a gradient."""
+
+    kernel = "samples_last"
+
+    def takes(self, request: Request) -> bool:
+        return request.is_one_sum and request.form == "votes"
+
+    def cost(self, request: Request) -> float:
+        return -1 if request.has_samples_last else math.inf
+
+    def layout(self, request: Request) -> str:
+        return self.kernel
+
+    def forward(self, call: Call, tape: Sequence[Tensor]) -> Tensor:
+        B, _, J, D = (votes := call.inputs).shape
+        steps = votes.stride()
+        if steps[0] != 1 or (J > 1 and steps[2] != D * B) or (D > 1 and steps[3] != B):
+            call = call._replace(inputs=votes.movedim(0, 3).contiguous().movedim(3, 0))
+        out = votes.new_empty_strided((B, J, D), (1, D * B, B))
+        launch(self.kernel, call, (out, *tape), self.name)
+        return out
+
+    def backward(
+        self, call: Call, tape: Sequence[Tensor], d_out: Tensor, with_logits: bool
+    ) -> list[Tensor]:
+        B, _, J, D = shape = (votes := call.inputs).shape
+        d_vote, none = votes.new_empty_strided((B, 1, J, D), (1, 0, D * B, B)), votes.new_empty(0)
+        d_bias = None if call.bias is None else call.bias.new_empty(J, D)
+        arguments = *call, d_out.permute(1, 2, 0), *tape
+        launch(f"{self.kernel}_backward", arguments, (d_vote, None, None, None, d_bias))
+        return [d_vote.expand(shape), none, none, none, none if d_bias is None else d_bias]

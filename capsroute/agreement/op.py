@@ -21,6 +21,7 @@ PLANS = (
     cpu.OwnVotes("cpu.with_votes", SHARED),
     cpu.OwnVotes("cpu.few_votes", ACROSS),
     cpu.OneIteration("cpu.one_iteration"),
+    cpu.SamplesLast("cpu.one_iteration"),
     *FROM_VOTES,
     *map(WithVotes, FROM_VOTES),
     TorchShared("torch"),

@@ -1,5 +1,6 @@
 """The calls on a CPU that plain PyTorch runs as fast as a kernel of ours could be reached."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from capsroute.agreement.call import Call, Request
+from capsroute.agreement.costs import LANES
 from capsroute.definition import masked_softmax, squash
 from capsroute.runtime.dispatch import Choice, forced
 from capsroute.runtime.tensors import cast
@@ -20,7 +22,8 @@ FUSED_WORK, FUSED_SUM = 32_000, 200_000
 def plain_form(choice: Choice) -> Callable[[Call, Any], Tensor] | None:
     request: Any = choice.request
     if choice.mode == "compiled" and choice.named == "auto" and not forced and _fuses(request):
-        return by_sums
+        is_across = request.is_one_sum and request.has_samples_last and request.B >= LANES
+        return _across_samples if is_across else by_sums
     # An export is run without us or compiled later, and no kernel reads float16.
     is_plain = choice.mode == "observed" or request.dtype == torch.float16
     return one_iteration if is_plain and choice.order.is_one_sum else None
@@ -30,9 +33,11 @@ def _fuses(request: Request) -> bool:
     (B, N, J, D, K, R, *_), is_even = request.costs, request.is_one_sum
     if request.has_extras or request.cosine or request.N == 0:
         return False
-    if is_even and request.form == "votes" and (request.is_transposed or J * D >= 8):
-        squashing = 0 if request.is_transposed else 20  # Only across samples is it vectorised well.
-        return B * (N + squashing) * J * D <= FUSED_SUM
+    if is_even and request.has_samples_last:
+        # A compiler's lanes are samples too. Only too few of them, or many inputs, slow it down.
+        return B * N * J * D <= FUSED_SUM * (1 if B < LANES else 8 if N > 100 else math.inf)
+    if is_even and request.form == "votes" and J * D >= 8:
+        return B * (N + 20) * J * D <= FUSED_SUM  # It squashes a number as slowly as it adds 20.
     passes, softmax = 2 * R - 1, 0 if is_even else 10 * R * N * J
     if request.matrices:
         return B * (passes * K * (N * (1 if is_even else J) + J * D) + softmax) <= FUSED_WORK
@@ -66,15 +71,30 @@ def by_sums(call: Call, request: Request) -> Tensor:
     return cast((v if call.squash_output else s).squeeze(1), request.dtype).contiguous()
 
 
+def _across_samples(call: Call, request: Request) -> Tensor:
+    """A compiler widens votes as it reads them. It would then write each input's gradient."""
+    widens = request.N <= 4 or not call.inputs.requires_grad
+    return one_iteration(call._replace(inputs=call.inputs.float()) if widens else call, request)
+
+
 def one_iteration(call: Call, request: Request) -> Tensor:
     """From equal couplings c: v_j = squash(c sum_i W_ij u_i)."""
-    s = _sum_of_votes(call.inputs, call.weight, request)
+    bias, is_last = call.bias, request.has_samples_last
+    if is_last:  # All is [J, D, B], or else a compiler would transpose the gradient.
+        s = _sum_inputs(call.inputs.permute(1, 2, 3, 0), 0)
+        bias = None if bias is None else bias[..., None]
+    else:
+        s = _sum_of_votes(call.inputs, call.weight, request)
     count = request.J if call.softmax_over_outputs else request.N
-    if call.bias is not None or not call.squash_output:
-        s, count = s / count if call.bias is None else torch.add(call.bias, s, alpha=1 / count), 1
+    if bias is not None or not call.squash_output:
+        s, count = s / count if bias is None else torch.add(bias, s, alpha=1 / count), 1
     k = call.squash_constant * count**2  # squash(s / n, k) = squash(s, k n^2)
-    s = s.contiguous()  # A norm is slow over any axis but the last in memory.
-    return cast(squash(s, 2, k) if call.squash_output else s, request.dtype)
+    if not is_last:
+        return cast(squash(s, 2, k) if call.squash_output else s, request.dtype)
+    if call.squash_output:  # PyTorch's norm is slow over any axis but the last in memory.
+        squares = s.square().sum(1, keepdim=True)
+        s = s * (squares.relu().sqrt() / (k + squares))  # The ReLU makes the gradient 0 at 0.
+    return cast(s, request.dtype).permute(2, 0, 1)
 
 
 def _sum_of_votes(x: Tensor, W: Tensor | None, request: Request) -> Tensor:
@@ -101,8 +121,6 @@ def _sum_of_votes(x: Tensor, W: Tensor | None, request: Request) -> Tensor:
     return torch.mm(U.reshape(B, N * K), W.reshape(N * K, J * D)).view(B, J, D)
 
 
-def _sum_inputs(x: Tensor) -> Tensor:
+def _sum_inputs(x: Tensor, dim: int = 1) -> Tensor:
     dtype = torch.float32 if x.dtype == torch.float16 else None  # which would cost bfloat16 a copy
-    if x.dim() == 4 and x.stride(0) == 1:  # PyTorch is fast only if the result keeps this order.
-        return cast(x.permute(1, 2, 3, 0).sum(0, dtype=dtype).permute(2, 0, 1), torch.float32)
-    return cast(x.sum(1, dtype=dtype), torch.float32)
+    return cast(x.sum(dim, dtype=dtype), torch.float32)

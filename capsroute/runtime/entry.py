@@ -54,25 +54,26 @@ def entry_point(checks: Checks) -> Callable[[Function], Function]:
 
 
 def _record(name: str, arguments: tuple, options: dict[str, Any]) -> Any:
-    """The function's result, or None if Dynamo must trace the function itself."""
+    """The function's result, or None if Dynamo must trace the function itself.
+
+    Each global or built-in name here costs every run a guard.
+    """
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
     tensors, values = [], []
     for x in (*arguments, *options.values()):
-        if isinstance(x, Tensor):
-            if not x.is_cpu or type(x).__name__ not in ("Tensor", "Parameter"):
-                return None
+        kind = x.__class__.__name__
+        if kind in ("Tensor", "Parameter") and x.is_cpu:
             tensors.append(x)
             x = ...
-        elif not (x is None or isinstance(x, (str, bool)) or _is_static_number(x)):
-            return None
+        elif kind not in ("NoneType", "str", "bool"):
+            if kind not in ("int", "float") or not has_static_value(x):
+                return None
         values.append(x)
     if not (text := _describe(name, (*values,), (*options,))):
         return None
     results = _OP(tensors, text)
-    return results[0] if len(results) == 1 else (*results,) or None
-
-
-def _is_static_number(x: Any) -> bool:
-    return isinstance(x, (int, float)) and torch.fx.experimental.symbolic_shapes.has_static_value(x)
+    return (*results,) if results[1:] else results[0] if results else None
 
 
 @run_while_tracing

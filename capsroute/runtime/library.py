@@ -119,7 +119,7 @@ class Operator(Generic[C]):
             return out, [part.zero_() for part in empty]
         choice = dispatch.choose(backend, request)
         out, tape, _ = run_forward(call, choice, layout, with_second, with_tape)
-        return out, list(tape)
+        return out.contiguous(), list(tape)
 
     def _backward(
         self, call: C, backend: str, layout: str, with_second: bool, d_out: Tensor, *tape: Tensor

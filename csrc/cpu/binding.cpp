@@ -49,6 +49,8 @@ void launch(const InstructionSet& set, std::string_view kernel, Arguments& given
       {"across_samples_backward", agreement<&Kernels::across_samples, true>},
       {"one_iteration", agreement<&Kernels::one_iteration, false>},
       {"one_iteration_backward", agreement<&Kernels::one_iteration, true>},
+      {"samples_last", agreement<&Kernels::samples_last, false>},
+      {"samples_last_backward", agreement<&Kernels::samples_last, true>},
       {"own_given_votes", own_votes<&Kernels::given_votes, false>},
       {"own_given_votes_backward", own_votes<&Kernels::given_votes, true>},
       {"own_shared_weights", own_votes<&Kernels::shared_weights, false>},

@@ -8,6 +8,7 @@
 #include "agreement/linear.h"
 #include "agreement/one_iteration.h"
 #include "agreement/per_pair.h"
+#include "agreement/samples_last.h"
 #include "agreement/shared.h"
 #include "agreement/staging.h"
 #include "agreement/votes.h"
@@ -36,6 +37,7 @@ const Kernels kernels = {
     {agreement::workspace<agreement::kPairs>, agreement::run<agreement::kPairs>},
     {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>},
     {agreement::one_iteration::workspace, agreement::one_iteration::run},
+    {agreement::one_iteration::samples_last::workspace, agreement::one_iteration::samples_last::run},
     agreement::linear::forward,
     agreement::linear::gradient,
 #endif

@@ -64,7 +64,7 @@ struct Problem {
 // One call of routing by agreement: forward, or backward if it has d_out. What it lacks is null.
 // The inputs are votes [B, I, J, D], or capsules [B, I, K] with a weight. All other tensors are dense, and a
 // gradient is like its tensor. Only the kernels for votes take a cosine, and only `across_samples` places
-// or a feature_stride other than 1.
+// or a feature_stride other than 1. agreement/samples_last.h has layouts of its own.
 // agreement/staging.h says what the kernels themselves get.
 struct Agreement {
   Index B, I, J, D, K, iterations;
@@ -85,7 +85,7 @@ struct Agreement {
   const std::uint8_t *mask, *output_mask;  // [B, I] and [B, J]
   bool has_bfloat16_inputs, has_bfloat16_weight, has_bfloat16_logits;
   bool has_bfloat16_result;
-  bool has_pairs, has_samples_last;  // For `one_iteration`. Its votes are dense, or else [I, J, D, B] is.
+  bool has_pairs;
   Index features, output_features;   // K and D before padding, which staging fills in
 
   // The tape, [B, iterations, J, ...] with padded widths: forward writes it, and backward reads it.
@@ -122,7 +122,7 @@ struct Kernels {
   // [count, 2] from dense capsules [count, features]
   void (*statistics)(const float* capsules, Index count, Index features, float eps, float* out, int threads);
 
-  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, one_iteration;
+  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, one_iteration, samples_last;
 
   // See agreement/linear.h. All are dense but for the order of the first two axes; y and d_y are float32.
   void (*linear)(const Array& x, const Array& W, const Array& y, int threads);

@@ -27,7 +27,9 @@ def check(ours, definition, inputs):
     found = with_gradients(ours, inputs)
     assert_close(found, wanted)
     out = ours(*inputs)
-    assert is_near(out, wanted[0]) and out.is_contiguous()
+    assert is_near(out, wanted[0])
+    has_samples_last = inputs[0].dim() == 4 and inputs[0].stride(0) == 1
+    assert (out.permute(1, 2, 0) if has_samples_last else out).is_contiguous()
     assert all(x.dtype == inputs[0].dtype for x in (out, *found))
 
 

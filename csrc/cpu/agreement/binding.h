@@ -5,13 +5,6 @@
 
 namespace capsroute::binding {
 
-// Whether [B, I, J, D] has dense rows [J, D, B].
-inline bool has_samples_last(const Tensor& x) {
-  const Index B = x.sizes[0], J = x.sizes[2], D = x.sizes[3];
-  return x.axes == 4 && B > 1 && x.strides[0] == 1 && (D == 1 || x.strides[3] == B) &&
-         (J == 1 || x.strides[2] == D * B);
-}
-
 // The fields of Python's `Call` after its inputs, and then the result or d_out.
 inline Agreement read_agreement(Arguments& given, const Tensor& inputs, bool is_backward) {
   Agreement x{};
@@ -44,7 +37,6 @@ inline Agreement read_agreement(Arguments& given, const Tensor& inputs, bool is_
   x.shares_votes = inputs.axes == 3 && !weight.axes;
   x.output_stride = inputs.axes > 3 ? inputs.strides[output] : 0;
   x.feature_stride = inputs.strides[feature];
-  x.has_samples_last = has_samples_last(inputs);
   x.has_pairs = weight.axes == 4;
   x.weight = weight.data();
   x.weight_stride = weight.axes == 4 || weight.sizes[0] > 1 ? x.D * x.K : 0;
@@ -81,8 +73,9 @@ void agreement(const InstructionSet& set, Arguments& given) {
   Tensor inputs = given.tensor();
   // The first axis that must be dense. The kernel for pairs converts bfloat16 all at once.
   int axis = which == &Kernels::paired_weights && inputs.is_bfloat16() ? 0 : inputs.axes - 1;
-  if (which == &Kernels::one_iteration) axis = inputs.axes == 3 ? 0 : is_backward || has_samples_last(inputs) ? 4 : 2;
-  if (which != &Kernels::across_samples && !inputs.is_dense(axis)) inputs = given.dense_copy();
+  if (which == &Kernels::one_iteration) axis = inputs.axes == 3 ? 0 : is_backward ? 4 : 2;
+  if (which == &Kernels::across_samples || which == &Kernels::samples_last) axis = inputs.axes;
+  if (!inputs.is_dense(axis)) inputs = given.dense_copy();
   Agreement x = read_agreement(given, inputs, is_backward);
   read_tape(given, x, false);
   if (which == &Kernels::paired_weights) std::swap(x.pooled, x.normalizers);

@@ -6,61 +6,9 @@
 
 #include "linear.h"
 #include "squash.h"
+#include "sums.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration {
-
-constexpr Index kNumbersForATask = 16 << 10;
-constexpr Index kMostColumns = 2048, kFewColumns = 64;
-
-// to = the sum of `count` rows of kLanes to kMostColumns numbers. The last vector may overlap the one before.
-template <class Real> void add_wide_rows(float* to, const Real* x, Index count, Index width, Index stride) {
-  Vec sums[kMostColumns / kLanes];
-  const Index vectors = ceil_div(width, kLanes), last = width - kLanes;
-  for (Index v = 0; v < vectors; v++) sums[v] = Vec{};
-  for_row_blocks<4>(count, [&](Index i, auto rows) {
-    for (Index v = 0; v < vectors; v++) {
-      const Real* column = x + i * stride + min(v * kLanes, last);
-      Vec sum = load(column);
-      CAPSROUTE_UNROLL for (int n = 1; n < rows.kValue; n++) sum += load(column + n * stride);
-      sums[v] += sum;
-    }
-  });
-  for (Index v = 0; v < vectors; v++) store(to + min(v * kLanes, last), sums[v]);
-}
-
-// Narrow rows that lie side by side are taken a group at a time, as one wide row, which is then folded in halves.
-template <class Real> CAPSROUTE_INLINE void add_rows(float* to, const Real* x, Index count, Index width, Index stride) {
-  Index group = 1;
-  while (stride == width && group * width < kFewColumns / 2 && 8 * group <= count) group *= 2;
-  if (width >= kLanes && group == 1) return add_wide_rows(to, x, count, width, stride);
-  const Index grouped = group * width < kLanes ? 0 : count / group * group;
-  float sums[kFewColumns];
-  if (grouped) add_wide_rows(sums, x, count / group, group * width, group * width);
-  for (Index half = group * width / 2; half >= width && grouped; half /= 2)
-    for (Index k = 0; k < half; k++) sums[k] += sums[half + k];
-  for (Index d = 0; d < width; d++) {
-    float sum = grouped ? sums[d] : 0;
-    for (Index i = grouped; i < count; i++) sum += to_float(x[i * stride + d]);
-    to[d] = sum;
-  }
-}
-
-inline void sum_inputs(const Array& x, float* out, int threads) {
-  const Index B = x.sizes[0], count = x.sizes[1], width = x.sizes[2];
-  const bool shares_columns = B < 2 * threads && count * width > 2 * kNumbersForATask && width > threads * kFewColumns;
-  const Index parts = round_up(ceil_div(width, kMostColumns), shares_columns ? threads : 1);
-  if (B * width == 0) return;
-  const Index each = ceil_div(kNumbersForATask * parts, (count + 4) * width);
-  in_parallel(ceil_div(B * parts, each), B * count * width > 4 * kNumbersForATask ? threads : 1, [&](Index task, int) {
-    with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
-      for (Index n = task * each; n < min(B * parts, (task + 1) * each); n++) {
-        Index b = n, begin = 0, end = width;
-        if (parts > 1) b = n / parts, begin = n % parts * width / parts, end = (n % parts + 1) * width / parts;
-        add_rows(out + b * width + begin, first + b * x.strides[0] + begin, count, end - begin, x.strides[1]);
-      }
-    });
-  });
-}
 
 struct Scratch {
   static constexpr Index kFloats = kLanes * (kWidestRow + 2), kMostRows = 256;
@@ -105,59 +53,24 @@ template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index D, 
   }
 }
 
-// Rows `first` to `end` of [B, width], as the sum of `count` matrices [width, B]. The last blocks may overlap others.
-template <class Real>
-void transpose_rows(float* to, const Real* from, Index count, Index stride, Index B, Index width, Index first,
-                    Index end) {
-  if (end - first < kLanes || width < kLanes) {
-    for (Index i = 0; i < count; i++)
-      for (Index k = 0; k < width; k++)
-        for (Index b = first; b < end; b++)
-          to[b * width + k] = (i ? to[b * width + k] : 0) + to_float(from[i * stride + k * B + b]);
-    return;
-  }
-  for (Index column = 0; column < width; column += kLanes) {
-    for (Index row = first; row < end; row += kLanes) {
-      const Index k = min(column, width - kLanes), b = min(row, end - kLanes);
-      Vec block[kLanes] = {};
-      for (Index i = 0; i < count; i++) {
-        CAPSROUTE_UNROLL for (int n = 0; n < kLanes; n++) block[n] += load(from + i * stride + (k + n) * B + b);
-      }
-      transpose(block);
-      CAPSROUTE_UNROLL for (int n = 0; n < kLanes; n++) store(to + (b + n) * width + k, block[n]);
-    }
-  }
-}
-
 class Layer {
  public:
   Layer(const Agreement& x, Arena& arena)
-      : x(x), width(x.J * x.D), I(x.has_pairs ? x.I : 1), c(1.f / float(x.softmax_over_outputs ? x.J : x.I)),
-        is_turned(x.has_samples_last) {
+      : x(x), width(x.J * x.D), I(x.has_pairs ? x.I : 1), c(1.f / float(x.softmax_over_outputs ? x.J : x.I)) {
     const bool pools = x.weight && !x.has_pairs;
     s = x.sums ? x.sums : x.has_bfloat16_result ? arena.take<float>(x.B * width) : x.out;
     p = x.sums || !pools ? x.pooled : arena.take<float>(x.B * x.K);
-    spare = arena.take<float>((x.d_out ? x.weight || x.d_bias : is_turned) ? x.B * width : 0);
+    spare = arena.take<float>(x.d_out && (x.weight || x.d_bias) ? x.B * width : 0);
   }
 
   void forward() const {
-    const Index each = x.weight ? x.K : width;
     const Array inputs{const_cast<float*>(x.inputs),
                        x.has_bfloat16_inputs,
-                       {is_turned ? 1 : x.B, x.I, each * (is_turned ? x.B : 1)},
+                       {x.B, x.I, x.weight ? x.K : width},
                        {x.sample_stride, x.input_stride, 1}};
-    const bool adds_as_it_turns = is_turned && x.I > 0 && x.I <= 2;
-    if (!x.has_pairs && !adds_as_it_turns) sum_inputs(inputs, x.weight ? p : is_turned ? spare : s, x.threads);
+    if (!x.has_pairs) sum_inputs(inputs, x.weight ? p : s, x.threads);
     if (x.weight) linear::forward(capsules(), weights(x.weight), sums(s), x.threads);
-    const Index samples = round_up(ceil_div(kNumbersForATask, width + 2 * x.J), 2 * kLanes);
-    if (!is_turned) return for_rows([&](Index first, Index count) { squash(first, count); });
-    in_parallel(ceil_div(x.B, samples), x.threads, [&](Index task, int) {
-      const Index first = task * samples, end = min(x.B, first + samples);
-      with_numbers(adds_as_it_turns ? x.inputs : spare, adds_as_it_turns && x.has_bfloat16_inputs, [&](auto* from) {
-        transpose_rows(s, from, adds_as_it_turns ? x.I : 1, x.input_stride, x.B, width, first, end);
-      });
-      for_steps(first * x.J, end * x.J, [&](Index row, Index count) { squash(row, count); });
-    });
+    for_rows([&](Index first, Index count) { squash(first, count); });
   }
 
   void backward() const {
@@ -187,15 +100,13 @@ class Layer {
   Array sums(float* y) const { return {y, false, {x.B, I, width}, {width, 0, 1}}; }
 
   // Calls body(first, count) for as many rows (sample, j) as the scratch holds.
-  template <class Body> void for_steps(Index first, Index end, Body body) const {
-    const Index step = min(round_up(kWidestRow / x.D, kLanes), Scratch::kMostRows);
-    for (; first < end; first += step) body(first, min(step, end - first));
-  }
-
   template <class Body> void for_rows(Body body) const {
     const Index rows = x.B * x.J, each = round_up(kNumbersForATask / (x.D + 2), kLanes);
-    in_parallel(ceil_div(rows, each), x.threads,
-                [&](Index task, int) { for_steps(task * each, min(rows, (task + 1) * each), body); });
+    const Index step = min(round_up(kWidestRow / x.D, kLanes), Scratch::kMostRows);
+    in_parallel(ceil_div(rows, each), x.threads, [&](Index task, int) {
+      for (Index first = task * each, end = min(rows, first + each); first < end; first += step)
+        body(first, min(step, end - first));
+    });
   }
 
   // What the tape has is not yet multiplied by c.
@@ -229,7 +140,6 @@ class Layer {
   const Agreement& x;
   const Index width, I;
   const float c;
-  const bool is_turned;  // If so, the samples are last in memory, and stay there until they are summed.
   float *s, *p, *spare;
 };
 

@@ -1,0 +1,61 @@
+// p = sum_i u_i, for rows of any width.
+#pragma once
+
+#include "linear.h"
+
+namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration {
+
+constexpr Index kNumbersForATask = 16 << 10;
+constexpr Index kMostColumns = 2048, kFewColumns = 64;
+
+// to = the sum of `count` rows of kLanes to kMostColumns numbers. The last vector may overlap the one before.
+template <class Real> void add_wide_rows(float* to, const Real* x, Index count, Index width, Index stride) {
+  Vec sums[kMostColumns / kLanes];
+  const Index vectors = ceil_div(width, kLanes), last = width - kLanes;
+  for (Index v = 0; v < vectors; v++) sums[v] = Vec{};
+  for_row_blocks<4>(count, [&](Index i, auto rows) {
+    for (Index v = 0; v < vectors; v++) {
+      const Real* column = x + i * stride + min(v * kLanes, last);
+      Vec sum = load(column);
+      CAPSROUTE_UNROLL for (int n = 1; n < rows.kValue; n++) sum += load(column + n * stride);
+      sums[v] += sum;
+    }
+  });
+  for (Index v = 0; v < vectors; v++) store(to + min(v * kLanes, last), sums[v]);
+}
+
+// Narrow rows that lie side by side are taken a group at a time, as one wide row, which is then folded in halves.
+template <class Real> CAPSROUTE_INLINE void add_rows(float* to, const Real* x, Index count, Index width, Index stride) {
+  Index group = 1;
+  while (stride == width && group * width < kFewColumns / 2 && 8 * group <= count) group *= 2;
+  if (width >= kLanes && group == 1) return add_wide_rows(to, x, count, width, stride);
+  const Index grouped = group * width < kLanes ? 0 : count / group * group;
+  float sums[kFewColumns];
+  if (grouped) add_wide_rows(sums, x, count / group, group * width, group * width);
+  for (Index half = group * width / 2; half >= width && grouped; half /= 2)
+    for (Index k = 0; k < half; k++) sums[k] += sums[half + k];
+  for (Index d = 0; d < width; d++) {
+    float sum = grouped ? sums[d] : 0;
+    for (Index i = grouped; i < count; i++) sum += to_float(x[i * stride + d]);
+    to[d] = sum;
+  }
+}
+
+inline void sum_inputs(const Array& x, float* out, int threads) {
+  const Index B = x.sizes[0], count = x.sizes[1], width = x.sizes[2];
+  const bool shares_columns = B < 2 * threads && count * width > 2 * kNumbersForATask && width > threads * kFewColumns;
+  const Index parts = round_up(ceil_div(width, kMostColumns), shares_columns ? threads : 1);
+  if (B * width == 0) return;
+  const Index each = ceil_div(kNumbersForATask * parts, (count + 4) * width);
+  in_parallel(ceil_div(B * parts, each), B * count * width > 4 * kNumbersForATask ? threads : 1, [&](Index task, int) {
+    with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
+      for (Index n = task * each; n < min(B * parts, (task + 1) * each); n++) {
+        Index b = n, begin = 0, end = width;
+        if (parts > 1) b = n / parts, begin = n % parts * width / parts, end = (n % parts + 1) * width / parts;
+        add_rows(out + b * width + begin, first + b * x.strides[0] + begin, count, end - begin, x.strides[1]);
+      }
+    });
+  });
+}
+
+}  // namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration
