@@ -86,7 +86,7 @@ struct Agreement {
   bool has_bfloat16_inputs, has_bfloat16_weight, has_bfloat16_logits;
   bool has_bfloat16_result;
   bool has_pairs;
-  Index features, output_features;   // K and D before padding, which staging fills in
+  Index features, output_features;  // K and D before padding, which staging fills in
 
   // The tape, [B, iterations, J, ...] with padded widths: forward writes it, and backward reads it.
   float* sums;             // s

@@ -158,9 +158,13 @@ class Couplings {
   }
 
   void write_gradients() const {
-    for_copies(x.d_inputs, [from = d_copied, first = b * x.I, each = each, K = x.K, features = x.features](
+    // A narrow row is written as a whole vector, whose end the next rows replace.
+    const Index overrun = x.features < kLanes && !x.mask && splits == 1 ? n * each - ceil_div(kLanes, x.features) : 0;
+    for_copies(x.d_inputs, [=, from = d_copied, first = b * x.I * each, each = each, K = x.K, features = x.features](
                                auto* numbers, Index i, Index j) {
-      convert(numbers + ((first + i) * each + j) * features, from + (i * each + j) * K, features);
+      const Index row = i * each + j;
+      if (row < overrun) store(numbers + (first + row) * features, load(from + row * K));
+      else convert(numbers + (first + row) * features, from + row * K, features);
     });
     with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
       const Index size = each * x.features;

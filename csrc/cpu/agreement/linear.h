@@ -46,22 +46,29 @@ inline void list_rows(const float** rows, const Array& x, Index first, Index cou
   const Index last = start + (count - 1) * x.strides[0] + (span.inputs - 1) * x.strides[1];
   const bool may_run_on = width >= kLanes && last + round_up(span.count, kPadding) <= size;
   const bool stays = span.inputs == 1 && !x.is_bfloat16 && width >= kLanes;
-  with_numbers(x.numbers, x.is_bfloat16,
-               [&, step = x.strides[0], ahead = kPadding * x.strides[0], length = span.count](const auto* numbers) {
-                 for (Index i = 0; i < span.inputs; i++) {
-                   for (Index n = 0, at = start + i * x.strides[1]; n < count; n++, at += step) {
-                     float* to = room + n * stride + i * length;
-                     const bool is_in_place = stays && at + round_up(width, kPadding) <= size;
-                     if (i == 0) rows[n] = is_in_place ? static_cast<const float*>(x.numbers) + at : to;
-                     if (is_in_place) continue;
-                     if (!may_run_on) widen(to, numbers + at, length);
-                     for (Index k = 0; k < length && may_run_on; k += kLanes) {
-                       __builtin_prefetch(numbers + at + ahead + k, 0, 2);
-                       store(to + k, load(numbers + at + k));
-                     }
-                   }
-                 }
-               });
+  with_numbers(x.numbers, x.is_bfloat16, [&](const auto* numbers) {
+    const Index step = x.strides[0], ahead = kPadding * step, length = span.count;
+    for (Index n = 0; n < count; n++) rows[n] = room + n * stride;
+    for (Index i = 0; i < span.inputs; i++) {
+      const auto* from = numbers + start + i * x.strides[1];
+      float* to = room + i * length;
+      if (may_run_on && !stays && length <= kLanes) {
+        for (Index n = 0; n < count; n++) store(to + n * stride, load(from + n * step));
+        continue;
+      }
+      for (Index n = 0; n < count; n++, from += step, to += stride) {
+        if (stays && from - numbers + round_up(width, kPadding) <= size) {
+          rows[n] = static_cast<const float*>(x.numbers) + (from - numbers);
+          continue;
+        }
+        if (!may_run_on) widen(to, from, length);
+        for (Index k = 0; k < length && may_run_on; k += kLanes) {
+          __builtin_prefetch(from + ahead + k, 0, 2);
+          store(to + k, load(from + k));
+        }
+      }
+    }
+  });
 }
 
 inline void write_rows(const Array& y, Index first, Index count, const Span& span, Rows from) {

@@ -1,7 +1,8 @@
 // Between a call's tensors and a kernel, which wants float32, padded widths, and room for partial sums.
 // Only what differs is copied, into the workspace. Most kernels convert their inputs and result a sample at a time.
-// A kernel adds to zeros for these: d_logits and d_bias for each sample (`across_samples` has a d_bias
-// for each kPadding samples), d_input_weights, and a shared d_weight for each of min(threads, B) workers.
+// A kernel adds to zeros for these: d_bias for each sample (`across_samples` has one for each kPadding samples),
+// d_input_weights, and a shared d_weight for each of min(threads, B) workers. It has d_logits for each sample, and
+// only `per_pair` or a mask leaves any of them unwritten.
 #pragma once
 
 #include "../staged.h"
@@ -33,7 +34,8 @@ class Staging {
 
     const Staged weight{nullptr, x.has_bfloat16_weight, matrices, D, K, x.D, x.K, 1, nullptr};
     both(x.weight, x.d_weight, weight, needs.has_pairs ? 0 : min<Index>(x.threads, B));
-    both(x.logits, x.d_logits, flat(x.has_bfloat16_logits, (x.logit_stride ? B : 1) * I * J), x.logit_stride ? 1 : B);
+    both(x.logits, x.d_logits, flat(x.has_bfloat16_logits, (x.logit_stride ? B : 1) * I * J), x.logit_stride ? 1 : B,
+         needs.has_pairs || x.mask);
     both(x.input_weights, x.d_input_weights, flat(false, B * I), 1);
     both(x.bias, x.d_bias, rows(false, J), needs.has_lanes ? ceil_div(B, kPadding) : B);
     if (!needs.has_pairs) return;
@@ -59,7 +61,7 @@ class Staging {
 
  private:
   // A tensor that is read, and one of its shape that is written: as so many sums from 0, or else outright.
-  void both(const float*& from, float*& to, Staged like, Index parts) {
+  void both(const float*& from, float*& to, Staged like, Index parts, bool needs_zeros = true) {
     like.given = const_cast<float*>(from);
     if (like.given && like.differs()) {
       like.copy = arena.take<float>(like.size() + kPadding);
@@ -73,7 +75,7 @@ class Staging {
       written[writes++] = like;
       if (like.copy) to = like.copy;
     }
-    if (to && parts) zeros[sums++] = {to, parts * like.size()};
+    if (to && parts && needs_zeros) zeros[sums++] = {to, parts * like.size()};
   }
 
   Arena& arena;

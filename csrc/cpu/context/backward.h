@@ -27,24 +27,25 @@ template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit 
   else visit(&Gradients::vote_weight, matrices(J, Dv, Du));
 }
 
-// The first run's gradients: the results themselves, or padded copies of them in float32.
+// The first run's gradients: the results themselves, or padded copies in float32, which the later runs' follow.
 struct FirstGradients : Gradients {
   Staged copies[6];
   int count = 0;
 
   FirstGradients(const Dimensions& sizes, const Tiling& tiling, const Gradients& results, Arena& arena)
       : Gradients(results) {
-    const auto stage = [&](auto member, Staged like) {
+    const auto stage = [&](auto member, Staged like, Index parts) {
       if (!like.differs()) return;
       like.given = results.*member;
-      this->*member = like.copy = arena.take<float>(like.size());
+      like.parts = parts;
+      this->*member = like.copy = arena.take<float>(parts * like.size());
       copies[count++] = like;
     };
-    for_weight_gradients(sizes, stage);
+    for_weight_gradients(sizes, [&](auto member, const Staged& like) { stage(member, like, tiling.partials); });
     const Index rows = sizes.B * sizes.N;
     if (converts_capsule_gradient(sizes) && tiling.cuts_samples())
       stage(&Gradients::capsules,
-            {nullptr, sizes.has_bfloat16_capsules, 1, rows, sizes.features, rows, sizes.Du, 1, nullptr});
+            {nullptr, sizes.has_bfloat16_capsules, 1, rows, sizes.features, rows, sizes.Du, 1, nullptr}, 1);
   }
 };
 
@@ -52,8 +53,9 @@ struct FirstGradients : Gradients {
 struct PartialGradients : Gradients {
   PartialGradients(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : Gradients{} {
     capsules = arena.take<float>(tiling.cuts_samples() ? sizes.N * sizes.Du : 0);
-    for_weight_gradients(sizes,
-                         [&](auto member, const Staged& like) { this->*member = arena.take<float>(like.size()); });
+    for_weight_gradients(sizes, [&](auto member, const Staged& like) {
+      if (!like.differs()) this->*member = arena.take<float>(like.size());
+    });
   }
 };
 
@@ -78,7 +80,11 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
   char* const partial_space = workspace + tiling.workers * scratch_bytes<BackwardScratch>(sizes, tiling);
   const auto sums_of = [&](Index run) -> Gradients {
     if (run == 0) return grads;
-    return scratch_of<PartialGradients>(run - 1, sizes, tiling, partial_space);
+    Gradients sums = scratch_of<PartialGradients>(run - 1, sizes, tiling, partial_space);
+    for_weight_gradients(sizes, [&](auto member, const Staged& like) {
+      if (like.differs()) sums.*member = grads.*member + run * like.size();
+    });
+    return sums;
   };
   const auto inherited_sample = [&](Index run) {
     const Tile first = tiling.tile(tiling.first_tile(run));
@@ -119,8 +125,10 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
     };
     for (Index run = 1; run < tiling.partials; run++) {
       const Gradients part = sums_of(run);
-      for_weight_gradients(
-          sizes, [&](auto member, const Staged& like) { add_slice(grads.*member, part.*member, like.size()); });
+      for_weight_gradients(sizes, [&](auto member, const Staged& like) {
+        if (!like.differs())
+          add_slice(grads.*member, part.*member, like.size());  // A copy's are added as it is written.
+      });
       if (const Index b = inherited_sample(run); b >= 0 && grads.capsules)
         add_slice(grads.capsules + b * sample_floats, part.capsules, sample_floats);
     }
