@@ -22,8 +22,7 @@ FUSED_WORK, FUSED_SUM = 32_000, 200_000
 def plain_form(choice: Choice) -> Callable[[Call, Any], Tensor] | None:
     request: Any = choice.request
     if choice.mode == "compiled" and choice.named == "auto" and not forced and _fuses(request):
-        is_across = request.is_one_sum and request.has_samples_last and request.B >= LANES
-        return _across_samples if is_across else by_sums
+        return _compiled_sum if request.is_one_sum and request.form == "votes" else by_sums
     # An export is run without us or compiled later, and no kernel reads float16.
     is_plain = choice.mode == "observed" or request.dtype == torch.float16
     return one_iteration if is_plain and choice.order.is_one_sum else None
@@ -71,10 +70,14 @@ def by_sums(call: Call, request: Request) -> Tensor:
     return cast((v if call.squash_output else s).squeeze(1), request.dtype).contiguous()
 
 
-def _across_samples(call: Call, request: Request) -> Tensor:
-    """A compiler widens votes as it reads them. It would then write each input's gradient."""
-    widens = request.N <= 4 or not call.inputs.requires_grad
-    return one_iteration(call._replace(inputs=call.inputs.float()) if widens else call, request)
+def _compiled_sum(call: Call, request: Request) -> Tensor:
+    learns = call.inputs.requires_grad
+    # With D = 1, a compiler transposes s faster than PyTorch would transpose d_out.
+    if request.B < LANES or (learns and request.D == 1):
+        request = request._replace(has_samples_last=False)
+    if not learns:  # Backward would write each input's gradient, to convert it.
+        call = call._replace(inputs=call.inputs.float())
+    return one_iteration(call, request)
 
 
 def one_iteration(call: Call, request: Request) -> Tensor:

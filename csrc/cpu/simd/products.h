@@ -51,6 +51,11 @@ template <class Real> void pack(float* packed, const Real* const* b, Index terms
   const Index lanes = lanes_for(terms);
   for_panels<kPanelVectors>(begin, end, [&](Index column, auto vectors) {
     float* to = packed + (column - begin) * lanes;
+    for (Index k = 0; k < terms; k++) {  // The processor does not follow so many rows by itself.
+      CAPSROUTE_UNROLL for (int j = 0; j < vectors.kValue * kLanes; j += kPadding) {
+        __builtin_prefetch(b[k] + column + j + 3 * kPanelWidth, 0, 2);
+      }
+    }
     for (Index k = 0; k < lanes; k++) {
       CAPSROUTE_UNROLL for (int j = 0; j < vectors.kValue; j++, to += kLanes) {
         store(to, lane_of([&](Index term) { return load(b[term] + column + j * kLanes); }, k, terms));
