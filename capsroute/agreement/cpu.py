@@ -111,7 +111,8 @@ class OwnVotes(GivenVotes):
 
     def cost(self, request: Request) -> float:
         routing = _of_votes(request)._replace(dtype=torch.float32, is_transposed=False)
-        return request.costs.votes() + self.routing.cost(routing)
+        # Near a tie, the plan that stores no votes is the better one.
+        return 1.05 * (request.costs.votes() + self.routing.cost(routing))
 
     def layout(self, request: Request) -> str:
         return self.kernel

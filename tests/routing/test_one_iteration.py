@@ -100,9 +100,48 @@ def test_batched_gradients_and_no_second_derivative():
         torch.autograd.functional.hessian(lambda x: ours(x).sum(), votes)
 
 
+def samples_last(votes):
+    return votes.movedim(0, 3).contiguous().movedim(3, 0)
+
+
+@DTYPES
+@pytest.mark.parametrize("sizes", [(3, 2, 2, 5), (21, 6, 3, 4), (2_100, 3, 2, 9)], ids=str)
+@pytest.mark.parametrize("axes", [(1, 2, 3, 0), (3, 2, 1, 0)], ids=str)
+def test_samples_last_with_a_bias(sizes, axes, dtype):
+    torch.set_num_threads(2)
+    votes = make_votes("cpu", *sizes, dtype)[0].permute(axes).contiguous()
+    inputs = [votes.movedim((0, 1, 2, 3), axes), torch.randn(sizes[2:]).to(dtype)]
+    for options in OPTIONS:
+        options = options | {"iterations": 1}
+        check(
+            lambda votes, bias, o=options: capsroute.dynamic_routing(votes, bias=bias, **o),
+            lambda votes, bias, o=options: by_procedure(votes, None, bias=bias, **o),
+            inputs,
+        )
+
+
+def test_samples_last_survive_a_hook_that_saves_other_strides():
+    votes = samples_last(make_votes("cpu", B=9)[0])
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        found = with_gradients(agree_on("auto", iterations=1), [votes])
+    assert_close(found, with_gradients(agree_on("reference", iterations=1), in_float64([votes])))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("name", ["auto", "cpu"])
+def test_compiled_samples_last_have_no_gradient_at_zero(name):
+    votes = samples_last(make_votes("cpu", B=9)[0])
+    votes[4] = 0
+    compiled = torch.compile(agree_on(name, iterations=1), backend="aot_eager", fullgraph=True)
+    found = with_gradients(compiled, [votes])
+    assert_close(found, with_gradients(agree_on("reference", iterations=1), in_float64([votes])))
+    assert not found[1][4].any()
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, samples_last])
 @pytest.mark.parametrize("D", [1, 3, 20])
-def test_nan_stays_in_its_own_output(D):
-    votes = make_votes("cpu", B=19, D=D)[0]
+def test_nan_stays_in_its_own_output(D, layout):
+    votes = layout(make_votes("cpu", B=19, D=D)[0])
     votes[5, 0, 1] = torch.nan
     out, d_votes = with_gradients(agree_on("auto", iterations=1), [votes])
     assert out.isnan().any(2).nonzero().tolist() == [[5, 1]]
