@@ -34,7 +34,8 @@ def _fuses(request: Request) -> bool:
         return False
     if is_even and request.has_samples_last:
         # A compiler's lanes are samples too. Only too few of them, or many inputs, slow it down.
-        return B * N * J * D <= FUSED_SUM * (1 if B < LANES else 8 if N > 100 else math.inf)
+        most = FUSED_SUM * (1 if B < LANES else 8 if N > 100 else math.inf)
+        return most >= B * N * J * D
     if is_even and request.form == "votes" and J * D >= 8:
         return B * (N + 20) * J * D <= FUSED_SUM  # It squashes a number as slowly as it adds 20.
     passes, softmax = 2 * R - 1, 0 if is_even else 10 * R * N * J
@@ -71,11 +72,12 @@ def by_sums(call: Call, request: Request) -> Tensor:
 
 
 def _compiled_sum(call: Call, request: Request) -> Tensor:
+    """One iteration over given votes, in the layout and dtype that suit a compiler."""
     learns = call.inputs.requires_grad
     # With D = 1, a compiler transposes s faster than PyTorch would transpose d_out.
     if request.B < LANES or (learns and request.D == 1):
         request = request._replace(has_samples_last=False)
-    if not learns:  # Backward would write each input's gradient, to convert it.
+    if not learns:  # Else backward would write out each input's gradient, only to convert it.
         call = call._replace(inputs=call.inputs.float())
     return one_iteration(call, request)
 

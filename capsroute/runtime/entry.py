@@ -62,13 +62,14 @@ def _record(name: str, arguments: tuple, options: dict[str, Any]) -> Any:
 
     tensors, values = [], []
     for x in (*arguments, *options.values()):
-        kind = x.__class__.__name__
+        kind = type(x).__name__
         if kind in ("Tensor", "Parameter") and x.is_cpu:
             tensors.append(x)
             x = ...
-        elif kind not in ("NoneType", "str", "bool"):
-            if kind not in ("int", "float") or not has_static_value(x):
-                return None
+        elif not (
+            has_static_value(x) if kind in ("int", "float") else kind in ("NoneType", "str", "bool")
+        ):
+            return None
         values.append(x)
     if not (text := _describe(name, (*values,), (*options,))):
         return None
