@@ -17,6 +17,7 @@ from capsroute.runtime.tensors import cast
 # The multiply-adds that a compiler's own loops make in the time of one launch, and the votes that
 # they add up as fast as a kernel does.
 FUSED_WORK, FUSED_SUM = 32_000, 200_000
+NARROW_ROWS = 20_000  # that PyTorch adds up in the time that a call of our op takes
 
 
 def plain_form(choice: Choice) -> Callable[[Call, Any], Tensor] | None:
@@ -24,8 +25,14 @@ def plain_form(choice: Choice) -> Callable[[Call, Any], Tensor] | None:
     if choice.mode == "compiled" and choice.named == "auto" and not forced and _fuses(request):
         return _compiled_sum if request.is_one_sum and request.form == "votes" else by_sums
     # An export is run without us or compiled later, and no kernel reads float16.
-    is_plain = choice.mode == "observed" or request.dtype == torch.float16
+    is_plain = request.dtype == torch.float16 or (choice.mode == "observed" and _is_quick(request))
     return one_iteration if is_plain and choice.order.is_one_sum else None
+
+
+def _is_quick(request: Request) -> bool:
+    """PyTorch's sums and norms are slow over many narrow rows."""
+    is_narrow = request.form == "votes" and request.D < LANES and not request.has_samples_last
+    return not is_narrow or request.B * (request.N + 4) * request.J <= NARROW_ROWS
 
 
 def _fuses(request: Request) -> bool:
@@ -38,10 +45,10 @@ def _fuses(request: Request) -> bool:
         return most >= B * N * J * D
     if is_even and request.form == "votes" and J * D >= 8:
         return B * (N + 20) * J * D <= FUSED_SUM  # It squashes a number as slowly as it adds 20.
-    passes, softmax = 2 * R - 1, 0 if is_even else 10 * R * N * J
+    passes, slow = 2 * R - 1, 10 * R * J * (D + N * (not is_even))  # the squash and the softmax
     if request.matrices:
-        return B * (passes * K * (N * (1 if is_even else J) + J * D) + softmax) <= FUSED_WORK
-    return B * (N * J * D * (passes + K * (request.form == "pairs")) + softmax) <= FUSED_WORK
+        return B * (passes * K * (N * (1 if is_even else J) + J * D) + slow) <= FUSED_WORK
+    return B * (N * J * D * (passes + K * (request.form == "pairs")) + slow) <= FUSED_WORK
 
 
 def by_sums(call: Call, request: Request) -> Tensor:

@@ -153,3 +153,17 @@ def test_a_trace_holds_plain_pytorch_for_any_number_of_samples():
     layer, U = capsroute.DynamicRouting(4, 3, 2, 5, iterations=1), torch.randn(9, 5, 4)
     program = torch.export.export(layer, (U[:3],), dynamic_shapes=({0: torch.export.Dim("B")},))
     assert "capsroute" not in program.graph_module.code and is_near(program.module()(U), layer(U))
+
+
+@pytest.mark.compiles
+def test_an_export_of_many_narrow_votes_holds_the_kernel():
+    class Routing(torch.nn.Module):
+        def forward(self, votes):
+            return capsroute.dynamic_routing(votes, iterations=1)
+
+    votes = make_votes("cpu", 3_000, 8, 2, 3)[0]
+    program = torch.export.export(Routing(), (votes,))
+    wanted = by_procedure(votes.double(), None, iterations=1)
+    assert "capsroute" in program.graph_module.code
+    for given in (votes, samples_last(votes)):
+        assert is_near(out := program.module()(given), wanted) and out.is_contiguous()
