@@ -10,7 +10,7 @@ GPU_BACKENDS ?= reference,torch,triton,cuda
 # Two workers share the cores, so their idle threads must sleep rather than spin.
 RUN_TESTS = OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest --backends=$(BACKENDS) -n 2 --dist worksteal
 
-.PHONY: demo docs test test-fast test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks gpu-measure
+.PHONY: demo docs test pytest test-fast test-slow lint kernels gpu-check gpu-build gpu-tests gpu-sanitizer gpu-benchmarks gpu-measure
 
 demo: .venv/with-mmt kernels
 	$(BIN)/mmt demo
@@ -21,7 +21,11 @@ docs: .venv/with-dev
 	$(BIN)/mkdocs build --strict
 
 # Every kernel on each back end, and every command, without the tests that are slow or long.
-test: lint kernels
+# The linters run beside the tests, since the first run of mypy keeps one core busy for a minute.
+test: .venv/with-dev kernels
+	$(MAKE) --no-print-directory -j2 lint pytest
+
+pytest:
 	$(RUN_TESTS)
 
 # Without emulation, compilers, downloads, or the tests that train many models.

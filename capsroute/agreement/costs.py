@@ -52,7 +52,8 @@ class Costs(NamedTuple):
         B, N, J, D, _, R, *_ = self
         read = N * D * (1 if self.shares_votes else J)
         # Past the limit, narrow votes would take as much room once `given_votes` had padded them.
-        if (tile := read + 5 * N * J + 8 * J * D) > max(LARGEST_TILE, 10 * N * J):
+        padded = 0 if self.shares_votes else 10 * N * J
+        if (tile := read + 5 * N * J + 8 * J * D) > max(LARGEST_TILE, padded):
             return math.inf
         logits = N * (820 * R + 507 * self.shares_votes)
         each = J * (55 * self.passes * N * D + logits + R * (737 + 352 * D)) + 408 * read

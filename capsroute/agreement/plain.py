@@ -81,8 +81,9 @@ def by_sums(call: Call, request: Request) -> Tensor:
 def _compiled_sum(call: Call, request: Request) -> Tensor:
     """One iteration over given votes, in the layout and dtype that suit a compiler."""
     learns = call.inputs.requires_grad
-    # With D = 1, a compiler transposes s faster than PyTorch would transpose d_out.
-    if request.B < LANES or (learns and request.D == 1):
+    # A compiler transposes few or flat votes faster than PyTorch would transpose d_out.
+    is_light = request.D == 1 or call.inputs.numel() <= 60_000
+    if request.B < LANES or (learns and is_light):
         request = request._replace(has_samples_last=False)
     if not learns:  # Else backward would write out each input's gradient, only to convert it.
         call = call._replace(inputs=call.inputs.float())

@@ -388,7 +388,8 @@ def test_a_corrupt_file_is_made_anew(card, cache, content):
     assert infer(card) == "rival" and path.read_bytes() == good
 
 
-@pytest.mark.parametrize("obstacle", ["a file", "read-only"])
+@pytest.mark.first_case
+@pytest.mark.parametrize("obstacle", ["read-only", "a file"])
 def test_a_cache_that_cannot_be_written_leaves_the_choice_in_memory(
     card, cache, obstacle, monkeypatch
 ):
