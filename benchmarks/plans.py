@@ -67,7 +67,7 @@ class Steps:
         if self.name in RAGGED:
             capsules = contest.inputs[0 if contest.by_agreement else 1]
             mask = torch.rand(capsules.shape[:2], device=self.device) < 0.8
-            capsules[~mask] = torch.nan
+            capsules.detach()[~mask] = torch.nan
             dropout = (
                 {"dropout_p": 0.1} if isinstance(self.shape, Shape) and self.shape.J > 1 else {}
             )

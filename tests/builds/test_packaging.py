@@ -51,7 +51,7 @@ def test_the_source_archive_and_the_wheel_built_from_it(tmp_path):
     assert_t5_example_runs(site)
 
     tests = tmp_path / "outside"
-    for name in ("tests", "examples"):
+    for name in ("tests", "examples", "benchmarks"):
         shutil.copytree(ROOT / name, tests / name)
     suite = "tests/routing", "tests/test_public_surface.py", "--ignore=tests/routing/test_huge.py"
     options = "-qx", "--backends=reference,cpu", "--long"
