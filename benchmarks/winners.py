@@ -77,7 +77,7 @@ def summary(rows: Rows) -> list[str]:
     on_gpu = [p for plans in PLANS.values() for p in plans if not p.name.startswith("cpu")]
 
     def named(plans: list[Plan]) -> str:
-        return ", ".join(f"{plan.name} ({form_of(plan)})" for plan in plans) or "none"
+        return ", ".join(sorted(f"{plan.name} ({form_of(plan)})" for plan in plans)) or "none"
 
     def having(column: str) -> list[Plan]:
         found = {(row["form"], row["plan"]) for row in rows if row[column]}
