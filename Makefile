@@ -21,7 +21,7 @@ docs: .venv/with-dev
 	$(BIN)/mkdocs build --strict
 
 # Every kernel on each back end, and every command, without the tests that are slow or long.
-# The linters run beside the tests, since the first run of mypy keeps one core busy for a minute.
+# The linters run beside the tests, since the first run of mypy is slow and uses only one core.
 test: .venv/with-dev kernels
 	$(MAKE) --no-print-directory -j2 lint pytest
 
