@@ -36,8 +36,10 @@ const Kernels kernels = {
     {agreement::workspace<agreement::kShared>, agreement::run<agreement::kShared>},
     {agreement::workspace<agreement::kPairs>, agreement::run<agreement::kPairs>},
     {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>},
-    {agreement::one_iteration::workspace, agreement::one_iteration::run},
-    {agreement::one_iteration::samples_last::workspace, agreement::one_iteration::samples_last::run},
+    {agreement::one_iteration::workspace<agreement::one_iteration::Layer>,
+     agreement::one_iteration::run<agreement::one_iteration::Layer>},
+    {agreement::one_iteration::workspace<agreement::one_iteration::samples_last::Layer>,
+     agreement::one_iteration::run<agreement::one_iteration::samples_last::Layer>},
     agreement::linear::forward,
     agreement::linear::gradient,
 #endif

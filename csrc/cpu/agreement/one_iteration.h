@@ -143,15 +143,16 @@ class Layer {
   float *s, *p, *spare;
 };
 
-inline Index workspace(const Agreement& x) {
+// These also take the Layer of samples_last.h.
+template <class AnyLayer> Index workspace(const Agreement& x) {
   Arena arena;
-  Layer(x, arena);
+  AnyLayer(x, arena);
   return arena.bytes;
 }
 
-inline void run(const Agreement& x) {
+template <class AnyLayer> void run(const Agreement& x) {
   Arena arena(x.workspace);
-  const Layer layer(x, arena);
+  const AnyLayer layer(x, arena);
   x.d_out ? layer.backward() : layer.forward();
 }
 

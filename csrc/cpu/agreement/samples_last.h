@@ -149,16 +149,4 @@ class Layer {
   float *s, *d_s;
 };
 
-inline Index workspace(const Agreement& x) {
-  Arena arena;
-  Layer(x, arena);
-  return arena.bytes;
-}
-
-inline void run(const Agreement& x) {
-  Arena arena(x.workspace);
-  const Layer layer(x, arena);
-  x.d_out ? layer.backward() : layer.forward();
-}
-
 }  // namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration::samples_last
