@@ -44,12 +44,18 @@ def correlation(u_dot_q: Tensor, q: Tensor, statistics: Tensor) -> Tensor:
     return torch.addcmul(u_dot_q, mean, -q.sum(-1, keepdim=True, dtype=mean.dtype)) * norm
 
 
+def each_output(x: Tensor, W: Tensor) -> Tensor:
+    """W_j x_j, for [B, rows, J, .] vectors, or for [B, rows, 1, .] that all outputs share."""
+    if x.shape[2] > 1:
+        return torch.einsum("btju,jvu->btjv", x, W)
+    return linear(x, W.flatten(0, 1)).reshape(*x.shape[:2], *W.shape[:2])
+
+
 def project(s: Tensor, call: Call, with_z: bool) -> list[Tensor]:
-    """W_v W_j s, and perhaps z = gamma W_j^T W_j s, for [B, rows, J, Du] vectors."""
+    """W_v W_j s, and perhaps z = gamma W_j^T W_j s."""
     if call.is_folded:
-        matrices = call.gate_weight, call.gram_weight
-        return [torch.einsum("btju,jmu->btjm", s, W) for W in matrices[: 1 + with_z]]
-    v = torch.einsum("btju,jvu->btjv", s, call.vote_weight)
+        return [each_output(s, W) for W in (call.gate_weight, call.gram_weight)[: 1 + with_z]]
+    v = each_output(s, call.vote_weight)
     z = [torch.einsum("btjv,jvu->btju", v * call.gamma, call.vote_weight)] if with_z else []
     return [linear(v, call.gate_weight), *z]
 
@@ -60,10 +66,9 @@ def route(call: Call, order: Order, record: list[Iteration] | None = None) -> Te
     assert call.statistics is not None
     present = (U.new_ones((1, N), dtype=torch.bool) if mask is None else mask)[:, None, None]
     alpha, beta = (power_of_count(present, p, U.dtype) for p in (call.alpha_power, call.beta_power))
-    each = U[:, :, None].expand(-1, -1, J, -1)
-    votes = project(each, call, call.iterations > 1) if order.makes_votes else []
+    votes = project(U[:, :, None], call, call.iterations > 1) if order.makes_votes else []
 
-    m = call.context[:, :, None].expand(-1, -1, J, -1)
+    m = call.context[:, :, None]  # Until the first gates, all outputs share m, c and rho.
     b = U.new_zeros(1, 1, J, N)
     z: list[Tensor] = []
     for iteration in range(call.iterations):
@@ -77,12 +82,14 @@ def route(call: Call, order: Order, record: list[Iteration] | None = None) -> Te
         c = masked_softmax(
             b, None if mask is None else present, 2 if call.softmax_over_outputs else 3
         )
+        c = c if iteration else c[:, :, :1]
         w = torch.addcmul(alpha * c if call.alpha_power else c, beta, rho)
         if record is not None:
-            record.append(Iteration(c.expand_as(rho), rho, w))
+            record.append(Iteration(*[x.expand(*rho.shape[:2], J, N) for x in (c, rho, w)]))
 
         with_z = iteration + 1 < call.iterations
         if votes:
+            w = w.expand(-1, -1, J, -1)
             gate, *z = [torch.einsum("btji,bijm->btjm", w, x) for x in votes[: 1 + with_z]]
         else:
             gate, *z = project(torch.einsum("btji,biu->btju", w, U), call, with_z)

@@ -5,6 +5,7 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -54,6 +55,8 @@ class CheckedModule(nn.Module):
     _checks: ClassVar[Checks]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, np.generic):  # torch.compile would take it for an array.
+            value = value.item()
         if name in self._checks:
             self._checks[name](name, value)
         super().__setattr__(name, value)

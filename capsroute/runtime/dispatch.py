@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from capsroute.runtime.backends import BACKENDS, CPU
+from capsroute.runtime.backends import BACKENDS
 from capsroute.runtime.cache import Key
 from capsroute.runtime.clock import Clock
-from capsroute.runtime.cpu import HAS_OP
 from capsroute.runtime.plan import Call, Order, Plan, Request, plans_for
 from capsroute.runtime.tensors import at_least_float32
 from capsroute.runtime.tracing import Mode, is_static, run_while_tracing
@@ -41,7 +40,7 @@ def choose(named: str, request: Request, mode: Mode = "eager") -> Choice:
     if mode == "eager":
         return _choose(named, request, mode)
     # The plan is settled now if it is the CPU's and the sizes are static. Else the op chooses it.
-    if mode == "compiled" and HAS_OP and not any(isinstance(x, torch.SymInt) for x in request):
+    if mode == "compiled" and not any(isinstance(x, torch.SymInt) for x in request):
         choice = _choose(named, request, mode)
         if choice.backend == "cpu":
             return choice
@@ -221,5 +220,4 @@ def calls_by_plan() -> Counter[str]:
         >>> capsroute.calls_by_plan() - before
         Counter({'reference': 1})
     """
-    counts.update(CPU.library.take_counts() if HAS_OP else {})
     return counts.copy()

@@ -62,12 +62,11 @@ def _record(name: str, arguments: tuple, options: dict[str, Any]) -> Any:
 
     tensors, values = [], []
     for x in (*arguments, *options.values()):
-        kind = type(x).__name__
-        if kind in ("Tensor", "Parameter") and x.is_cpu:
+        if isinstance(x, Tensor) and type(x).__name__ in ("Tensor", "Parameter") and x.is_cpu:
             tensors.append(x)
             x = ...
         elif not (
-            has_static_value(x) if kind in ("int", "float") else kind in ("NoneType", "str", "bool")
+            x is None or isinstance(x, str) or (isinstance(x, (int, float)) and has_static_value(x))
         ):
             return None
         values.append(x)

@@ -2,12 +2,9 @@
 #include <pybind11/stl.h>
 
 #include <map>
-#include <mutex>
 
 #include "agreement/binding.h"
 #include "context/binding.h"
-#include "from_op.h"
-#include "from_python.h"
 
 namespace capsroute::binding {
 namespace {
@@ -34,7 +31,7 @@ std::vector<InstructionSet> supported_sets() {
   return sets;
 }
 
-void launch(const InstructionSet& set, std::string_view kernel, Arguments& given) {
+void launch(const InstructionSet& set, std::string_view kernel, const py::tuple& items) {
   static const std::map<std::string_view, void (*)(const InstructionSet&, Arguments&)> bindings = {
       {"context", context<false>},
       {"context_backward", context<true>},
@@ -57,33 +54,8 @@ void launch(const InstructionSet& set, std::string_view kernel, Arguments& given
       {"own_shared_weights_backward", own_votes<&Kernels::shared_weights, true>},
       {"own_across_samples", own_votes<&Kernels::across_samples, false>},
       {"own_across_samples_backward", own_votes<&Kernels::across_samples, true>}};
+  Arguments given(items);
   bindings.at(kernel)(set, given);
-}
-
-// The op's calls by the name of their plan, until Python takes them.
-std::map<std::string, Index> counts;
-std::mutex counting;
-
-// See capsroute/runtime/cpu.py for its schema.
-void launch_from_op(Boxed* stack, std::uint64_t, std::uint64_t) {
-  static const std::vector<InstructionSet> sets = supported_sets();
-  FromOp given(stack[3], stack[4], stack[5]);
-  const std::string name = take_text(stack[0]), kernel = take_text(stack[1]), plan = take_text(stack[2]);
-  const auto set = std::find_if(sets.begin(), sets.end(), [&](const InstructionSet& x) { return x.name == name; });
-  require(set != sets.end(), "this graph was compiled for another processor");
-  launch(*set, kernel, given);
-  const std::lock_guard lock(counting);
-  if (!plan.empty()) counts[plan]++;
-}
-
-// `find` gives the address of each of PyTorch's functions.
-void register_op(const py::function& find) {
-  py::dict found;
-  for (py::handle name : interned_names<Torch>()) found[name] = find(name);
-  torch = from_dict<Torch>(found);
-  Handle library;
-  check(torch.aoti_torch_library_init_impl("capsroute", "CPU", __FILE__, __LINE__, &library));
-  check(torch.torch_library_impl(library, "launch", launch_from_op, kTorchVersion));
 }
 
 }  // namespace
@@ -93,20 +65,15 @@ PYBIND11_MODULE(cpu, module) {
   using namespace capsroute;
   using namespace capsroute::binding;
 
+  tensors = &dlpack::api_of_pytorch();
+  get_num_threads = py::object(py::module_::import("torch").attr("get_num_threads")).release();
+
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
       .def_property_readonly("has_bfloat16_products", [](const InstructionSet& set) { return bool(set.for_bfloat16); })
-      .def("launch", [](const InstructionSet& set, std::string_view kernel, const py::tuple& items) {
-        FromPython given(items);
-        launch(set, kernel, given);
-      });
+      .def("launch", launch);
 
   module.attr("PADDING") = kPadding;
   module.def("instruction_sets", supported_sets);
   module.def("has_few_capsules", has_few_capsules);
-  module.def("register_op", register_op);
-  module.def("take_counts", [] {
-    const std::lock_guard lock(counting);
-    return std::exchange(counts, {});
-  });
 }

@@ -1,9 +1,11 @@
-"""With static sizes, a compiled graph launches the CPU's kernels without any of our Python."""
+"""With static sizes, a compiled graph launches the CPU's kernels without checks or choices."""
 
+import enum
 import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -92,7 +94,8 @@ def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
         is_plain = plan == "cpu.one_iteration" and not HIDES_CALLS
         assert capsroute.calls_by_plan()[plan] == 2 - is_plain
         if HIDES_CALLS:
-            assert our_python_in(lambda: with_gradients(compiled, inputs)) == []
+            called = our_python_in(lambda: with_gradients(compiled, inputs))
+            assert called == ["_shortcut", "_replay"] * 2
         with torch.inference_mode():
             assert is_near(compiled(*inputs), function(*inputs))
 
@@ -127,6 +130,15 @@ def test_a_tiny_call_is_left_to_the_compiler(weights, options):
         dispatch.forget()
 
 
+@pytest.mark.slow
+def test_a_wrapper_in_cpp_launches_through_the_dispatcher():
+    function, inputs = votes()
+    compiled = torch.compile(function, fullgraph=True, options={"cpp_wrapper": True})
+    with dispatch.force_plan("cpu"):
+        assert_close(with_gradients(compiled, inputs), with_gradients(function, inputs))
+    assert capsroute.calls_by_plan() == {"cpu": 2}
+
+
 def test_a_cached_graph_is_not_taken_for_another_plan():
     function, inputs = votes()
     for plan in ("cpu", "cpu.across_samples"):
@@ -143,6 +155,16 @@ def test_options_may_change_between_calls():
     compiled, given = torch.compile(route, fullgraph=True, backend="aot_eager"), make_votes("cpu")
     for options in (2, 1.0), (3, 0.5), (4, 0.25):
         torch.testing.assert_close(compiled(given[0], *options), route(given[0], *options))
+
+
+@pytest.mark.parametrize("two", [enum.IntEnum("Count", "one two").two, np.int64(2)])
+def test_a_module_may_be_built_from_other_kinds_of_number(two):
+    given = torch.randn(3, 5, 2)
+    layer = capsroute.DynamicRouting(two, 4, two, iterations=two, squash_constant=np.float64(0.5))
+    context = capsroute.ContextRouting(two, two, two, iterations=two, eps=np.float32(1e-6))
+    for module, inputs in (layer, [given]), (context, [given, given]):
+        compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(compiled(*inputs), module(*inputs))
 
 
 def test_a_transform_inside_a_graph_takes_the_reference():

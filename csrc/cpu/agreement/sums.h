@@ -12,16 +12,18 @@ constexpr Index kMostColumns = 2048, kFewColumns = 64;
 template <class Real> void add_wide_rows(float* to, const Real* x, Index count, Index width, Index stride) {
   Vec sums[kMostColumns / kLanes];
   const Index vectors = ceil_div(width, kLanes), last = width - kLanes;
-  for (Index v = 0; v < vectors; v++) sums[v] = Vec{};
+  if (count == 0) fill(to, width, 0);
   for_row_blocks<4>(count, [&](Index i, auto rows) {
+    const bool is_first = i == 0, is_last = i + rows.kValue == count;
     for (Index v = 0; v < vectors; v++) {
       const Real* column = x + i * stride + min(v * kLanes, last);
       Vec sum = load(column);
       CAPSROUTE_UNROLL for (int n = 1; n < rows.kValue; n++) sum += load(column + n * stride);
-      sums[v] += sum;
+      if (!is_first) sum += sums[v];
+      if (is_last) store(to + min(v * kLanes, last), sum);
+      else sums[v] = sum;
     }
   });
-  for (Index v = 0; v < vectors; v++) store(to + min(v * kLanes, last), sums[v]);
 }
 
 // Narrow rows that lie side by side are taken a group at a time, as one wide row, which is then folded in halves.
