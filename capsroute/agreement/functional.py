@@ -167,7 +167,7 @@ def route(
     choice = dispatch.choose(backend, request, mode_of(call.leaves))
     if request.has_places and choice.backend != "cpu":
         return _route_places_as_samples(call, backend, dtype)
-    if not return_couplings and (plain := plain_form(choice)):
+    if not return_couplings and (plain := plain_form(call, choice)):
         dispatch.count("cpu.one_iteration")
         with without_autocast(call.inputs):
             return plain(call, choice.request)

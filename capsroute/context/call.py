@@ -62,6 +62,8 @@ class Request(NamedTuple):
         projected = Dm + Du * (R > 1)
         # With few capsules, the weights are applied to each once, not to each iteration's s.
         is_few = 0 < self.N * projected <= self.T * R * Du
+        if R == 1:  # All outputs share one s, but each would sum its own projections.
+            is_few &= self.J * self.N * (Du + self.T) <= self.T * (self.N + self.J * Du)
         with_z = self.N * (R > 1) if is_few else self.T * (R - 1)
         gates = self.N if is_few else self.T * R
         saving = self.B * (gates * ((Du + Dm) * Dv - Dm * Du) + with_z * (Dv - Du) * Du)

@@ -21,7 +21,7 @@ class Folded(ContextPlan):
     can_be_default = folds = True
 
     def order(self, request: Request) -> Order:
-        sizes = request.T, request.N, request.Dm, request.Du, request.iterations
+        sizes = request.T, request.N, request.J, request.Dm, request.Du, request.iterations
         return Order(self.folds, CPU.library.has_few_capsules(*sizes))
 
     def layout(self, request: Request) -> str:

@@ -43,13 +43,36 @@ template <class Real> CAPSROUTE_INLINE void add_rows(float* to, const Real* x, I
   }
 }
 
+struct Partials {
+  static constexpr Index kFloats = 16 * kMostColumns;
+  float sums[kFloats];
+};
+
+// Each thread adds up a run of each sample's rows, which memory gives faster than some of every row's columns.
+inline void sum_in_runs(const Array& x, float* out, Index runs) {
+  const Index B = x.sizes[0], count = x.sizes[1], width = x.sizes[2];
+  float* const partials = of_this_thread<Partials>().sums;
+  in_parallel(runs, int(runs), [&](Index run, int) {
+    const Index begin = run * count / runs, end = (run + 1) * count / runs;
+    with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
+      for (Index b = 0; b < B; b++)
+        add_rows(partials + (b * runs + run) * width, first + b * x.strides[0] + begin * x.strides[1], end - begin,
+                 width, x.strides[1]);
+    });
+  });
+  for (Index b = 0; b < B; b++) add_rows(out + b * width, partials + b * runs * width, runs, width, width);
+}
+
 inline void sum_inputs(const Array& x, float* out, int threads) {
   const Index B = x.sizes[0], count = x.sizes[1], width = x.sizes[2];
-  const bool shares_columns = B < 2 * threads && count * width > 2 * kNumbersForATask && width > threads * kFewColumns;
-  const Index parts = round_up(ceil_div(width, kMostColumns), shares_columns ? threads : 1);
   if (B * width == 0) return;
+  if (B * count * width <= 4 * kNumbersForATask) threads = 1;
+  const bool has_long_runs = threads > 1 && count >= 16 * threads && B * threads * width <= Partials::kFloats;
+  if (B % threads && B < 4 * threads && has_long_runs && width <= kMostColumns) return sum_in_runs(x, out, threads);
+  const bool shares_columns = B % threads && B < 2 * threads && width > threads * kFewColumns;
+  const Index parts = round_up(ceil_div(width, kMostColumns), shares_columns ? threads : 1);
   const Index each = ceil_div(kNumbersForATask * parts, (count + 4) * width);
-  in_parallel(ceil_div(B * parts, each), B * count * width > 4 * kNumbersForATask ? threads : 1, [&](Index task, int) {
+  in_parallel(ceil_div(B * parts, each), threads, [&](Index task, int) {
     with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
       for (Index n = task * each; n < min(B * parts, (task + 1) * each); n++) {
         Index b = n, begin = 0, end = width;

@@ -10,9 +10,11 @@ namespace capsroute::binding {
 inline Index padded(Index width) { return (width + kPadding - 1) / kPadding * kPadding; }
 
 // If so, the capsules' projections cost less than those of each iteration's s, and fit in their place on the tape.
-inline bool has_few_capsules(Index T, Index N, Index Dm, Index Du, Index iterations) {
+inline bool has_few_capsules(Index T, Index N, Index J, Index Dm, Index Du, Index iterations) {
   constexpr Index kTileTokens = 48;  // A sample's projections serve at most so many, and are then made again.
   const Index rows = std::min(T, kTileTokens) * iterations, width = padded(Dm) + (iterations > 1 ? padded(Du) : 0);
+  // A single iteration has one s for all outputs, but each output would sum its own projections.
+  if (iterations == 1 && J * N * (Du + rows) >= rows * (N + J * Du)) return false;
   return N > 0 && N < rows && N * width <= rows * padded(Du);
 }
 
@@ -65,7 +67,7 @@ template <bool is_backward> void context(const InstructionSet& set, Arguments& g
   x.has_bfloat16_weights = W_m.is_bfloat16();
   x.has_bfloat16_biases = query_bias.is_bfloat16();
   x.has_projections = statistics.sizes[2] > 2 && !has_tape;
-  x.has_few_capsules = x.has_projections || has_few_capsules(x.T, x.N, x.Dm, x.Du, x.iterations);
+  x.has_few_capsules = x.has_projections || has_few_capsules(x.T, x.N, x.J, x.Dm, x.Du, x.iterations);
   const Kernels& kernels = U.is_bfloat16() && set.for_bfloat16 ? *set.for_bfloat16 : *set.kernels;
   if (!is_backward)
     return given.run(kernels.forward_workspace(x, threads),
