@@ -210,7 +210,7 @@ def arrange(
         # The CPU's kernels read bfloat16 as it is, and make their products in it if they can.
         if call.context.dtype == short:
             wanted[0] = short
-        if CPU.has_bfloat16_products or U.dtype == short:
+        if U.dtype == short or (CPU.has_bfloat16_products and not prepared_for):
             wanted[1] = short
         if call.query_weight.dtype == short and not choice.order.folds:
             wanted[2:] = [short] * 5

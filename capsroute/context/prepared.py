@@ -14,7 +14,6 @@ from capsroute.context.functional import arrange
 from capsroute.context.origin import Origin
 from capsroute.context.reference import capsule_statistics
 from capsroute.runtime import dispatch
-from capsroute.runtime.backends import CPU
 from capsroute.runtime.tensors import at_least_float32
 from capsroute.runtime.tracing import is_traced, mode_of, without_autocast
 
@@ -117,8 +116,7 @@ def prepare(
     owner = origin.module() if origin is not None and is_eager_on_cpu else None
     call = arrange(call, choice._replace(mode=mode), owner=owner)
     if choice.backend != "reference":  # In a single call, a kernel does these steps itself.
-        is_widened = choice.backend == "cpu" and not CPU.has_bfloat16_products
-        U = (call.capsules.float() if is_widened else call.capsules).contiguous()
+        U = (call.capsules.float() if choice.backend == "cpu" else call.capsules).contiguous()
         measure = statistics if is_eager_on_cpu else capsule_statistics
         with without_autocast(U):
             call = call._replace(capsules=U, statistics=measure(U.detach(), call.eps))

@@ -1,11 +1,11 @@
 // Compiled once for each instruction set. CAPSROUTE_ISA names its namespace, so that the linker
 // cannot lend one set's inline functions to another. For the same reason the headers below use no
 // templates of the standard library that generate code.
+#include "agreement/linear.h"
 #include "context/backward.h"
 #include "context/forward.h"
 #ifndef CAPSROUTE_BFLOAT16
 #include "agreement/across_samples.h"
-#include "agreement/linear.h"
 #include "agreement/one_iteration.h"
 #include "agreement/per_pair.h"
 #include "agreement/samples_last.h"
@@ -31,6 +31,8 @@ const Kernels kernels = {
     context::backward_workspace,
     context::backward,
     context::statistics,
+    agreement::linear::forward,
+    agreement::linear::gradient,
 #ifndef CAPSROUTE_BFLOAT16
     {agreement::workspace<agreement::kVotes>, agreement::run<agreement::kVotes>},
     {agreement::workspace<agreement::kShared>, agreement::run<agreement::kShared>},
@@ -40,8 +42,6 @@ const Kernels kernels = {
      agreement::one_iteration::run<agreement::one_iteration::Layer>},
     {agreement::one_iteration::workspace<agreement::one_iteration::samples_last::Layer>,
      agreement::one_iteration::run<agreement::one_iteration::samples_last::Layer>},
-    agreement::linear::forward,
-    agreement::linear::gradient,
 #endif
 };
 

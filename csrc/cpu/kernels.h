@@ -96,6 +96,7 @@ struct Agreement {
   float* out;
   const float* d_out;
   float *d_inputs, *d_logits, *d_input_weights, *d_weight, *d_bias;
+  const struct Kernels* products;  // whose `linear` makes those with the weights
   int threads;
   char* workspace;
 };
@@ -122,18 +123,18 @@ struct Kernels {
   // [count, 2] from dense capsules [count, features]
   void (*statistics)(const float* capsules, Index count, Index features, float eps, float* out, int threads);
 
-  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, one_iteration, samples_last;
-
   // See agreement/linear.h. All are dense but for the order of the first two axes; y and d_y are float32.
   void (*linear)(const Array& x, const Array& W, const Array& y, int threads);
   void (*linear_gradient)(const Array& d_y, const Array& other, const Array& out, bool transposes, int threads);
+
+  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, one_iteration, samples_last;
 };
 
 // clang-format off
 namespace portable { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
-namespace avx512_bf16 { extern const Kernels kernels; }  // context-guided routing alone
+namespace avx512_bf16 { extern const Kernels kernels; }  // without an AgreementKernel
 // clang-format on
 
 // Calls job(state, task, worker) for each task, with denormals flushed. Each of the

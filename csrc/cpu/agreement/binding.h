@@ -67,6 +67,13 @@ inline float* read_tape(Arguments& given, Agreement& x, bool has_votes) {
   return votes;
 }
 
+// Products in bfloat16 repay the pairing of their terms only where each term is used often.
+inline const Kernels* products_for(const InstructionSet& set, const Agreement& x, Index rows, Index M) {
+  const bool is_large = rows >= 24 && M >= 24 && x.K >= 16;
+  return set.for_bfloat16 && x.has_bfloat16_inputs && x.has_bfloat16_weight && is_large ? set.for_bfloat16
+                                                                                        : set.kernels;
+}
+
 template <AgreementKernel Kernels::* which, bool is_backward>
 void agreement(const InstructionSet& set, Arguments& given) {
   const AgreementKernel& kernel = set.kernels->*which;
@@ -78,6 +85,7 @@ void agreement(const InstructionSet& set, Arguments& given) {
   if (!inputs.is_dense(axis)) inputs = given.dense_copy();
   Agreement x = read_agreement(given, inputs, is_backward);
   read_tape(given, x, false);
+  x.products = products_for(set, x, x.B, x.J * x.D);
   if (which == &Kernels::paired_weights) std::swap(x.pooled, x.normalizers);
   given.run(kernel.workspace(x), [&](char* workspace) {
     x.workspace = workspace;
@@ -88,13 +96,12 @@ void agreement(const InstructionSet& set, Arguments& given) {
 // The layer's products with its weights, between capsules [B, I, K] and votes [B, I, M].
 class Linear {
  public:
-  Linear(const Agreement& x, Index M) : x(x), M(M), B(x.has_pairs ? x.B : x.B * x.I), I(x.has_pairs ? x.I : 1) {}
+  Linear(const InstructionSet& set, const Agreement& x, Index M)
+      : x(x), M(M), B(x.has_pairs ? x.B : x.B * x.I), I(x.has_pairs ? x.I : 1), kernels(*products_for(set, x, B, M)) {}
 
-  void forward(const Kernels& kernels, float* y) const {
-    kernels.linear(inputs(x.inputs), weights(x.weight), votes(y), x.threads);
-  }
+  void forward(float* y) const { kernels.linear(inputs(x.inputs), weights(x.weight), votes(y), x.threads); }
 
-  void backward(const Kernels& kernels, float* d_y) const {
+  void backward(float* d_y) const {
     kernels.linear_gradient(votes(d_y), weights(x.weight), inputs(x.d_inputs), false, x.threads);
     kernels.linear_gradient(votes(d_y), inputs(x.inputs), weights(x.d_weight), true, x.threads);
   }
@@ -110,6 +117,7 @@ class Linear {
 
   const Agreement& x;
   const Index M, B, I;
+  const Kernels& kernels;
 };
 
 // Makes the layer's votes, and routes them by that kernel. From one matrix, all outputs share them.
@@ -128,16 +136,16 @@ void own_votes(const InstructionSet& set, Arguments& given) {
   x.weight = x.d_weight = nullptr;
   x.weight_stride = 0;
   x.has_bfloat16_inputs = false;
-  const Linear linear(layer, x.input_stride);
+  const Linear linear(set, layer, x.input_stride);
   const Index bytes = is_backward || !kept ? (x.B * x.sample_stride * 4 + 63) / 64 * 64 : 0;
   given.run(bytes + kernel.workspace(x), [&](char* workspace) {
     float *const spare = reinterpret_cast<float*>(workspace), *const votes = kept ? kept : spare;
     x.inputs = votes;
     x.d_inputs = is_backward ? spare : nullptr;
     x.workspace = workspace + bytes;
-    if (!is_backward) linear.forward(*set.kernels, votes);
+    if (!is_backward) linear.forward(votes);
     kernel.run(x);
-    if (is_backward) linear.backward(*set.kernels, spare);
+    if (is_backward) linear.backward(spare);
   });
 }
 

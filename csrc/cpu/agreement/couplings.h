@@ -157,7 +157,8 @@ class Couplings {
       if (has_output(j)) add(x.d_bias + (b * x.J + j) * x.D, d_s(j), x.D);
   }
 
-  void write_gradients() const {
+  // From the copy, if there is one.
+  void write_input_gradients() const {
     // A narrow row is written as a whole vector, whose end the next rows replace.
     const Index overrun = x.features < kLanes && !x.mask && splits == 1 ? n * each - ceil_div(kLanes, x.features) : 0;
     for_copies(x.d_inputs, [=, from = d_copied, first = b * x.I * each, each = each, K = x.K, features = x.features](
@@ -166,6 +167,9 @@ class Couplings {
       if (row < overrun) store(numbers + (first + row) * features, load(from + row * K));
       else convert(numbers + (first + row) * features, from + row * K, features);
     });
+  }
+
+  void write_other_gradients() const {
     with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
       const Index size = each * x.features;
       for (Index i = 0; i < x.I && x.mask; i++)
@@ -186,7 +190,7 @@ class Couplings {
     for (Index i = 0; i < n && x.d_input_weights; i++) x.d_input_weights[b * x.I + present[i]] = d_weights[i];
   }
 
-  const float* input(Index i) const { return inputs + present[i] * input_stride; }
+  const float* input(Index i) const { return (i < in_place ? inputs : copied) + present[i] * input_stride; }
 
   const Agreement& x;
   const int splits;
@@ -196,24 +200,25 @@ class Couplings {
   float* d_inputs = nullptr;  // this sample's, dense
 
  private:
-  // What an input runs on into must be its own sample's and present, since it may be NaN. Only where no score is
-  // taken does that not matter, and then the next sample keeps it in bounds.
+  // What an input runs on into must be its own sample's and present, since it may be NaN. So the last are copied.
   void read_inputs(bool needs_zeros) {
     const bool runs_on = copies && !needs_zeros && !x.mask && x.input_stride == x.features;
-    const bool has_next = x.sample_stride == x.I * x.features && (x.B - 1 - b) * x.sample_stride >= kPadding;
-    const bool in_place = !copies || (runs_on && x.iterations == 1 && !x.d_out && !x.has_bfloat16_inputs && has_next);
-    inputs = in_place ? x.inputs + b * x.sample_stride : copied;
-    input_stride = in_place || runs_on ? x.input_stride : each * x.K;
-    if (in_place || !reads_inputs()) return;
     const Index start = b * x.sample_stride, features = x.features;
+    in_place = !copies                             ? padded_n
+               : runs_on && !x.has_bfloat16_inputs ? max<Index>(n + 1 - ceil_div(x.K, features), 0)
+                                                   : 0;
+    inputs = x.inputs + (in_place ? start : 0);
+    input_stride = !copies || runs_on ? x.input_stride : each * x.K;
+    if (!copies || !reads_inputs()) return;
     if (!runs_on) {
       return for_copies(x.inputs, [=, to = copied, K = x.K, each = each, step = x.input_stride, next = x.output_stride](
                                       const auto* numbers, Index i, Index j) {
         widen(to + (i * each + j) * K, numbers + start + i * step + j * next, features);
       });
     }
-    with_numbers(x.inputs, x.has_bfloat16_inputs,
-                 [&](const auto* numbers) { convert(copied, numbers + start, n * features); });
+    with_numbers(x.inputs, x.has_bfloat16_inputs, [&, first = in_place * features](const auto* numbers) {
+      convert(copied + first, numbers + start + first, n * features - first);
+    });
     fill(copied + n * features, n ? x.K - features : 0, 0);
   }
 
@@ -248,6 +253,7 @@ class Couplings {
   bool has_initial() const { return x.logits || x.output_mask || !x.softmax_over_outputs; }
 
   const float* inputs = nullptr;
+  Index in_place = 0;  // the first inputs, which are read where they are
   float *weights, *d_weights, *copied, *d_copied;
   Rows initial, d_initial;
 };

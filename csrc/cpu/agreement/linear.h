@@ -2,6 +2,7 @@
 //     y_bi = W_i x_bi        d_x_bi = W_i^T d_y_bi        d_W_i = sum_b d_y_bi x_bi^T
 // If y has no stride over the inputs, it is their sum. Operands of any width are read as they are, in float32 or
 // bfloat16, a block at a time. One thread makes each number, so the order of its sum is fixed.
+// Where a lane holds two terms, the operands are rounded to bfloat16.
 #pragma once
 
 #include "../parallel.h"
@@ -52,6 +53,11 @@ inline void list_rows(const float** rows, const Array& x, Index first, Index cou
     for (Index i = 0; i < span.inputs; i++) {
       const auto* from = numbers + start + i * x.strides[1];
       float* to = room + i * length;
+      if (may_run_on && !stays && length <= kLanes / 2 && kLanes == 16) {  // A whole vector would span two cache lines.
+        for (Index n = 0; n < count; n++)
+          for (Index k = 0; k < length; k += 4) store_quad(to + n * stride + k, load_quad(from + n * step + k));
+        continue;
+      }
       if (may_run_on && !stays && length <= kLanes) {
         for (Index n = 0; n < count; n++) store(to + n * stride, load(from + n * step));
         continue;
@@ -69,6 +75,25 @@ inline void list_rows(const float** rows, const Array& x, Index first, Index cou
       }
     }
   });
+}
+
+// The same with two neighbouring terms in each lane.
+inline void list_pairs(const float** rows, const Array& x, Index first, Index count, Span span, float* room) {
+  const Index width = span.width(), stride = span.stride();
+  if (x.strides[1] == span.count) span = {span.input, 1, 0, width};
+  with_numbers(x.numbers, x.is_bfloat16, [&](const auto* numbers) {
+    for (Index n = 0; n < count; n++, room += stride) {
+      const auto* from = numbers + (first + n) * x.strides[0] + span.input * x.strides[1] + span.first;
+      auto* const to = reinterpret_cast<Bfloat16*>(room);
+      __builtin_memset(to + width, 0, 4 * kLanes);
+      for (Index i = 0; i < span.inputs; i++) {
+        if (x.is_bfloat16) __builtin_memcpy(to + i * span.count, from + i * x.strides[1], 2 * span.count);
+        else convert(to + i * span.count, from + i * x.strides[1], span.count);
+      }
+      rows[n] = room;
+    }
+  });
+  asm volatile("" ::: "memory");  // They are read as floats.
 }
 
 inline void write_rows(const Array& y, Index first, Index count, const Span& span, Rows from) {
@@ -164,9 +189,11 @@ inline bool prefers_dots(Index B, Index M, Index terms) {
 inline void forward(const Array& x, const Array& W, const Array& y, int threads) {
   const Index B = x.sizes[0], I = x.sizes[1], K = x.sizes[2], M = W.sizes[0];
   if (B == 0) return;
-  const bool sums = y.strides[1] == 0, by_dots = prefers_dots(B, M, sums ? I * K : K);
+  const bool sums = y.strides[1] == 0, by_dots = !kPairsTerms && prefers_dots(B, M, sums ? I * K : K);
   const Index each = sums ? I : 1, results = I / each;
-  const Spans spans(each, K, by_dots ? kWidestSpan : kPanelTerms, B > 4 || K < 4 * kLanes || W.is_bfloat16);
+  const Index most = by_dots ? kWidestSpan : kPanelTerms * (1 + kPairsTerms);
+  const Spans spans(each, K, most, B > 4 || K < 4 * kLanes || W.is_bfloat16);
+  constexpr auto list = kPairsTerms ? list_pairs : list_rows;
   const Tiles tiles(B, M, each * K, results, by_dots ? kTileRows / 4 : kTileRows, 2 * kWidestSpan, threads);
   const Index down = ceil_div(B, tiles.rows), across = ceil_div(M, tiles.columns);
   in_parallel(results * down * across, tiles.threads, [&](Index task, int) {
@@ -180,17 +207,17 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
       Span span = spans[n];
       span.input += input;
       const float *left[kTileRows], *right[kPanelWidth];
-      list_rows(left, x, row, rows, span, scratch.left);
+      list(left, x, row, rows, span, scratch.left);
       for (Index m = 0; m < columns; m += kPanelWidth) {
         const Index some = min(kPanelWidth, columns - m);
-        list_rows(right, W, column + m, some, span, scratch.right);
+        list(right, W, column + m, some, span, scratch.right);
         if (by_dots) {
           add_dot_products(rows, some, span.width(), left, right, result.from_column(m));
           continue;
         }
-        pack_transposed(scratch.panel, right, some, span.width());
+        pack_transposed(scratch.panel, right, some, lanes_for(span.width()));
         const RowList<float, kTileRows> to(result.from_column(m), 0, rows);
-        sum_packed(rows, span.width(), 0, round_up(some, kPadding), left, 1, scratch.panel, to.rows,
+        sum_packed(rows, lanes_for(span.width()), 0, round_up(some, kPadding), left, 1, scratch.panel, to.rows,
                    n ? Write::kAdd : Write::kReplace);
       }
     }
@@ -214,16 +241,34 @@ inline void gradient(const Array& d_y, const Array& other, const Array& out, boo
     const Rows result{scratch.result, span.stride()};
     const float* const factors = static_cast<const float*>(d_y.numbers) + span.input * d_y.strides[1];
     if (terms == 0) fill(result.first, rows * result.stride, 0);
+    if (0 < terms && terms <= kFewTerms && span.count >= kLanes) {
+      const float* right[kFewTerms];
+      list_rows(right, other, 0, terms, span, scratch.right);
+      const ConstRows left = transposes ? ConstRows{factors + row, 1} : ConstRows{factors + row * M, M};
+      return with_numbers(out.numbers, out.is_bfloat16, [&](auto* numbers) {
+        auto* const to = numbers + row * out.strides[0] + span.input * out.strides[1] + span.first;
+        const Index runs = out.strides[1] == span.count ? 1 : span.inputs, length = span.width() / runs;
+        for (Index i = 0; i < runs; i++)
+          write_sums(rows, terms, length, left, transposes ? M : 1, part_of(Listed<const float>{right}, 0, i * length),
+                     [=](Index n) { return to + n * out.strides[0] + i * out.strides[1]; });
+      });
+    }
     for_chunks(terms, min(kMostTerms, 2 * kTileFloats / span.stride()), [&](Index first, Index some) {
       const float* right[kMostTerms];
       list_rows(right, other, first, some, span, scratch.right);
+      const Write write = first ? Write::kAdd : Write::kReplace;
+      if (!transposes)
+        return multiply(rows, some, width, ConstRows{factors + row * M + first, M}, Listed<const float>{right}, result,
+                        write);
       // Rows of d_y may lie a power of two apart, and a copy's do not.
-      const Index step = transposes ? kMostRows + kPadding : 1;
-      for (Index k = 0; k < some && transposes; k++)
-        widen(scratch.left + k * step, factors + (first + k) * M + row, rows);
-      const ConstRows left = transposes ? ConstRows{scratch.left, 1} : ConstRows{factors + row * M + first, M};
-      weighted_sums(rows, some, width, left, step, Listed<const float>{right}, result,
-                    first ? Write::kAdd : Write::kReplace);
+      const Rows copy{scratch.left, kMostRows + kPadding};
+      for (Index k = 0; k < some; k++) widen(copy(k), factors + (first + k) * M + row, rows);
+      for (Index k = 0; k < lanes_for(some) && kPairsTerms; k++)
+        for (Index n = 0; n < rows; n += kLanes)
+          store(copy(k) + n, lane_of([&](Index term) { return load(copy(term) + n); }, k, some));
+      const RowList<const float, kMostRows> left(ConstRows{copy.first, 1}, 0, rows);
+      const RowList<float, kMostRows> to(result, 0, rows);
+      sum_listed(rows, some, width, left.rows, copy.stride, right, to.rows, write);
     });
     write_rows(out, row, rows, span, result);
   });

@@ -4,7 +4,6 @@
 // Unless each has its own matrix, all inputs have one gradient, which is written once for each sample.
 #pragma once
 
-#include "linear.h"
 #include "squash.h"
 #include "sums.h"
 
@@ -69,7 +68,7 @@ class Layer {
                        {x.B, x.I, x.weight ? x.K : width},
                        {x.sample_stride, x.input_stride, 1}};
     if (!x.has_pairs) sum_inputs(inputs, x.weight ? p : s, x.threads);
-    if (x.weight) linear::forward(capsules(), weights(x.weight), sums(s), x.threads);
+    if (x.weight) x.products->linear(capsules(), weights(x.weight), sums(s), x.threads);
     for_rows([&](Index first, Index count) { squash(first, count); });
   }
 
@@ -83,8 +82,8 @@ class Layer {
     Array d_inputs = capsules();
     d_inputs.numbers = x.d_inputs;
     d_inputs.is_bfloat16 = x.has_bfloat16_inputs;
-    linear::gradient(sums(spare), weights(x.weight), d_inputs, false, x.threads);
-    linear::gradient(sums(spare), capsules(), weights(x.d_weight), true, x.threads);
+    x.products->linear_gradient(sums(spare), weights(x.weight), d_inputs, false, x.threads);
+    x.products->linear_gradient(sums(spare), capsules(), weights(x.d_weight), true, x.threads);
   }
 
  private:

@@ -60,9 +60,17 @@ class Sample : public Couplings {
 
   // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j
   void write_capsule_gradient(Rows vectors) const {
-    const auto column = [first = weights.first](Index i) { return first + i; };
+    const ConstRows columns{weights.first, 1};
+    const Index terms = Terms(x).count() * x.J;
+    if (copies && terms <= kFewTerms && x.features >= kLanes) {
+      return with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
+        const auto d_u = [&](Index i) { return numbers + (b * x.I + present[i]) * x.features; };
+        write_sums(n, terms, x.features, columns, weights.stride, vectors, d_u);
+      });
+    }
     const auto d_u = [this](Index i) { return d_inputs + present[i] * x.K; };
-    weighted_sums(n, Terms(x).count() * x.J, x.K, column, weights.stride, vectors, d_u, Write::kReplace);
+    weighted_sums(n, terms, x.K, columns, weights.stride, vectors, d_u, Write::kReplace);
+    write_input_gradients();
   }
 
   Rows weights;  // J rows for each term
@@ -176,7 +184,7 @@ class Tile {
     }
     for (Index i = 0; i < count; i++) {
       samples[i].write_capsule_gradient(term(vectors, 0)[i]);
-      samples[i].write_gradients();
+      samples[i].write_other_gradients();
     }
     const Index matrices = !x.weight ? 0 : x.weight_stride ? J : 1, rows = count * terms.count() * J;
     for (Index j = 0; j < matrices; j++)

@@ -1,7 +1,7 @@
 // p = sum_i u_i, for rows of any width.
 #pragma once
 
-#include "linear.h"
+#include "../parallel.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration {
 

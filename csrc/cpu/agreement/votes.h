@@ -76,7 +76,8 @@ class Sample : Couplings {
     }
     write_vote_gradient();
     if (x.cosine) subtract_along_votes();
-    write_gradients();
+    write_input_gradients();
+    write_other_gradients();
   }
 
  private:

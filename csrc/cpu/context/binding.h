@@ -68,7 +68,10 @@ template <bool is_backward> void context(const InstructionSet& set, Arguments& g
   x.has_bfloat16_biases = query_bias.is_bfloat16();
   x.has_projections = statistics.sizes[2] > 2 && !has_tape;
   x.has_few_capsules = x.has_projections || has_few_capsules(x.T, x.N, x.J, x.Dm, x.Du, x.iterations);
-  const Kernels& kernels = U.is_bfloat16() && set.for_bfloat16 ? *set.for_bfloat16 : *set.kernels;
+  // Pairing the capsules' terms for products in bfloat16 costs about what eight rows save.
+  const bool has_many_rows = x.T * (x.iterations > 1 ? x.J : 1) * (x.N + x.Dm) >= 8 * x.N;
+  const bool pairs_terms = set.for_bfloat16 && (U.is_bfloat16() || m.is_bfloat16()) && has_many_rows;
+  const Kernels& kernels = pairs_terms ? *set.for_bfloat16 : *set.kernels;
   if (!is_backward)
     return given.run(kernels.forward_workspace(x, threads),
                      [&](char* workspace) { kernels.forward(problem, out.data(), workspace); });

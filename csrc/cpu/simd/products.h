@@ -122,6 +122,37 @@ void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C
   });
 }
 
+constexpr int kFewTerms = 12;
+
+// With few terms, such sums are bound by writing. So they go straight to rows that are not padded, and may be in
+// bfloat16. Those have at least a vector, and the last one overlaps the one before it.
+template <class Real>
+CAPSROUTE_NOINLINE void write_listed(Index rows, Index terms, Index width, ConstRows a, Index step,
+                                     const float* const* b, Real* const* c) {
+  with_constant<kFewTerms>(terms, [&](auto count) {
+    const RowList<const float, count.kValue> right(Listed<const float>{b}, 0, count.kValue);
+    for (Index row = 0; row < rows; row++) {
+      Vec x[count.kValue];
+      CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) x[k] = splat(a(row)[k * step]);
+      Real* const to = c[row];
+      for (Index next = 0; next < width; next += kLanes) {
+        const Index column = min(next, width - kLanes);
+        Vec sum = x[0] * load(right.rows[0] + column);
+        CAPSROUTE_UNROLL for (int k = 1; k < count.kValue; k++) sum += x[k] * load(right.rows[k] + column);
+        store(to + column, sum);
+      }
+    }
+  });
+}
+
+template <class B, class C> void write_sums(Index rows, Index terms, Index width, ConstRows a, Index step, B b, C c) {
+  const RowList<const float, kFewTerms> right(b, 0, terms);
+  for_chunks(rows, kMostRows, [&](Index row, Index count) {
+    const RowList<ElementOf<C>, kMostRows> results(c, row, count);
+    write_listed(count, terms, width, a.every(row), step, right.rows, results.rows);
+  });
+}
+
 // C = A B, or C += A B.
 template <class A, class B, class C> void multiply(Index rows, Index terms, Index width, A a, B b, C c, Write write) {
   weighted_sums(rows, terms, width, a, 1, b, c, write);
