@@ -46,7 +46,9 @@ inline Agreement read_agreement(Arguments& given, const Tensor& inputs, bool is_
   x.has_bfloat16_logits = logits.is_bfloat16();
   x.input_weights = input_weights.data();
   x.bias = bias.data();
-  x.threads = given.threads;
+  // Waking another thread takes as long as so many multiply-adds.
+  const Index each = x.I * (x.K + 16) + (x.weight ? (x.has_pairs ? x.I : 1) * x.D * x.K : 0) + 200;
+  x.threads = x.B * x.iterations * x.J * each < 30'000 ? 1 : given.threads;
 
   const Tensor out = is_backward ? given.dense() : given.result();
   x.has_bfloat16_result = out.is_bfloat16();
@@ -67,11 +69,10 @@ inline float* read_tape(Arguments& given, Agreement& x, bool has_votes) {
   return votes;
 }
 
-// Products in bfloat16 repay the pairing of their terms only where each term is used often.
+// Forward takes pairs of terms as they lie. Backward must make them, which pays only where each is used often.
 inline const Kernels* products_for(const InstructionSet& set, const Agreement& x, Index rows, Index M) {
-  const bool is_large = rows >= 24 && M >= 24 && x.K >= 16;
-  return set.for_bfloat16 && x.has_bfloat16_inputs && x.has_bfloat16_weight && is_large ? set.for_bfloat16
-                                                                                        : set.kernels;
+  const bool pays = x.K >= 16 && (!x.d_out || (rows >= 24 && M >= 24));
+  return set.for_bfloat16 && x.has_bfloat16_inputs && x.has_bfloat16_weight && pays ? set.for_bfloat16 : set.kernels;
 }
 
 template <AgreementKernel Kernels::* which, bool is_backward>

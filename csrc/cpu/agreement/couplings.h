@@ -258,13 +258,29 @@ class Couplings {
   Rows initial, d_initial;
 };
 
-// The result from the last s, and the last d_s from the result's gradient, for row (sample, j).
-inline void write_output(const Agreement& x, Index row, const float* s) {
-  const float factor = x.squash_output ? squash_factor(dot(s, s, x.D), x.squash_constant) : 1;
-  with_numbers(x.out, x.has_bfloat16_result,
-               [&](auto* out) { convert(out + row * x.output_features, s, x.output_features, factor); });
+// Sample b's result from the last s. A vector of factors takes as long as one does.
+inline void write_output(const Agreement& x, Index b, Rows s) {
+  for (Index first = 0; first < x.J; first += kLanes) {
+    const Index count = min<Index>(kLanes, x.J - first), D = x.output_features;
+    float factors[kLanes] = {};
+    for (Index j = 0; j < count && x.squash_output; j += 4) {
+      Vec squares[4] = {};
+      for (Index d = 0; d < x.D; d += kLanes) {
+        CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
+          const Vec y = load(s(first + min(j + k, count - 1)) + d);
+          squares[k] += y * y;
+        }
+      }
+      store_quad(factors + j, sum_lanes(squares));
+    }
+    store(factors, x.squash_output ? squash_factor(load(factors), x.squash_constant) : splat(1));
+    with_numbers(x.out, x.has_bfloat16_result, [&](auto* out) {
+      for (Index j = 0; j < count; j++) convert(out + (b * x.J + first + j) * D, s(first + j), D, factors[j]);
+    });
+  }
 }
 
+// The last d_s from the result's gradient, for row (sample, j).
 inline void output_backward(const Agreement& x, Index row, const float* s, float* d_s) {
   with_numbers(x.d_out, x.has_bfloat16_result,
                [&](auto* d_out) { widen(d_s, d_out + row * x.output_features, x.output_features); });

@@ -77,22 +77,30 @@ inline void list_rows(const float** rows, const Array& x, Index first, Index cou
   });
 }
 
-// The same with two neighbouring terms in each lane.
+// The same with two neighbouring terms in each lane, and a vector of zeros after each row.
 inline void list_pairs(const float** rows, const Array& x, Index first, Index count, Span span, float* room) {
-  const Index width = span.width(), stride = span.stride();
+  const Index width = span.width(), stride = span.stride(), size = x.sizes[0] * x.sizes[1] * x.sizes[2];
   if (x.strides[1] == span.count) span = {span.input, 1, 0, width};
+  const Index step = x.strides[0], length = span.count;
   with_numbers(x.numbers, x.is_bfloat16, [&](const auto* numbers) {
-    for (Index n = 0; n < count; n++, room += stride) {
-      const auto* from = numbers + (first + n) * x.strides[0] + span.input * x.strides[1] + span.first;
-      auto* const to = reinterpret_cast<Bfloat16*>(room);
-      __builtin_memset(to + width, 0, 4 * kLanes);
-      for (Index i = 0; i < span.inputs; i++) {
-        if (x.is_bfloat16) __builtin_memcpy(to + i * span.count, from + i * x.strides[1], 2 * span.count);
-        else convert(to + i * span.count, from + i * x.strides[1], span.count);
+    for (Index i = 0; i < span.inputs; i++) {
+      const Index start = first * step + (span.input + i) * x.strides[1] + span.first;
+      const bool runs_on = x.is_bfloat16 && start + (count - 1) * step + round_up(length, 2 * kLanes) <= size;
+      for (Index n = 0; n < count; n++) {
+        const auto* from = numbers + start + n * step;
+        auto* const to = reinterpret_cast<Bfloat16*>(room + n * stride) + i * length;
+        if (!runs_on) convert(to, from, length);
+        for (Index k = 0; k < length && runs_on; k += 2 * kLanes) {
+          __builtin_prefetch(from + kPadding * step + k, 0, 2);
+          __builtin_memcpy(to + k, from + k, sizeof(Vec));
+        }
       }
-      rows[n] = room;
     }
   });
+  for (Index n = 0; n < count; n++, room += stride) {
+    __builtin_memset(reinterpret_cast<Bfloat16*>(room) + width, 0, sizeof(Vec));
+    rows[n] = room;
+  }
   asm volatile("" ::: "memory");  // They are read as floats.
 }
 
@@ -127,7 +135,7 @@ CAPSROUTE_NOINLINE void add_dot_products(Index rows, Index columns, Index width,
         CAPSROUTE_UNROLL for (int i = 0; i < count.kValue; i++) x[i] = mask(load(a[row + i] + k));
         CAPSROUTE_UNROLL for (int j = 0; j < 4; j++) {
           const Vec y = load_once(right[j] + k);
-          CAPSROUTE_UNROLL for (int i = 0; i < count.kValue; i++) sums[i][j] += x[i] * y;
+          CAPSROUTE_UNROLL for (int i = 0; i < count.kValue; i++) sums[i][j] = multiply_add(x[i], y, sums[i][j]);
         }
       };
       add_terms(last, [&](Vec x) { return Vec(IntVec(x) & is_new); });
@@ -189,7 +197,7 @@ inline bool prefers_dots(Index B, Index M, Index terms) {
 inline void forward(const Array& x, const Array& W, const Array& y, int threads) {
   const Index B = x.sizes[0], I = x.sizes[1], K = x.sizes[2], M = W.sizes[0];
   if (B == 0) return;
-  const bool sums = y.strides[1] == 0, by_dots = !kPairsTerms && prefers_dots(B, M, sums ? I * K : K);
+  const bool sums = y.strides[1] == 0, by_dots = prefers_dots(B, M, lanes_for(sums ? I * K : K));
   const Index each = sums ? I : 1, results = I / each;
   const Index most = by_dots ? kWidestSpan : kPanelTerms * (1 + kPairsTerms);
   const Spans spans(each, K, most, B > 4 || K < 4 * kLanes || W.is_bfloat16);
@@ -212,7 +220,7 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
         const Index some = min(kPanelWidth, columns - m);
         list(right, W, column + m, some, span, scratch.right);
         if (by_dots) {
-          add_dot_products(rows, some, span.width(), left, right, result.from_column(m));
+          add_dot_products(rows, some, lanes_for(span.width()), left, right, result.from_column(m));
           continue;
         }
         pack_transposed(scratch.panel, right, some, lanes_for(span.width()));

@@ -118,7 +118,7 @@ class Tile {
     first = tile * x.B / tiles_of(x);
     count = (tile + 1) * x.B / tiles_of(x) - first;
     for (Index i = 0; i < count; i++) samples[i].start(first + i);
-    fill(a.first, count * J * a.stride, 0);
+    if (x.iterations > 1) fill(a.first, count * J * a.stride, 0);
   }
 
   void forward() const {
@@ -134,10 +134,8 @@ class Tile {
       }
       to_votes(pooled, sums);
       for (Index i = 0; i < count; i++) samples[i].add_bias(sums[i]);
-      each_row([&](Index i, Index j) {
-        if (r < terms.last) advance(x, a(i * J + j), sums[i](j));
-        else write_output(x, (first + i) * J + j, sums[i](j));
-      });
+      if (r < terms.last) each_row([&](Index i, Index j) { advance(x, a(i * J + j), sums[i](j)); });
+      for (Index i = 0; i < count && r == terms.last; i++) write_output(x, first + i, sums[i]);
     }
   }
 

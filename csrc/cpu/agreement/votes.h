@@ -43,7 +43,7 @@ class Sample : Couplings {
       add_weighted_votes(weights, s(r));
       add_bias(s(r));
     }
-    for (Index j = 0; j < J; j++) write_output(x, b * J + j, s(terms.last)(j));
+    write_output(x, b, s(terms.last));
   }
 
   void backward(Index sample) {

@@ -8,15 +8,18 @@ namespace capsroute::CAPSROUTE_ISA {
 
 constexpr int kDotRows = (kRegisters - 1) / 5;
 
-// Meanwhile it fetches the row `upcoming`, since B seldom comes from nearer than L3.
+// Meanwhile it fetches rows of `upcoming`, since B seldom comes from nearer than L3. A block of one or two rows has few
+// others to share the four with.
 template <int rows, class B, class Real>
-CAPSROUTE_INLINE void dot_block(const float* const* a, const B* const* b, const Real* upcoming, Index lanes,
+CAPSROUTE_INLINE void dot_block(const float* const* a, const B* const* b, const Real* const* upcoming, Index lanes,
                                 float* const* c, Index column) {
   Vec sums[rows][4] = {};
   Index k = 0;
   do {
-    __builtin_prefetch(upcoming + k * (1 + kPairsTerms));
-    if constexpr (kPairsTerms) __builtin_prefetch(upcoming + 2 * k + kLanes);
+    CAPSROUTE_UNROLL for (int j = 0; j < (rows > 2 ? 1 : 4); j++) {
+      __builtin_prefetch(upcoming[j] + k * (1 + kPairsTerms));
+      if constexpr (kPairsTerms) __builtin_prefetch(upcoming[j] + 2 * k + kLanes);
+    }
     Vec x[rows];
     CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) x[i] = load(a[i] + k);
     CAPSROUTE_UNROLL for (int j = 0; j < 4; j++) {
@@ -42,7 +45,7 @@ CAPSROUTE_NOINLINE void dot_listed(Index rows, Index columns, Index known, Index
     }
     unsigned block = 0;
     for_row_blocks<kDotRows>(rows, [&](Index row, auto count) {
-      const Real* upcoming = right[4 + block++ % 4];
+      const Real* const* upcoming = right + 4 + (count.kValue > 2 ? block++ % 4 : 0);
       if constexpr (kPairsTerms) dot_block<count.kValue>(a + row, pairs, upcoming, lanes, c + row, column);
       else dot_block<count.kValue>(a + row, right, upcoming, lanes, c + row, column);
     });

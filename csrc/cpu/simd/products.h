@@ -134,9 +134,10 @@ CAPSROUTE_NOINLINE void write_listed(Index rows, Index terms, Index width, Const
     for (Index row = 0; row < rows; row++) {
       Vec x[count.kValue];
       CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) x[k] = splat(a(row)[k * step]);
-      Real* const to = c[row];
+      Real *const to = c[row], *const upcoming = c[min(row + 2, rows - 1)];
       for (Index next = 0; next < width; next += kLanes) {
         const Index column = min(next, width - kLanes);
+        __builtin_prefetch(upcoming + column, 1);
         Vec sum = x[0] * load(right.rows[0] + column);
         CAPSROUTE_UNROLL for (int k = 1; k < count.kValue; k++) sum += x[k] * load(right.rows[k] + column);
         store(to + column, sum);
