@@ -1,6 +1,5 @@
 """The calls on a CPU that plain PyTorch runs as fast as a kernel of ours could be reached."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,29 +37,24 @@ def _is_quick(request: Request) -> bool:
 
 
 def _compiled_form(request: Request, learns: bool) -> Form | None:
-    """A single iteration leaves a kernel nothing to fuse that a compiler would not."""
-    B, N, J, D, K, R, *_ = request.costs
+    """A compiler's own loops do as well as a kernel for a single sum, and for a tiny call."""
+    B, N, J, D, _, R, *_ = request.costs
     if request.has_extras or request.cosine or request.N == 0:
         return None
-    if request.is_one_sum and request.form == "votes":
-        # A compiler goes down each column of the votes, which over many inputs misses the cache.
-        if N > 100 and B * N * J * D > 1e6:
-            return None
-        if not request.has_samples_last:
-            return _sum_in_float32
-        is_narrow = 1 < D < 8 and B * J >= 2_000
-        return _sum_and_transpose if B < LANES or (learns and not is_narrow) else _sum_samples_last
-    if _work(request) <= FUSED_WORK:
-        return by_sums
-    if R > 1 or request.form == "votes" or not (request.matrices or request.form == "pairs"):
+    if not (request.is_one_sum and request.form == "votes"):
+        has_idle_lanes = request.form == "votes" and max(B, D) <= 2  # in every kernel
+        return by_sums if has_idle_lanes or _work(request) * R**2 <= FUSED_WORK else None
+    # A compiler goes down each column of the votes, which is slow if they are many or narrow.
+    if N > 100 and B * N * J * D > 1e6:
         return None
-    if request.form == "pairs":  # A kernel saves a copy of the weights.
-        is_plain = request.is_one_sum and learns and B * N * J * D * K >= 3e6
-        return one_iteration if is_plain else None
-    if request.is_one_sum:
-        has_kernel = (J * D * K >= 1e5 and B < LANES) or (N > 100 and B * N * K > 1e6)
-        return None if has_kernel else one_iteration
-    return _one_matrix if request.matrices == 1 and (N == 1 or N * J * D >= 512) else None
+    if not request.has_samples_last:
+        has_narrow_columns = J * D < LANES and N > 2 * LANES and B * N > 2_000
+        return None if has_narrow_columns or (learns and B * J * D > 8_000) else _sum_in_float32
+    if not learns:
+        return _sum_and_transpose if B < LANES and D > 1 else _sum_samples_last
+    if B * N * J * D <= 20_000:
+        return _sum_in_float32
+    return _sum_samples_last if 1 < D < LANES and B * J >= 2_000 else _sum_and_transpose
 
 
 def _work(request: Request) -> int:
@@ -112,7 +106,7 @@ def _from_sum(s: Tensor, call: Call, request: Request) -> Tensor:
 
 
 def _coupled(s: Tensor, bias: Tensor | None, call: Call, request: Request) -> tuple[Tensor, float]:
-    """c s + bias, and the squash's constant k. If it can, k takes c: squash(s / n, k) = squash(s, k n^2)."""
+    """c s + bias, and the squash's k. That may take c, as squash(s / n, k) = squash(s, k n^2)."""
     count = request.J if call.softmax_over_outputs else request.N
     if bias is None and call.squash_output:
         return s, call.squash_constant * count**2
@@ -141,33 +135,6 @@ def _sum_and_transpose(call: Call, request: Request) -> Tensor:
     x, (B, J, D) = call.inputs.permute(1, 2, 3, 0), call.out_shape
     s = _sum_inputs(x if x.requires_grad else x.float(), 0).contiguous()
     return _from_sum(s.as_strided((B, J, D), (1, D * B, B)).contiguous(), call, request)
-
-
-def _one_matrix(call: Call, request: Request) -> Tensor:
-    """One iteration from given logits: s = c U W^T, in the cheaper order."""
-    U, W, b = (x.float() for x in (call.inputs, call.weight, call.initial_logits))
-    c = Couplings.apply(b.expand(request.B, -1, -1).mT, 1 if call.softmax_over_outputs else 2)
-    N, J, D, K = request.N, request.J, request.D, request.K
-    makes_votes = 2 * N * D * (K + J) < J * K * (N + D)
-    s = c @ linear(U, W[0]) if makes_votes else linear(c @ U, W[0])
-    s = s if call.bias is None else s + call.bias
-    return cast(squash(s, 2, call.squash_constant) if call.squash_output else s, request.dtype)
-
-
-class Couplings(torch.autograd.Function):
-    """A softmax that is 0 where all logits are -inf. Backward needs no mask, since c is 0 there."""
-
-    @staticmethod
-    def forward(ctx: Any, b: Tensor, dim: int) -> Tensor:
-        e = (b - b.amax(dim, keepdim=True).clamp(min=torch.finfo(b.dtype).min)).exp()
-        c, ctx.dim = e / e.sum(dim, keepdim=True).clamp(min=1), dim
-        ctx.save_for_backward(c)
-        return c
-
-    @staticmethod
-    def backward(ctx: Any, d_c: Tensor) -> tuple[Tensor, None]:
-        (c,) = ctx.saved_tensors
-        return c * (d_c - (c * d_c).sum(ctx.dim, keepdim=True)), None
 
 
 def _sum_of_votes(x: Tensor, W: Tensor | None, request: Request) -> Tensor:

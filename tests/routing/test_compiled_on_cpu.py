@@ -110,24 +110,43 @@ def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
     ],
 )
 def test_a_tiny_call_is_left_to_the_compiler(weights, options):
-    U, W, logits, _ = make_layer_inputs("cpu", weights)
+    U, W, logits, _ = make_layer_inputs("cpu", weights, 2, 3, 3, 2, 4)
     logits[0, 2], logits[1, :, 1] = -torch.inf, -torch.inf
-    module = capsroute.DynamicRouting(
-        8,
-        16,
-        3,
-        7 if weights == "pair" else None,
-        one_matrix=weights == "one",
-        bias=True,
-        **options,
-    )
-    module.load_state_dict({"vote_weight": W, "bias": torch.randn(3, 16)})
+    count, is_one = 3 if weights == "pair" else None, weights == "one"
+    module = capsroute.DynamicRouting(3, 4, 2, count, one_matrix=is_one, bias=True, **options)
+    module.load_state_dict({"vote_weight": W, "bias": torch.randn(2, 4)})
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     for inputs in [[U, None, logits], [U]][: 1 if weights == "one" else 2]:
         found = with_gradients(compiled, inputs)
         assert not (HIDES_CALLS and capsroute.calls_by_plan())
         assert_close(found, with_gradients(module, inputs))
         dispatch.forget()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "has_samples_last", "options"),
+    [
+        ((5, 4, 3, 6), False, {}),
+        ((5, 4, 3, 6), True, {"squash_output": False}),
+        ((40, 30, 3, 9), True, {"softmax_over": "inputs", "squash_constant": 0.5}),
+        ((1_000, 5, 2, 3), True, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_one_sum_of_votes_is_left_to_the_compiler(sizes, has_samples_last, options, has_bias):
+    def route(votes, bias):
+        return capsroute.dynamic_routing(votes, bias=bias, iterations=1, **options)
+
+    given = make_votes("cpu", *sizes)[0]
+    given[1] = 0
+    given = given.movedim(0, 3).contiguous().movedim(3, 0) if has_samples_last else given
+    inputs = [given, torch.randn(sizes[2:]) if has_bias else None]
+    compiled = torch.compile(route, fullgraph=True, backend="aot_eager")
+    found, out = with_gradients(compiled, inputs), compiled(*inputs)
+    assert not (HIDES_CALLS and capsroute.calls_by_plan())
+    assert_close(found, wanted := with_gradients(route, inputs))
+    assert is_near(out, wanted[0])
 
 
 @pytest.mark.slow

@@ -1,11 +1,14 @@
 """The layer's own products with its weights, at sizes that take each of their ways."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from capsroute import calls_by_plan
 from capsroute.runtime import dispatch
 from tests.routing import test_layer
+from tests.routing.cases import with_gradients
 from tests.routing.test_cpu_kernels import instruction_set  # noqa: F401
 
 SIZES = [  # B, I, K, J, D
@@ -15,6 +18,8 @@ SIZES = [  # B, I, K, J, D
     (210, 2, 37, 9, 31),  # packed panels, in several tiles
     (40, 1, 6, 70, 17),  # few terms, and many columns
     (60, 9, 65, 2, 2),  # many rows of dot products
+    (29, 3, 301, 5, 7),  # an odd number of terms, which bfloat16 pairs in both directions
+    (5, 7, 19, 1, 12),  # as many terms as are written in place, for several inputs at once
 ]
 
 
@@ -42,3 +47,18 @@ def test_nan_stays_in_its_own_sample(weights, plan, B, K):
     with dispatch.force_plan(plan):
         out = test_layer.layer_on("cpu", U, W, logits if weights == "one" else None, iterations=1)
     assert out.isnan().flatten(1).any(1).nonzero().tolist() == [[1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("iterations", [1, 2])
+@pytest.mark.parametrize("K", [3, 17, 37])
+def test_capsules_that_are_read_in_place_stop_at_their_sample(K, iterations, dtype):
+    U, W, logits, _ = test_layer.make_layer_inputs("cpu", "one", 3, K=K, dtype=dtype)
+    route = partial(test_layer.layer_on, "cpu", iterations=iterations)
+    with dispatch.force_plan("cpu"):
+        test_layer.check("cpu", [U, W, logits], iterations=iterations)
+        out, d_U, _, d_logits = with_gradients(route, [U, W, logits])
+        U[1] = torch.nan
+        found = with_gradients(route, [U, W, logits])
+    for x, y in zip((found[0], found[1], found[3]), (out, d_U, d_logits), strict=True):
+        assert torch.equal(x[::2], y[::2])

@@ -42,6 +42,7 @@ def check(ours, definition, inputs):
         (3, 301, 2, 1),
         (37, 5, 3, 20),
         (1, 70, 33, 65),
+        (3, 130, 9, 21),  # Two threads share each sample's inputs.
         (2, 3, 1, 1_024),
         (700, 2, 9, 3),
     ],

@@ -69,10 +69,9 @@ inline float* read_tape(Arguments& given, Agreement& x, bool has_votes) {
   return votes;
 }
 
-// Forward takes pairs of terms as they lie. Backward must make them, which pays only where each is used often.
-inline const Kernels* products_for(const InstructionSet& set, const Agreement& x, Index rows, Index M) {
-  const bool pays = x.K >= 16 && (!x.d_out || (rows >= 24 && M >= 24));
-  return set.for_bfloat16 && x.has_bfloat16_inputs && x.has_bfloat16_weight && pays ? set.for_bfloat16 : set.kernels;
+inline const Kernels* products_for(const InstructionSet& set, const Agreement& x) {
+  const bool pairs_terms = set.for_bfloat16 && x.has_bfloat16_inputs && x.has_bfloat16_weight && x.K >= 16;
+  return pairs_terms ? set.for_bfloat16 : set.kernels;
 }
 
 template <AgreementKernel Kernels::* which, bool is_backward>
@@ -86,7 +85,7 @@ void agreement(const InstructionSet& set, Arguments& given) {
   if (!inputs.is_dense(axis)) inputs = given.dense_copy();
   Agreement x = read_agreement(given, inputs, is_backward);
   read_tape(given, x, false);
-  x.products = products_for(set, x, x.B, x.J * x.D);
+  x.products = products_for(set, x);
   if (which == &Kernels::paired_weights) std::swap(x.pooled, x.normalizers);
   given.run(kernel.workspace(x), [&](char* workspace) {
     x.workspace = workspace;
@@ -98,7 +97,7 @@ void agreement(const InstructionSet& set, Arguments& given) {
 class Linear {
  public:
   Linear(const InstructionSet& set, const Agreement& x, Index M)
-      : x(x), M(M), B(x.has_pairs ? x.B : x.B * x.I), I(x.has_pairs ? x.I : 1), kernels(*products_for(set, x, B, M)) {}
+      : x(x), M(M), B(x.has_pairs ? x.B : x.B * x.I), I(x.has_pairs ? x.I : 1), kernels(*products_for(set, x)) {}
 
   void forward(float* y) const { kernels.linear(inputs(x.inputs), weights(x.weight), votes(y), x.threads); }
 

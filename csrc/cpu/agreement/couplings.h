@@ -133,18 +133,19 @@ class Couplings {
   bool wants_gradients() const { return (x.d_logits && (x.softmax_over_outputs ? x.J : x.I) > 1) || x.d_input_weights; }
   bool reads_inputs() const { return !x.d_out || x.iterations > 1 || x.cosine || wants_gradients(); }
 
-  // d_b, from the softmax c and from d_c = vote . d_s, which it overwrites.
+  // d_b, from the softmax c and from d_c = vote . d_s, which it overwrites. At first, it only adds to d_initial.
   void couple_backward(Index r, Rows c, Rows d_c, Rows d_b) const {
+    const bool is_initial = r == 0 && x.d_logits;
     for (Index j = 0; j < x.J; j++) {
       const Index first = has_output(j) ? n : 0;  // An absent output's votes may be NaN.
       fill(d_c(j) + first, padded_n - first, 0);
-      fill(d_b(j), padded_n, 0);
+      if (!is_initial) fill(d_b(j), padded_n, 0);
       for (Index i = 0; i < padded_n && x.d_input_weights; i += kLanes)
         store(d_weights + i, load(d_weights + i) + load(c(j) + i) * load(d_c(j) + i));
     }
     weigh(d_c);
-    softmax_backward(x.J, padded_n, x.softmax_over_outputs, c, 1, d_c, d_b);
-    for (Index j = 0; j < x.J && x.d_logits && counts_initial(x, r); j++) add(d_initial(j), d_b(j), padded_n);
+    softmax_backward(x.J, padded_n, x.softmax_over_outputs, c, 1, d_c, is_initial ? d_initial : d_b);
+    for (Index j = 0; j < x.J && x.d_logits && r > 0 && x.accumulate; j++) add(d_initial(j), d_b(j), padded_n);
   }
 
   void add_bias(Rows s) const {

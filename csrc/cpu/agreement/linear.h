@@ -237,6 +237,10 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
 inline void gradient(const Array& d_y, const Array& other, const Array& out, bool transposes, int threads) {
   const Index height = out.sizes[0], I = out.sizes[1], K = out.sizes[2], terms = other.sizes[0];
   if (height == 0) return;
+  // Here the terms of a pair lie in different rows. Pairing them pays only where each is used often.
+  if constexpr (kPairsTerms)
+    if (terms > kFewTerms && min(height, terms) < 24)
+      return avx512::kernels.linear_gradient(d_y, other, out, transposes, threads);
   const bool joins = d_y.strides[1] == 0 && (height > 4 || K < 4 * kLanes || other.is_bfloat16);
   const Tiles tiles(height, joins ? I * K : K, terms, joins ? 1 : I, kMostRows, kWidestSpan, threads);
   const Spans spans(I, K, tiles.columns, joins);

@@ -14,13 +14,17 @@ struct Scratch {
   float s[kFloats], d_v[kFloats], result[kFloats], factors[kMostRows], slopes[kMostRows];
 };
 
+// Calls body(D), as a constant if the rows are so narrow that the compiler should put several in a vector.
+template <class Body> CAPSROUTE_INLINE void with_width(Index D, Body body) {
+  D > 4 ? body(D) : with_constant<4>(D, [&](auto width) { body(Width<width.kValue>{}); });
+}
+
 // to[row] = x[row] . y[row], for dense rows. What follows a row may be NaN.
 inline void dot_rows(float* to, const float* x, const float* y, Index rows, Index D) {
-  for (Index row = 0; row < rows && D == 1; row += kLanes) store(to + row, load(x + row) * load(y + row));
   const Index last = (D - 1) / kLanes * kLanes;
   IntVec is_own;
   for (int lane = 0; lane < kLanes; lane++) is_own[lane] = last + lane < D ? -1 : 0;
-  for (Index row = 0; row < rows && D > 1; row += 4, x += 4 * D, y += 4 * D) {
+  for (Index row = 0; row < rows; row += 4, x += 4 * D, y += 4 * D) {
     Vec sums[4];
     CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) {
       sums[n] = Vec(IntVec(load(x + n * D + last) * load(y + n * D + last)) & is_own);
@@ -32,24 +36,37 @@ inline void dot_rows(float* to, const float* x, const float* y, Index rows, Inde
   }
 }
 
+template <Index D>
+void dot_rows(float* __restrict to, const float* __restrict x, const float* __restrict y, Index rows, Width<D>) {
+  for (Index row = 0; row < rows; row++) {
+    float sum = 0;
+    CAPSROUTE_UNROLL for (Index d = 0; d < D; d++) sum += x[row * D + d] * y[row * D + d];
+    to[row] = sum;
+  }
+}
+
 // Dense rows. What a row's last vector writes past its end, the next row replaces.
-template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index D, float k) {
-  dot_rows(own.factors, own.s, own.s, rows, D);
-  if (is_backward) dot_rows(own.slopes, own.s, own.d_v, rows, D);
-  for (Index row = 0; row < rows; row += kLanes) {
-    const Vec squares = load(own.factors + row);
-    store(own.factors + row, squash_factor(squares, k));
-    if (is_backward) store(own.slopes + row, squash_slope(squares, load(own.slopes + row), k));
-  }
-  const auto write = [&](Index n, auto factor, auto slope) {
-    store(own.result + n,
-          is_backward ? factor * load(own.d_v + n) + slope * load(own.s + n) : factor * load(own.s + n));
-  };
-  for (Index row = 0; row < rows && D == 1; row += kLanes) write(row, load(own.factors + row), load(own.slopes + row));
-  for (Index row = 0; row < rows && D > 1; row++) {
-    const Vec factor = splat(own.factors[row]), slope = splat(own.slopes[row]);
-    for (Index d = 0; d < D; d += kLanes) write(row * D + d, factor, slope);
-  }
+template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index width, float k) {
+  with_width(width, [&](auto D) {
+    dot_rows(own.factors, own.s, own.s, rows, D);
+    if (is_backward) dot_rows(own.slopes, own.s, own.d_v, rows, D);
+    for (Index row = 0; row < rows; row += kLanes) {
+      const Vec squares = load(own.factors + row);
+      store(own.factors + row, squash_factor(squares, k));
+      if (is_backward) store(own.slopes + row, squash_slope(squares, load(own.slopes + row), k));
+    }
+    for (Index row = 0; row < rows; row++) {
+      const float factor = own.factors[row], slope = own.slopes[row];
+      const auto of = [&](auto s, auto d_v) { return is_backward ? factor * d_v + slope * s : factor * s; };
+      if constexpr (std::is_same_v<decltype(D), Index>) {
+        for (Index n = row * D; n < (row + 1) * D; n += kLanes)
+          store(own.result + n, of(load(own.s + n), load(own.d_v + n)));
+      } else {
+        CAPSROUTE_UNROLL for (Index d = 0; d < D; d++) own.result[row * D + d] =
+            of(own.s[row * D + d], own.d_v[row * D + d]);
+      }
+    }
+  });
 }
 
 class Layer {

@@ -66,7 +66,11 @@ template <class Whole, class Real> CAPSROUTE_INLINE Whole to_bfloat16(Real x) {
 }
 
 CAPSROUTE_INLINE void store(Bfloat16* p, Vec x) {
+#if CAPSROUTE_LANES == 16 && defined(__AVX512BF16__)
+  *reinterpret_cast<Halves*>(p) = Halves(_mm512_cvtneps_pbh(x));
+#else
   *reinterpret_cast<Halves*>(p) = __builtin_convertvector(to_bfloat16<Bits>(x), Halves);
+#endif
 }
 
 CAPSROUTE_INLINE void store_one(float* p, float x) { *p = x; }
