@@ -137,9 +137,9 @@ namespace avx512 { extern const Kernels kernels; }
 namespace avx512_bf16 { extern const Kernels kernels; }  // without an AgreementKernel
 // clang-format on
 
-// Calls job(state, task, worker) for each task, with denormals flushed. Each of the
-// min(tasks, threads) workers takes the next task when it is free, so a slow core holds no one up.
-// With as many tasks as workers, each takes its own, so that it finds its data in its cache again.
+// Calls job(state, task, worker) for each task, with denormals flushed. Each of the min(tasks, threads) workers has
+// its own run of tasks, so that it finds their data in its cache again. If those are several, it then helps the
+// others, so that a slow core holds no one up.
 using Job = void (*)(const void* state, Index task, int worker);
 void run_tasks(Index tasks, int threads, Job job, const void* state);
 

@@ -36,6 +36,12 @@ template <class Scratch> Scratch& of_this_thread() {
   return *owner.scratch;
 }
 
+// Room for each thread's part of a small sum.
+struct Partials {
+  static constexpr Index kFloats = 32 << 10;
+  float sums[kFloats];
+};
+
 template <class Body> void in_parallel(Index tasks, int threads, const Body& body) {
   const Job call = [](const void* state, Index task, int worker) { (*static_cast<const Body*>(state))(task, worker); };
   run_tasks(tasks, threads, call, &body);

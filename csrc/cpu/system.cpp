@@ -2,12 +2,12 @@
 #include "kernels.h"
 
 #include <atomic>
+#include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
 #else
 #include <thread>
-#include <vector>
 #endif
 #ifdef __SSE__
 #include <xmmintrin.h>
@@ -29,6 +29,11 @@ struct FlushDenormals {
 #endif
 };
 
+// Of one worker's tasks. It takes them from the first on, and the others from the last.
+struct alignas(64) Share {
+  std::atomic<Index> taken{0}, stolen{0};
+};
+
 }  // namespace
 
 #ifdef _OPENMP
@@ -39,13 +44,22 @@ const bool kKeepsThreads = false;
 
 void run_tasks(Index tasks, int threads, Job job, const void* state) {
   const int workers = tasks < threads ? int(tasks) : threads;
-  std::atomic<Index> next{0};
+  if (workers <= 1) {
+    [[maybe_unused]] const FlushDenormals mode;
+    for (Index task = 0; task < tasks; task++) job(state, task, 0);
+    return;
+  }
+  std::vector<Share> shares(workers);
   const auto work = [&](int worker) {
     [[maybe_unused]] const FlushDenormals mode;
     if (tasks == workers) return job(state, worker, worker);
-    for (Index task; (task = next++) < tasks;) job(state, task, worker);
+    for (int n = 0; n < workers; n++) {
+      const int owner = (worker + n) % workers;
+      Index begin = owner * tasks / workers, end = (owner + 1) * tasks / workers;
+      for (const Index count = end - begin; shares[owner].taken++ < count;)
+        job(state, n == 0 ? begin++ : end - ++shares[owner].stolen, worker);
+    }
   };
-  if (workers == 1) return work(0);
 #ifdef _OPENMP
   // The team keeps PyTorch's size: a smaller one would end threads that it then starts again.
   const int team = threads > omp_get_max_threads() ? threads : omp_get_max_threads();

@@ -19,6 +19,7 @@ SIZES = [  # B, I, K, J, D
     (40, 1, 6, 70, 17),  # few terms, and many columns
     (60, 9, 65, 2, 2),  # many rows of dot products
     (29, 3, 301, 5, 7),  # an odd number of terms, which bfloat16 pairs in both directions
+    (3, 90, 71, 3, 5),  # a small sum of many inputs, which the threads share
     (5, 7, 19, 1, 12),  # as many terms as are written in place, for several inputs at once
 ]
 

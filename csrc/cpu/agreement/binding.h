@@ -70,7 +70,7 @@ inline float* read_tape(Arguments& given, Agreement& x, bool has_votes) {
 }
 
 inline const Kernels* products_for(const InstructionSet& set, const Agreement& x) {
-  const bool pairs_terms = set.for_bfloat16 && x.has_bfloat16_inputs && x.has_bfloat16_weight && x.K >= 16;
+  const bool pairs_terms = set.for_bfloat16 && x.has_bfloat16_inputs && x.has_bfloat16_weight;
   return pairs_terms ? set.for_bfloat16 : set.kernels;
 }
 

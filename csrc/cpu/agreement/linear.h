@@ -1,7 +1,7 @@
 // A layer's products with its weights, for a call that makes its votes or has only one iteration:
 //     y_bi = W_i x_bi        d_x_bi = W_i^T d_y_bi        d_W_i = sum_b d_y_bi x_bi^T
 // If y has no stride over the inputs, it is their sum. Operands of any width are read as they are, in float32 or
-// bfloat16, a block at a time. One thread makes each number, so the order of its sum is fixed.
+// bfloat16, a block at a time. The order of a sum depends only on the sizes and the number of threads.
 // Where a lane holds two terms, the operands are rounded to bfloat16.
 #pragma once
 
@@ -86,15 +86,17 @@ inline void list_pairs(const float** rows, const Array& x, Index first, Index co
     for (Index i = 0; i < span.inputs; i++) {
       const Index start = first * step + (span.input + i) * x.strides[1] + span.first;
       const bool runs_on = x.is_bfloat16 && start + (count - 1) * step + round_up(length, 2 * kLanes) <= size;
-      for (Index n = 0; n < count; n++) {
-        const auto* from = numbers + start + n * step;
-        auto* const to = reinterpret_cast<Bfloat16*>(room + n * stride) + i * length;
-        if (!runs_on) convert(to, from, length);
-        for (Index k = 0; k < length && runs_on; k += 2 * kLanes) {
-          __builtin_prefetch(from + kPadding * step + k, 0, 2);
-          __builtin_memcpy(to + k, from + k, sizeof(Vec));
+      const auto to = [=](Index n) { return reinterpret_cast<Bfloat16*>(room + n * stride) + i * length; };
+      const auto copy_by = [=, from = numbers + start](auto some) {
+        for (Index n = 0; n < count; n++) {
+          for (Index k = 0; k < length; k += some) {
+            __builtin_prefetch(from + (n + kPadding) * step + k, 0, 2);
+            __builtin_memcpy(to(n) + k, from + n * step + k, 2 * some);
+          }
         }
-      }
+      };
+      for (Index n = 0; n < count && !runs_on; n++) convert(to(n), numbers + start + n * step, length);
+      if (runs_on) length <= 16 ? copy_by(Width<8>{}) : copy_by(Width<2 * kLanes>{});
     }
   });
   for (Index n = 0; n < count; n++, room += stride) {
@@ -202,16 +204,22 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
   const Index most = by_dots ? kWidestSpan : kPanelTerms * (1 + kPairsTerms);
   const Spans spans(each, K, most, B > 4 || K < 4 * kLanes || W.is_bfloat16);
   constexpr auto list = kPairsTerms ? list_pairs : list_rows;
-  const Tiles tiles(B, M, each * K, results, by_dots ? kTileRows / 4 : kTileRows, 2 * kWidestSpan, threads);
+  // For a small sum over many inputs, each thread takes a run of them, so that no operand is read twice.
+  const bool has_runs = sums && spans.size() >= 4 * threads && B * M * threads <= Partials::kFloats;
+  const Index runs = has_runs && B * M * I * K > 200'000 ? threads : 1;
+  float* const partials = runs > 1 ? of_this_thread<Partials>().sums : nullptr;
+  const Tiles tiles(B, M, each * K, results * runs, by_dots ? kTileRows / 4 : kTileRows, 2 * kWidestSpan, threads);
   const Index down = ceil_div(B, tiles.rows), across = ceil_div(M, tiles.columns);
-  in_parallel(results * down * across, tiles.threads, [&](Index task, int) {
+  in_parallel(results * runs * down * across, tiles.threads, [&](Index task, int) {
     Scratch& scratch = of_this_thread<Scratch>();
-    const Index input = task / (down * across), row = task / across % down * tiles.rows;
+    const Index input = task / (down * across) / runs, run = task / (down * across) % runs;
+    const Index begin = run * spans.size() / runs, end = (run + 1) * spans.size() / runs;
+    const Index row = task / across % down * tiles.rows;
     const Index column = task % across * tiles.columns;
     const Index rows = min(tiles.rows, B - row), columns = min(tiles.columns, M - column);
     const Rows result{scratch.result, tiles.columns + kPadding};
     if (by_dots) fill(result.first, rows * result.stride, 0);
-    for (Index n = 0; n < spans.size(); n++) {
+    for (Index n = begin; n < end; n++) {
       Span span = spans[n];
       span.input += input;
       const float *left[kTileRows], *right[kPanelWidth];
@@ -226,11 +234,15 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
         pack_transposed(scratch.panel, right, some, lanes_for(span.width()));
         const RowList<float, kTileRows> to(result.from_column(m), 0, rows);
         sum_packed(rows, lanes_for(span.width()), 0, round_up(some, kPadding), left, 1, scratch.panel, to.rows,
-                   n ? Write::kAdd : Write::kReplace);
+                   n > begin ? Write::kAdd : Write::kReplace);
       }
     }
-    write_rows(y, row, rows, {input, 1, column, columns}, result);
+    Array to = y;
+    if (run) to.numbers = partials + run * B * M;
+    write_rows(to, row, rows, {input, 1, column, columns}, result);
   });
+  for (Index run = 1; run < runs; run++)
+    for (Index k = 0; k < B * M; k++) static_cast<float*>(y.numbers)[k] += partials[run * B * M + k];
 }
 
 // d_x from d_y and W; or d_W from d_y and x, for which d_y is read transposed.

@@ -43,11 +43,6 @@ template <class Real> CAPSROUTE_INLINE void add_rows(float* to, const Real* x, I
   }
 }
 
-struct Partials {
-  static constexpr Index kFloats = 16 * kMostColumns;
-  float sums[kFloats];
-};
-
 // Each thread adds up a run of each sample's rows, which memory gives faster than some of every row's columns.
 inline void sum_in_runs(const Array& x, float* out, Index runs) {
   const Index B = x.sizes[0], count = x.sizes[1], width = x.sizes[2];

@@ -135,13 +135,19 @@ CAPSROUTE_NOINLINE void write_listed(Index rows, Index terms, Index width, Const
       Vec x[count.kValue];
       CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) x[k] = splat(a(row)[k * step]);
       Real *const to = c[row], *const upcoming = c[min(row + 2, rows - 1)];
-      for (Index next = 0; next < width; next += kLanes) {
-        const Index column = min(next, width - kLanes);
-        __builtin_prefetch(upcoming + column, 1);
+      const auto write = [&](Index column) {
         Vec sum = x[0] * load(right.rows[0] + column);
         CAPSROUTE_UNROLL for (int k = 1; k < count.kValue; k++) sum += x[k] * load(right.rows[k] + column);
         store(to + column, sum);
+      };
+      // With the fewest terms, it is the stores that should not span two cache lines.
+      Index column = count.kValue > 6 ? 0 : -(reinterpret_cast<std::uintptr_t>(to) / sizeof(Real)) % kLanes;
+      if (column) write(0);
+      for (; column + kPadding <= width; column += kPadding) {
+        __builtin_prefetch(upcoming + column, 1);
+        CAPSROUTE_UNROLL for (int n = 0; n < kPadding; n += kLanes) write(column + n);
       }
+      for (; column < width; column += kLanes) write(min(column, width - kLanes));
     }
   });
 }
