@@ -38,72 +38,61 @@ struct Spans {
   }
 };
 
-// Lists `count` rows of a span, where they are or as copies in `room`. Each is readable up to a multiple of kPadding,
-// and one that is shorter than a vector is filled up with zeros.
-inline void list_rows(const float** rows, const Array& x, Index first, Index count, Span span, float* room) {
-  const Index width = span.width(), stride = span.stride(), size = x.sizes[0] * x.sizes[1] * x.sizes[2];
-  if (x.strides[1] == span.count) span = {span.input, 1, 0, width};
-  const Index start = first * x.strides[0] + span.input * x.strides[1] + span.first;
-  const Index last = start + (count - 1) * x.strides[0] + (span.inputs - 1) * x.strides[1];
-  const bool may_run_on = width >= kLanes && last + round_up(span.count, kPadding) <= size;
-  const bool stays = span.inputs == 1 && !x.is_bfloat16 && width >= kLanes;
-  with_numbers(x.numbers, x.is_bfloat16, [&](const auto* numbers) {
-    const Index step = x.strides[0], ahead = kPadding * step, length = span.count;
-    for (Index n = 0; n < count; n++) rows[n] = room + n * stride;
-    for (Index i = 0; i < span.inputs; i++) {
-      const auto* from = numbers + start + i * x.strides[1];
-      float* to = room + i * length;
-      if (may_run_on && !stays && length <= kLanes / 2 && kLanes == 16) {  // A whole vector would span two cache lines.
-        for (Index n = 0; n < count; n++)
-          for (Index k = 0; k < length; k += 4) store_quad(to + n * stride + k, load_quad(from + n * step + k));
-        continue;
-      }
-      if (may_run_on && !stays && length <= kLanes) {
-        for (Index n = 0; n < count; n++) store(to + n * stride, load(from + n * step));
-        continue;
-      }
-      for (Index n = 0; n < count; n++, from += step, to += stride) {
-        if (stays && from - numbers + round_up(width, kPadding) <= size) {
-          rows[n] = static_cast<const float*>(x.numbers) + (from - numbers);
-          continue;
-        }
-        if (!may_run_on) widen(to, from, length);
-        for (Index k = 0; k < length && may_run_on; k += kLanes) {
-          __builtin_prefetch(from + ahead + k, 0, 2);
-          store(to + k, load(from + k));
+// Copies `count` rows of a span to `room`, `some` numbers at a time, so each input's may run on into what follows.
+// It takes a few inputs together, since stores to one cache line are joined, and loads from a few stay in L1.
+template <class To, class From, class Some>
+CAPSROUTE_NOINLINE void copy_rows(To* room, Index stride, const From* from, const Array& x, Index count, Span span,
+                                  Some some) {
+  const Index step = x.strides[0], next = x.strides[1], length = span.count;
+  for (Index first = 0; first < span.inputs; first += 8) {
+    const Index last = min(first + 8, span.inputs);
+    for (Index n = 0; n < count; n++) {
+      for (Index i = first; i < last; i++) {
+        const From* const piece = from + n * step + i * next;
+        To* const to = room + n * stride + i * length;
+        for (Index k = 0; k < length; k += some) {
+          if constexpr (Some{} > 8) __builtin_prefetch(piece + kPadding * step + k, 0, 2);
+          if constexpr (sizeof(To) == sizeof(From)) __builtin_memcpy(to + k, piece + k, Some{} * sizeof(To));
+          else if constexpr (Some{} == 4) store_quad(to + k, load_quad(piece + k));
+          else store(to + k, load(piece + k));
         }
       }
     }
-  });
+  }
 }
 
-// The same with two neighbouring terms in each lane, and a vector of zeros after each row.
-inline void list_pairs(const float** rows, const Array& x, Index first, Index count, Span span, float* room) {
+// Lists `count` rows of a span, where they are or as copies in `room`. Each is readable up to a multiple of kPadding,
+// and one that is shorter than a vector is filled up with zeros. With `pairs`, a lane has two neighbouring terms.
+template <bool pairs = false>
+void list_rows(const float** rows, const Array& x, Index first, Index count, Span span, float* room) {
+  using Term = std::conditional_t<pairs, Bfloat16, float>;
   const Index width = span.width(), stride = span.stride(), size = x.sizes[0] * x.sizes[1] * x.sizes[2];
   if (x.strides[1] == span.count) span = {span.input, 1, 0, width};
-  const Index step = x.strides[0], length = span.count;
+  const Index step = x.strides[0], start = first * step + span.input * x.strides[1] + span.first;
+  const Index last = start + (count - 1) * step + (span.inputs - 1) * x.strides[1];
+  const bool stays = !pairs && span.inputs == 1 && !x.is_bfloat16 && width >= kLanes;
+  const bool may_run_on = width >= kLanes && last + span.count + 2 * kLanes <= size;
+  for (Index n = 0; n < count; n++) rows[n] = room + n * stride;
   with_numbers(x.numbers, x.is_bfloat16, [&](const auto* numbers) {
-    for (Index i = 0; i < span.inputs; i++) {
-      const Index start = first * step + (span.input + i) * x.strides[1] + span.first;
-      const bool runs_on = x.is_bfloat16 && start + (count - 1) * step + round_up(length, 2 * kLanes) <= size;
-      const auto to = [=](Index n) { return reinterpret_cast<Bfloat16*>(room + n * stride) + i * length; };
-      const auto copy_by = [=, from = numbers + start](auto some) {
-        for (Index n = 0; n < count; n++) {
-          for (Index k = 0; k < length; k += some) {
-            __builtin_prefetch(from + (n + kPadding) * step + k, 0, 2);
-            __builtin_memcpy(to(n) + k, from + n * step + k, 2 * some);
-          }
-        }
-      };
-      for (Index n = 0; n < count && !runs_on; n++) convert(to(n), numbers + start + n * step, length);
-      if (runs_on) length <= 16 ? copy_by(Width<8>{}) : copy_by(Width<2 * kLanes>{});
+    constexpr Index kEach = 1 + (pairs && sizeof(*numbers) == 2);  // numbers in the place of one float
+    Term* const to = reinterpret_cast<Term*>(room);
+    const Index apart = stride * (1 + pairs);
+    if (may_run_on && !stays) {
+      if (span.count <= kLanes / 2) copy_rows(to, apart, numbers + start, x, count, span, Width<4 * kEach>{});
+      else copy_rows(to, apart, numbers + start, x, count, span, Width<kLanes * kEach>{});
     }
+    for (Index n = 0; n < count && (stays || !may_run_on); n++) {
+      if (stays && start + n * step + round_up(width, kPadding) <= size) {
+        rows[n] = static_cast<const float*>(x.numbers) + start + n * step;
+        continue;
+      }
+      for (Index i = 0; i < span.inputs; i++)
+        convert(to + n * apart + i * span.count, numbers + start + n * step + i * x.strides[1], span.count);
+      if (!pairs) __builtin_memset(to + n * apart + width, 0, kPadding * sizeof(float));
+    }
+    for (Index n = 0; n < count && pairs; n++) __builtin_memset(to + n * apart + width, 0, sizeof(Vec));
   });
-  for (Index n = 0; n < count; n++, room += stride) {
-    __builtin_memset(reinterpret_cast<Bfloat16*>(room) + width, 0, sizeof(Vec));
-    rows[n] = room;
-  }
-  asm volatile("" ::: "memory");  // They are read as floats.
+  asm volatile("" ::: "memory");  // Pairs are read as floats.
 }
 
 inline void write_rows(const Array& y, Index first, Index count, const Span& span, Rows from) {
@@ -203,7 +192,6 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
   const Index each = sums ? I : 1, results = I / each;
   const Index most = by_dots ? kWidestSpan : kPanelTerms * (1 + kPairsTerms);
   const Spans spans(each, K, most, B > 4 || K < 4 * kLanes || W.is_bfloat16);
-  constexpr auto list = kPairsTerms ? list_pairs : list_rows;
   // For a small sum over many inputs, each thread takes a run of them, so that no operand is read twice.
   const bool has_runs = sums && spans.size() >= 4 * threads && B * M * threads <= Partials::kFloats;
   const Index runs = has_runs && B * M * I * K > 200'000 ? threads : 1;
@@ -223,10 +211,10 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
       Span span = spans[n];
       span.input += input;
       const float *left[kTileRows], *right[kPanelWidth];
-      list(left, x, row, rows, span, scratch.left);
+      list_rows<kPairsTerms>(left, x, row, rows, span, scratch.left);
       for (Index m = 0; m < columns; m += kPanelWidth) {
         const Index some = min(kPanelWidth, columns - m);
-        list(right, W, column + m, some, span, scratch.right);
+        list_rows<kPairsTerms>(right, W, column + m, some, span, scratch.right);
         if (by_dots) {
           add_dot_products(rows, some, lanes_for(span.width()), left, right, result.from_column(m));
           continue;
