@@ -96,7 +96,7 @@ class Tile {
       if (has_logit) weighted_votes(d_v, d_b, x.accumulate && r < terms.last);
     }
     write_vote_gradient();
-    if (x.d_logits) Lanes(Layout::dense(I * J), first, count).write(x.d_logits, false, d_initial);
+    if (x.d_logits) Lanes(Layout::dense(I * J), first, count).write(x.d_logits, x.has_bfloat16_logits, d_initial);
     if (x.d_input_weights) Lanes(Layout::dense(I), first, count).write(x.d_input_weights, false, d_weights);
   }
 
@@ -233,7 +233,8 @@ class Tile {
 
   void read() const {
     if (x.input_weights) Lanes(Layout::dense(I), first, count).read(weights, x.input_weights);
-    if (x.logits) Lanes({1, 1, I * J, x.logit_stride, 0, 0, 1}, first, count).read(initial, x.logits);
+    if (x.logits)
+      Lanes({1, 1, I * J, x.logit_stride, 0, 0, 1}, first, count).read(initial, x.logits, x.has_bfloat16_logits);
     else if (has_initial()) clear(initial, I * J);
     for (Index j = 0; j < J && (x.output_mask || x.bias); j++) has_output[j] = is_set(x.output_mask, j, J);
     for (Index i = 0; i < I && x.mask && x.input_weights; i++) weights[i] = is_set(x.mask, i, I) ? weights[i] : Vec{};

@@ -71,16 +71,8 @@ class Couplings {
     fill(weights, n, 1);
     fill(weights + n, padded_n - n, 0);
     for (Index i = 0; i < n && x.input_weights; i++) weights[i] = x.input_weights[b * x.I + present[i]];
-    if (x.logits) {
-      const float* const logits = x.logits + b * x.logit_stride;
-      for_logits([=, to = initial](Index j, Index i, Index at) { to(j)[i] = logits[at]; },
-                 [&](Index j, Index i, const Index(&at)[kLanes]) {
-                   Vec block[kLanes];
-                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(logits + at[k]);
-                   transpose(block);
-                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(initial(j + k) + i, block[k]);
-                 });
-    }
+    if (x.logits)
+      with_numbers(x.logits, x.has_bfloat16_logits, [&](const auto* all) { read_logits(all + b * x.logit_stride); });
     for (Index j = 0; j < x.J && has_initial(); j++) {
       if (!x.logits || !has_output(j)) fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
       fill(initial(j) + n, padded_n - n, -kInfinity);
@@ -176,18 +168,8 @@ class Couplings {
       for (Index i = 0; i < x.I && x.mask; i++)
         if (!x.mask[b * x.I + i]) __builtin_memset(numbers + (b * x.I + i) * size, 0, size * sizeof(*numbers));
     });
-    if (x.d_logits) {
-      float* const d_logits = x.d_logits + b * x.I * x.J;
-      for_logits([=, from = d_initial](Index j, Index i, Index at) { d_logits[at] = from(j)[i]; },
-                 [&](Index j, Index i, const Index(&at)[kLanes]) {
-                   Vec block[kLanes];
-                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(d_initial(j + k) + i);
-                   transpose(block);
-                   CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
-                     if (i + k < n) store(d_logits + at[k], block[k]);
-                   }
-                 });
-    }
+    if (x.d_logits)
+      with_numbers(x.d_logits, x.has_bfloat16_logits, [&](auto* all) { write_logit_gradient(all + b * x.I * x.J); });
     for (Index i = 0; i < n && x.d_input_weights; i++) x.d_input_weights[b * x.I + present[i]] = d_weights[i];
   }
 
@@ -221,6 +203,28 @@ class Couplings {
       convert(copied + first, numbers + start + first, n * features - first);
     });
     fill(copied + n * features, n ? x.K - features : 0, 0);
+  }
+
+  template <class Real> void read_logits(const Real* logits) const {
+    for_logits([=, to = initial](Index j, Index i, Index at) { to(j)[i] = to_float(logits[at]); },
+               [=, to = initial](Index j, Index i, const Index(&at)[kLanes]) {
+                 Vec block[kLanes];
+                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(logits + at[k]);
+                 transpose(block);
+                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(to(j + k) + i, block[k]);
+               });
+  }
+
+  template <class Real> void write_logit_gradient(Real* d_logits) const {
+    for_logits([=, from = d_initial](Index j, Index i, Index at) { store_one(d_logits + at, from(j)[i]); },
+               [=, from = d_initial, count = n](Index j, Index i, const Index(&at)[kLanes]) {
+                 Vec block[kLanes];
+                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(from(j + k) + i);
+                 transpose(block);
+                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
+                   if (i + k < count) store(d_logits + at[k], block[k]);
+                 }
+               });
   }
 
   // The logits come as [I, J], and are used as [J, I]. Calls one(j, i, where that logit is) for few outputs, and else

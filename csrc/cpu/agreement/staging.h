@@ -34,8 +34,11 @@ class Staging {
 
     const Staged weight{nullptr, x.has_bfloat16_weight, matrices, D, K, x.D, x.K, 1, nullptr};
     both(x.weight, x.d_weight, weight, needs.has_pairs ? 0 : min<Index>(x.threads, B));
-    both(x.logits, x.d_logits, flat(x.has_bfloat16_logits, (x.logit_stride ? B : 1) * I * J), x.logit_stride ? 1 : B,
-         needs.has_pairs || x.mask);
+    if (needs.has_pairs || x.mask || !x.logit_stride) {  // Else the kernel converts them a sample at a time.
+      const Staged logits = flat(x.has_bfloat16_logits, (x.logit_stride ? B : 1) * I * J);
+      both(x.logits, x.d_logits, logits, x.logit_stride ? 1 : B, needs.has_pairs || x.mask);
+      x.has_bfloat16_logits = false;
+    }
     both(x.input_weights, x.d_input_weights, flat(false, B * I), 1);
     both(x.bias, x.d_bias, rows(false, J), needs.has_lanes ? ceil_div(B, kPadding) : B);
     if (!needs.has_pairs) return;

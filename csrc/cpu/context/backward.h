@@ -9,7 +9,7 @@
 namespace capsroute::CAPSROUTE_ISA::context {
 
 // Calls visit(member of Gradients, its shape) for those that all tiles contribute to.
-template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit visit) {
+template <class Visit> void for_weight_gradients(const Dimensions& sizes, const Tiling& tiling, Visit visit) {
   const auto matrices = [&](Index count, Index rows, Index width) {
     return Staged{
         nullptr, sizes.has_bfloat16_weights, count, rows, width, round_up(rows, kPadding), round_up(width, kPadding), 1,
@@ -19,10 +19,11 @@ template <class Visit> void for_weight_gradients(const Dimensions& sizes, Visit 
     return Staged{nullptr, sizes.has_bfloat16_biases, 1, 1, width, 1, round_up(width, kPadding), 1, nullptr};
   };
   const Index J = sizes.J, Dm = sizes.context_features, Du = sizes.features, Dv = sizes.vote_features;
-  visit(&Gradients::query_weight, matrices(1, Du, Dm));
   visit(&Gradients::query_bias, bias(Du));
-  visit(&Gradients::gate_weight, sizes.is_folded() ? matrices(J, Dm, Du) : matrices(1, Dm, Dv));
   visit(&Gradients::gate_bias, bias(Dm));
+  if (writes_matrices(tiling)) return;
+  visit(&Gradients::query_weight, matrices(1, Du, Dm));
+  visit(&Gradients::gate_weight, sizes.is_folded() ? matrices(J, Dm, Du) : matrices(1, Dm, Dv));
   if (sizes.is_folded()) visit(&Gradients::gram_weight, matrices(J, Du, Du));
   else visit(&Gradients::vote_weight, matrices(J, Dv, Du));
 }
@@ -41,7 +42,7 @@ struct FirstGradients : Gradients {
       this->*member = like.copy = arena.take<float>(parts * like.size());
       copies[count++] = like;
     };
-    for_weight_gradients(sizes, [&](auto member, const Staged& like) { stage(member, like, tiling.partials); });
+    for_weight_gradients(sizes, tiling, [&](auto member, const Staged& like) { stage(member, like, tiling.partials); });
     const Index rows = sizes.B * sizes.N;
     if (converts_capsule_gradient(sizes) && tiling.cuts_samples())
       stage(&Gradients::capsules,
@@ -53,7 +54,7 @@ struct FirstGradients : Gradients {
 struct PartialGradients : Gradients {
   PartialGradients(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : Gradients{} {
     capsules = arena.take<float>(tiling.cuts_samples() ? sizes.N * sizes.Du : 0);
-    for_weight_gradients(sizes, [&](auto member, const Staged& like) {
+    for_weight_gradients(sizes, tiling, [&](auto member, const Staged& like) {
       if (!like.differs()) this->*member = arena.take<float>(like.size());
     });
   }
@@ -81,7 +82,7 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
   const auto sums_of = [&](Index run) -> Gradients {
     if (run == 0) return grads;
     Gradients sums = scratch_of<PartialGradients>(run - 1, sizes, tiling, partial_space);
-    for_weight_gradients(sizes, [&](auto member, const Staged& like) {
+    for_weight_gradients(sizes, tiling, [&](auto member, const Staged& like) {
       if (like.differs()) sums.*member = grads.*member + run * like.size();
     });
     return sums;
@@ -125,7 +126,7 @@ inline void backward(const Problem& problem, const float* d_out, const Gradients
     };
     for (Index run = 1; run < tiling.partials; run++) {
       const Gradients part = sums_of(run);
-      for_weight_gradients(sizes, [&](auto member, const Staged& like) {
+      for_weight_gradients(sizes, tiling, [&](auto member, const Staged& like) {
         if (!like.differs())
           add_slice(grads.*member, part.*member, like.size());  // A copy's are added as it is written.
       });

@@ -10,6 +10,11 @@ inline bool converts_capsule_gradient(const Dimensions& sizes) {
   return sizes.wants_capsule_gradient && (sizes.has_bfloat16_capsules || sizes.features < sizes.Du);
 }
 
+// If so, no sum over tiles needs padded copies of the matrices' gradients in float32.
+inline bool writes_matrices(const Tiling& tiling) { return tiling.tiles == 1; }
+
+constexpr Index kMatrixRows = 48;
+
 struct BackwardScratch {
   Samples samples;
   // For each iteration, a row for each of the tile's. d_projected is d_gate, and then the next d_z.
@@ -22,7 +27,8 @@ struct BackwardScratch {
   } capsules;
   const float **coefficients, **factors;  // of d_U's outer products
   Rows slabs;
-  float* d_U;  // one sample's, before it is converted
+  Rows blocks;  // For each split, kMatrixRows of a matrix's gradient, before they are converted.
+  float* d_U;   // one sample's, before it is converted
 
   BackwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, all = sizes.iterations * rows, N = round_up(sizes.N, kPadding);
@@ -44,6 +50,9 @@ struct BackwardScratch {
     coefficients = arena.take<const float*>(3 * all);
     factors = arena.take<const float*>(3 * all);
     d_U = arena.take<float>(converts_capsule_gradient(sizes) && !tiling.cuts_samples() ? sizes.N * sizes.Du : 0);
+    if (writes_matrices(tiling))
+      blocks = arena.rows(tiling.splits * kMatrixRows, max(sizes.Dv, max(sizes.Dm, sizes.Du)));
+    else blocks = {};
     slabs = arena.rows(tiling.splits, min(kSlabFloats, 3 * max(all, pairs) * max(sizes.Dv, sizes.Dm + sizes.Du)));
   }
 };
@@ -76,8 +85,8 @@ class BackwardTile : TileOfRows {
     const Index all = iterations * rows;
     const Index queries = all - rows + tokens;
     const auto of_queries = [&](Rows x) { return [=](Index k) { return x(k < tokens ? k * J : k - tokens + rows); }; };
-    outer_products(Du, queries, Dm, of_queries(scratch.d_query), of_queries(scratch.m), Rows{sums.query_weight, Dm},
-                   write);
+    outer_products(features, queries, context_features, of_queries(scratch.d_query), of_queries(scratch.m),
+                   sums.query_weight, 0, write);
     if (write == Write::kReplace) {
       fill(sums.query_bias, Du, 0);
       fill(sums.gate_bias, Dm, 0);
@@ -85,6 +94,14 @@ class BackwardTile : TileOfRows {
     for (Index k = 0; k < queries; k++) add(sums.query_bias, of_queries(scratch.d_query)(k), Du);
     for (Index row = 0; row < all; row++) add(sums.gate_bias, scratch.d_projected(row), Dm);
 
+    if (!is_folded()) {  // d_W_v = d_gate^T v, over all outputs
+      const auto v = [&](Index k) -> const float* {
+        return has_few_capsules ? samples.votes(k) : kept(k / rows).vote(k % rows);
+      };
+      outer_products(context_features, has_few_capsules ? capsule_count() * J : all, vote_features,
+                     has_few_capsules ? scratch.capsules.d_projected : scratch.d_projected, v, sums.gate_weight, 0,
+                     write);
+    }
     for (Index j = 0; j < J; j++) {
       if (has_few_capsules) {
         const Index count = capsule_count();
@@ -153,10 +170,22 @@ class BackwardTile : TileOfRows {
       if (row % alike) add(x(row - row % alike), x(row), width);
   }
 
+  // A^T B goes to matrix j of a stack, which is the caller's own or else padded.
   template <class A, class B>
-  void outer_products(Index height, Index terms, Index width, A a, B b, Rows c, Write write) const {
-    in_splits(height, tile.splits, [&](Index first, Index count, Index split) {
-      transposed_product(count, terms, width, part_of(a, 0, first), b, c.every(first), write, scratch.slabs(split));
+  void outer_products(Index height, Index terms, Index width, A a, B b, float* stack, Index j, Write write) const {
+    const Index padded_height = round_up(height, kPadding), columns = round_up(width, kPadding);
+    const bool converts = scratch.blocks.first && (has_bfloat16_weights || height < padded_height || width < columns);
+    in_splits(padded_height, tile.splits, [&](Index begin, Index count, Index split) {
+      const Index step = converts ? kMatrixRows : count, end = min(begin + count, height);
+      for (Index first = begin; first < end; first += step) {
+        const Rows c = converts ? scratch.blocks.every(split * kMatrixRows)
+                                : Rows{stack, columns}.every(j * padded_height + first);
+        transposed_product(min(step, begin + count - first), terms, columns, part_of(a, 0, first), b, c, write,
+                           scratch.slabs(split));
+        for (Index row = first; row < min(first + step, end) && converts; row++)
+          with_numbers(stack, has_bfloat16_weights,
+                       [&](auto* to) { convert(to + (j * height + row) * width, c(row - first), width); });
+      }
     });
   }
 
@@ -221,15 +250,14 @@ class BackwardTile : TileOfRows {
                                   Rows d_votes, Listed<const float> s, V v, Write write) const {
     const Rows d_gate = d_projected.every(j, J), d_z = d_gate.from_column(Dm);
     if (is_folded()) {
-      outer_products(Dm, count, Du, d_gate, s, Rows{sums.gate_weight + j * Dm * Du, Du}, write);
-      outer_products(Du, with_z, Du, d_z, s, Rows{sums.gram_weight + j * Du * Du, Du}, write);
+      outer_products(context_features, count, features, d_gate, s, sums.gate_weight, j, write);
+      outer_products(features, with_z, features, d_z, s, sums.gram_weight, j, write);
       return;
     }
-    outer_products(Dm, count, Dv, d_gate, v, Rows{sums.gate_weight, Dv}, j ? Write::kAdd : write);
     // d_W_j = d_v^T s + v^T gamma d_z
     const auto left = [&](Index k) -> const float* { return k < count ? d_votes(k * J + j) : v(k - count); };
     const auto right = [&](Index k) -> const float* { return k < count ? s(k) : d_z(k - count); };
-    outer_products(Dv, count + with_z, Du, left, right, Rows{sums.vote_weight + j * Dv * Du, Du}, write);
+    outer_products(vote_features, count + with_z, features, left, right, sums.vote_weight, j, write);
   }
 
   // Over few capsules, each one's d_gate and d_z are the sums of the rows', weighted by w.

@@ -62,15 +62,21 @@ inline void even_softmax(Index J, Index present, Index n, bool over_outputs, flo
 
 // d_b += c * (d_c - sum(c * d_c)), with d_c = scale * d_w.
 inline void softmax_backward(Index J, Index n, bool over_outputs, Rows c, float scale, Rows d_w, Rows d_b) {
-  const auto add_gradient = [&](Index j, Index i, Vec expected) {
+  const auto add_gradient = [=](Index j, Index i, Vec expected) {
     store(d_b(j) + i, load(d_b(j) + i) + scale * load(c(j) + i) * (load(d_w(j) + i) - expected));
   };
   if (over_outputs) {
-    for (Index i = 0; i < n; i += kLanes) {
-      Vec expected{};
-      for (Index j = 0; j < J; j++) expected += load(c(j) + i) * load(d_w(j) + i);
-      for (Index j = 0; j < J; j++) add_gradient(j, i, expected);
-    }
+    for_row_blocks<4>(n / kLanes, [&](Index first, auto count) {
+      Vec expected[count.kValue] = {};
+      for (Index j = 0; j < J; j++) {
+        CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) {
+          expected[k] += load(c(j) + (first + k) * kLanes) * load(d_w(j) + (first + k) * kLanes);
+        }
+      }
+      for (Index j = 0; j < J; j++) {
+        CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) add_gradient(j, (first + k) * kLanes, expected[k]);
+      }
+    });
   } else {
     for (Index j = 0; j < J; j++) {
       const Vec expected = splat(dot(c(j), d_w(j), n));
