@@ -314,7 +314,7 @@ class BackwardTile : TileOfRows {
         store(norm_sums + i, load(norm_sums + i) + d_pearson * pearson);
         store(w(row) + i, sample.alpha * load(w(row) + i) + sample.beta * rho);
       }
-      for (Index j = 1; j < step; j++) copy(w(row + j), w(row), sample.padded_n);
+      for (Index j = 1; j < step && has_few_capsules; j++) copy(w(row + j), w(row), sample.padded_n);
     }
     const Rows d_z = of(scratch.d_projected, max<Index>(r - 1, 0)).every(first).from_column(Dm);
     const Interleaved d_scores{d_score.every(0, step), d_agreement, r > 0};

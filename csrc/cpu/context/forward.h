@@ -66,14 +66,41 @@ class ForwardTile : TileOfRows {
   // q = W_m m + query_bias, centred and of unit length. At first, `alike` neighbouring rows have the same m.
   void make_queries(const Record& now, Index alike) const {
     weights.query.multiply_rows(rows / alike, m.every(0, alike), 0, now.query.every(0, alike));
-    for (Index row = 0; row < rows; row += alike) {
-      float* q = now.query(row);
-      add(q, weights.query_bias, Du);
-      const Moments of_q = moments(q, features, problem.options.eps);
-      for (Index d = 0; d < Du; d += kLanes) store(q + d, as_multiplied((load(q + d) - of_q.mean) * of_q.inverse_norm));
-      fill(q + features, Du - features, 0);
-      for (Index j = 0; j < alike; j++) *now.query_norm(row + j) = of_q.inverse_norm;
-      for (Index j = 1; j < alike; j++) copy(now.query(row + j), q, Du);
+    for (Index row = 0; row < rows; row += 4 * alike)
+      standardize(now.from(row), min<Index>((rows - row) / alike, 4), alike);
+    for (Index row = 0; row < rows && alike > 1; row++) {
+      if (row % alike == 0) continue;
+      copy(now.query(row), now.query(row - 1), Du);
+      *now.query_norm(row) = *now.query_norm(row - 1);
+    }
+  }
+
+  // As `moments`, for up to four rows that are `step` apart, since each sum across lanes is a long wait.
+  void standardize(const Record& now, Index count, Index step) const {
+    const float* const bias = weights.query_bias;
+    const Index width = Du, own = features;
+    IntVec lanes;
+    for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+    const auto unpadded = [&](Vec x, Index d) { return lanes < int(own - d) ? x : Vec{}; };
+    float* q[4];
+    Quad origin, offset{};
+    for (int k = 0; k < 4; k++) origin[k] = *(q[k] = now.query(min<Index>(k, count - 1) * step)) + *bias;
+    const auto centred = [&](int k, Index d) {
+      return unpadded(load(q[k] + d) + load(bias + d) - origin[k] - offset[k], d);
+    };
+    const auto sum_of = [&](auto term) {
+      Vec sums[4] = {};
+      for (Index d = 0; d < width; d += kLanes) {
+        CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] += term(centred(k, d));
+      }
+      return sum_lanes(sums);
+    };
+    offset = sum_of([](Vec y) { return y; }) / float(own);
+    const Quad squares = sum_of([](Vec y) { return y * y; });
+    for (int k = 0; k < count; k++) {
+      const float inverse_norm = *now.query_norm(k * step) = inverse_norm_of(squares[k], problem.options.eps);
+      for (Index d = 0; d < width; d += kLanes)
+        store(q[k] + d, as_multiplied(unpadded(centred(k, d) * inverse_norm, d)));
     }
   }
 
@@ -101,7 +128,7 @@ class ForwardTile : TileOfRows {
   void weigh(const Sample& sample, Index r, const Record& now, Rows logits, Rows w) const {
     for (Index row = 0; row < sample_rows; row += J)
       couple(problem, sample, r, now.from(row), logits.every(row), w.every(row));
-    for (Index row = 0; row < sample_rows; row++) {
+    for (Index row = 0; row < sample_rows; row += r || has_few_capsules ? 1 : J) {
       for (Index i = 0; i < sample.padded_n; i += kLanes) {
         const Vec rho = tanh_of_correlation(load(now.pearson(row) + i));
         store(w(row) + i, sample.alpha * load(w(row) + i) + sample.beta * rho);

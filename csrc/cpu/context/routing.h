@@ -107,9 +107,11 @@ inline void couple(const Problem& problem, const Sample& sample, Index r, const 
   for (Index j = 0; j < J; j++) {
     float* b = logits(j);
     if (r == 0) {
+      // The first iteration's outputs are alike, but over few capsules each takes its own sum.
+      if (j == 0 || problem.sizes.has_few_capsules) even_softmax(J, n, padded_n, over_outputs, coupling(j));
+      if (problem.sizes.iterations == 1) continue;
       fill(b, padded_n, 0);
       if (!over_outputs) fill(b + n, padded_n - n, -kInfinity);
-      even_softmax(J, n, padded_n, over_outputs, coupling(j));
       continue;
     }
     for (Index i = 0; i < padded_n; i += kLanes) {

@@ -9,7 +9,11 @@ struct Moments {
   float mean, inverse_norm;
 };
 
-// A vector's mean, and 1 / sqrt(|x - mean|^2 + eps), which is 0 for a constant vector.
+// From |x - mean|^2. It is 0 for a constant vector.
+inline float inverse_norm_of(float squares, float eps) {
+  return squares <= eps ? 0.f : 1 / __builtin_sqrtf(squares + eps);
+}
+
 inline Moments moments(const float* x, Index features, float eps) {
   // Measured from the first element, a constant vector is exactly 0, however large it is.
   const float origin = x[0];
@@ -33,7 +37,7 @@ inline Moments moments(const float* x, Index features, float eps) {
   };
   const float offset = sum_of([](auto y) { return y; }) / features;
   const float squares = sum_of([=](auto y) { return (y - offset) * (y - offset); });
-  return {origin + offset, squares <= eps ? 0.f : 1 / __builtin_sqrtf(squares + eps)};
+  return {origin + offset, inverse_norm_of(squares, eps)};
 }
 
 inline void statistics(const float* capsules, Index count, Index features, float eps, float* out, int threads) {

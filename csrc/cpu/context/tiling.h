@@ -20,7 +20,10 @@ class Tiling {
  public:
   Tiling(const Dimensions& sizes, int threads) : splits(splits_for(sizes, threads)), B(sizes.B), T(sizes.T) {
     // Enough rows to pay for a pass over the weights, and few enough capsules to stay in the cache.
-    const Index weight = sizes.Dm * sizes.Du, rows = weight >= 512 * 512 || sizes.has_few_capsules ? 96 : 48;
+    // Narrow rows also have the reading of their capsules to pay for, and more of them fit.
+    const Index weight = sizes.Dm * sizes.Du;
+    const bool is_narrow = sizes.iterations * (sizes.Dm + sizes.Du + sizes.N) <= 512;
+    const Index rows = is_narrow ? 192 : weight >= 512 * 512 || sizes.has_few_capsules ? 96 : 48;
     const Index fitting = max<Index>(512 * 1024, 3 * weight) / max<Index>(sizes.N * sizes.Du, 1);
     const Index tokens = min(max<Index>(rows / sizes.J, 12), ceil_div(B * T, threads));
     parts_ = splits > 1 ? 1 : ceil_div(T, tokens);
