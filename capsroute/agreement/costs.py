@@ -11,6 +11,7 @@ from capsroute.runtime.backends import CPU_PADDING
 from capsroute.runtime.tensors import ceil_div, round_up
 
 LANES = 8
+NARROW = CPU_PADDING // 2  # Up to so many features, a kernel puts the inputs in its lanes.
 LARGEST_TILE = 100_000  # vectors of `across_samples`, which keep a thread's scratch near 3 MB
 
 
@@ -44,7 +45,10 @@ class Costs(NamedTuple):
     def given_votes(self) -> float:
         B, N, J, R, D = self.B, self.N, self.J, self.R, round_up(self.D, CPU_PADDING)
         copying = 357 * (self.copies_votes or D > self.D) + 1_000 * self.transposes_votes
-        each = (106 * self.passes * round_up(N, LANES) + copying * N) * D + R * (11_700 + 411 * D)
+        used = self.D + 2 if self.D <= NARROW <= N else D  # The softmax counts as two features.
+        each = (106 * self.passes * round_up(N, LANES) + copying * N) * used + R * (
+            11_700 + 411 * D
+        )
         is_split = B == 1 and N * J * D >= 65_536
         return (0.5 if is_split else ceil_div(B, 2)) * (J * each + 347_000)
 
@@ -65,7 +69,8 @@ class Costs(NamedTuple):
         N, D = round_up(self.N, LANES), round_up(self.D, CPU_PADDING)
         K = round_up(self.K, CPU_PADDING) if has_weights else D
         matrix = K * D * has_weights
-        each = P * (32 * N * K + 38 * matrix) + R * (1_424 * N + 15_900 + 304 * (K + D))
+        used = self.K + 2 if self.K <= NARROW and N >= 32 else K
+        each = P * (32 * N * used + 38 * matrix) + R * (1_424 * N + 15_900 + 304 * (K + D))
         reading = self.matrices * matrix * (851 + 22 * P * ceil_div(samples, 6))
         return samples * (J * each + 348 * N * K + 252_000) + reading + 5_000_000
 

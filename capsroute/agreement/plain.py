@@ -42,8 +42,7 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     if request.has_extras or request.cosine or request.N == 0:
         return None
     if not (request.is_one_sum and request.form == "votes"):
-        has_idle_lanes = request.form == "votes" and max(B, D) <= 2  # in every kernel
-        return by_sums if has_idle_lanes or _work(request) * R**2 <= FUSED_WORK else None
+        return by_sums if _work(request) * R**2 <= FUSED_WORK else None
     # A compiler goes down each column of the votes, which is slow if they are many or narrow.
     if N > 100 and B * N * J * D > 1e6:
         return None

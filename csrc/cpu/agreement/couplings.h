@@ -11,6 +11,8 @@
 
 namespace capsroute::CAPSROUTE_ISA::agreement {
 
+constexpr Index kNarrow = kPadding / 2;  // Up to so many features, lanes go across the inputs.
+
 // The inputs' gradient is a sum of terms, a weight for each (i, j) times a vector for each j:
 // (c, d_s) for each iteration that has a gradient, and (d_b, a) for each but the first of those.
 struct Terms {
@@ -40,9 +42,9 @@ inline void advance(const Agreement& x, float* a, const float* s) {
 
 class Couplings {
  public:
-  // An input has so many vectors: J votes, or one capsule.
-  Couplings(const Agreement& x, Arena& arena, Index vectors_each, int splits = 1)
-      : x(x), splits(splits), copies(x.has_bfloat16_inputs || x.features < x.K), each(vectors_each),
+  // An input has so many vectors: J votes, or one capsule. Unless it `pads` them, `input` is of no use.
+  Couplings(const Agreement& x, Arena& arena, Index vectors_each, int splits = 1, bool pads = true)
+      : x(x), splits(splits), copies(pads && (x.has_bfloat16_inputs || x.features < x.K)), each(vectors_each),
         output_stride(copies ? x.K : x.output_stride) {
     copied = arena.take<float>(copies ? x.I * each * x.K : 0);
     d_copied = arena.take<float>(copies && x.d_out ? x.I * each * x.K : 0);
@@ -77,8 +79,9 @@ class Couplings {
       if (!x.logits || !has_output(j)) fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
       fill(initial(j) + n, padded_n - n, -kInfinity);
     }
-    d_inputs = copies ? d_copied : x.d_inputs + (x.d_inputs ? b * x.I * each * x.K : 0);
-    read_inputs(needs_zeros);
+    const bool is_usable = !x.has_bfloat16_inputs && x.features == x.K;
+    d_inputs = is_usable && x.d_inputs ? x.d_inputs + b * x.I * each * x.K : d_copied;
+    if (is_usable || copies) read_inputs(needs_zeros);
     fill(d_weights, padded_n, 0);
     if (x.d_logits) fill(d_initial.first, x.J * d_initial.stride, 0);
   }

@@ -20,7 +20,7 @@ class Sample : public Couplings {
 
   void start(Index sample) {
     read(sample, false);
-    if (!is_transposed() || (x.iterations == 1 && !x.d_out) || !reads_inputs()) return;
+    if (!is_transposed() || (x.iterations == 1 && !x.d_out && !is_narrow()) || !reads_inputs()) return;
     for (Index first = 0; first < round_up(n, kPadding); first += kLanes) {
       for (Index k = 0; k < x.features; k += kLanes) {
         Vec block[kLanes];
@@ -41,7 +41,8 @@ class Sample : public Couplings {
 
   void weighted_sum(Rows factors, Rows sums) const { weighted_sum(factors, sums, x.J); }
   void weighted_sum(Rows factors, Rows sums, Index rows) const {
-    multiply(rows, n, x.K, factors, [this](Index i) { return input(i); }, sums, Write::kReplace);
+    if (is_narrow() && n > 0) dot_products(rows, x.features, padded_n, factors, transposed, sums);
+    else multiply(rows, n, x.K, factors, [this](Index i) { return input(i); }, sums, Write::kReplace);
     for (Index j = 0; j < rows && x.features < x.K; j++) fill(sums(j) + x.features, x.K - x.features, 0);
   }
 
@@ -62,6 +63,15 @@ class Sample : public Couplings {
   void write_capsule_gradient(Rows vectors) const {
     const ConstRows columns{weights.first, 1};
     const Index terms = Terms(x).count() * x.J;
+    if (is_narrow()) {
+      weighted_sums(x.features, terms, round_up(n, kPadding), ConstRows{vectors.first, 1}, vectors.stride, weights,
+                    transposed, Write::kReplace);
+      return with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
+        for (Index i = 0; i < n; i++)
+          for (Index k = 0; k < x.features; k++)
+            store_one(numbers + (b * x.I + present[i]) * x.features + k, transposed(k)[i]);
+      });
+    }
     if (copies && terms <= kFewTerms && x.features >= kLanes) {
       return with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
         const auto d_u = [&](Index i) { return numbers + (b * x.I + present[i]) * x.features; };
@@ -78,6 +88,8 @@ class Sample : public Couplings {
  private:
   // Adding up a vector's lanes for each short dot product costs more than one transposition.
   bool is_transposed() const { return x.K <= (x.J >= 16 ? 128 : x.I >= kPadding ? kPadding : 0); }
+  // If so, the sums over the inputs are so many that they too are taken from the transposed capsules.
+  bool is_narrow() const { return x.features <= kNarrow && x.I >= 2 * kPadding && x.iterations * x.J >= x.features; }
   Rows transposed;
 };
 

@@ -2,18 +2,20 @@
 // iterations, so its votes come from memory once. Where samples are few, threads share its inputs.
 #pragma once
 
-#include "couplings.h"
+#include "narrow_votes.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement::votes {
 
 inline int splits_of(const Agreement& x) {
   constexpr Index kFloatsWorthAThread = 32 << 10;
-  return 2 * x.B > x.threads ? 1 : int(max<Index>(1, min<Index>(x.threads, x.I * x.J * x.D / kFloatsWorthAThread)));
+  const Index floats = x.I * x.J * (are_narrow(x) ? x.features + 1 : x.D);
+  return 2 * x.B > x.threads ? 1 : int(max<Index>(1, min<Index>(x.threads, floats / kFloatsWorthAThread)));
 }
 
 class Sample : Couplings {
  public:
-  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, x.J, splits_of(x)), J(x.J), D(x.D), terms(x) {
+  Sample(const Agreement& x, Arena& arena)
+      : Couplings(x, arena, x.J, splits_of(x), !are_narrow(x)), J(x.J), D(x.D), terms(x), narrow(*this, arena) {
     const Index padded = round_up(x.I, kPadding), count = x.d_out ? terms.count() : 1;
     weights = arena.rows(count * J, padded);
     vectors = arena.rows(count * J, D);
@@ -27,7 +29,9 @@ class Sample : Couplings {
   }
 
   void expect(Index next) {
-    if (next >= x.B || splits > 1 || copies || x.mask || x.output_stride != D || x.input_stride != J * D) return;
+    if (next >= x.B || splits > 1 || x.has_bfloat16_inputs || x.features < D || x.mask || x.output_stride != D ||
+        x.input_stride != J * D)
+      return;
     upcoming = x.inputs + next * x.sample_stride;
     to_fetch = x.I * J * D;
   }
@@ -89,6 +93,7 @@ class Sample : Couplings {
 
   void start(Index sample) {
     read(sample);
+    if (are_narrow(x) && reads_inputs()) for_splits([&](Index begin, Index end, Index) { narrow.read(begin, end); });
     for (Index i = 0; i < padded_n && x.cosine; i++)
       for (Index j = 0; j < J; j++) inverse_norms(j)[i] = squash_factor(dot(vote(i, j), vote(i, j), D), 0);
   }
@@ -155,6 +160,8 @@ class Sample : Couplings {
 
   // scores(j)[i] = vote_ij . probes(j)
   void score(const Rows probes, const Rows scores) const {
+    if (are_narrow(x))
+      return for_splits([&](Index begin, Index end, Index) { narrow.score(begin, end, probes, scores); });
     const Index stride = output_stride, ahead = kAhead * input_stride;
     for_fours([=, J = J](Index i, auto& four, auto width, Index) {
       for (Index j = 0; j < J; j++) {
@@ -174,6 +181,16 @@ class Sample : Couplings {
   // sums(j) += sum over i of factors(j)[i] vote_ij
   void add_weighted_votes(const Rows factors, const Rows sums) const {
     fill(partials.first, splits * J * partials.stride, 0);
+    if (!are_narrow(x)) sum_wide_votes(factors);
+    else
+      for_splits([&](Index begin, Index end, Index split) {
+        narrow.weighted_sums(begin, end, factors, partials.every(split * J));
+      });
+    for (Index row = 0; row < splits * J; row++)
+      if (has_output(row % J)) add(sums(row % J), partials(row), D);
+  }
+
+  void sum_wide_votes(const Rows factors) const {
     const Index stride = output_stride, ahead = kAhead * input_stride;
     for_fours([=, J = J, partials = partials](Index i, auto& four, auto width, Index split) {
       for (Index j = 0; j < J; j++) {
@@ -190,12 +207,13 @@ class Sample : Couplings {
         }
       }
     });
-    for (Index row = 0; row < splits * J; row++)
-      if (has_output(row % J)) add(sums(row % J), partials(row), D);
   }
 
   // d_vote_ij = sum over iterations of c_ij d_s_j + d_b_ij a_j
   void write_vote_gradient() const {
+    if (are_narrow(x))
+      return for_splits(
+          [&](Index begin, Index end, Index) { narrow.write_gradient(begin, end, terms.count(), weights, vectors); });
     constexpr int kVectors = kPadding / kLanes;
     for_fours([J = J, n = n, count = terms.count(), weights = weights, vectors = vectors, present = present,
                partials = partials, d_votes = d_inputs](Index i, auto&, auto width, Index split) {
@@ -222,6 +240,7 @@ class Sample : Couplings {
 
   const Index J, D;
   const Terms terms;
+  const NarrowVotes narrow;
   const float* upcoming = nullptr;
   Index to_fetch = 0;
   mutable Index fetched = 0;
@@ -246,7 +265,7 @@ inline void run(const Agreement& x) {
   in_parallel(x.B, splits_of(x) > 1 ? 1 : x.threads, [&](Index b, int worker) {
     Arena arena(x.workspace + worker * bytes);
     Sample sample(x, arena);
-    sample.expect(b + x.threads);
+    sample.expect(b + 1);
     x.d_out ? sample.backward(b) : sample.forward(b);
   });
 }
