@@ -46,9 +46,7 @@ class Costs(NamedTuple):
         B, N, J, R, D = self.B, self.N, self.J, self.R, round_up(self.D, CPU_PADDING)
         copying = 357 * (self.copies_votes or D > self.D) + 1_000 * self.transposes_votes
         used = self.D + 2 if self.D <= NARROW <= N else D  # The softmax counts as two features.
-        each = (106 * self.passes * round_up(N, LANES) + copying * N) * used + R * (
-            11_700 + 411 * D
-        )
+        each = (106 * self.passes * round_up(N, 4) + copying * N) * used + R * (11_700 + 411 * D)
         is_split = B == 1 and N * J * D >= 65_536
         return (0.5 if is_split else ceil_div(B, 2)) * (J * each + 347_000)
 
@@ -61,7 +59,8 @@ class Costs(NamedTuple):
             return math.inf
         logits = N * (820 * R + 507 * self.shares_votes)
         each = J * (55 * self.passes * N * D + logits + R * (737 + 352 * D)) + 408 * read
-        return LANES * ceil_div(B, 2 * LANES) * (each + 19 * R * tile * (tile > 16_000))
+        vectors = ceil_div(B, 2 * LANES) + 0.4  # for each thread; wider ones leave more lanes idle
+        return LANES * vectors * (each + 19 * R * tile * (tile > 16_000))
 
     def shared_weights(self, has_weights: bool = True) -> float:
         """Without weights, it routes votes that all outputs share."""

@@ -172,8 +172,51 @@ class Couplings {
         if (!x.mask[b * x.I + i]) __builtin_memset(numbers + (b * x.I + i) * size, 0, size * sizeof(*numbers));
     });
     if (x.d_logits)
-      with_numbers(x.d_logits, x.has_bfloat16_logits, [&](auto* all) { write_logit_gradient(all + b * x.I * x.J); });
+      with_numbers(x.d_logits, x.has_bfloat16_logits,
+                   [&](auto* all) { write_transposed(all + b * x.I * x.J, d_initial, x.J, 0, padded_n); });
     for (Index i = 0; i < n && x.d_input_weights; i++) x.d_input_weights[b * x.I + present[i]] = d_weights[i];
+  }
+
+  // to(k)[i] = input(i)[k] for at least kLanes rows, and 0 in the padding. The last rows may overlap those before.
+  template <class Input> void read_transposed(Rows to, Index width, Index begin, Index end, Input input) const {
+    for (Index i = begin, count = n; i < end; i += kLanes) {
+      for (Index next = 0; next < width; next += kLanes) {
+        const Index row = min(next, width - kLanes);
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = i + k < count ? load(input(i + k) + row) : Vec{};
+        transpose(block);
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(to(row + k) + i, block[k]);
+      }
+    }
+  }
+
+  // The way back, to a sample's dense [I, width].
+  template <class Real> void write_transposed(Real* to, Rows from, Index width, Index begin, Index end) const {
+    if (width < kLanes) return write_columns(to, from, width, begin, end);
+    for (Index i = begin, count = n; i < end; i += kLanes) {
+      for (Index next = 0; next < width; next += kLanes) {
+        const Index row = min(next, width - kLanes);
+        Vec block[kLanes];
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(from(row + k) + i);
+        transpose(block);
+        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
+          if (i + k < count) store(to + present[i + k] * width + row, block[k]);
+        }
+      }
+    }
+  }
+
+  // Few rows are put side by side first, and then converted in vectors.
+  template <class Real> void write_columns(Real* to, Rows from, Index width, Index begin, Index end) const {
+    constexpr Index kInputs = 64;
+    for (Index first = begin; first < min(end, n); first += kInputs) {
+      const Index count = min(kInputs, min(end, n) - first);
+      float dense[kInputs * kPadding];
+      for (Index k = 0; k < width; k++)
+        for (Index i = 0; i < count; i++) dense[i * width + k] = from(k)[first + i];
+      if (!x.mask) convert(to + first * width, dense, count * width);
+      for (Index i = 0; i < count && x.mask; i++) convert(to + present[first + i] * width, dense + i * width, width);
+    }
   }
 
   const float* input(Index i) const { return (i < in_place ? inputs : copied) + present[i] * input_stride; }
@@ -208,41 +251,13 @@ class Couplings {
     fill(copied + n * features, n ? x.K - features : 0, 0);
   }
 
+  // The logits come as [I, J], and are used as [J, I].
   template <class Real> void read_logits(const Real* logits) const {
-    for_logits([=, to = initial](Index j, Index i, Index at) { to(j)[i] = to_float(logits[at]); },
-               [=, to = initial](Index j, Index i, const Index(&at)[kLanes]) {
-                 Vec block[kLanes];
-                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(logits + at[k]);
-                 transpose(block);
-                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(to(j + k) + i, block[k]);
-               });
-  }
-
-  template <class Real> void write_logit_gradient(Real* d_logits) const {
-    for_logits([=, from = d_initial](Index j, Index i, Index at) { store_one(d_logits + at, from(j)[i]); },
-               [=, from = d_initial, count = n](Index j, Index i, const Index(&at)[kLanes]) {
-                 Vec block[kLanes];
-                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(from(j + k) + i);
-                 transpose(block);
-                 CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
-                   if (i + k < count) store(d_logits + at[k], block[k]);
-                 }
-               });
-  }
-
-  // The logits come as [I, J], and are used as [J, I]. Calls one(j, i, where that logit is) for few outputs, and else
-  // square(j, i, where each input's part begins) for kLanes outputs of kLanes inputs.
-  template <class One, class Square> void for_logits(One one, Square square) const {
     const Index J = x.J, count = n, *const listed = present;
+    const Rows to = initial;
     for (Index j = 0; j < J && J < kLanes; j++)
-      for (Index i = 0; i < count; i++) one(j, i, listed[i] * J + j);
-    for (Index i = 0; i < count && J >= kLanes; i += kLanes) {
-      for (Index j = 0; j < J; j += kLanes) {
-        Index at[kLanes];
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) at[k] = listed[i + k] * J + min(j, J - kLanes);
-        square(min(j, J - kLanes), i, at);
-      }
-    }
+      for (Index i = 0; i < count; i++) to(j)[i] = to_float(logits[listed[i] * J + j]);
+    if (J >= kLanes) read_transposed(to, J, 0, padded_n, [=](Index i) { return logits + listed[i] * J; });
   }
 
   // Calls body(the tensor's numbers, i, j) for each vector of the inputs that are present.

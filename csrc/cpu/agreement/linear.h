@@ -62,16 +62,22 @@ CAPSROUTE_NOINLINE void copy_rows(To* room, Index stride, const From* from, cons
 }
 
 // Lists `count` rows of a span, where they are or as copies in `room`. Each is readable up to a multiple of kPadding,
-// and one that is shorter than a vector is filled up with zeros. With `pairs`, a lane has two neighbouring terms.
+// and if it `needs_zeros`, one that is shorter than a vector is filled up with them. With `pairs`, a lane has two
+// neighbouring terms.
 template <bool pairs = false>
-void list_rows(const float** rows, const Array& x, Index first, Index count, Span span, float* room) {
+void list_rows(const float** rows, const Array& x, Index first, Index count, Span span, float* room,
+               bool needs_zeros = false) {
   using Term = std::conditional_t<pairs, Bfloat16, float>;
   const Index width = span.width(), stride = span.stride(), size = x.sizes[0] * x.sizes[1] * x.sizes[2];
   if (x.strides[1] == span.count) span = {span.input, 1, 0, width};
   const Index step = x.strides[0], start = first * step + span.input * x.strides[1] + span.first;
   const Index last = start + (count - 1) * step + (span.inputs - 1) * x.strides[1];
-  const bool stays = !pairs && span.inputs == 1 && !x.is_bfloat16 && width >= kLanes;
-  const bool may_run_on = width >= kLanes && last + span.count + 2 * kLanes <= size;
+  const bool stays = !pairs && span.inputs == 1 && !x.is_bfloat16 && (width >= kLanes || !needs_zeros);
+  const bool may_run_on = (width >= kLanes || !needs_zeros || pairs) && last + span.count + 2 * kPadding <= size;
+  if (stays && may_run_on) {
+    for (Index n = 0; n < count; n++) rows[n] = static_cast<const float*>(x.numbers) + start + n * step;
+    return;
+  }
   for (Index n = 0; n < count; n++) rows[n] = room + n * stride;
   with_numbers(x.numbers, x.is_bfloat16, [&](const auto* numbers) {
     constexpr Index kEach = 1 + (pairs && sizeof(*numbers) == 2);  // numbers in the place of one float
@@ -211,10 +217,10 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
       Span span = spans[n];
       span.input += input;
       const float *left[kTileRows], *right[kPanelWidth];
-      list_rows<kPairsTerms>(left, x, row, rows, span, scratch.left);
+      list_rows<kPairsTerms>(left, x, row, rows, span, scratch.left, by_dots);
       for (Index m = 0; m < columns; m += kPanelWidth) {
         const Index some = min(kPanelWidth, columns - m);
-        list_rows<kPairsTerms>(right, W, column + m, some, span, scratch.right);
+        list_rows<kPairsTerms>(right, W, column + m, some, span, scratch.right, by_dots);
         if (by_dots) {
           add_dot_products(rows, some, lanes_for(span.width()), left, right, result.from_column(m));
           continue;

@@ -20,18 +20,10 @@ class NarrowVotes {
       const auto input = [&](Index i) { return all + sample.b * x.sample_stride + sample.present[i] * x.input_stride; };
       const Index n = sample.n, step = x.output_stride;
       const Rows to = rows;
-      if (step != D || J * D < kLanes) {
-        for (Index i = begin; i < end; i++)
-          for (Index j = 0; j < J; j++)
-            for (Index d = 0; d < D; d++) to(j * D + d)[i] = i < n ? to_float(input(i)[j * step + d]) : 0;
-        return;
-      }
-      for_squares(begin, end, [&](Index i, Index row) {
-        Vec block[kLanes];
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = i + k < n ? load(input(i + k) + row) : Vec{};
-        transpose(block);
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(to(row + k) + i, block[k]);
-      });
+      if (step == D && J * D >= kLanes) return sample.read_transposed(to, J * D, begin, end, input);
+      for (Index i = begin; i < end; i++)
+        for (Index j = 0; j < J; j++)
+          for (Index d = 0; d < D; d++) to(j * D + d)[i] = i < n ? to_float(input(i)[j * step + d]) : 0;
     });
   }
 
@@ -61,24 +53,8 @@ class NarrowVotes {
     for (Index j = 0; j < J; j++)
       for (Index d = 0; d < D; d++)
         combine(begin, end, terms, vectors.every(j, J).from_column(d), weights.every(j, J), rows(j * D + d));
-    with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* all) {
-      const Index n = sample.n, width = J * D;
-      const auto d_input = [&](Index i) { return all + (sample.b * x.I + sample.present[i]) * width; };
-      const Rows from = rows;
-      if (width < kLanes) {
-        for (Index i = begin; i < min(end, n); i++)
-          for (Index row = 0; row < width; row++) store_one(d_input(i) + row, from(row)[i]);
-        return;
-      }
-      for_squares(begin, end, [&](Index i, Index row) {
-        Vec block[kLanes];
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(from(row + k) + i);
-        transpose(block);
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
-          if (i + k < n) store(d_input(i + k) + row, block[k]);
-        }
-      });
-    });
+    with_numbers(x.d_inputs, x.has_bfloat16_inputs,
+                 [&](auto* all) { sample.write_transposed(all + sample.b * x.I * J * D, rows, J * D, begin, end); });
   }
 
  private:
@@ -92,12 +68,6 @@ class NarrowVotes {
       }
       CAPSROUTE_UNROLL for (int v = 0; v < some.kValue; v++) store(to + i + v * kLanes, sums[v]);
     });
-  }
-
-  // Calls body(i, row) for kLanes inputs of kLanes rows. The last rows may overlap those before.
-  template <class Body> void for_squares(Index begin, Index end, Body body) const {
-    for (Index i = begin; i < end; i += kLanes)
-      for (Index row = 0; row < J * D; row += kLanes) body(i, min(row, J * D - kLanes));
   }
 
   const Couplings& sample;

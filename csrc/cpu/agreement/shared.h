@@ -67,9 +67,7 @@ class Sample : public Couplings {
       weighted_sums(x.features, terms, round_up(n, kPadding), ConstRows{vectors.first, 1}, vectors.stride, weights,
                     transposed, Write::kReplace);
       return with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
-        for (Index i = 0; i < n; i++)
-          for (Index k = 0; k < x.features; k++)
-            store_one(numbers + (b * x.I + present[i]) * x.features + k, transposed(k)[i]);
+        write_transposed(numbers + b * x.I * x.features, transposed, x.features, 0, padded_n);
       });
     }
     if (copies && terms <= kFewTerms && x.features >= kLanes) {

@@ -145,7 +145,7 @@ class Sample : Couplings {
   template <class Body> void for_fours(Body body) const {
     for_splits([&](Index begin, Index end, Index split) {
       const auto run = [&](auto width) {
-        for (Index i = begin; i < end; i += 4) {
+        for (Index i = begin; i < min(end, n); i += 4) {
           const float* const four[4] = {input(i), input(i + 1), input(i + 2), input(i + 3)};
           body(i, four, width, split);
           for (const Index last = min(fetched + J * width, to_fetch); fetched < last; fetched += kPadding)
@@ -162,6 +162,7 @@ class Sample : Couplings {
   void score(const Rows probes, const Rows scores) const {
     if (are_narrow(x))
       return for_splits([&](Index begin, Index end, Index) { narrow.score(begin, end, probes, scores); });
+    for (Index j = 0; j < J && n < padded_n; j++) store(scores(j) + padded_n - kLanes, Vec{});
     const Index stride = output_stride, ahead = kAhead * input_stride;
     for_fours([=, J = J](Index i, auto& four, auto width, Index) {
       for (Index j = 0; j < J; j++) {
