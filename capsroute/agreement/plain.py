@@ -14,7 +14,8 @@ from capsroute.runtime.dispatch import Choice, forced
 from capsroute.runtime.tensors import cast
 
 FUSED_WORK = 32_000  # the multiply-adds that a compiler's own loops make in the time of one launch
-NARROW_ROWS = 20_000  # that PyTorch adds up in the time that a call of our op takes
+# What PyTorch adds up, or copies, in the time that a call of our op takes.
+NARROW_ROWS = FEW_WEIGHTS = 20_000
 
 Form = Callable[[Call, Any], Tensor]
 
@@ -31,7 +32,9 @@ def plain_form(call: Call, choice: Choice) -> Form | None:
 
 
 def _is_quick(request: Request) -> bool:
-    """PyTorch's sums and norms are slow over many narrow rows."""
+    """PyTorch's sums and norms are slow over many narrow rows, and it copies each pair's matrix."""
+    if request.form == "pairs":
+        return request.N * request.J * request.D * request.K <= FEW_WEIGHTS
     is_narrow = request.form == "votes" and request.D < LANES and not request.has_samples_last
     return not is_narrow or request.B * (request.N + 4) * request.J <= NARROW_ROWS
 
@@ -150,7 +153,7 @@ def _sum_of_votes(x: Tensor, W: Tensor | None, request: Request) -> Tensor:
     if N == 1:
         return linear(U, cast(W, torch.float32).reshape(J * D, K)).view(B, J, D)
     # One product needs a copy of the weights, which is larger than the votes of few samples.
-    if 0 < request.B <= 1.25 * K:
+    if 0 < request.B <= 1.25 * K and J * D * K > 200:
         votes = torch.bmm(U.transpose(0, 1), cast(W, torch.float32).reshape(N, J * D, K).mT)
         return votes.sum(0).view(B, J, D)
     if J * D < 16:  # The copy is faster with the longer axis last.

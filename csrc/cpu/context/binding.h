@@ -33,7 +33,6 @@ template <bool is_backward> void context(const InstructionSet& set, Arguments& g
   options.softmax_over_outputs = given.number();
   for (float* option : {&options.alpha_power, &options.beta_power, &in.gamma, &options.keep_scale, &options.eps})
     *option = float(given.number());
-  threads = given.threads;
 
   in.context = m.data();
   in.capsules = U.data();
@@ -62,6 +61,9 @@ template <bool is_backward> void context(const InstructionSet& set, Arguments& g
   x.Dm = padded(x.context_features = m.last());
   x.Du = padded(x.features = U.last());
   x.Dv = padded(x.vote_features = W_v.axes == 3 ? 0 : W_v.last());
+  // Waking another thread takes as long as so many multiply-adds. Reading a weight counts as four rows.
+  const Index rows = x.B * x.T * x.J * x.iterations;
+  threads = ((rows + 4) * x.Dm + (rows + 4 * x.B) * x.N) * x.Du < 300'000 ? 1 : given.threads;
   x.has_bfloat16_context = m.is_bfloat16();
   x.has_bfloat16_capsules = U.is_bfloat16();
   x.has_bfloat16_weights = W_m.is_bfloat16();
