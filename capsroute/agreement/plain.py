@@ -127,7 +127,7 @@ def _sum_samples_last(call: Call, request: Request) -> Tensor:
     if not call.squash_output:
         return cast(s, request.dtype).permute(2, 0, 1)
     squares = s.square().sum(1, keepdim=True)  # A norm is slow over any axis but the last.
-    length = (squares.relu() if s.requires_grad else squares).sqrt()  # Its gradient at 0 is 0.
+    length = squares.relu().sqrt()  # The ReLU makes the gradient 0 at 0.
     # A result that is a view would cost a compiled graph a step of its own.
     return cast(s.permute(2, 0, 1) * (length / (k + squares)).permute(2, 0, 1), request.dtype)
 

@@ -139,6 +139,18 @@ def test_compiled_samples_last_have_no_gradient_at_zero(name):
     assert not found[1][4].any()
 
 
+@pytest.mark.compiles
+def test_an_export_without_gradients_still_has_none_at_zero():
+    class Routing(torch.nn.Module):
+        def forward(self, votes):
+            return capsroute.dynamic_routing(votes, iterations=1)
+
+    votes = samples_last(make_votes("cpu", B=9)[0])
+    votes[4] = 0
+    found = with_gradients(torch.export.export(Routing(), (votes,)).module(), [votes])
+    assert_close(found, with_gradients(agree_on("reference", iterations=1), in_float64([votes])))
+
+
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, samples_last])
 @pytest.mark.parametrize("D", [1, 3, 20])
 def test_nan_stays_in_its_own_output(D, layout):
