@@ -61,9 +61,13 @@ def test_no_child_outlives_a_call_that_is_killed(tmp_path, family):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU plays the part of a GPU")
-def test_the_three_calls_with_a_plan_that_crashes_and_one_that_hangs(require, tmp_path):
+def test_the_three_calls_with_a_plan_that_crashes_and_one_that_hangs(
+    require, tmp_path, monkeypatch
+):
     for name in ("triton", "cuda"):
         require(name)
+    # pytest-benchmark times nothing in a process that inherits this.
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     options = "--rehearse --crash=cuda.paired --hang=triton.split --workers=2 --patience=150"
     one, two, three = (
         python(

@@ -62,8 +62,8 @@ template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index wid
         for (Index n = row * D; n < (row + 1) * D; n += kLanes)
           store(own.result + n, of(load(own.s + n), load(own.d_v + n)));
       } else {
-        CAPSROUTE_UNROLL for (Index d = 0; d < D; d++) own.result[row * D + d] =
-            of(own.s[row * D + d], own.d_v[row * D + d]);
+        for (Index d = 0, width = D; d < width; d++)
+          own.result[row * D + d] = of(own.s[row * D + d], own.d_v[row * D + d]);
       }
     }
   });
