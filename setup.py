@@ -21,11 +21,12 @@ CXX, CXXFLAGS = os.environ.get("CXX", "c++"), os.environ.get("CXXFLAGS", "")
 COMPILE = f"{CXX} -std=c++17 -O3 -fPIC -fvisibility=hidden -pthread"
 
 # The CPU kernels are compiled once for each of these: lanes, and the flags that it needs.
+AVX512 = "-mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx2 -mfma"
 INSTRUCTION_SETS = {"portable": (4, "")}
 if IS_X86:
     INSTRUCTION_SETS["avx2"] = (8, "-mavx2 -mfma")
-    INSTRUCTION_SETS["avx512"] = (16, "-mavx512f -mavx512dq -mavx2 -mfma")
-AVX512_BF16 = 16, "-mavx512f -mavx512dq -mavx512bw -mavx512bf16 -mavx2 -mfma"
+    INSTRUCTION_SETS["avx512"] = (16, AVX512)
+AVX512_BF16 = 16, f"{AVX512} -mavx512bf16"
 
 # The names that TORCH_CUDA_ARCH_LIST may hold. Cards before sm_80 get no kernels.
 NAMED_ARCHITECTURES = {

@@ -195,7 +195,7 @@ def route(
 
 @entry_point({})
 def route_fields(backend: str, dtype: str, prepared_for: str, *fields: Any) -> Tensor:
-    """`route` for a module that is being compiled. The result has the context's dtype."""
+    """`route` for the module. The result has the context's dtype."""
     call, counted_as = Call(*fields), getattr(torch, dtype.removeprefix("torch."))
     return route(call, backend, counted_as, call.context.dtype, prepared_for)
 

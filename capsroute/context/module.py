@@ -260,10 +260,7 @@ class ContextRouting(checks.CheckedModule):
             call = call._replace(context=(narrow := self._routed(context)))
         if self.training:
             call = with_dropout(call, self.dropout)
-        if torch.compiler.is_dynamo_compiling():
-            m = route_fields(self.backend, str(dtype), prepared_for, *call)
-        else:
-            m = route(call, self.backend, dtype, narrow.dtype, prepared_for)
+        m = route_fields(self.backend, str(dtype), prepared_for, *call)
         if ones:
             return context + self.readout((m[..., -ones:] - 1).flatten(2))
         if (fuse := self.fuse) is not None:

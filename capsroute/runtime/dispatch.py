@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from operator import index
@@ -21,6 +21,7 @@ from capsroute.runtime.tuner import Direction, Tuner
 tuner = Tuner(Clock())
 counts: Counter[str] = Counter()
 forced: dict[str, str] = {}  # the name of a plan, by direction
+shortcuts: dict[tuple, Callable | None] = {}  # See shortcuts.py.
 _warned: set[str] = set()
 
 
@@ -183,13 +184,18 @@ def force_plan(forward: str, backward: str | None = None) -> Iterator[None]:
     """
     before = dict(forced)
     forced.update(inference=forward, forward=forward, backward=backward or forward)
-    _choose.cache_clear()
+    _forget_choices()
     try:
         yield
     finally:
         forced.clear()
         forced.update(before)
-        _choose.cache_clear()
+        _forget_choices()
+
+
+def _forget_choices() -> None:
+    _choose.cache_clear()
+    shortcuts.clear()
 
 
 def forget() -> None:
@@ -199,7 +205,7 @@ def forget() -> None:
     calls_by_plan()
     counts.clear()
     _warned.clear()
-    _choose.cache_clear()
+    _forget_choices()
 
 
 def count(name: str) -> None:

@@ -20,6 +20,7 @@ from torch.fx import Proxy
 from capsroute.runtime import dispatch, fx
 from capsroute.runtime.backends import BACKENDS, CPU
 from capsroute.runtime.checks import Checks
+from capsroute.runtime.shortcuts import call_with_shortcut
 from capsroute.runtime.tracing import Function, may_be_transformed, run_while_tracing
 
 _functions: dict[str, Callable] = {}
@@ -33,10 +34,7 @@ def entry_point(checks: Checks) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         name = function.__name__
 
-        @wraps(function)
-        def wrapper(*arguments: Any, **options: Any) -> Any:
-            if is_dynamo_compiling() and (result := _record(name, arguments, options)) is not None:
-                return result
+        def checked(*arguments: Any, **options: Any) -> Any:
             for x in (*arguments[:2], *options.values()):
                 if isinstance(x, Proxy):
                     return fx.record(wrapper, *arguments, **options)
@@ -44,6 +42,13 @@ def entry_point(checks: Checks) -> Callable[[Function], Function]:
                 if option in checks:
                     checks[option](option, value)
             return function(*arguments, **options)
+
+        @wraps(function)
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            if not is_dynamo_compiling():
+                return call_with_shortcut(checked, arguments, options)
+            result = _record(name, arguments, options)
+            return checked(*arguments, **options) if result is None else result
 
         # Dynamo keeps its graphs, and the sizes that it has seen, with the code of a function.
         wrapper.__code__ = wrapper.__code__.replace(co_name=name)  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn
 import torch
 from torch import Tensor
 
-from capsroute.runtime import dispatch
+from capsroute.runtime import dispatch, shortcuts
 from capsroute.runtime.dispatch import Choice
 from capsroute.runtime.oracle import SAMPLES, Sample
 from capsroute.runtime.plan import PADDED, PLANS, C, Plan, plans_for
@@ -72,11 +72,13 @@ class Operator(Generic[C]):
             layout = dispatch.choose_layout(choice.named, *request, with_tape, with_second)
             out, tape = self.forward_op(*call, choice.named, layout, with_second, with_tape)
         elif any(wanted):
-            return _EagerCall.apply((self, call, choice, with_second, kept), *leaves)
+            out, tape = _EagerCall.apply((self, call, choice, with_second, kept), *leaves), ()
         else:
             out, tape, _ = run_forward(call, choice, None, False, with_tape)
         if kept is not None:
             kept.extend(tape)
+        elif choice.mode == "eager" and (runs := shortcuts.runs.get()) is not None:
+            runs.append((self, call, choice, out))
         return out
 
     def _define(self, name: str, schema: str, run: Callable, shapes: Callable) -> Any:

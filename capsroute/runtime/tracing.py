@@ -63,6 +63,15 @@ def may_be_transformed() -> bool:
     return is_dual or _is_in_torch_func is None or _is_in_torch_func()
 
 
+def is_plainly_eager() -> bool:
+    """Whether ordinary tensors would make the mode "eager", and autocast is off."""
+    return not (
+        torch.compiler.is_compiling() or _is_jit_tracing() or may_be_transformed()
+        or _count_dispatch_modes() or torch.overrides.has_torch_function((None,))
+        or _is_any_autocast_on()
+    )  # fmt: skip
+
+
 def is_plain_backward(d_out: Tensor, mode: Mode) -> bool:
     """Whether a kernel may read this gradient, after a forward in that mode.
 

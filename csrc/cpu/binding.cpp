@@ -5,6 +5,7 @@
 
 #include "agreement/binding.h"
 #include "context/binding.h"
+#include "signature.h"
 
 namespace capsroute::binding {
 namespace {
@@ -17,11 +18,12 @@ std::vector<InstructionSet> supported_sets() {
       {"avx512", &avx512::kernels}, {"avx2", &avx2::kernels}, {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels}};
 #elif defined(CAPSROUTE_X86)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
     sets.push_back({"avx512", &avx512::kernels});
 #ifdef CAPSROUTE_HAS_BFLOAT16
   // On Intel's processors that instruction does less in a cycle than multiply-adds in float32 do.
-  if (!sets.empty() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512bf16"))
+  if (!sets.empty() && __builtin_cpu_supports("avx512bf16"))
     sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),
                 {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels});
 #endif
@@ -66,7 +68,10 @@ PYBIND11_MODULE(cpu, module) {
   using namespace capsroute::binding;
 
   tensors = &dlpack::api_of_pytorch();
-  get_num_threads = py::object(py::module_::import("torch").attr("get_num_threads")).release();
+  const py::module_ torch = py::module_::import("torch");
+  get_num_threads = py::object(torch.attr("get_num_threads")).release();
+  tensor_type = py::object(torch.attr("Tensor")).release();
+  parameter_type = py::object(torch.attr("nn").attr("Parameter")).release();
 
   py::class_<InstructionSet>(module, "InstructionSet", py::module_local())
       .def_readonly("name", &InstructionSet::name)
@@ -76,4 +81,5 @@ PYBIND11_MODULE(cpu, module) {
   module.attr("PADDING") = kPadding;
   module.def("instruction_sets", supported_sets);
   module.def("has_few_capsules", has_few_capsules);
+  module.def("signature", signature);
 }

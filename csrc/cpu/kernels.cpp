@@ -19,7 +19,7 @@ namespace capsroute::CAPSROUTE_ISA {
 #ifndef CAPSROUTE_BFLOAT16
 namespace agreement {
 constexpr Needs kVotes{votes::workspace, votes::run, kPadding, false, false};
-constexpr Needs kShared{shared::workspace, shared::run, kPadding, false, false};
+constexpr Needs kShared{shared::workspace, shared::run, kPadding, false, false, shared::shares_tiles};
 constexpr Needs kPairs{per_pair::workspace, per_pair::run, 1, true, false};
 constexpr Needs kAcross{across_samples::workspace, across_samples::run, 1, false, true};
 }  // namespace agreement

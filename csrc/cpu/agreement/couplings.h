@@ -7,6 +7,7 @@
 
 #include "../parallel.h"
 #include "../simd/softmax.h"
+#include "../simd/transpose.h"
 #include "squash.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement {
@@ -40,11 +41,14 @@ inline void advance(const Agreement& x, float* a, const float* s) {
   add_squashed(a, s, x.D, agreeing_constant(x));
 }
 
+// Whether the inputs are padded and in float32 as they are.
+inline bool are_usable(const Agreement& x) { return !x.has_bfloat16_inputs && x.features == x.K; }
+
 class Couplings {
  public:
   // An input has so many vectors: J votes, or one capsule. Unless it `pads` them, `input` is of no use.
   Couplings(const Agreement& x, Arena& arena, Index vectors_each, int splits = 1, bool pads = true)
-      : x(x), splits(splits), copies(pads && (x.has_bfloat16_inputs || x.features < x.K)), each(vectors_each),
+      : x(x), splits(splits), copies(pads && !are_usable(x)), each(vectors_each),
         output_stride(copies ? x.K : x.output_stride) {
     copied = arena.take<float>(copies ? x.I * each * x.K : 0);
     d_copied = arena.take<float>(copies && x.d_out ? x.I * each * x.K : 0);
@@ -73,15 +77,13 @@ class Couplings {
     fill(weights, n, 1);
     fill(weights + n, padded_n - n, 0);
     for (Index i = 0; i < n && x.input_weights; i++) weights[i] = x.input_weights[b * x.I + present[i]];
-    if (x.logits)
-      with_numbers(x.logits, x.has_bfloat16_logits, [&](const auto* all) { read_logits(all + b * x.logit_stride); });
+    if (x.logits) read_columns(initial, x.logits, x.has_bfloat16_logits, b * x.logit_stride, x.J, x.J, 0, padded_n);
     for (Index j = 0; j < x.J && has_initial(); j++) {
       if (!x.logits || !has_output(j)) fill(initial(j), n, has_output(j) ? 0 : -kInfinity);
       fill(initial(j) + n, padded_n - n, -kInfinity);
     }
-    const bool is_usable = !x.has_bfloat16_inputs && x.features == x.K;
-    d_inputs = is_usable && x.d_inputs ? x.d_inputs + b * x.I * each * x.K : d_copied;
-    if (is_usable || copies) read_inputs(needs_zeros);
+    d_inputs = are_usable(x) && x.d_inputs ? x.d_inputs + b * x.I * each * x.K : d_copied;
+    if (are_usable(x) || copies) read_inputs(needs_zeros);
     fill(d_weights, padded_n, 0);
     if (x.d_logits) fill(d_initial.first, x.J * d_initial.stride, 0);
   }
@@ -171,52 +173,25 @@ class Couplings {
       for (Index i = 0; i < x.I && x.mask; i++)
         if (!x.mask[b * x.I + i]) __builtin_memset(numbers + (b * x.I + i) * size, 0, size * sizeof(*numbers));
     });
-    if (x.d_logits)
-      with_numbers(x.d_logits, x.has_bfloat16_logits,
-                   [&](auto* all) { write_transposed(all + b * x.I * x.J, d_initial, x.J, 0, padded_n); });
+    if (x.d_logits) write_columns(x.d_logits, x.has_bfloat16_logits, d_initial, x.J, 0, n);
     for (Index i = 0; i < n && x.d_input_weights; i++) x.d_input_weights[b * x.I + present[i]] = d_weights[i];
   }
 
-  // to(k)[i] = input(i)[k] for at least kLanes rows, and 0 in the padding. The last rows may overlap those before.
-  template <class Input> void read_transposed(Rows to, Index width, Index begin, Index end, Input input) const {
-    for (Index i = begin, count = n; i < end; i += kLanes) {
-      for (Index next = 0; next < width; next += kLanes) {
-        const Index row = min(next, width - kLanes);
-        Vec block[kLanes];
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = i + k < count ? load(input(i + k) + row) : Vec{};
-        transpose(block);
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) store(to(row + k) + i, block[k]);
-      }
-    }
+  // To this sample's part of a dense [B, I, width], from a row for each of its columns.
+  void write_columns(float* tensor, bool is_bfloat16, Rows from, Index width, Index begin, Index end) const {
+    with_numbers(tensor, is_bfloat16, [&](auto* all) {
+      const auto row = [=, to = all + b * x.I * width, listed = present](Index i) { return to + listed[i] * width; };
+      write_transposed(row, from, width, begin, min(end, n));
+    });
   }
 
-  // The way back, to a sample's dense [I, width].
-  template <class Real> void write_transposed(Real* to, Rows from, Index width, Index begin, Index end) const {
-    if (width < kLanes) return write_columns(to, from, width, begin, end);
-    for (Index i = begin, count = n; i < end; i += kLanes) {
-      for (Index next = 0; next < width; next += kLanes) {
-        const Index row = min(next, width - kLanes);
-        Vec block[kLanes];
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) block[k] = load(from(row + k) + i);
-        transpose(block);
-        CAPSROUTE_UNROLL for (int k = 0; k < kLanes; k++) {
-          if (i + k < count) store(to + present[i + k] * width + row, block[k]);
-        }
-      }
-    }
-  }
-
-  // Few rows are put side by side first, and then converted in vectors.
-  template <class Real> void write_columns(Real* to, Rows from, Index width, Index begin, Index end) const {
-    constexpr Index kInputs = 64;
-    for (Index first = begin; first < min(end, n); first += kInputs) {
-      const Index count = min(kInputs, min(end, n) - first);
-      float dense[kInputs * kPadding];
-      for (Index k = 0; k < width; k++)
-        for (Index i = 0; i < count; i++) dense[i * width + k] = from(k)[first + i];
-      if (!x.mask) convert(to + first * width, dense, count * width);
-      for (Index i = 0; i < count && x.mask; i++) convert(to + present[first + i] * width, dense + i * width, width);
-    }
+  // The way there, from rows that start at `start` and are `step` apart.
+  void read_columns(Rows to, const float* tensor, bool is_bfloat16, Index start, Index step, Index width, Index begin,
+                    Index end) const {
+    with_numbers(tensor, is_bfloat16, [&](const auto* all) {
+      read_transposed(to, width, begin, end, n,
+                      [=, listed = present](Index i) { return all + start + listed[i] * step; });
+    });
   }
 
   const float* input(Index i) const { return (i < in_place ? inputs : copied) + present[i] * input_stride; }
@@ -249,15 +224,6 @@ class Couplings {
       convert(copied + first, numbers + start + first, n * features - first);
     });
     fill(copied + n * features, n ? x.K - features : 0, 0);
-  }
-
-  // The logits come as [I, J], and are used as [J, I].
-  template <class Real> void read_logits(const Real* logits) const {
-    const Index J = x.J, count = n, *const listed = present;
-    const Rows to = initial;
-    for (Index j = 0; j < J && J < kLanes; j++)
-      for (Index i = 0; i < count; i++) to(j)[i] = to_float(logits[listed[i] * J + j]);
-    if (J >= kLanes) read_transposed(to, J, 0, padded_n, [=](Index i) { return logits + listed[i] * J; });
   }
 
   // Calls body(the tensor's numbers, i, j) for each vector of the inputs that are present.

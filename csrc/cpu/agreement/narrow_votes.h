@@ -16,15 +16,10 @@ class NarrowVotes {
         rows(arena.rows(are_narrow(x) ? J * D : 0, round_up(x.I, kPadding))) {}
 
   void read(Index begin, Index end) const {
-    with_numbers(x.inputs, x.has_bfloat16_inputs, [&](const auto* all) {
-      const auto input = [&](Index i) { return all + sample.b * x.sample_stride + sample.present[i] * x.input_stride; };
-      const Index n = sample.n, step = x.output_stride;
-      const Rows to = rows;
-      if (step == D && J * D >= kLanes) return sample.read_transposed(to, J * D, begin, end, input);
-      for (Index i = begin; i < end; i++)
-        for (Index j = 0; j < J; j++)
-          for (Index d = 0; d < D; d++) to(j * D + d)[i] = i < n ? to_float(input(i)[j * step + d]) : 0;
-    });
+    const Index joined = x.output_stride == D ? J : 1;
+    for (Index j = 0; j < J; j += joined)
+      sample.read_columns(rows.every(j * D), x.inputs, x.has_bfloat16_inputs,
+                          sample.b * x.sample_stride + j * x.output_stride, x.input_stride, joined * D, begin, end);
   }
 
   // scores(j)[i] = vote_ij . probes(j)
@@ -53,8 +48,7 @@ class NarrowVotes {
     for (Index j = 0; j < J; j++)
       for (Index d = 0; d < D; d++)
         combine(begin, end, terms, vectors.every(j, J).from_column(d), weights.every(j, J), rows(j * D + d));
-    with_numbers(x.d_inputs, x.has_bfloat16_inputs,
-                 [&](auto* all) { sample.write_transposed(all + sample.b * x.I * J * D, rows, J * D, begin, end); });
+    sample.write_columns(x.d_inputs, x.has_bfloat16_inputs, rows, J * D, begin, end);
   }
 
  private:

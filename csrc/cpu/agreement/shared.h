@@ -6,128 +6,78 @@
 
 #include <new>
 
-#include "couplings.h"
+#include "../unpadded.h"
+#include "capsules.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement::shared {
 
-class Sample : public Couplings {
- public:
-  Sample(const Agreement& x, Arena& arena) : Couplings(x, arena, 1) {
-    const Index padded = round_up(x.I, kPadding);
-    weights = arena.rows(x.d_out ? Terms(x).count() * x.J : 0, padded);
-    transposed = arena.rows(is_transposed() ? x.K : 0, padded);
+struct Tiling {
+  Index tiles;
+  int splits = 1;  // Above 1, so many threads share each tile, and each applies the matrices of its own outputs.
+
+  explicit Tiling(const Agreement& x) {
+    constexpr Index kCachedFloats = 96 << 10;
+    const Index weights = !x.weight ? 0 : (x.weight_stride ? x.J : 1) * x.D * x.K;
+    const Index terms = x.d_out ? Terms(x).count() + 1 : 1;
+    const Index sample = (x.I + 1) * (2 * x.K + terms * x.J),
+                scratch = sample + terms * x.J * 2 * (x.K + x.D + kPadding);
+    // A tile's samples stay in the cache, unless the weights would not, and its scratch stays under 3 MB.
+    const Index fewest = 4 * weights > sample ? 4 : 1;  // to share a pass over weights that are not small
+    const Index cached = weights > kCachedFloats ? 32
+                         : weights               ? min<Index>(max(kCachedFloats / sample, fewest), 6)
+                                                 : 1;
+    const Index samples = min(cached, max<Index>(8 * kCachedFloats / scratch, 1));
+    tiles = min(x.B, round_up(ceil_div(x.B, samples), x.threads));
+
+    // Threads that took a few samples each would all read all weights, and each would sum its own d_W.
+    const bool has_large_weights =
+        x.weight_stride && x.J >= x.threads && weights > kCachedFloats / 2 && weights > sample;
+    const bool has_large_sample = 2 * x.B <= x.threads && x.J * (x.I + x.D) * x.K > 4 * kCachedFloats;
+    if (!kKeepsThreads || x.threads == 1 || x.B == 0 || !((has_large_weights && x.B < 12 * tiles) || has_large_sample))
+      return;
+    splits = x.threads;
+    tiles = ceil_div(x.B, max<Index>((12 * kCachedFloats + weights / 2) / scratch, 1));
   }
-
-  void start(Index sample) {
-    read(sample, false);
-    if (!is_transposed() || (x.iterations == 1 && !x.d_out && !is_narrow()) || !reads_inputs()) return;
-    for (Index first = 0; first < round_up(n, kPadding); first += kLanes) {
-      for (Index k = 0; k < x.features; k += kLanes) {
-        Vec block[kLanes];
-        CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) block[i] = first + i < n ? load(input(first + i) + k) : Vec{};
-        transpose(block);
-        CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) store(transposed(k + i) + first, block[i]);
-      }
-    }
-  }
-
-  // scores(j)[i] = u_i . probes(j)
-  void score(Rows probes, Rows scores) const {
-    if (is_transposed())
-      return multiply(x.J, x.features, round_up(n, kPadding), probes, transposed, scores, Write::kReplace);
-    dot_products(x.J, n, x.K, probes, [this](Index i) { return input(i); }, scores);
-    for (Index j = 0; j < x.J; j++) fill(scores(j) + n, padded_n - n, 0);
-  }
-
-  void weighted_sum(Rows factors, Rows sums) const { weighted_sum(factors, sums, x.J); }
-  void weighted_sum(Rows factors, Rows sums, Index rows) const {
-    if (is_narrow() && n > 0) dot_products(rows, x.features, padded_n, factors, transposed, sums);
-    else multiply(rows, n, x.K, factors, [this](Index i) { return input(i); }, sums, Write::kReplace);
-    for (Index j = 0; j < rows && x.features < x.K; j++) fill(sums(j) + x.features, x.K - x.features, 0);
-  }
-
-  // p_j = c_j U. It takes the agreements in c.
-  void pool(Index r, Rows c, Rows p) const {
-    if (!is_even(r)) {
-      couple(r, c);
-      weigh(c);
-      return weighted_sum(c, p);
-    }
-    couple_evenly(c(0));
-    weigh(c, 1);
-    weighted_sum(c, p, 1);
-    for (Index j = 1; j < x.J; j++) copy(p(j), p(0), x.K);
-  }
-
-  // d_u_i = the sum over iterations and outputs of c_ij d_p_j + d_b_ij q_j
-  void write_capsule_gradient(Rows vectors) const {
-    const ConstRows columns{weights.first, 1};
-    const Index terms = Terms(x).count() * x.J;
-    if (is_narrow()) {
-      weighted_sums(x.features, terms, round_up(n, kPadding), ConstRows{vectors.first, 1}, vectors.stride, weights,
-                    transposed, Write::kReplace);
-      return with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
-        write_transposed(numbers + b * x.I * x.features, transposed, x.features, 0, padded_n);
-      });
-    }
-    if (copies && terms <= kFewTerms && x.features >= kLanes) {
-      return with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* numbers) {
-        const auto d_u = [&](Index i) { return numbers + (b * x.I + present[i]) * x.features; };
-        write_sums(n, terms, x.features, columns, weights.stride, vectors, d_u);
-      });
-    }
-    const auto d_u = [this](Index i) { return d_inputs + present[i] * x.K; };
-    weighted_sums(n, terms, x.K, columns, weights.stride, vectors, d_u, Write::kReplace);
-    write_input_gradients();
-  }
-
-  Rows weights;  // J rows for each term
-
- private:
-  // Adding up a vector's lanes for each short dot product costs more than one transposition.
-  bool is_transposed() const { return x.K <= (x.J >= 16 ? 128 : x.I >= kPadding ? kPadding : 0); }
-  // If so, the sums over the inputs are so many that they too are taken from the transposed capsules.
-  bool is_narrow() const { return x.features <= kNarrow && x.I >= 2 * kPadding && x.iterations * x.J >= x.features; }
-  Rows transposed;
 };
 
-// Each thread gets as many tiles. A tile's samples stay in the cache, unless the weights would not,
-// and its scratch stays under 3 MB if one sample's does.
-inline Index tiles_of(const Agreement& x) {
-  constexpr Index kCachedFloats = 96 << 10;
-  const Index weights = !x.weight ? 0 : (x.weight_stride ? x.J : 1) * x.D * x.K;
-  const Index sample = (x.I + 1) * (2 * x.K + (x.d_out ? Terms(x).count() + 1 : 1) * x.J);
-  const Index fewest = 4 * weights > sample ? 4 : 1;  // to share a pass over weights that are not small
-  const Index samples = weights > kCachedFloats ? 32 : weights ? min<Index>(max(kCachedFloats / sample, fewest), 6) : 1;
-  const Index fitting = max<Index>(
-      8 * kCachedFloats / (sample + (x.d_out ? Terms(x).count() + 1 : 1) * x.J * 2 * (x.K + x.D + kPadding)), 1);
-  return min(x.B, round_up(ceil_div(x.B, min(samples, fitting)), x.threads));
-}
+// If so, W and d_W are the caller's own: not padded, and perhaps in bfloat16.
+inline bool shares_tiles(const Agreement& x) { return Tiling(x).splits > 1; }
 
 class Tile {
  public:
-  Tile(const Agreement& x, Arena& arena) : x(x), J(x.J), D(x.D), K(x.K), terms(x) {
-    const Index most = ceil_div(x.B, tiles_of(x)), rows = x.d_out ? most * terms.count() * J : 0;
+  Tile(const Agreement& x, const Tiling& tiling, Arena& arena)
+      : x(x), J(x.J), D(x.D), K(x.K), matrices(!x.weight         ? 0
+                                               : x.weight_stride ? J
+                                                                 : 1),
+        tiles(tiling.tiles), splits(tiling.splits), shares_samples(x.B < splits * tiles), terms(x) {
+    const Index most = ceil_div(x.B, tiles), rows = x.d_out ? most * terms.count() * J : 0;
+    const bool is_worth_it = shares_samples && J * x.I * K > 64 << 10;
     samples = arena.take<Sample>(most);
     for (Index i = 0; i < most; i++) {
-      const Sample sample(x, arena);
+      const Sample sample(x, arena, is_worth_it ? splits : 1);
       if (samples) new (samples + i) Sample(sample);
     }
-    scores = arena.rows(2 * J, round_up(x.I, kPadding));
+    all_scores = arena.rows((shares_samples ? 1 : splits) * 2 * J, round_up(x.I, kPadding));
     a = arena.rows(most * J, D);
     s = arena.rows(x.sums ? 0 : most * J, D);
-    p = arena.rows(most * J, K);
-    q = arena.rows(most * J, K);
+    p = arena.rows(x.sums ? 0 : most * J, K);
+    q = arena.rows(x.sums ? 0 : most * J, K);
     left = arena.rows(rows, D);
     right = arena.rows(rows, K);
     vectors = arena.rows(rows, K);
-    slab = arena.take<float>(min(kSlabFloats, rows * K));
+    slabs = arena.rows(splits, min(kSlabFloats, rows * K));
+    if (splits == 1) return;
+    unpadded = {x.weight, x.has_bfloat16_weight, matrices, x.output_features, x.features, arena};
+    blocks = arena.rows(x.d_weight ? splits * kBlockHeight : 0, K);
+    const bool keeps_floats = x.d_weight && x.has_bfloat16_weight && tiles > 1;
+    float_sums = keeps_floats ? arena.take<float>(matrices * x.output_features * x.features) : x.d_weight;
+    if (samples) unpadded.copy_tail();
   }
 
   void start(Index tile) {
-    first = tile * x.B / tiles_of(x);
-    count = (tile + 1) * x.B / tiles_of(x) - first;
-    for (Index i = 0; i < count; i++) samples[i].start(first + i);
+    first = tile * x.B / tiles;
+    count = (tile + 1) * x.B / tiles - first;
+    for_samples([&](Index i, Rows) { samples[i].start(first + i); });
     if (x.iterations > 1) fill(a.first, count * J * a.stride, 0);
   }
 
@@ -137,15 +87,15 @@ class Tile {
                   pooled = x.pooled ? kept(x.pooled, r, K) : Block{p, J};
       const Block probes = x.probes ? kept(x.probes, r, K) : Block{q, J};
       if (r > 0) to_capsules({a, J}, probes);
-      for (Index i = 0; i < count; i++) {
+      for_samples([&](Index i, Rows scores) {
         if (r > 0) samples[i].score(probes[i], scores);
         else if (x.probes) fill(probes[i](0), J * K, 0);
         samples[i].pool(r, scores, pooled[i]);
-      }
+      });
       to_votes(pooled, sums);
       for (Index i = 0; i < count; i++) samples[i].add_bias(sums[i]);
       if (r < terms.last) each_row([&](Index i, Index j) { advance(x, a(i * J + j), sums[i](j)); });
-      for (Index i = 0; i < count && r == terms.last; i++) write_output(x, first + i, sums[i]);
+      else for_samples([&](Index i, Rows) { write_output(x, first + i, sums[i]); });
     }
   }
 
@@ -170,7 +120,7 @@ class Tile {
         copy(term(right, t)[i](j), kept(x.pooled, r, K)[i](j), K);
       });
       to_capsules(d_s, d_p);
-      for (Index i = 0; i < count; i++) {
+      for_samples([&](Index i, Rows scores) {
         const Sample& sample = samples[i];
         const Rows c = sample.weights.every(t * J);
         const Rows d_b = terms.has_logit(r) ? sample.weights.every(terms.of_logit(r) * J) : scores.every(J);
@@ -181,26 +131,28 @@ class Tile {
           sample.score(d_p[i], scores);
           sample.couple_backward(r, c, scores, d_b);
         }
-        if (terms.has_logit(r)) sample.weighted_sum(d_b, term(right, terms.of_logit(r))[i]);
+        if (terms.has_logit(r)) sample.weighted_sum(d_b, term(right, terms.of_logit(r))[i], J);
         sample.weigh(c);
-      }
+      });
       if (terms.has_logit(r)) {
         const Block d_a = term(left, terms.of_coupling(r - 1));  // The next d_s will replace it.
         to_votes(term(right, terms.of_logit(r)), d_a);
         each_row([&](Index i, Index j) { (x.accumulate ? add : copy)(d_v(i * J + j), d_a[i](j), D); });
       }
     }
-    for (Index i = 0; i < count; i++) {
+    for_samples([&](Index i, Rows) {
       samples[i].write_capsule_gradient(term(vectors, 0)[i]);
       samples[i].write_other_gradients();
-    }
-    const Index matrices = !x.weight ? 0 : x.weight_stride ? J : 1, rows = count * terms.count() * J;
+    });
+    if (splits > 1)
+      return in_parallel(matrices, splits, [&](Index j, int worker) { write_weight_gradient(j, worker); });
     for (Index j = 0; j < matrices; j++)
-      transposed_product(D, rows / matrices, K, left.every(j, matrices), right.every(j, matrices),
-                         Rows{d_weight + j * D * K, K}, Write::kAdd, slab);
+      outer_products(j, 0, x.output_features, Rows{d_weight + j * D * K, K}, Write::kAdd, 0);
   }
 
  private:
+  static constexpr Index kBlockHeight = 48;
+
   // J rows for each sample, `step` rows apart.
   struct Block {
     Rows rows;
@@ -213,57 +165,102 @@ class Tile {
   }
   Block term(Rows rows, Index t) const { return {rows.every(t * J), terms.count() * J}; }
 
+  // Calls body(sample, room for its scores). The threads take a sample each, or else share every sample.
+  template <class Body> void for_samples(Body body) const {
+    if (splits > 1 && !shares_samples)
+      return in_parallel(count, splits, [&](Index i, int worker) { body(i, all_scores.every(worker * 2 * J)); });
+    for (Index i = 0; i < count; i++) body(i, all_scores);
+  }
+
   template <class Body> void each_row(Body body) const {
-    for (Index i = 0; i < count; i++)
-      for (Index j = 0; j < J; j++) body(i, j);
+    for_runs(J, splits, [&](Index begin, Index some) {
+      for (Index i = 0; i < count; i++)
+        for (Index j = begin; j < begin + some; j++) body(i, j);
+    });
   }
 
   // Calls product(rows, from, W_j, to) for the rows of each output, or of each sample if W is one matrix.
   template <class Product> void for_matrices(Block from, Block to, Product product) const {
     if (!x.weight) return each_row([&](Index i, Index j) { copy(to[i](j), from[i](j), D); });
-    if (!x.weight_stride && J > count) {
-      for (Index i = 0; i < count; i++) product(J, from[i], ConstRows{x.weight, K}, to[i]);
-    } else {
-      for (Index j = 0; j < J; j++)
-        product(count, from.rows.every(j, from.step), ConstRows{x.weight + j * x.weight_stride, K},
-                to.rows.every(j, to.step));
-    }
-  }
-
-  void to_votes(Block from, Block to) const {
-    for_matrices(from, to,
-                 [&](Index rows, Rows y, ConstRows W, Rows result) { dot_products(rows, D, K, y, W, result); });
-  }
-
-  void to_capsules(Block from, Block to) const {
-    for_matrices(from, to, [&](Index rows, Rows y, ConstRows W, Rows result) {
-      multiply(rows, D, K, y, W, result, Write::kReplace);
+    const auto apply = [&](Index rows, Rows y, Index j, Rows result) {
+      if (splits == 1) product(rows, y, ConstRows{x.weight + j * x.weight_stride, K}, result);
+      else unpadded.with_matrix(j % matrices, [&](auto W) { product(rows, y, W, result); });
+    };
+    for_runs(J, splits, [&](Index begin, Index some) {
+      if (!x.weight_stride && some > count)
+        for (Index i = 0; i < count; i++) apply(some, from[i].every(begin), 0, to[i].every(begin));
+      else
+        for (Index j = begin; j < begin + some; j++)
+          apply(count, from.rows.every(j, from.step), j, to.rows.every(j, to.step));
     });
   }
 
+  void to_votes(Block from, Block to) const {
+    for_matrices(from, to, [&](Index rows, Rows y, auto W, Rows result) {
+      dot_products(rows, x.output_features, K, y, W, result);
+      for (Index row = 0; row < rows; row++) clear_padding(result(row), x.output_features);
+    });
+  }
+
+  void to_capsules(Block from, Block to) const {
+    for_matrices(from, to, [&](Index rows, Rows y, auto W, Rows result) {
+      multiply(rows, x.output_features, K, y, W, result, Write::kReplace);
+      for (Index row = 0; row < rows; row++) clear_padding(result(row), x.features);
+    });
+  }
+
+  // The tile's part of some rows of d_W_j.
+  void outer_products(Index j, Index row, Index rows, Rows to, Write write, int worker) const {
+    transposed_product(rows, count * terms.count() * J / matrices, K, left.every(j, matrices).from_column(row),
+                       right.every(j, matrices), to, write, slabs(worker));
+  }
+
+  // To the caller's d_W_j. It is rounded only after the last tile.
+  void write_weight_gradient(Index j, int worker) const {
+    const Rows block = blocks.every(worker * kBlockHeight);
+    const Index height = x.output_features, width = x.features;
+    const bool is_last = first + count == x.B;
+    for (Index row = 0; row < height; row += kBlockHeight) {
+      const Index rows = min(kBlockHeight, height - row), start = (j * height + row) * width;
+      for (Index d = 0; d < rows && first > 0; d++) widen(block(d), float_sums + start + d * width, width);
+      outer_products(j, row, rows, block, first > 0 ? Write::kAdd : Write::kReplace, worker);
+      with_numbers(is_last ? x.d_weight : float_sums, is_last && x.has_bfloat16_weight, [&](auto* to) {
+        for (Index d = 0; d < rows; d++) convert(to + start + d * width, block(d), width);
+      });
+    }
+  }
+
   const Agreement& x;
-  const Index J, D, K;
+  const Index J, D, K, matrices, tiles;
+  const int splits;
+  const bool shares_samples;
   const Terms terms;
   Sample* samples;
-  float* slab;
   Index first = 0, count = 0;
-  Rows scores, a, s, p, q, left, right, vectors;
+  Rows all_scores, a, s, p, q, left, right, vectors, slabs;
+  UnpaddedStack unpadded;  // These are for tiles that threads share.
+  Rows blocks;
+  float* float_sums;
 };
 
 inline Index tile_bytes(const Agreement& x) {
   Arena arena;
-  Tile(x, arena);
+  Tile(x, Tiling(x), arena);
   return arena.bytes;
 }
 
-inline Index workspace(const Agreement& x) { return min<Index>(x.threads, x.B) * tile_bytes(x); }
+inline Index workers_of(const Agreement& x) { return shares_tiles(x) ? 1 : min<Index>(x.threads, x.B); }
+
+inline Index workspace(const Agreement& x) { return workers_of(x) * tile_bytes(x); }
 
 // In backward each thread sums its own run of tiles into its partial of d_weight, so the order is fixed.
 inline void run(const Agreement& x) {
-  const Index tiles = tiles_of(x), bytes = tile_bytes(x), runs = x.d_out ? min<Index>(x.threads, x.B) : tiles;
+  const Tiling tiling(x);
+  const Index tiles = tiling.tiles, bytes = tile_bytes(x), workers = workers_of(x);
+  const Index runs = x.d_out || workers == 1 ? workers : tiles;
   in_parallel(runs, x.threads, [&](Index part, int worker) {
     Arena arena(x.workspace + worker * bytes);
-    Tile tile(x, arena);
+    Tile tile(x, tiling, arena);
     float* d_weight = x.d_weight ? x.d_weight + part * (x.weight_stride ? x.J : 1) * x.D * x.K : nullptr;
     for (Index i = part * tiles / runs; i < (part + 1) * tiles / runs; i++) {
       tile.start(i);

@@ -13,8 +13,9 @@ namespace capsroute::CAPSROUTE_ISA::agreement {
 struct Needs {
   Index (*workspace)(const Agreement&);
   void (*run)(const Agreement&);
-  Index padding;              // of D and K
-  bool has_pairs, has_lanes;  // whether it is per_pair, or across_samples
+  Index padding;                                         // of D and K
+  bool has_pairs, has_lanes;                             // whether it is per_pair, or across_samples
+  bool (*takes_own_weight)(const Agreement&) = nullptr;  // If so, W and d_W are left as they are.
 };
 
 class Staging {
@@ -33,7 +34,8 @@ class Staging {
     };
 
     const Staged weight{nullptr, x.has_bfloat16_weight, matrices, D, K, x.D, x.K, 1, nullptr};
-    both(x.weight, x.d_weight, weight, needs.has_pairs ? 0 : min<Index>(x.threads, B));
+    if (!needs.takes_own_weight || !needs.takes_own_weight(x))
+      both(x.weight, x.d_weight, weight, needs.has_pairs ? 0 : min<Index>(x.threads, B));
     if (needs.has_pairs || x.mask || !x.logit_stride) {  // Else the kernel converts them a sample at a time.
       const Staged logits = flat(x.has_bfloat16_logits, (x.logit_stride ? B : 1) * I * J);
       both(x.logits, x.d_logits, logits, x.logit_stride ? 1 : B, needs.has_pairs || x.mask);

@@ -29,8 +29,7 @@ class Sample : Couplings {
   }
 
   void expect(Index next) {
-    if (next >= x.B || splits > 1 || x.has_bfloat16_inputs || x.features < D || x.mask || x.output_stride != D ||
-        x.input_stride != J * D)
+    if (next >= x.B || splits > 1 || !are_usable(x) || x.mask || x.output_stride != D || x.input_stride != J * D)
       return;
     upcoming = x.inputs + next * x.sample_stride;
     to_fetch = x.I * J * D;

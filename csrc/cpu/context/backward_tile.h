@@ -329,7 +329,8 @@ class BackwardTile : TileOfRows {
     for (Index row = 0; row < rows; row += alike(r)) {
       const float* q = now.query(row);
       float* d_q = d_query(row);
-      const float mean = moments(d_q, features, 0).mean, inverse_norm = *now.query_norm(row);
+      fill(d_q + features, Du - features, 0);
+      const float mean = sum(d_q, Du) / float(features), inverse_norm = *now.query_norm(row);
       for (Index d = 0; d < Du; d += kLanes) store(d_q + d, load(d_q + d) - mean);
       const float along_q = dot(q, d_q, Du);
       for (Index d = 0; d < Du; d += kLanes) store(d_q + d, (load(d_q + d) - along_q * load(q + d)) * inverse_norm);

@@ -75,32 +75,20 @@ class ForwardTile : TileOfRows {
     }
   }
 
-  // As `moments`, for up to four rows that are `step` apart, since each sum across lanes is a long wait.
+  // For up to four rows that are `step` apart.
   void standardize(const Record& now, Index count, Index step) const {
-    const float* const bias = weights.query_bias;
-    const Index width = Du, own = features;
+    const Rows q = now.query.every(0, step);
+    for (Index k = 0; k < count; k++) add(q(k), weights.query_bias, Du);
+    const Moments of_q = moments(q, count, features, problem.options.eps);
     IntVec lanes;
     for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
-    const auto unpadded = [&](Vec x, Index d) { return lanes < int(own - d) ? x : Vec{}; };
-    float* q[4];
-    Quad origin, offset{};
-    for (int k = 0; k < 4; k++) origin[k] = *(q[k] = now.query(min<Index>(k, count - 1) * step)) + *bias;
-    const auto centred = [&](int k, Index d) {
-      return unpadded(load(q[k] + d) + load(bias + d) - origin[k] - offset[k], d);
-    };
-    const auto sum_of = [&](auto term) {
-      Vec sums[4] = {};
+    for (Index k = 0, width = Du, own = features; k < count; k++) {
+      const float origin = of_q.origin[k], offset = of_q.offset[k];
+      const float inverse_norm = *now.query_norm(k * step) = of_q.inverse_norm[k];
       for (Index d = 0; d < width; d += kLanes) {
-        CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] += term(centred(k, d));
+        const Vec unit = (load(q(k) + d) - origin - offset) * inverse_norm;
+        store(q(k) + d, as_multiplied(lanes < int(own - d) ? unit : Vec{}));
       }
-      return sum_lanes(sums);
-    };
-    offset = sum_of([](Vec y) { return y; }) / float(own);
-    const Quad squares = sum_of([](Vec y) { return y * y; });
-    for (int k = 0; k < count; k++) {
-      const float inverse_norm = *now.query_norm(k * step) = inverse_norm_of(squares[k], problem.options.eps);
-      for (Index d = 0; d < width; d += kLanes)
-        store(q[k] + d, as_multiplied(unpadded(centred(k, d) * inverse_norm, d)));
     }
   }
 
@@ -112,9 +100,7 @@ class ForwardTile : TileOfRows {
     sample.score(probes.count(count), Du, probes, scores, splits);
     for (Index i = 0; i < scores.count(count); i++) fill(scores(i) + sample.n, round_up(N, kPadding) - sample.n, 0);
     for (Index row = 0; row < sample_rows; row += alike) {
-      Vec sums{};
-      for (Index d = 0; d < Du; d += kLanes) sums += load(now.query(row) + d);
-      const float query_sum = sum_lanes(sums);  // 0 but for rounding, which a large mean magnifies
+      const float query_sum = sum(now.query(row), Du);  // 0 but for rounding, which a large mean magnifies
       float* pearson = now.pearson(row);
       for (Index i = 0; i < sample.padded_n; i += kLanes) {
         const Vec centred = load(pearson + i) - load(sample.means + i) * query_sum;

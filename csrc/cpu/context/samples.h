@@ -5,47 +5,49 @@
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
+// Of four vectors, since each sum across lanes is a long wait.
 struct Moments {
-  float mean, inverse_norm;
+  Quad origin, offset;  // The mean is their sum. Measured from its first element, a constant vector is exactly 0.
+  Quad inverse_norm;    // of x - mean(x), or 0 for a constant vector
+  Quad mean() const { return origin + offset; }
 };
 
-// From |x - mean|^2. It is 0 for a constant vector.
-inline float inverse_norm_of(float squares, float eps) {
-  return squares <= eps ? 0.f : 1 / __builtin_sqrtf(squares + eps);
-}
-
-inline Moments moments(const float* x, Index features, float eps) {
-  // Measured from the first element, a constant vector is exactly 0, however large it is.
-  const float origin = x[0];
-  const Index last = features - kLanes, whole = round_up(last, kLanes);  // The last vector overlaps the one before it.
-  IntVec is_new;
-  for (int lane = 0; lane < kLanes; lane++) is_new[lane] = last + lane >= whole ? -1 : 0;
+// Of row(0) to row(3). Past `count`, the last stands in.
+template <class Row> CAPSROUTE_INLINE Moments moments(Row row, Index count, Index features, float eps) {
+  const Index last = max<Index>(features - kLanes, 0), whole = round_up(last, kLanes);
+  IntVec is_new;  // The last vector overlaps the one before it.
+  for (int lane = 0; lane < kLanes; lane++) is_new[lane] = last + lane >= whole && lane < features ? -1 : 0;
+  const ElementOf<Row>* x[4];
+  Vec ends[4];
+  Moments found;
+  CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) {
+    found.origin[k] = to_float(*(x[k] = row(min<Index>(k, count - 1))));
+    ends[k] = features >= kLanes ? load(x[k] + last) : load_some(x[k], features);
+  }
   const auto sum_of = [&](auto term) {
-    if (last < 0) {
-      float sum = 0;
-      for (Index i = 0; i < features; i++) sum += term(x[i] - origin);
-      return sum;
+    Vec sums[4];
+    CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] = Vec(IntVec(term(ends[k] - found.origin[k], k)) & is_new);
+    for (Index d = 0; d < whole; d += kLanes) {
+      CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] += term(load(x[k] + d) - found.origin[k], k);
     }
-    Vec even = Vec(IntVec(term(load(x + last) - origin)) & is_new), odd{};
-    Index i = 0;
-    for (; i + kLanes < whole; i += 2 * kLanes) {
-      odd += term(load(x + i) - origin);
-      even += term(load(x + i + kLanes) - origin);
-    }
-    if (i < whole) odd += term(load(x + i) - origin);
-    return sum_lanes(even + odd);
+    return sum_lanes(sums);
   };
-  const float offset = sum_of([](auto y) { return y; }) / features;
-  const float squares = sum_of([=](auto y) { return (y - offset) * (y - offset); });
-  return {origin + offset, inverse_norm_of(squares, eps)};
+  found.offset = sum_of([](Vec y, int) { return y; }) / float(features);
+  const Quad squares = sum_of([offset = found.offset](Vec y, int k) { return (y - offset[k]) * (y - offset[k]); });
+  Quad norm;
+  CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) norm[k] = __builtin_sqrtf(squares[k] + eps);
+  found.inverse_norm = squares <= eps ? Quad{} : 1 / norm;
+  return found;
 }
 
 inline void statistics(const float* capsules, Index count, Index features, float eps, float* out, int threads) {
   in_splits(count, count * features > 32 << 10 ? threads : 1, [&](Index first, Index some, Index) {
-    for (Index i = first; i < first + some; i++) {
-      const Moments of_u = moments(capsules + i * features, features, eps);
-      out[2 * i] = of_u.mean;
-      out[2 * i + 1] = of_u.inverse_norm;
+    for (Index i = first, end = first + some; i < end; i += 4) {
+      const Moments of_u = moments(ConstRows{capsules, features}.every(i), end - i, features, eps);
+      for (Index k = 0; k < min<Index>(4, end - i); k++) {
+        out[2 * (i + k)] = of_u.mean()[k];
+        out[2 * (i + k) + 1] = of_u.inverse_norm[k];
+      }
     }
   });
 }
@@ -110,17 +112,24 @@ class Samples {
                          in.capsule_stride == sizes.features && sizes.has_few_capsules == sizes.has_projections;
     const bool widens = copies(sizes) && !runs_on;
     in_splits(n, splits, [&](Index begin, Index count, Index) {
-      for (Index i = begin; i < begin + count; i++) {
-        const Index place = places[first + i], start = b * in.sample_stride + place * in.capsule_stride;
-        const float* u = capsules[first + i] = widens ? widened(first + i) : in.capsules + start;
-        if (widens)
-          with_numbers(in.capsules, sizes.has_bfloat16_capsules,
-                       [&](const auto* numbers) { widen(widened(first + i), numbers + start, sizes.features); });
-        const float* known = in.statistics ? in.statistics + (b * sizes.N + place) * in.statistics_stride : nullptr;
-        const Moments of_u = known ? Moments{known[0], known[1]} : moments(u, sizes.features, problem.options.eps);
-        means(p)[i] = of_u.mean;
-        inverse_norms(p)[i] = of_u.inverse_norm;
-      }
+      with_numbers(in.capsules, sizes.has_bfloat16_capsules, [&](const auto* numbers) {
+        const auto start = [&](Index i) { return b * in.sample_stride + places[first + i] * in.capsule_stride; };
+        for (Index i = begin, end = begin + count; i < end; i += 4) {
+          for (Index k = i; k < min(i + 4, end); k++) {
+            capsules[first + k] = widens ? widened(first + k) : in.capsules + start(k);
+            if (widens) widen(widened(first + k), numbers + start(k), sizes.features);
+            if (!in.statistics) continue;
+            const float* known = in.statistics + (b * sizes.N + places[first + k]) * in.statistics_stride;
+            means(p)[k] = known[0];
+            inverse_norms(p)[k] = known[1];
+          }
+          if (in.statistics) continue;
+          const auto u = [&](Index k) { return numbers + start(i + k); };
+          const Moments of_u = moments(u, end - i, sizes.features, problem.options.eps);
+          store_quad(means(p) + i, of_u.mean());
+          store_quad(inverse_norms(p) + i, of_u.inverse_norm);
+        }
+      });
     });
     for (Index i = first; i < first + n && runs_on; i++) {
       if (i + 1 < first + n && places[i + 1] == places[i] + 1 && __builtin_isfinite(means(p)[i + 1 - first])) continue;

@@ -1,43 +1,22 @@
 // The products with the weights. For many rows, each matrix is packed once for the whole call.
 #pragma once
 
+#include "../unpadded.h"
 #include "tiling.h"
 
 namespace capsroute::CAPSROUTE_ISA::context {
 
-// Row-major matrices as the caller has them, read as if each were padded with zeros. A row runs on into the
-// next, which does no harm: those numbers meet zeros, or else their results are cleared.
-template <class Real> struct Unpadded {
-  const Real* first;
-  Index height, width;
-  Index whole_rows;  // The later ones would run past the end, so they are read from `tail`.
-  const Real *tail, *zeros;
-
-  const Real* operator()(Index row) const {
-    return row >= height ? zeros : row < whole_rows ? first + row * width : tail + (row - whole_rows) * width;
-  }
-};
-
 // A stack of matrices [height, width], to multiply rows by from the right: as W, or as W^T.
-class Weight {
+class Weight : public UnpaddedStack {
  public:
   Weight() = default;
   Weight(const void* stack, Index count, Index height, Index width, bool is_transposed, const Dimensions& sizes,
          const Tiling& tiling, Arena& arena)
-      : stack(stack), count(count), height(height), width(width), padded_width(round_up(width, kPadding)),
+      : UnpaddedStack(stack, sizes.has_bfloat16_weights, count, height, width, arena),
         terms(round_up(is_transposed ? width : height, kPairsTerms ? kPadding : 1)),
-        columns(round_up(is_transposed ? height : width, kPadding)),
-        tail_rows(min(count * height, ceil_div(padded_width - width, width))), is_transposed(is_transposed),
-        is_bfloat16(sizes.has_bfloat16_weights), splits(tiling.splits),
-        tail(arena.take<float>(tail_rows * width + padded_width)),
+        columns(round_up(is_transposed ? height : width, kPadding)), is_transposed(is_transposed),
+        splits(tiling.splits),
         packed(tiling.packs_weights ? arena.take<float>(count * lanes_for(terms) * columns) : nullptr) {}
-
-  void copy_tail() const {
-    if (count == 0) return;
-    const Index bytes = is_bfloat16 ? 2 : 4, start = (count * height - tail_rows) * width;
-    fill(tail, tail_rows * width + padded_width, 0);
-    __builtin_memcpy(tail, static_cast<const char*>(stack) + start * bytes, tail_rows * width * bytes);
-  }
 
   Index panels() const { return packed ? count * ceil_div(columns, kPanelWidth) : 0; }
 
@@ -81,16 +60,6 @@ class Weight {
   }
 
  private:
-  template <class Body> void with_matrix(Index j, Body body) const {
-    const auto of = [&](const auto* first) {
-      const auto* last = reinterpret_cast<decltype(first)>(tail);
-      const Index whole = (count - j) * height - tail_rows, skipped = max<Index>(-whole, 0);
-      body(Unpadded<std::decay_t<decltype(*first)>>{first + j * height * width, height, width, whole + skipped,
-                                                    last + skipped * width, last + tail_rows * width});
-    };
-    is_bfloat16 ? of(static_cast<const Bfloat16*>(stack)) : of(static_cast<const float*>(stack));
-  }
-
   template <class Real> Vec load_lanes(const Real* row, Index k) const {
     if constexpr (!kPairsTerms) return load(row + k);
     if (lanes_for(terms) >= kLanes) return pair(load(row + k), load(row + k + lanes_for(terms)));
@@ -99,11 +68,10 @@ class Weight {
     return load(lanes);
   }
 
-  const void* stack = nullptr;
-  Index count = 0, height = 0, width = 0, padded_width = 0, terms = 0, columns = 0, tail_rows = 0;
-  bool is_transposed = false, is_bfloat16 = false;
+  Index terms = 0, columns = 0;
+  bool is_transposed = false;
   int splits = 1;
-  float *tail = nullptr, *packed = nullptr;
+  float* packed = nullptr;
 };
 
 // Forward takes rows from the capsules' side to the context's, and backward the other way.

@@ -52,17 +52,6 @@ template <class Term> CAPSROUTE_INLINE Vec lane_of(Term term, Index k, Index ter
   return pair(term(k), partner < terms ? term(partner) : Vec{});
 }
 
-// Up to kLanes numbers, and then zeros.
-template <class Real> CAPSROUTE_INLINE Vec load_some(const Real* x, Index count) {
-  if (count >= kLanes) return load(x);
-#ifdef __AVX512BF16__
-  if constexpr (sizeof(Real) == 4) return Vec(_mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), x));
-#endif
-  Vec y{};
-  for (Index i = 0; i < count; i++) y[i] = to_float(x[i]);
-  return y;
-}
-
 // The lanes of a row that holds its terms side by side, padded with zeros to whole vectors.
 template <class Real> void pair_row(float* lanes, const Real* row, Index terms) {
   const Index half = lanes_for(terms);

@@ -65,13 +65,15 @@ template <class Whole, class Real> CAPSROUTE_INLINE Whole to_bfloat16(Real x) {
   return (x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-CAPSROUTE_INLINE void store(Bfloat16* p, Vec x) {
+CAPSROUTE_INLINE Halves to_halves(Vec x) {
 #if CAPSROUTE_LANES == 16 && defined(__AVX512BF16__)
-  *reinterpret_cast<Halves*>(p) = Halves(_mm512_cvtneps_pbh(x));
+  return Halves(_mm512_cvtneps_pbh(x));
 #else
-  *reinterpret_cast<Halves*>(p) = __builtin_convertvector(to_bfloat16<Bits>(x), Halves);
+  return __builtin_convertvector(to_bfloat16<Bits>(x), Halves);
 #endif
 }
+
+CAPSROUTE_INLINE void store(Bfloat16* p, Vec x) { *reinterpret_cast<Halves*>(p) = to_halves(x); }
 
 CAPSROUTE_INLINE void store_one(float* p, float x) { *p = x; }
 CAPSROUTE_INLINE void store_one(Bfloat16* p, float x) { *p = Bfloat16(to_bfloat16<std::uint32_t>(x)); }
@@ -178,6 +180,14 @@ inline void fill(float* x, Index count, float value) {
   for (Index i = 0; i < count; i++) x[i] = value;
 }
 
+// Zeros from `count` up to a multiple of kPadding.
+CAPSROUTE_INLINE void clear_padding(float* x, Index count) {
+  IntVec lanes;
+  for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+  for (Index i = count & -kLanes; i < round_up(count, kPadding); i += kLanes)
+    store(x + i, lanes < int(count - i) ? load(x + i) : Vec{});
+}
+
 inline void copy(float* to, const float* from, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i));
 }
@@ -202,11 +212,44 @@ CAPSROUTE_INLINE void store_quad(Bfloat16* p, Quad x) {
   *reinterpret_cast<QuadHalves*>(p) = __builtin_convertvector(to_bfloat16<QuadBits>(x), QuadHalves);
 }
 
+#if CAPSROUTE_LANES == 16 && defined(__AVX512BW__)
+constexpr bool kHasMasks = true;
+CAPSROUTE_INLINE __mmask16 first_lanes(Index count) { return __mmask16((1u << min<Index>(count, kLanes)) - 1); }
+
+// Up to kLanes numbers, and then zeros.
+CAPSROUTE_INLINE Vec load_some(const float* p, Index count) {
+  return Vec(_mm512_maskz_loadu_ps(first_lanes(count), p));
+}
+CAPSROUTE_INLINE Vec load_some(const Bfloat16* p, Index count) {
+  return Vec(Bits(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(first_lanes(count), p))) << 16);
+}
+
+CAPSROUTE_INLINE void store_some(float* p, Vec x, Index count) { _mm512_mask_storeu_ps(p, first_lanes(count), x); }
+CAPSROUTE_INLINE void store_some(Bfloat16* p, Vec x, Index count) {
+  _mm256_mask_storeu_epi16(p, first_lanes(count), __m256i(to_halves(x)));
+}
+#else
+constexpr bool kHasMasks = false;
+
+template <class Real> CAPSROUTE_NOINLINE Vec load_some(const Real* p, Index count) {
+  if (count >= kLanes) return load(p);
+  Vec x{};
+  for (Index i = 0; i < count; i++) x[i] = to_float(p[i]);
+  return x;
+}
+
+template <class Real> CAPSROUTE_NOINLINE void store_some(Real* p, Vec x, Index count) {
+  for (Index i = 0; i < min<Index>(count, kLanes); i++) store_one(p + i, x[i]);
+}
+#endif
+
 // The last vector may overlap the one before it.
 template <class To, class From> CAPSROUTE_INLINE void convert(To* to, const From* from, Index count, float factor = 1) {
   if (count >= kLanes) {
     for (Index i = 0; i < count - kLanes; i += kLanes) store(to + i, factor * load(from + i));
     store(to + count - kLanes, factor * load(from + count - kLanes));
+  } else if (kHasMasks) {
+    store_some(to, factor * load_some(from, count), count);
   } else if (count >= 4) {
     for (Index i = 0; i < count - 4; i += 4) store_quad(to + i, factor * load_quad(from + i));
     store_quad(to + count - 4, factor * load_quad(from + count - 4));
@@ -219,10 +262,22 @@ template <class To, class From> CAPSROUTE_INLINE void convert(To* to, const From
 
 // To floats, with zeros up to a multiple of kPadding.
 template <class Real> CAPSROUTE_INLINE void widen(float* to, const Real* from, Index count) {
+  if (kHasMasks) {
+    Index i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+    if (i < count) store(to + i, load_some(from + i, count - i));
+    return;
+  }
   if (count % kPadding) {
     CAPSROUTE_UNROLL for (int i = 0; i < kPadding; i += kLanes) store(to + (count & -kPadding) + i, Vec{});
   }
   convert(to, from, count);
+}
+
+inline float sum(const float* x, Index count) {
+  Vec sums{};
+  for (Index i = 0; i < count; i += kLanes) sums += load(x + i);
+  return sum_lanes(sums);
 }
 
 inline float dot(const float* a, const float* b, Index count) {
