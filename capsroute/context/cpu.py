@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from capsroute.context.call import Call, ContextPlan, Request
 from capsroute.context.folding import folded
 from capsroute.runtime.backends import CPU, CPU_PADDING
 from capsroute.runtime.cpu import launch, launch_backward, new_floats
 from capsroute.runtime.plan import Order, in_dtypes
+from capsroute.runtime.products import linear
 from capsroute.runtime.tensors import cast, round_up
 
 STEPS = 16  # that prepared capsules are expected to serve

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from capsroute.runtime.checks import parameter
+from capsroute.runtime.products import linear
 from capsroute.runtime.tensors import cast
 from capsroute.runtime.tracing import is_autocasting, is_exporting, is_static
 

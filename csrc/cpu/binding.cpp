@@ -5,10 +5,19 @@
 
 #include "agreement/binding.h"
 #include "context/binding.h"
+#include "linear_binding.h"
 #include "signature.h"
 
 namespace capsroute::binding {
 namespace {
+
+bool is_amd() {
+#ifdef CAPSROUTE_X86
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 // Those that this processor runs, the fastest first.
 std::vector<InstructionSet> supported_sets() {
@@ -24,8 +33,7 @@ std::vector<InstructionSet> supported_sets() {
 #ifdef CAPSROUTE_HAS_BFLOAT16
   // On Intel's processors that instruction does less in a cycle than multiply-adds in float32 do.
   if (!sets.empty() && __builtin_cpu_supports("avx512bf16"))
-    sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(),
-                {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels});
+    sets.insert(is_amd() ? sets.begin() : sets.end(), {"avx512_bf16", &avx512::kernels, &avx512_bf16::kernels});
 #endif
   if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
 #endif
@@ -38,6 +46,8 @@ void launch(const InstructionSet& set, std::string_view kernel, const py::tuple&
       {"context", context<false>},
       {"context_backward", context<true>},
       {"statistics", statistics},
+      {"linear", linear},
+      {"linear_backward", linear_backward},
       {"given_votes", agreement<&Kernels::given_votes, false>},
       {"given_votes_backward", agreement<&Kernels::given_votes, true>},
       {"shared_weights", agreement<&Kernels::shared_weights, false>},
@@ -79,6 +89,7 @@ PYBIND11_MODULE(cpu, module) {
       .def("launch", launch);
 
   module.attr("PADDING") = kPadding;
+  module.attr("IS_AMD") = is_amd();
   module.def("instruction_sets", supported_sets);
   module.def("has_few_capsules", has_few_capsules);
   module.def("signature", signature);

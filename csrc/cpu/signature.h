@@ -29,7 +29,7 @@ inline py::object signature(const py::tuple& items) {
     } else if (dlpack::Tensor view; !type.is(tensor_type) && !type.is(parameter_type)) {
       return py::none();
     } else if (tensors->view(x, &view) == 0) {
-      if (view.device_type != dlpack::kCpu || item.attr(is_neg)().ptr() == Py_True) return py::none();
+      if (view.device_type != dlpack::kCpu || !view.data || item.attr(is_neg)().ptr() == Py_True) return py::none();
       add(view.code, view.bits, view.lanes, view.ndim, item.attr(requires_grad).ptr() == Py_True);
       for (int axis = 0; axis < view.ndim; axis++) add(view.shape[axis], view.strides[axis]);
     }

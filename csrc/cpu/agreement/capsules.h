@@ -69,7 +69,7 @@ class Sample : public Couplings {
                     transposed, Write::kReplace);
       return write_columns(x.d_inputs, x.has_bfloat16_inputs, transposed, x.features, 0, n);
     }
-    const bool is_direct = copies && terms <= kFewTerms && x.features >= kLanes;
+    const bool is_direct = copies && terms <= kFewTerms && (kHasMasks || x.features >= kLanes);
     for_runs(n, splits, [&](Index first, Index count) {
       const ConstRows columns{weights.first + first, 1};
       if (!is_direct) {

@@ -190,14 +190,18 @@ inline bool prefers_dots(Index B, Index M, Index terms) {
   return by_dots < round_up(M, kPadding) * terms * (0.53 * B + 6.0 * ceil_div(B, kTileRows)) / kLanes;
 }
 
+// Whether a span of several inputs' columns of x is worth its copy, for a product of so many rows.
+inline bool joins_inputs(Index rows, const Array& x) { return x.is_bfloat16 || x.sizes[2] < (rows > 4 ? 128 : 32); }
+
 // x is [B, I, K], W is [M, I, K] and y is [B, I, M].
 inline void forward(const Array& x, const Array& W, const Array& y, int threads) {
   const Index B = x.sizes[0], I = x.sizes[1], K = x.sizes[2], M = W.sizes[0];
   if (B == 0) return;
   const bool sums = y.strides[1] == 0, by_dots = prefers_dots(B, M, lanes_for(sums ? I * K : K));
   const Index each = sums ? I : 1, results = I / each;
-  const Index most = by_dots ? kWidestSpan : kPanelTerms * (1 + kPairsTerms);
-  const Spans spans(each, K, most, B > 4 || K < 4 * kLanes || W.is_bfloat16);
+  const bool has_half_panel = 2 * round_up(M, kPadding) <= kPanelWidth;
+  const Index most = by_dots ? kWidestSpan : kPanelTerms * (kPairsTerms || has_half_panel ? 2 : 1);
+  const Spans spans(each, K, most, joins_inputs(B, W));
   // For a small sum over many inputs, each thread takes a run of them, so that no operand is read twice.
   const bool has_runs = sums && spans.size() >= 4 * threads && B * M * threads <= Partials::kFloats;
   const Index runs = has_runs && B * M * I * K > 200'000 ? threads : 1;
@@ -247,7 +251,7 @@ inline void gradient(const Array& d_y, const Array& other, const Array& out, boo
   if constexpr (kPairsTerms)
     if (terms > kFewTerms && min(height, terms) < 24)
       return avx512::kernels.linear_gradient(d_y, other, out, transposes, threads);
-  const bool joins = d_y.strides[1] == 0 && (height > 4 || K < 4 * kLanes || other.is_bfloat16);
+  const bool joins = d_y.strides[1] == 0 && joins_inputs(height, other);
   const Tiles tiles(height, joins ? I * K : K, terms, joins ? 1 : I, kMostRows, kWidestSpan, threads);
   const Spans spans(I, K, tiles.columns, joins);
   const Index down = ceil_div(height, tiles.rows);

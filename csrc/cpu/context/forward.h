@@ -9,6 +9,11 @@ inline bool converts_result(const Dimensions& sizes) {
   return sizes.has_bfloat16_context || sizes.context_features < sizes.Dm;
 }
 
+// A single iteration is done with each sample before it reads the next.
+inline bool keeps_samples(const Dimensions& sizes, int splits) {
+  return sizes.iterations > 1 || splits > 1 || sizes.has_few_capsules != sizes.has_projections;
+}
+
 struct ForwardScratch {
   Samples samples;
   Rows logits, weights;
@@ -17,7 +22,7 @@ struct ForwardScratch {
 
   ForwardScratch(const Dimensions& sizes, const Tiling& tiling, Arena& arena) {
     const Index rows = tiling.most_rows, N = round_up(sizes.N, kPadding);
-    samples = Samples(sizes, tiling, arena);
+    samples = Samples(sizes, tiling, arena, keeps_samples(sizes, tiling.splits));
     logits = arena.rows(rows, N);
     weights = arena.rows(rows, N);
     m = arena.rows(converts_result(sizes) ? rows : 0, sizes.Dm);
@@ -48,7 +53,7 @@ class ForwardTile : TileOfRows {
       const Rows z = r + 1 < iterations ? record_of(r + 1).z : Rows{};
       make_queries(now, r ? 1 : J);
       for_samples([&](Index p, int splits) {
-        const Sample& sample = r == 0 && !projects ? read(p, splits) : samples[p];
+        const Sample& sample = r == 0 && !projects ? read(p, splits, keeps_samples(*this, tile.splits)) : samples[p];
         const Index row = p * sample_rows;
         correlate(sample, r, now.from(row), splits);
         weigh(sample, r, now.from(row), scratch.logits.every(row), scratch.weights.every(row));

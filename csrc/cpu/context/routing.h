@@ -45,8 +45,8 @@ class TileOfRows : protected Dimensions {
     for (Index p = 0; p < tile.samples; p++) body(p, tile.splits);
   }
 
-  const Sample& read(Index p, int splits) const {
-    return samples.read(p, p * N, problem, tile.first_sample + p, splits);
+  const Sample& read(Index p, int splits, bool keeps_all = true) const {
+    return samples.read(p, keeps_all ? p * N : 0, problem, tile.first_sample + p, splits);
   }
 
   void read_context(Rows m) const {

@@ -83,7 +83,9 @@ struct Sample {
 class Samples {
  public:
   Samples() = default;
-  Samples(const Dimensions& sizes, const Tiling& tiling, Arena& arena) : N(round_up(sizes.N, kPadding)) {
+  // Unless it `keeps_all`, each sample's capsules take the place of those before.
+  Samples(const Dimensions& sizes, const Tiling& tiling, Arena& arena, bool keeps_all = true)
+      : N(round_up(sizes.N, kPadding)) {
     const Index count = tiling.most_samples,
                 pairs = sizes.has_few_capsules && !sizes.has_projections ? count * sizes.N * sizes.J : 0;
     samples = arena.take<Sample>(count);
@@ -91,7 +93,7 @@ class Samples {
     places = arena.take<Index>(count * N);
     means = arena.rows(count, N);
     inverse_norms = arena.rows(count, N);
-    widened = arena.rows(copies(sizes) ? count * sizes.N : 0, sizes.Du);
+    widened = arena.rows(copies(sizes) ? (keeps_all ? count : 1) * sizes.N : 0, sizes.Du);
     projected = arena.rows(pairs, sizes.projected_width());
     votes = arena.rows(pairs, sizes.Dv);
   }
@@ -139,7 +141,10 @@ class Samples {
     const Index padded_n = round_up(n, kLanes);
     fill(means(p) + n, padded_n - n, 0);
     fill(inverse_norms(p) + n, padded_n - n, 0);
-    const auto power = [n](float exponent) { return __builtin_powf(float(max<Index>(n, 1)), -exponent); };
+    const auto power = [n](float exponent) {
+      const float count = float(max<Index>(n, 1));
+      return exponent == 0 ? 1 : exponent == 1 ? 1 / count : __builtin_powf(count, -exponent);
+    };
     const float alpha = power(problem.options.alpha_power), beta = power(problem.options.beta_power);
     return samples[p] = {first, n, padded_n, alpha, beta, capsules + first, means(p), inverse_norms(p)};
   }

@@ -21,17 +21,27 @@ CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, 
   CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
     CAPSROUTE_UNROLL for (int j = 0; j < vectors * kLanes; j += kPadding) __builtin_prefetch(c[i] + column + j, 1);
   }
-  Index k = 0;
-  do {
+  const auto add_term = [&](Index k, Vec(&to)[rows][vectors]) __attribute__((always_inline)) {
     if (upcoming) __builtin_prefetch(upcoming + k * kPadding, 0, 2);
     const auto* right = b(k);
     Vec y[vectors];
     CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) y[j] = load_once(right + j * kLanes);
     CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
       const Vec x = broadcast(a[i] + k * step);
-      CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = multiply_add(x, y[j], sums[i][j]);
+      CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) to[i][j] = multiply_add(x, y[j], to[i][j]);
     }
-  } while (++k < lanes);
+  };
+  if constexpr (rows * vectors <= 4) {  // So few sums would wait for each multiply-add in turn.
+    Vec odd[rows][vectors] = {};
+    for (Index k = 1; k < lanes; k += 2) add_term(k - 1, sums), add_term(k, odd);
+    if (lanes % 2) add_term(lanes - 1, sums);
+    CAPSROUTE_UNROLL for (int n = 0; n < rows * vectors; n++) sums[n / vectors][n % vectors] +=
+        odd[n / vectors][n % vectors];
+  } else {
+    Index k = 0;
+    do add_term(k, sums);
+    while (++k < lanes);
+  }
   CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
     float* out = c[i] + column;
     CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++, out += kLanes) {
@@ -125,7 +135,7 @@ void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C
 constexpr int kFewTerms = 12;
 
 // With few terms, such sums are bound by writing. So they go straight to rows that are not padded, and may be in
-// bfloat16. Those have at least a vector, and the last one overlaps the one before it.
+// bfloat16. The last vector overlaps the one before it.
 template <class Real>
 CAPSROUTE_NOINLINE void write_listed(Index rows, Index terms, Index width, ConstRows a, Index step,
                                      const float* const* b, Real* const* c) {
@@ -135,13 +145,19 @@ CAPSROUTE_NOINLINE void write_listed(Index rows, Index terms, Index width, Const
       Vec x[count.kValue];
       CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) x[k] = splat(a(row)[k * step]);
       Real *const to = c[row], *const upcoming = c[min(row + 2, rows - 1)];
-      const auto write = [&](Index column) {
+      const auto sum_at = [&](Index column) {
         Vec sum = x[0] * load(right.rows[0] + column);
         CAPSROUTE_UNROLL for (int k = 1; k < count.kValue; k++) sum += x[k] * load(right.rows[k] + column);
-        store(to + column, sum);
+        return sum;
       };
+      const auto write = [&](Index column) { store(to + column, sum_at(column)); };
+      if (width < kLanes) {
+        store_some(to, sum_at(0), width);
+        continue;
+      }
       // With the fewest terms, it is the stores that should not span two cache lines.
-      Index column = count.kValue > 6 ? 0 : -(reinterpret_cast<std::uintptr_t>(to) / sizeof(Real)) % kLanes;
+      Index column =
+          count.kValue > 6 || width < 8 * kLanes ? 0 : -(reinterpret_cast<std::uintptr_t>(to) / sizeof(Real)) % kLanes;
       if (column) write(0);
       for (; column + kPadding <= width; column += kPadding) {
         __builtin_prefetch(upcoming + column, 1);
