@@ -147,9 +147,6 @@ class OneIteration(GivenVotes):
     def cost(self, request: Request) -> float:
         return 0
 
-    def order(self, request: Request) -> Order:
-        return Order(is_one_sum=True)
-
     def layout(self, request: Request) -> str:
         return self.name
 

@@ -14,29 +14,27 @@ from capsroute.runtime.dispatch import Choice, forced
 from capsroute.runtime.tensors import cast
 
 FUSED_WORK = 32_000  # the multiply-adds that a compiler's own loops make in the time of one launch
-# What PyTorch adds up, or copies, in the time that a call of our op takes.
-NARROW_ROWS = FEW_WEIGHTS = 20_000
+OP_NUMBERS = 20_000  # what PyTorch adds up, or copies, in the time that a call of our op takes
 
 Form = Callable[[Call, Any], Tensor]
 
 
 def plain_form(call: Call, choice: Choice) -> Form | None:
     request: Any = choice.request
-    if choice.mode == "compiled" and choice.named == "auto" and not forced:
+    if choice.mode == "eager" or choice.backend != "cpu" or choice.named != "auto" or forced:
+        return None
+    if choice.mode == "compiled":
         learns = any(x is not None and x.requires_grad for x in call.leaves)
-        if form := _compiled_form(request, learns and torch.is_grad_enabled()):
-            return form
-    # An export is run without us or compiled later, and no kernel reads float16.
-    is_plain = request.dtype == torch.float16 or (choice.mode == "observed" and _is_quick(request))
-    return one_iteration if is_plain and choice.order.is_one_sum else None
+        return _compiled_form(request, learns and torch.is_grad_enabled())
+    return one_iteration if request.is_one_sum and _is_quick(request) else None
 
 
 def _is_quick(request: Request) -> bool:
-    """PyTorch's sums and norms are slow over many narrow rows, and it copies each pair's matrix."""
-    if request.form == "pairs":
-        return request.N * request.J * request.D * request.K <= FEW_WEIGHTS
-    is_narrow = request.form == "votes" and request.D < LANES and not request.has_samples_last
-    return not is_narrow or request.B * (request.N + 4) * request.J <= NARROW_ROWS
+    """For a trace that may be compiled later. Where its sizes are free, our op checks each call."""
+    B, N, J, D, K, *_ = request.costs
+    if request.B and request.N:  # Each row of a sum or a norm costs PyTorch as much as a vector.
+        return request.form == "votes" and B * (N + 4) * J * max(D, LANES) <= OP_NUMBERS
+    return request.form != "pairs" or N * J * D * K <= OP_NUMBERS
 
 
 def _compiled_form(request: Request, learns: bool) -> Form | None:
@@ -97,9 +95,13 @@ def by_sums(call: Call, request: Request) -> Tensor:
 
 def one_iteration(call: Call, request: Request) -> Tensor:
     """From equal couplings c: v_j = squash(c sum_i W_ij u_i)."""
-    if request.has_samples_last:
-        return _sum_samples_last(call, request)
-    return _from_sum(_sum_of_votes(call.inputs, call.weight, request), call, request)
+    x, W = call.inputs, call.weight
+    if W is not None and W.dim() == 4:
+        s = torch.einsum("bik,ijdk->bjd", cast(x, torch.float32), cast(W, torch.float32))
+    else:
+        s = x.sum(1, dtype=torch.float32)
+        s = s if W is None else linear(s, cast(W, torch.float32).flatten(0, 1)).view(call.out_shape)
+    return _from_sum(s, call, request)
 
 
 def _from_sum(s: Tensor, call: Call, request: Request) -> Tensor:
@@ -137,30 +139,6 @@ def _sum_and_transpose(call: Call, request: Request) -> Tensor:
     x, (B, J, D) = call.inputs.permute(1, 2, 3, 0), call.out_shape
     s = _sum_inputs(x if x.requires_grad else x.float(), 0).contiguous()
     return _from_sum(s.as_strided((B, J, D), (1, D * B, B)).contiguous(), call, request)
-
-
-def _sum_of_votes(x: Tensor, W: Tensor | None, request: Request) -> Tensor:
-    """sum_i W_ij u_i, in float32."""
-    if W is None:
-        return _sum_inputs(x)
-    B, (J, D, K) = x.shape[0], W.shape[-3:]
-    if W.dim() == 3:
-        p = _sum_inputs(x)
-        if W.dtype == torch.bfloat16 and 0 < request.B <= 4 and not W.requires_grad:
-            return linear(p.bfloat16(), W.flatten(0, 1)).float().view(B, J, D)  # W is not copied.
-        return linear(p, cast(W, torch.float32).flatten(0, 1)).view(B, J, D)
-    U, N = cast(x, torch.float32), W.shape[0]
-    if N == 1:
-        return linear(U, cast(W, torch.float32).reshape(J * D, K)).view(B, J, D)
-    # One product needs a copy of the weights, which is larger than the votes of few samples.
-    if 0 < request.B <= 1.25 * K and J * D * K > 200:
-        votes = torch.bmm(U.transpose(0, 1), cast(W, torch.float32).reshape(N, J * D, K).mT)
-        return votes.sum(0).view(B, J, D)
-    if J * D < 16:  # The copy is faster with the longer axis last.
-        W = W.permute(1, 2, 0, 3).to(torch.float32, memory_format=torch.contiguous_format)
-        return linear(U.reshape(B, N * K), W.reshape(J * D, N * K)).view(B, J, D)
-    W = W.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-    return torch.mm(U.reshape(B, N * K), W.reshape(N * K, J * D)).view(B, J, D)
 
 
 def _sum_inputs(x: Tensor, dim: int = 1) -> Tensor:

@@ -89,7 +89,7 @@ class Operator(Generic[C]):
         return op
 
     def _add_shortcut(self, op: Any, run: Callable) -> None:
-        """A compiled graph runs without autograd, so it needs no second crossing into Python."""
+        """A graph's run that autograd does not record needs no second crossing into Python."""
         general, fields = torch.library.get_kernel(op, "AutogradCPU"), self.fields
         ordinary: dict[int, bool] = {}
 
@@ -97,7 +97,7 @@ class Operator(Generic[C]):
             if (is_ordinary := ordinary.get(bits := keys.raw_repr())) is None:
                 below = keys.remove(_KEYS.AutogradCPU).highestPriorityTypeId()
                 is_ordinary = ordinary[bits] = below == _KEYS.CPU
-            if torch.is_grad_enabled() or not is_ordinary:
+            if not is_ordinary or (torch.is_grad_enabled() and any(map(_requires_grad, x))):
                 return general.call_boxed(keys, *x)
             return run(self.call(*x[:fields]), *x[fields:])
 
@@ -235,6 +235,10 @@ class _EagerCall(torch.autograd.Function):
             found = operator.backward_op(*call, choice.named, layout, with_second, d_out, *tape)
         pairs = zip((None, *found), ctx.needs_input_grad, strict=True)
         return tuple([gradient if is_wanted else None for gradient, is_wanted in pairs])
+
+
+def _requires_grad(x: object) -> bool:
+    return getattr(x, "requires_grad", False)
 
 
 def _new_tape(call: C, layout: str) -> list[Tensor]:

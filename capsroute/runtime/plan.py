@@ -19,7 +19,6 @@ class Order(NamedTuple):
 
     folds: bool = False  # The weights are first multiplied with each other.
     makes_votes: bool = False  # They are applied to each capsule once, not to each iteration's sum.
-    is_one_sum: bool = False  # There is nothing to iterate, so plain PyTorch may take the call.
 
 
 class Fields(Protocol):
