@@ -144,6 +144,49 @@ CAPSROUTE_NOINLINE void add_dot_products(Index rows, Index columns, Index width,
   }
 }
 
+constexpr Index kFewRows = 4, kMostStreams = 12;
+
+// The same for a few rows of x, and W where it is. A copy of W would take longer than its product.
+template <class Real>
+CAPSROUTE_NOINLINE void add_in_place(const Array& x, Index rows, const Real* numbers, const Array& W,
+                                     Index first_column, Index columns, Span span, float* room, Rows c) {
+  const Index length = span.count, padded = round_up(length, kPadding), last = (length - 1) / kLanes * kLanes;
+  const Rows a{room, span.inputs * padded};
+  with_numbers(x.numbers, x.is_bfloat16, [&](const auto* all) {
+    for (Index n = 0; n < rows; n++)
+      for (Index i = 0; i < span.inputs; i++)
+        widen(a(n) + i * padded, all + n * x.strides[0] + (span.input + i) * x.strides[1] + span.first, length);
+  });
+  const Real* const start = numbers + first_column * W.strides[0] + span.input * W.strides[1] + span.first;
+  const Real* const end = numbers + W.sizes[0] * W.sizes[1] * W.sizes[2];
+  IntVec is_own;
+  for (int lane = 0; lane < kLanes; lane++) is_own[lane] = last + lane < length ? -1 : 0;
+  const auto load_last = [=](const Real* p) {
+    return kHasMasks || end - p < kLanes ? load_some(p, length - last) : Vec(IntVec(load(p)) & is_own);
+  };
+  with_constant<kFewRows>(rows, [&, step = W.strides[0], next = W.strides[1]](auto count) {
+    constexpr int kColumns = count.kValue * 5 < kRegisters ? 4 : 2;
+    for (Index column = 0; column < columns; column += kColumns) {
+      Vec sums[count.kValue][4] = {};
+      const Real* right[kColumns];
+      for (int j = 0; j < kColumns; j++) right[j] = start + min(column + j, columns - 1) * step;
+      for (Index i = 0; i < span.inputs; i++) {
+        const auto add_terms = [&](Index k, auto read) {
+          CAPSROUTE_UNROLL for (int j = 0; j < kColumns; j++) {
+            const Vec y = read(right[j] + i * next + k);
+            CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) sums[n][j] += load(a(n) + i * padded + k) * y;
+          }
+        };
+        for (Index k = 0; k < last; k += kLanes) add_terms(k, [](const Real* p) { return load_once(p); });
+        add_terms(last, load_last);
+      }
+      CAPSROUTE_UNROLL for (int n = 0; n < count.kValue; n++) {
+        store_quad(c(n) + column, load_quad(c(n) + column) + sum_lanes(sums[n]));
+      }
+    }
+  });
+}
+
 // The panels of B^T, for up to kPanelWidth rows of B. The last row stands in for the padding.
 CAPSROUTE_NOINLINE void pack_transposed(float* packed, const float* const* b, Index rows, Index terms) {
   for_panels<kPanelVectors>(0, round_up(rows, kPadding), [&](Index column, auto vectors) {
@@ -197,11 +240,13 @@ inline bool joins_inputs(Index rows, const Array& x) { return x.is_bfloat16 || x
 inline void forward(const Array& x, const Array& W, const Array& y, int threads) {
   const Index B = x.sizes[0], I = x.sizes[1], K = x.sizes[2], M = W.sizes[0];
   if (B == 0) return;
-  const bool sums = y.strides[1] == 0, by_dots = prefers_dots(B, M, lanes_for(sums ? I * K : K));
+  const bool sums = y.strides[1] == 0, in_place = B <= kFewRows;
+  const bool by_dots = in_place || prefers_dots(B, M, lanes_for(sums ? I * K : K));
   const Index each = sums ? I : 1, results = I / each;
   const bool has_half_panel = 2 * round_up(M, kPadding) <= kPanelWidth;
   const Index most = by_dots ? kWidestSpan : kPanelTerms * (kPairsTerms || has_half_panel ? 2 : 1);
-  const Spans spans(each, K, most, joins_inputs(B, W));
+  const Spans spans(each, K, in_place ? min(most, round_up(kMostStreams * K, kPadding)) : most,
+                    in_place || joins_inputs(B, W));
   // For a small sum over many inputs, each thread takes a run of them, so that no operand is read twice.
   const bool has_runs = sums && spans.size() >= 4 * threads && B * M * threads <= Partials::kFloats;
   const Index runs = has_runs && B * M * I * K > 200'000 ? threads : 1;
@@ -220,6 +265,14 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
     for (Index n = begin; n < end; n++) {
       Span span = spans[n];
       span.input += input;
+      if (in_place && span.count) {
+        Array some = x;
+        with_numbers(x.numbers, x.is_bfloat16, [&](auto* all) { some.numbers = all + row * x.strides[0]; });
+        with_numbers(W.numbers, W.is_bfloat16, [&](const auto* numbers) {
+          add_in_place(some, rows, numbers, W, column, columns, span, scratch.left, result);
+        });
+        continue;
+      }
       const float *left[kTileRows], *right[kPanelWidth];
       list_rows<kPairsTerms>(left, x, row, rows, span, scratch.left, by_dots);
       for (Index m = 0; m < columns; m += kPanelWidth) {

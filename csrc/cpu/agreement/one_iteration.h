@@ -47,6 +47,13 @@ void dot_rows(float* __restrict to, const float* __restrict x, const float* __re
 
 // Dense rows. What a row's last vector writes past its end, the next row replaces.
 template <bool is_backward> void squash_rows(Scratch& own, Index rows, Index width, float k) {
+  if (width == 1) {  // |s| needs no square root.
+    for (Index row = 0; row < rows; row += kLanes) {
+      const Vec s = load(own.s + row), inverse = 1 / (k + s * s), factor = max(s, -s) * inverse;
+      store(own.result + row, is_backward ? 2 * k * inverse * factor * load(own.d_v + row) : factor * s);
+    }
+    return;
+  }
   with_width(width, [&](auto D) {
     dot_rows(own.factors, own.s, own.s, rows, D);
     if (is_backward) dot_rows(own.slopes, own.s, own.d_v, rows, D);

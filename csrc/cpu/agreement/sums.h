@@ -28,6 +28,14 @@ template <class Real> void add_wide_rows(float* to, const Real* x, Index count, 
 
 // Narrow rows that lie side by side are taken a group at a time, as one wide row, which is then folded in halves.
 template <class Real> CAPSROUTE_INLINE void add_rows(float* to, const Real* x, Index count, Index width, Index stride) {
+  if (kHasMasks && width <= kLanes && count <= 24) {
+    Vec even{}, odd = count % 2 ? load_some(x + (count - 1) * stride, width) : Vec{};
+    for (Index i = 1; i < count; i += 2) {
+      even += load_some(x + (i - 1) * stride, width);
+      odd += load_some(x + i * stride, width);
+    }
+    return store_some(to, even + odd, width);
+  }
   Index group = 1;
   while (stride == width && group * width < kFewColumns / 2 && 8 * group <= count) group *= 2;
   if (width >= kLanes && group == 1) return add_wide_rows(to, x, count, width, stride);
@@ -61,6 +69,8 @@ inline void sum_in_runs(const Array& x, float* out, Index runs) {
 inline void sum_inputs(const Array& x, float* out, int threads) {
   const Index B = x.sizes[0], count = x.sizes[1], width = x.sizes[2];
   if (B * width == 0) return;
+  if (count == 1 && B > 1 && x.strides[0] == width)
+    return sum_inputs({x.numbers, x.is_bfloat16, {1, 1, B * width}, {0, B * width, 1}}, out, threads);
   if (B * count * width <= 4 * kNumbersForATask) threads = 1;
   const bool has_long_runs = threads > 1 && count >= 16 * threads && B * threads * width <= Partials::kFloats;
   if (B % threads && B < 4 * threads && has_long_runs && width <= kMostColumns) return sum_in_runs(x, out, threads);
