@@ -1,7 +1,7 @@
 """What each CPU kernel takes for a call, from its counted arithmetic and memory traffic.
 
-Each count is weighted by its time in picoseconds, fitted to forward and backward on two AVX2 cores.
-Only the order of the totals matters.
+Each count is weighted by its time in picoseconds, fitted to forward and backward on two cores, with
+AVX2 and with AVX-512. Only the order of the totals matters.
 """
 
 import math
@@ -36,19 +36,19 @@ class Costs(NamedTuple):
         B, N, J, D, K, _, matrices, *_ = self
         count = B * N * D * (1 if self.shares_votes else J)
         traffic = (
-            127 * matrices * D * K
-            + B * N * (209 * K + 7_000)
-            + 441 * count * (1 + 2 * (count > 1e6))
+            100 * matrices * D * K
+            + B * N * (94 * K + 4_100)
+            + 190 * count * (1 + 2 * (count > 1e6))
         )
-        return 5_000_000 + 14 * count * K + traffic + 184_000 * N * (matrices > J)
+        return 1_700_000 + 24 * count * K + traffic + 180_000 * N * (matrices > J)
 
     def given_votes(self) -> float:
         B, N, J, R, D = self.B, self.N, self.J, self.R, round_up(self.D, CPU_PADDING)
-        copying = 357 * (self.copies_votes or D > self.D) + 1_000 * self.transposes_votes
+        copying = 550 * (self.copies_votes or D > self.D) + 1_000 * self.transposes_votes
         used = self.D + 2 if self.D <= NARROW <= N else D  # The softmax counts as two features.
-        each = (106 * self.passes * round_up(N, 4) + copying * N) * used + R * (11_700 + 411 * D)
+        each = (110 * self.passes * round_up(N, 4) + copying * N) * used + R * (53_000 + 270 * D)
         is_split = B == 1 and N * J * D >= 65_536
-        return (0.5 if is_split else ceil_div(B, 2)) * (J * each + 347_000)
+        return (0.5 if is_split else ceil_div(B, 2)) * (J * each + 1_500_000)
 
     def across_samples(self) -> float:
         B, N, J, D, _, R, *_ = self
@@ -57,26 +57,29 @@ class Costs(NamedTuple):
         padded = 0 if self.shares_votes else 10 * N * J
         if (tile := read + 5 * N * J + 8 * J * D) > max(LARGEST_TILE, padded):
             return math.inf
-        logits = N * (820 * R + 507 * self.shares_votes)
-        each = J * (55 * self.passes * N * D + logits + R * (737 + 352 * D)) + 408 * read
+        logits = N * (820 * R + 580 * self.shares_votes)
+        each = J * (49 * self.passes * N * D + logits + R * (520 + 310 * D)) + 690 * read
         vectors = ceil_div(B, 2 * LANES) + 0.4  # for each thread; wider ones leave more lanes idle
-        return LANES * vectors * (each + 19 * R * tile * (tile > 16_000))
+        return LANES * vectors * (each + 48 * R * tile * (tile > 16_000))
 
     def shared_weights(self, has_weights: bool = True) -> float:
         """Without weights, it routes votes that all outputs share."""
-        J, R, P, samples = self.J, self.R, self.passes, ceil_div(self.B, 2)
+        B, J, R, P = self.B, self.J, self.R, self.passes
         N, D = round_up(self.N, LANES), round_up(self.D, CPU_PADDING)
         K = round_up(self.K, CPU_PADDING) if has_weights else D
-        matrix = K * D * has_weights
+        matrix = K * round_up(self.D, 4) * has_weights
         used = self.K + 2 if self.K <= NARROW and N >= 32 else K
-        each = P * (32 * N * used + 38 * matrix) + R * (1_424 * N + 15_900 + 304 * (K + D))
-        reading = self.matrices * matrix * (851 + 22 * P * ceil_div(samples, 6))
-        return samples * (J * each + 348 * N * K + 252_000) + reading + 5_000_000
+        each = P * (48 * N * used + 65 * matrix) + R * (730 * N + 46_000 + 180 * K + 300 * D)
+        is_split = B == 1 and J * (N + D) * K > 400_000
+        samples = 0.5 if is_split else ceil_div(B, 2)
+        passes = P * ceil_div(B, 12)  # over the weights
+        reading = self.matrices * (matrix * (200 + 25 * passes) + 20_000 * passes)
+        return samples * (J * each + 200 * N * K + 1_100_000) + reading * has_weights + 3_800_000
 
     def paired_weights(self) -> float:
         B, N, J, D, K, R, *_ = self
-        each = round_up(B, CPU_PADDING) * R * (J * (D * (12 * K + 534) + 1_437) + 362 * K)
-        return ceil_div(N, 2) * each + J * D * (9_200 * B * R + 535 * N * K) + 11_000_000
+        each = round_up(B, CPU_PADDING) * R * (J * (D * (17 * K + 910) + 1_400) + 360 * K)
+        return ceil_div(N, 2) * each + J * D * (9_200 * B * R + 540 * N * K) + 11_000_000
 
     def votes_pay(self) -> bool:
         """Whether it is cheaper to make the votes than to apply shared weights in each pass."""
