@@ -1,5 +1,6 @@
 """The calls on a CPU that plain PyTorch runs as fast as a kernel of ours could be reached."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,14 +43,17 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     B, N, J, D, _, R, *_ = request.costs
     if request.has_extras or request.cosine or request.N == 0:
         return None
-    if not (request.is_one_sum and request.form == "votes"):
+    if R == 1 and request.form != "votes":  # Its loops would need more buffers than a launch does.
+        return None
+    if not request.is_one_sum:
         return by_sums if _work(request) * R**2 <= FUSED_WORK else None
     # A compiler goes down each column of the votes, which is slow if they are many or narrow.
-    if N > 100 and B * N * J * D > 1e6:
+    if B * N * J * D > (1e6 if N > 100 else math.inf if request.has_samples_last else 8e5):
         return None
     if not request.has_samples_last:
-        has_narrow_columns = J * D < LANES and N > 2 * LANES and B * N > 2_000
-        return None if has_narrow_columns or (learns and B * J * D > 8_000) else _sum_in_float32
+        has_narrow_columns = J * D < 2 * LANES and N >= LANES and B * N > 2_000
+        has_large_result = learns and N > 2 and B * J * D > 8_000
+        return None if has_narrow_columns or has_large_result else _sum_in_float32
     if not learns:
         return _sum_and_transpose if B < LANES and D > 1 else _sum_samples_last
     if B * N * J * D <= 20_000:
@@ -59,10 +63,10 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
 
 def _work(request: Request) -> int:
     """The multiply-adds of `by_sums`. A number of a squash or a softmax counts as ten."""
-    (B, N, J, D, K, R, *_), is_even = request.costs, request.is_one_sum
-    passes, slow = 2 * R - 1, 10 * R * J * (D + N * (not is_even))
+    B, N, J, D, K, R, *_ = request.costs
+    passes, slow = 2 * R - 1, 10 * R * J * (D + N)
     if request.matrices:
-        return B * (passes * K * (N * (1 if is_even else J) + J * D) + slow)
+        return B * (passes * K * J * (N + D) + slow)
     return B * (N * J * D * (passes + K * (request.form == "pairs")) + slow)
 
 

@@ -30,11 +30,14 @@ struct Tiling {
     tiles = min(x.B, round_up(ceil_div(x.B, samples), x.threads));
 
     // Threads that took a few samples each would all read all weights, and each would sum its own d_W.
-    const bool has_large_weights =
-        x.weight_stride && x.J >= x.threads && weights > kCachedFloats / 2 && weights > sample;
-    const bool has_large_sample = 2 * x.B <= x.threads && x.J * (x.I + x.D) * x.K > 4 * kCachedFloats;
-    if (!kKeepsThreads || x.threads == 1 || x.B == 0 || !((has_large_weights && x.B < 12 * tiles) || has_large_sample))
-      return;
+    // But those that share a tile pass its p and q between them, which must be less than the weights.
+    const Index height = x.output_features;
+    const bool are_large =
+        (2 * x.J * height * x.K > kCachedFloats && 2 * x.B <= 3 * height) || weights > 6 * kCachedFloats;
+    const bool shares_weights =
+        x.weight_stride && x.J >= x.threads && are_large && weights > sample && x.B < 12 * tiles;
+    const bool shares_sample = 2 * x.B <= x.threads && x.J * (x.I + x.D) * x.K > 4 * kCachedFloats;
+    if (!kKeepsThreads || x.threads == 1 || x.B == 0 || !(shares_weights || shares_sample)) return;
     splits = x.threads;
     tiles = ceil_div(x.B, max<Index>((12 * kCachedFloats + weights / 2) / scratch, 1));
   }
