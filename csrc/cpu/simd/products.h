@@ -53,6 +53,8 @@ CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, 
 // Calls body(column, Constant<vectors>) for panels of that many vectors, and then for narrower ones.
 template <int vectors, class Body> CAPSROUTE_INLINE void for_panels(Index column, Index end, Body body) {
   for (; column + vectors * kLanes <= end; column += vectors * kLanes) body(column, Constant<vectors>{});
+  if constexpr (vectors == 4 && kLanes == kPadding)
+    if (end - column == 3 * kLanes) return body(column, Constant<3>{});
   if constexpr (vectors * kLanes > kPadding) for_panels<vectors / 2>(column, end, body);
 }
 
