@@ -88,7 +88,7 @@ class Sample : public Couplings {
 
  private:
   // Adding up a vector's lanes for each short dot product costs more than one transposition.
-  bool is_transposed() const { return x.K <= (x.J >= 16 ? 128 : x.I >= kPadding ? kPadding : 0); }
+  bool is_transposed() const { return x.K <= (x.J >= 16 ? 128 : x.I < kPadding ? 0 : x.J >= 6 ? 32 : kPadding); }
   // If so, the sums over the inputs too are taken from the transposed capsules.
   static bool is_narrow(const Agreement& x) { return x.features <= kNarrow && x.I >= 2 * kPadding; }
   Rows transposed;

@@ -229,7 +229,8 @@ struct Tiles {
 
 // Dot products need no transposed copy of W, but each ends in a sum across lanes. This counts both in cycles.
 inline bool prefers_dots(Index B, Index M, Index terms) {
-  const double by_dots = B * round_up(M, 4) * (0.6 * ceil_div(terms, kLanes) + 2.5 * ceil_div(terms, kWidestSpan));
+  const double each = M < 32 ? 0.6 : 0.75;  // A narrow panel too is bound by its loads.
+  const double by_dots = B * round_up(M, 4) * (each * ceil_div(terms, kLanes) + 2.5 * ceil_div(terms, kWidestSpan));
   return by_dots < round_up(M, kPadding) * terms * (0.53 * B + 6.0 * ceil_div(B, kTileRows)) / kLanes;
 }
 
