@@ -12,7 +12,7 @@ from capsroute.runtime.tensors import ceil_div, round_up
 
 LANES = 8
 NARROW = CPU_PADDING // 2  # Up to so many features, a kernel puts the inputs in its lanes.
-LARGEST_TILE = 100_000  # vectors of `across_samples`, which keep a thread's scratch near 3 MB
+LARGEST_TILE = 50_000  # vectors of `across_samples`, which keep a thread's scratch near 3 MB
 
 
 class Costs(NamedTuple):

@@ -63,7 +63,9 @@ class SharedWeights(GivenVotes):
         return request.costs.shared_weights(has_weights=request.matrices > 0)
 
     def tape_shapes(self, B: int, R: int, J: int, D: int, K: int) -> list[tuple[int, ...]]:
-        return [(B, R, J, round_up(width, CPU_PADDING)) for width in (D, K, K)]
+        """s, p and q. For many outputs q would take much room, so backward makes it again."""
+        widths = (D, K, K) if R > 1 and J * max(K, CPU_PADDING) < 2_048 else (D, K)
+        return [(B, R, J, round_up(width, CPU_PADDING)) for width in widths]
 
 
 class PairedWeights(GivenVotes):

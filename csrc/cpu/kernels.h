@@ -90,7 +90,7 @@ struct Agreement {
 
   // The tape, [B, iterations, J, ...] with padded widths: forward writes it, and backward reads it.
   float* sums;             // s
-  float *pooled, *probes;  // with shared weights: c U, and W^T a
+  float *pooled, *probes;  // with shared weights: c U, and W^T a unless backward makes it again
   float* normalizers;      // with a weight for each pair: the max and the sum of a softmax over inputs
 
   float* out;

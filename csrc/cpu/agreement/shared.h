@@ -39,7 +39,7 @@ struct Tiling {
     const bool shares_sample = 2 * x.B <= x.threads && x.J * (x.I + x.D) * x.K > 4 * kCachedFloats;
     if (!kKeepsThreads || x.threads == 1 || x.B == 0 || !(shares_weights || shares_sample)) return;
     splits = x.threads;
-    tiles = ceil_div(x.B, max<Index>((12 * kCachedFloats + weights / 2) / scratch, 1));
+    tiles = ceil_div(x.B, max<Index>((8 * kCachedFloats + weights / 2) / scratch, 1));
   }
 };
 
@@ -64,7 +64,7 @@ class Tile {
     a = arena.rows(most * J, D);
     s = arena.rows(x.sums ? 0 : most * J, D);
     p = arena.rows(x.sums ? 0 : most * J, K);
-    q = arena.rows(x.sums ? 0 : most * J, K);
+    q = arena.rows(x.probes || (x.d_out && !x.detach) ? 0 : most * J, K);
     left = arena.rows(rows, D);
     right = arena.rows(rows, K);
     vectors = arena.rows(rows, K);
@@ -105,12 +105,14 @@ class Tile {
   // A term's weights times its `vectors` make d_U, and its `left` times its `right` make d_W:
   // these are d_p, d_s and p for c, and q, a and d_q for d_b.
   void backward(float* d_weight) const {
-    for (Index r = 1; r < x.iterations && !x.detach; r++) {
+    for (Index r = 1; r < x.iterations; r++) {
       each_row([&](Index i, Index j) {
         advance(x, a(i * J + j), kept(x.sums, r - 1, D)[i](j));
+        if (!terms.has_logit(r)) return;
         copy(term(left, terms.of_logit(r))[i](j), a(i * J + j), D);
-        copy(term(vectors, terms.of_logit(r))[i](j), kept(x.probes, r, K)[i](j), K);
+        if (x.probes) copy(probes_of(r)[i](j), kept(x.probes, r, K)[i](j), K);
       });
+      if (!x.probes && r >= terms.first) to_capsules({a, J}, probes_of(r));
     }
     const Rows d_v = a;  // Every later a holds an iteration's v, so d_v = sum of d_a.
     fill(d_v.first, count * J * d_v.stride, 0);
@@ -128,7 +130,7 @@ class Tile {
         const Rows c = sample.weights.every(t * J);
         const Rows d_b = terms.has_logit(r) ? sample.weights.every(terms.of_logit(r) * J) : scores.every(J);
         sample.bias_backward(d_s[i]);
-        if (r > 0) sample.score(kept(x.probes, r, K)[i], c);
+        if (r > 0) sample.score(probes_of(r)[i], c);
         sample.couple(r, c);
         if (terms.has_logit(r) || sample.wants_gradients()) {
           sample.score(d_p[i], scores);
@@ -167,6 +169,11 @@ class Tile {
     return {{tape + (first * x.iterations + r) * J * width, width}, x.iterations * J};
   }
   Block term(Rows rows, Index t) const { return {rows.every(t * J), terms.count() * J}; }
+
+  // Where backward has iteration r's q.
+  Block probes_of(Index r) const {
+    return terms.has_logit(r) ? term(vectors, terms.of_logit(r)) : x.probes ? kept(x.probes, r, K) : Block{q, J};
+  }
 
   // Calls body(sample, room for its scores). The threads take a sample each, or else share every sample.
   template <class Body> void for_samples(Body body) const {

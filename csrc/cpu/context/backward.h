@@ -61,7 +61,7 @@ struct PartialGradients : Gradients {
 };
 
 inline Index backward_workspace(const Dimensions& sizes, int threads) {
-  const Tiling tiling(sizes, threads);
+  const Tiling tiling(sizes, threads, true);
   Arena arena;
   Weights(sizes, Inputs{}, false, tiling, arena);
   FirstGradients(sizes, tiling, {}, arena);
@@ -71,7 +71,7 @@ inline Index backward_workspace(const Dimensions& sizes, int threads) {
 
 inline void backward(const Problem& problem, const float* d_out, const Gradients& results, char* workspace) {
   const Dimensions& sizes = problem.sizes;
-  const Tiling tiling(sizes, problem.threads);
+  const Tiling tiling(sizes, problem.threads, true);
   const Index sample_floats = sizes.N * sizes.Du;
   Arena arena(workspace);
   const Weights weights(sizes, problem.in, false, tiling, arena);

@@ -18,7 +18,8 @@ struct Tile {
 // Depends on the sizes and the thread count alone, so sums are always taken in the same order.
 class Tiling {
  public:
-  Tiling(const Dimensions& sizes, int threads) : splits(splits_for(sizes, threads)), B(sizes.B), T(sizes.T) {
+  Tiling(const Dimensions& sizes, int threads, bool is_backward = false)
+      : splits(splits_for(sizes, threads, is_backward)), B(sizes.B), T(sizes.T) {
     // Enough rows to pay for a pass over the weights, and few enough capsules to stay in the cache.
     // Narrow rows also have the reading of their capsules to pay for, and more of them fit.
     const Index weight = sizes.Dm * sizes.Du;
@@ -37,7 +38,7 @@ class Tiling {
     partials = max<Index>(workers, min<Index>(tiles / 6, 6 * workers));
     most_samples = ceil_div(B, tiles);
     most_rows = most_samples * ceil_div(T, parts_) * sizes.J;
-    packs_weights = B * T >= 128;
+    packs_weights = B * T >= 128 && splits == 1;
   }
 
   Tile tile(Index i) const {
@@ -62,9 +63,11 @@ class Tiling {
 
  private:
   // With few rows, threads that took some each would all read all weights, and all of a sample.
-  static int splits_for(const Dimensions& sizes, int threads) {
+  static int splits_for(const Dimensions& sizes, int threads, bool is_backward) {
     constexpr Index kFloatsWorthAThread = 16 << 10;
-    const Index few_rows = min<Index>(max<Index>(min(sizes.Dm, sizes.Du) / 4, 32), 127);
+    const Index width = min(sizes.Dm, sizes.Du);
+    // A single iteration's backward has so little else to do that each thread's own d_W would outweigh it.
+    const Index few_rows = max<Index>(is_backward && sizes.iterations == 1 ? width : min<Index>(width / 4, 127), 32);
     const Index splits = min<Index>(threads, max(sizes.N, sizes.Dm) * sizes.Du / kFloatsWorthAThread);
     const bool is_worth_it = splits >= 2 * sizes.B || (splits == threads && sizes.B * sizes.N <= 3 * sizes.Dm);
     return kKeepsThreads && sizes.B * sizes.T * sizes.J <= few_rows && is_worth_it ? int(splits) : 1;
