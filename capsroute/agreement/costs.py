@@ -12,7 +12,7 @@ from capsroute.runtime.tensors import ceil_div, round_up
 
 LANES = 8
 NARROW = CPU_PADDING // 2  # Up to so many features, a kernel puts the inputs in its lanes.
-LARGEST_TILE = 50_000  # vectors of `across_samples`, which keep a thread's scratch near 3 MB
+LARGEST_TILE = 60_000  # vectors of `across_samples`, which keep a thread's scratch under 4 MB
 
 
 class Costs(NamedTuple):
@@ -36,19 +36,19 @@ class Costs(NamedTuple):
         B, N, J, D, K, _, matrices, *_ = self
         count = B * N * D * (1 if self.shares_votes else J)
         traffic = (
-            100 * matrices * D * K
-            + B * N * (94 * K + 4_100)
-            + 190 * count * (1 + 2 * (count > 1e6))
+            72 * matrices * D * K
+            + B * N * (54 * K + 4_700)
+            + count * (810 + 460 * (count > 1e6) + 530 * (count > 4e6))
         )
-        return 1_700_000 + 24 * count * K + traffic + 180_000 * N * (matrices > J)
+        return 770_000 + 20 * count * K + traffic + 340_000 * N * (matrices > J)
 
     def given_votes(self) -> float:
         B, N, J, R, D = self.B, self.N, self.J, self.R, round_up(self.D, CPU_PADDING)
-        copying = 550 * (self.copies_votes or D > self.D) + 1_000 * self.transposes_votes
+        copying = 370 * (self.copies_votes or D > self.D) + 1_000 * self.transposes_votes
         used = self.D + 2 if self.D <= NARROW <= N else D  # The softmax counts as two features.
-        each = (110 * self.passes * round_up(N, 4) + copying * N) * used + R * (53_000 + 270 * D)
+        each = (110 * self.passes * round_up(N, 4) + copying * N) * used + R * (20_000 + 210 * D)
         is_split = B == 1 and N * J * D >= 65_536
-        return (0.5 if is_split else ceil_div(B, 2)) * (J * each + 1_500_000)
+        return (0.5 if is_split else ceil_div(B, 2)) * (J * each + 2_300_000)
 
     def across_samples(self) -> float:
         B, N, J, D, _, R, *_ = self
@@ -57,10 +57,10 @@ class Costs(NamedTuple):
         padded = 0 if self.shares_votes else 10 * N * J
         if (tile := read + 5 * N * J + 8 * J * D) > max(LARGEST_TILE, padded):
             return math.inf
-        logits = N * (820 * R + 580 * self.shares_votes)
-        each = J * (49 * self.passes * N * D + logits + R * (520 + 310 * D)) + 690 * read
+        logits = N * (820 * R + 700 * self.shares_votes)
+        each = J * (59 * self.passes * N * D + logits + R * (520 + 310 * D)) + 410 * read
         vectors = ceil_div(B, 2 * LANES) + 0.4  # for each thread; wider ones leave more lanes idle
-        return LANES * vectors * (each + 48 * R * tile * (tile > 16_000))
+        return LANES * vectors * (each + 45 * R * tile * (tile > 16_000))
 
     def shared_weights(self, has_weights: bool = True) -> float:
         """Without weights, it routes votes that all outputs share."""
@@ -69,17 +69,17 @@ class Costs(NamedTuple):
         K = round_up(self.K, CPU_PADDING) if has_weights else D
         matrix = K * round_up(self.D, 4) * has_weights
         used = self.K + 2 if self.K <= NARROW and N >= 32 else K
-        each = P * (48 * N * used + 65 * matrix) + R * (730 * N + 46_000 + 180 * K + 300 * D)
+        each = P * (48 * N * used + 72 * matrix) + R * (560 * N + 60_000 + 120 * K + 230 * D)
         is_split = B == 1 and J * (N + D) * K > 400_000
         samples = 0.5 if is_split else ceil_div(B, 2)
         passes = P * ceil_div(B, 12)  # over the weights
-        reading = self.matrices * (matrix * (200 + 25 * passes) + 20_000 * passes)
-        return samples * (J * each + 200 * N * K + 1_100_000) + reading * has_weights + 3_800_000
+        reading = self.matrices * (matrix * (140 + 25 * passes) + 20_000 * passes)
+        return samples * (J * each + 110 * N * K + 1_600_000) + reading * has_weights + 2_900_000
 
     def paired_weights(self) -> float:
         B, N, J, D, K, R, *_ = self
-        each = round_up(B, CPU_PADDING) * R * (J * (D * (17 * K + 910) + 1_400) + 360 * K)
-        return ceil_div(N, 2) * each + J * D * (9_200 * B * R + 540 * N * K) + 11_000_000
+        each = round_up(B, CPU_PADDING) * R * (J * (D * (11 * K + 830) + 1_300) + 510 * K)
+        return ceil_div(N, 2) * each + J * D * (21_000 * B * R + 190 * N * K) + 11_000_000
 
     def votes_pay(self) -> bool:
         """Whether it is cheaper to make the votes than to apply shared weights in each pass."""

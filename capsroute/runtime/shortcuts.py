@@ -34,7 +34,8 @@ def call_with_shortcut(function: Callable, arguments: tuple, options: dict[str, 
         return shortcut(items)
     if key[1] is None or key in shortcuts:
         return function(*arguments, **options)
-    token = runs.set(seen := [])
+    seen: list[tuple[Any, Any, Choice, Tensor]] = []
+    token = runs.set(seen)
     try:
         result = function(*arguments, **options)
     finally:
@@ -55,7 +56,9 @@ def _signer() -> Callable[[tuple], bytes | None]:
 
 def _shortcut(items: tuple, operator: Any, call: Any, choice: Choice) -> Callable | None:
     places = {id(x): n for n, x in enumerate(items) if isinstance(x, Tensor)}
-    if choice.backend != CPU.name or any(isinstance(x, Tensor) and id(x) not in places for x in call):
+    if choice.backend != CPU.name or any(
+        isinstance(x, Tensor) and id(x) not in places for x in call
+    ):
         return None
     constants = [None if isinstance(x, Tensor) else x for x in call]
     fields = itemgetter(*[places.get(id(x), len(items) + n) for n, x in enumerate(call)])

@@ -104,7 +104,7 @@ def test_a_graph_gives_the_eager_results_and_is_counted(make, plan):
 @pytest.mark.parametrize(
     "options",
     [
-        {"iterations": 1},
+        {"iterations": 2},
         {"softmax_over": "inputs", "squash_constant": 0.5, "accumulate": False},
         {"detach": True, "squash_output": False},
     ],

@@ -65,6 +65,8 @@ CASES = [
     (3, {"B": 1, "T": 1, "N": 901, "J": 2, "Dm": 70, "Du": 90}, {"softmax_over": "outputs"}),
     (2, {"B": 3, "T": 2, "N": 40, "Dm": 200, "Du": 190, "Dv": 50}, {"dropout_p": 0.3}),
     (2, {"B": 1, "T": 12, "N": 4, "Dm": 200, "Du": 190}, {}),
+    # A single iteration's backward shares them for more rows.
+    (2, {"B": 3, "T": 47, "N": 60, "Dm": 200, "Du": 190}, {"iterations": 1}),
     # Many rows: the weights are packed.
     (2, {"B": 7, "T": 19, "N": 50, "J": 2, "Dm": 150, "Du": 272, "Dv": 33}, {}),
     (1, {"B": 2, "T": 65, "N": 130, "Dm": 16, "Du": 16}, {"iterations": 1}),
@@ -95,6 +97,37 @@ def test_the_capsule_layer(weights, sizes, extras, options):
     torch.set_num_threads(2)
     with dispatch.force_plan("cpu"):
         test_layer.check_case("cpu", weights, sizes, extras, options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("threads", "weights", "sizes", "options"),
+    [  # B, I, K, J, D
+        (2, "output", (1, 40, 70, 35, 21), {"softmax_over": "inputs"}),  # They share the sample,
+        (3, "output", (5, 9, 150, 7, 53), {"accumulate": False}),  # or take one each,
+        (2, "output", (9, 5, 131, 99, 7), {}),  # over several tiles.
+        (2, "output", (3, 9, 5, 210, 17), {"detach": True}),
+        (2, "one", (1, 150, 37, 60, 50), {}),
+        (3, "one", (1, 190, 5, 130, 3), {"iterations": 1}),
+    ],
+)
+def test_threads_that_share_a_tile_of_the_layer(threads, weights, sizes, options, dtype):
+    torch.set_num_threads(threads)
+    inputs = test_layer.make_layer_inputs("cpu", weights, *sizes, dtype)
+    masks = test_layer.random_masks(inputs, sizes[3])
+    bias = torch.randn(sizes[3:]).to(dtype) / 10
+    with dispatch.force_plan("cpu"):
+        test_layer.check("cpu", inputs[: 2 + (weights == "one")], **options)
+        inputs[0][~masks["mask"]] = torch.nan
+        test_layer.check("cpu", [*inputs, bias], **masks, **options)
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_many_outputs_make_their_probes_again_in_backward(detach):
+    torch.set_num_threads(2)
+    inputs = test_layer.make_layer_inputs("cpu", "output", 7, 9, 20, 130, 3)
+    with dispatch.force_plan("cpu"):
+        test_layer.check("cpu", inputs, detach=detach)
 
 
 def test_capsnet_makes_the_votes_only_for_few_samples():

@@ -162,8 +162,9 @@ def test_nan_stays_in_its_own_output(D, layout):
 
 
 @pytest.mark.compiles
-def test_a_trace_holds_plain_pytorch_for_any_number_of_samples():
-    layer, U = capsroute.DynamicRouting(4, 3, 2, 5, iterations=1), torch.randn(9, 5, 4)
+@pytest.mark.parametrize("num_inputs", [5, None])
+def test_a_trace_holds_plain_pytorch_for_any_number_of_samples(num_inputs):
+    layer, U = capsroute.DynamicRouting(4, 3, 2, num_inputs, iterations=1), torch.randn(9, 5, 4)
     program = torch.export.export(layer, (U[:3],), dynamic_shapes=({0: torch.export.Dim("B")},))
     assert "capsroute" not in program.graph_module.code and is_near(program.module()(U), layer(U))
 
