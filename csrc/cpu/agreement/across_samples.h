@@ -297,8 +297,10 @@ inline Layout layout_of_result(const Agreement& x) {
 }
 
 // The tiles that are read and written together: several where the samples are last in memory.
+// Where there are tasks to spare they may fill L2, since memory is slow to give one cache line of each row.
 inline Index tiles_at_once(const Agreement& x) {
-  const Index fitting = layout_of_votes(x).has_samples_last() ? 2 * kVotesForATask / ((x.I + 1) * x.J * x.D) : 1;
+  const Index vectors = (x.B >= 1024 * x.threads ? 8 : 2) * kVotesForATask;
+  const Index fitting = layout_of_votes(x).has_samples_last() ? vectors / ((x.I + 1) * x.J * x.D) : 1;
   Index tiles = 1;
   while (2 * tiles <= min(fitting, kMostTiles)) tiles *= 2;
   return tiles;

@@ -52,7 +52,7 @@ class Lanes {
                        (at.D - 1) * at.feature_stride;
     const Index ahead = 24 * (at.D > 1 ? at.feature_stride : at.J > 1 ? at.output_stride : at.input_stride);
     for_vectors(with_last, [=](Index k, Index offset) {
-      __builtin_prefetch(from + offset + ahead);
+      __builtin_prefetch(from + offset + ahead, 0, 2);  // Rows a power of two apart would share one set of L1.
       to[k] = __builtin_expect(offset + kLanes - 1 <= last, 1) ? load(from + offset) : load_some(from + offset, rest);
     });
     for_runs(with_last, [&](Index k, Index offset, Index size, const Index* lanes, Index) {

@@ -35,7 +35,7 @@ struct Tiling {
     const bool are_large =
         (2 * x.J * height * x.K > kCachedFloats && 2 * x.B <= 3 * height) || weights > 6 * kCachedFloats;
     const bool shares_weights =
-        x.weight_stride && x.J >= x.threads && are_large && weights > sample && x.B < 12 * tiles;
+        x.weight_stride && x.J >= x.threads && are_large && weights * tiles > x.B * sample && x.B < 12 * tiles;
     const bool shares_sample = 2 * x.B <= x.threads && x.J * (x.I + x.D) * x.K > 4 * kCachedFloats;
     if (!kKeepsThreads || x.threads == 1 || x.B == 0 || !(shares_weights || shares_sample)) return;
     splits = x.threads;
