@@ -43,8 +43,9 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     B, N, J, D, _, R, *_ = request.costs
     if request.has_extras or request.cosine or request.N == 0:
         return None
-    if R == 1 and request.form != "votes":  # Its loops would need more buffers than a launch does.
-        return None
+    if R == 1 and request.form != "votes":  # A launch needs fewer buffers than its loops would.
+        has_one_output = request.J == request.matrices == 1 and request.softmax_over_outputs
+        return _one_output if has_one_output and request.has_logits and learns else None
     if not request.is_one_sum:
         return by_sums if _work(request) * R**2 <= FUSED_WORK else None
     # A compiler goes down each column of the votes, which is slow if they are many or narrow.
@@ -106,6 +107,14 @@ def one_iteration(call: Call, request: Request) -> Tensor:
         s = x.sum(1, dtype=torch.float32)
         s = s if W is None else linear(s, cast(W, torch.float32).flatten(0, 1)).view(call.out_shape)
     return _from_sum(s, call, request)
+
+
+def _one_output(call: Call, request: Request) -> Tensor:
+    """The softmax of one logit is 1, or 0 if it is absent. `round` keeps a NaN, and passes back 0."""
+    assert call.initial_logits is not None and call.weight is not None
+    c = ((b := call.initial_logits.float()) - b).round().add(1).where(b != -torch.inf, 0)
+    p = (c * call.inputs.float()).sum(1, keepdim=True)
+    return _from_sum(linear(p, call.weight.squeeze(0).float()), call, request)
 
 
 def _from_sum(s: Tensor, call: Call, request: Request) -> Tensor:

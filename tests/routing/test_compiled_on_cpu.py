@@ -123,6 +123,21 @@ def test_a_tiny_call_is_left_to_the_compiler(weights, options):
         dispatch.forget()
 
 
+@pytest.mark.parametrize("shares_logits", [False, True])
+def test_one_output_that_learns_is_left_to_the_compiler(shares_logits):
+    U, W, logits, _ = make_layer_inputs("cpu", "one", 40, 30, 20, 1, 9)
+    logits[:, 2], logits[1] = -torch.inf, -torch.inf
+    module = capsroute.DynamicRouting(20, 9, 1, one_matrix=True, bias=True, squash_constant=0.5)
+    module.load_state_dict({"vote_weight": W, "bias": torch.randn(1, 9)})
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    inputs = [U, None, logits[0] if shares_logits else logits]
+    found = with_gradients(compiled, inputs)
+    assert not (HIDES_CALLS and capsroute.calls_by_plan())
+    assert_close(found, with_gradients(module, inputs))
+    logits[0, 0] = torch.nan
+    assert torch.equal(compiled(*inputs).isnan(), module(*inputs).isnan())
+
+
 @pytest.mark.parametrize(
     ("sizes", "has_samples_last", "options"),
     [

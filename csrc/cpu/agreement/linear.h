@@ -17,6 +17,12 @@ struct Scratch {
   float result[kTileFloats], left[2 * kTileFloats], right[2 * kTileFloats], panel[kPanelTerms * kPanelWidth];
 };
 
+inline Array rows_of(Array x, Index first, Index count) {
+  x.numbers = static_cast<char*>(x.numbers) + first * x.strides[0] * (x.is_bfloat16 ? 2 : 4);
+  x.sizes[0] = count;
+  return x;
+}
+
 // Columns of a matrix [rows, I, K]: some of one input's, or all of several inputs'.
 struct Span {
   Index input, inputs, first, count;
@@ -148,9 +154,10 @@ constexpr Index kFewRows = 4, kMostStreams = 12;
 
 // The same for a few rows of x, and W where it is. A copy of W would take longer than its product.
 template <class Real>
-CAPSROUTE_NOINLINE void add_in_place(const Array& x, Index rows, const Real* numbers, const Array& W,
-                                     Index first_column, Index columns, Span span, float* room, Rows c) {
-  const Index length = span.count, padded = round_up(length, kPadding), last = (length - 1) / kLanes * kLanes;
+CAPSROUTE_NOINLINE void add_in_place(const Array& x, const Real* numbers, const Array& W, Index first_column,
+                                     Index columns, Span span, float* room, Rows c) {
+  const Index rows = x.sizes[0], length = span.count, padded = round_up(length, kPadding),
+              last = (length - 1) / kLanes * kLanes;
   const Rows a{room, span.inputs * padded};
   with_numbers(x.numbers, x.is_bfloat16, [&](const auto* all) {
     for (Index n = 0; n < rows; n++)
@@ -267,10 +274,8 @@ inline void forward(const Array& x, const Array& W, const Array& y, int threads)
       Span span = spans[n];
       span.input += input;
       if (in_place && span.count) {
-        Array some = x;
-        with_numbers(x.numbers, x.is_bfloat16, [&](auto* all) { some.numbers = all + row * x.strides[0]; });
         with_numbers(W.numbers, W.is_bfloat16, [&](const auto* numbers) {
-          add_in_place(some, rows, numbers, W, column, columns, span, scratch.left, result);
+          add_in_place(rows_of(x, row, rows), numbers, W, column, columns, span, scratch.left, result);
         });
         continue;
       }
