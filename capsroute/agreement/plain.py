@@ -1,6 +1,5 @@
 """The calls on a CPU that plain PyTorch runs as fast as a kernel of ours could be reached."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +48,7 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     if not request.is_one_sum:
         return by_sums if _work(request) * R**2 <= FUSED_WORK else None
     # A compiler goes down each column of the votes, which is slow if they are many or narrow.
-    if (1e6 if N > 100 else math.inf if request.has_samples_last else 8e5) < B * N * J * D:
+    if B * N * J * D > 8e5 and (N > 100 or not request.has_samples_last):
         return None
     if not request.has_samples_last:
         has_narrow_columns = J * D < 2 * LANES and N >= LANES and B * N > 2_000

@@ -56,9 +56,8 @@ def _signer() -> Callable[[tuple], bytes | None]:
 
 def _shortcut(items: tuple, operator: Any, call: Any, choice: Choice) -> Callable | None:
     places = {id(x): n for n, x in enumerate(items) if isinstance(x, Tensor)}
-    if choice.backend != CPU.name or any(
-        isinstance(x, Tensor) and id(x) not in places for x in call
-    ):
+    are_given = all(id(x) in places for x in call if isinstance(x, Tensor))
+    if choice.backend != CPU.name or not are_given:
         return None
     constants = [None if isinstance(x, Tensor) else x for x in call]
     fields = itemgetter(*[places.get(id(x), len(items) + n) for n, x in enumerate(call)])

@@ -67,6 +67,7 @@ CASES = [
     (2, {"B": 1, "T": 12, "N": 4, "Dm": 200, "Du": 190}, {}),
     # A single iteration's backward shares them for more rows.
     (2, {"B": 3, "T": 47, "N": 60, "Dm": 200, "Du": 190}, {"iterations": 1}),
+    (2, {"B": 2, "T": 69, "N": 9, "Dm": 200, "Du": 190}, {"iterations": 1}),
     # Many rows: the weights are packed.
     (2, {"B": 7, "T": 19, "N": 50, "J": 2, "Dm": 150, "Du": 272, "Dv": 33}, {}),
     (1, {"B": 2, "T": 65, "N": 130, "Dm": 16, "Du": 16}, {"iterations": 1}),

@@ -156,8 +156,8 @@ constexpr Index kFewRows = 4, kMostStreams = 12;
 template <class Real>
 CAPSROUTE_NOINLINE void add_in_place(const Array& x, const Real* numbers, const Array& W, Index first_column,
                                      Index columns, Span span, float* room, Rows c) {
-  const Index rows = x.sizes[0], length = span.count, padded = round_up(length, kPadding),
-              last = (length - 1) / kLanes * kLanes;
+  const Index rows = x.sizes[0], length = span.count, padded = round_up(length, kPadding);
+  const Index last = (length - 1) / kLanes * kLanes;
   const Rows a{room, span.inputs * padded};
   with_numbers(x.numbers, x.is_bfloat16, [&](const auto* all) {
     for (Index n = 0; n < rows; n++)

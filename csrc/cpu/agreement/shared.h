@@ -11,21 +11,22 @@
 
 namespace capsroute::CAPSROUTE_ISA::agreement::shared {
 
+inline Index matrices_of(const Agreement& x) { return !x.weight ? 0 : x.weight_stride ? x.J : 1; }
+
 struct Tiling {
   Index tiles;
   int splits = 1;  // Above 1, so many threads share each tile, and each applies the matrices of its own outputs.
 
   explicit Tiling(const Agreement& x) {
     constexpr Index kCachedFloats = 96 << 10;
-    const Index weights = !x.weight ? 0 : (x.weight_stride ? x.J : 1) * x.D * x.K;
+    const Index weights = matrices_of(x) * x.D * x.K;
     const Index terms = x.d_out ? Terms(x).count() + 1 : 1;
-    const Index sample = (x.I + 1) * (2 * x.K + terms * x.J),
-                scratch = sample + terms * x.J * 2 * (x.K + x.D + kPadding);
+    const Index sample = (x.I + 1) * (2 * x.K + terms * x.J);
+    const Index scratch = sample + terms * x.J * 2 * (x.K + x.D + kPadding);
     // A tile's samples stay in the cache, unless the weights would not, and its scratch stays under 3 MB.
     const Index fewest = 4 * weights > sample ? 4 : 1;  // to share a pass over weights that are not small
-    const Index cached = weights > kCachedFloats ? 32
-                         : weights               ? min<Index>(max(kCachedFloats / sample, fewest), 6)
-                                                 : 1;
+    const Index most = weights ? min<Index>(max(kCachedFloats / sample, fewest), 6) : 1;
+    const Index cached = weights > kCachedFloats ? 32 : most;
     const Index samples = min(cached, max<Index>(8 * kCachedFloats / scratch, 1));
     tiles = min(x.B, round_up(ceil_div(x.B, samples), x.threads));
 
@@ -49,10 +50,8 @@ inline bool shares_tiles(const Agreement& x) { return Tiling(x).splits > 1; }
 class Tile {
  public:
   Tile(const Agreement& x, const Tiling& tiling, Arena& arena)
-      : x(x), J(x.J), D(x.D), K(x.K), matrices(!x.weight         ? 0
-                                               : x.weight_stride ? J
-                                                                 : 1),
-        tiles(tiling.tiles), splits(tiling.splits), shares_samples(x.B < splits * tiles), terms(x) {
+      : x(x), J(x.J), D(x.D), K(x.K), matrices(matrices_of(x)), tiles(tiling.tiles), splits(tiling.splits),
+        shares_samples(x.B < splits * tiles), terms(x) {
     const Index most = ceil_div(x.B, tiles), rows = x.d_out ? most * terms.count() * J : 0;
     const bool is_worth_it = shares_samples && J * x.I * K > 64 << 10;
     samples = arena.take<Sample>(most);
@@ -271,7 +270,7 @@ inline void run(const Agreement& x) {
   in_parallel(runs, x.threads, [&](Index part, int worker) {
     Arena arena(x.workspace + worker * bytes);
     Tile tile(x, tiling, arena);
-    float* d_weight = x.d_weight ? x.d_weight + part * (x.weight_stride ? x.J : 1) * x.D * x.K : nullptr;
+    float* d_weight = x.d_weight ? x.d_weight + part * matrices_of(x) * x.D * x.K : nullptr;
     for (Index i = part * tiles / runs; i < (part + 1) * tiles / runs; i++) {
       tile.start(i);
       x.d_out ? tile.backward(d_weight) : tile.forward();

@@ -10,9 +10,24 @@ constexpr Index kMostColumns = 2048, kFewColumns = 64;
 
 // to = the sum of `count` rows of kLanes to kMostColumns numbers. The last vector may overlap the one before.
 template <class Real> void add_wide_rows(float* to, const Real* x, Index count, Index width, Index stride) {
-  Vec sums[kMostColumns / kLanes];
   const Index vectors = ceil_div(width, kLanes), last = width - kLanes;
-  if (count == 0) fill(to, width, 0);
+  // Where the order of reading matters little, the sums stay in registers.
+  if (vectors <= 4 || count * stride <= 4096) {
+    return for_row_blocks<4>(vectors, [&](Index first, auto some) {
+      const auto at = [&](int v) { return min((first + v) * kLanes, last); };
+      Vec even[some.kValue] = {}, odd[some.kValue] = {};
+      for (Index i = 1; i < count; i += 2) {
+        CAPSROUTE_UNROLL for (int v = 0; v < some.kValue; v++) {
+          even[v] += load(x + (i - 1) * stride + at(v));
+          odd[v] += load(x + i * stride + at(v));
+        }
+      }
+      CAPSROUTE_UNROLL for (int v = 0; v < some.kValue; v++) {
+        store(to + at(v), even[v] + odd[v] + (count % 2 ? load(x + (count - 1) * stride + at(v)) : Vec{}));
+      }
+    });
+  }
+  Vec sums[kMostColumns / kLanes];
   for_row_blocks<4>(count, [&](Index i, auto rows) {
     const bool is_first = i == 0, is_last = i + rows.kValue == count;
     for (Index v = 0; v < vectors; v++) {
