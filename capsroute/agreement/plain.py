@@ -109,7 +109,7 @@ def one_iteration(call: Call, request: Request) -> Tensor:
 
 
 def _one_output(call: Call, request: Request) -> Tensor:
-    """The softmax of one logit is 1, or 0 if it is absent. `round` keeps a NaN, and passes back 0."""
+    """The softmax of one logit is 1, or 0 if it is absent. `round` keeps NaN and passes back 0."""
     assert call.initial_logits is not None and call.weight is not None
     c = ((b := call.initial_logits.float()) - b).round().add(1).where(b != -torch.inf, 0)
     p = (c * call.inputs.float()).sum(1, keepdim=True)
