@@ -44,7 +44,7 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
         return None
     if R == 1 and request.form != "votes":  # A launch needs fewer buffers than its loops would.
         has_one_output = request.J == request.matrices == 1 and request.softmax_over_outputs
-        return _one_output if has_one_output and request.has_logits and learns else None
+        return _one_output if has_one_output and request.has_logits else None
     if not request.is_one_sum:
         return by_sums if _work(request) * R**2 <= FUSED_WORK else None
     # A compiler goes down each column of the votes, which is slow if they are many or narrow.

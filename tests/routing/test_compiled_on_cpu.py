@@ -124,7 +124,7 @@ def test_a_tiny_call_is_left_to_the_compiler(weights, options):
 
 
 @pytest.mark.parametrize("shares_logits", [False, True])
-def test_one_output_that_learns_is_left_to_the_compiler(shares_logits):
+def test_one_output_is_left_to_the_compiler(shares_logits):
     U, W, logits, _ = make_layer_inputs("cpu", "one", 40, 30, 20, 1, 9)
     logits[:, 2], logits[1] = -torch.inf, -torch.inf
     module = capsroute.DynamicRouting(20, 9, 1, one_matrix=True, bias=True, squash_constant=0.5)
