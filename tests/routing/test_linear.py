@@ -17,6 +17,7 @@ SIZES = [  # B, I, K, J, D
     (2, 1, 3, 2, 1),  # everything narrower than a vector
     (4, 29, 14, 7, 3),  # few rows, which meet the weights of several inputs where they are
     (70, 3, 150, 5, 9),  # a panel of three vectors
+    (401, 3, 31, 2, 18),  # small weights, so each thread keeps its own samples
     (210, 2, 37, 9, 31),  # packed panels, in several tiles
     (40, 1, 6, 70, 17),  # few terms, and many columns
     (60, 9, 65, 2, 2),  # many rows of dot products

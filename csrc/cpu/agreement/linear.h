@@ -17,12 +17,6 @@ struct Scratch {
   float result[kTileFloats], left[2 * kTileFloats], right[2 * kTileFloats], panel[kPanelTerms * kPanelWidth];
 };
 
-inline Array rows_of(Array x, Index first, Index count) {
-  x.numbers = static_cast<char*>(x.numbers) + first * x.strides[0] * (x.is_bfloat16 ? 2 : 4);
-  x.sizes[0] = count;
-  return x;
-}
-
 // Columns of a matrix [rows, I, K]: some of one input's, or all of several inputs'.
 struct Span {
   Index input, inputs, first, count;

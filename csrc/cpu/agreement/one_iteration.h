@@ -86,18 +86,17 @@ class Layer {
     spare = arena.take<float>(x.d_out && (x.weight || x.d_bias) ? x.B * width : 0);
   }
 
+  // Where the weights are small, a thread takes its samples through all three steps, so that no other needs them.
   void forward() const {
-    const Array inputs{const_cast<float*>(x.inputs),
-                       x.has_bfloat16_inputs,
-                       {x.B, x.I, x.weight ? x.K : width},
-                       {x.sample_stride, x.input_stride, 1}};
-    if (!x.has_pairs) sum_inputs(inputs, x.weight ? p : s, x.threads);
-    if (x.weight) x.products->linear(capsules(), weights(x.weight), sums(s), x.threads);
-    for_rows([&](Index first, Index count) { squash(first, count); });
+    const Index weights = I * width * x.K, each = x.I * x.K + 4 * width;
+    if (!x.weight || x.B < 16 * x.threads || weights > 32 << 10) return forward(0, x.B, x.threads);
+    if (x.B * (each + weights / 8) < 4 * kNumbersForATask) return forward(0, x.B, 1);
+    const Index runs = round_up(ceil_div(x.B, max<Index>(192, 4 * kNumbersForATask / each)), x.threads);
+    in_parallel(runs, x.threads, [&](Index run, int) { forward(run * x.B / runs, (run + 1) * x.B / runs, 1); });
   }
 
   void backward() const {
-    for_rows([&](Index first, Index count) { squash_backward(first, count); });
+    for_rows(0, x.B, x.threads, [&](Index first, Index count) { squash_backward(first, count); });
     if (x.d_bias) {
       sum_inputs({spare, false, {1, x.B, width}, {0, width, 1}}, x.d_bias, x.threads);
       for (Index k = 0; k < width; k++) x.d_bias[k] /= c;
@@ -111,6 +110,16 @@ class Layer {
   }
 
  private:
+  void forward(Index begin, Index end, int threads) const {
+    const Index K = x.weight ? x.K : width;
+    const Array inputs{
+        const_cast<float*>(x.inputs), x.has_bfloat16_inputs, {x.B, x.I, K}, {x.sample_stride, x.input_stride, 1}};
+    const auto own = [&](const Array& all) { return rows_of(all, begin, end - begin); };
+    if (!x.has_pairs) sum_inputs(own(inputs), (x.weight ? p : s) + begin * K, threads);
+    if (x.weight) x.products->linear(own(capsules()), weights(x.weight), own(sums(s)), threads);
+    for_rows(begin, end, threads, [&](Index first, Index count) { squash(first, count); });
+  }
+
   Array capsules() const {
     return {x.has_pairs ? const_cast<float*>(x.inputs) : p,
             x.has_pairs && x.has_bfloat16_inputs,
@@ -122,13 +131,13 @@ class Layer {
   }
   Array sums(float* y) const { return {y, false, {x.B, I, width}, {width, 0, 1}}; }
 
-  // Calls body(first, count) for as many rows (sample, j) as the scratch holds.
-  template <class Body> void for_rows(Body body) const {
-    const Index rows = x.B * x.J, each = round_up(kNumbersForATask / (x.D + 2), kLanes);
+  // Calls body(first, count) for as many rows (sample, j) of those samples as the scratch holds.
+  template <class Body> void for_rows(Index begin, Index end, int threads, Body body) const {
+    const Index start = begin * x.J, rows = (end - begin) * x.J, each = round_up(kNumbersForATask / (x.D + 2), kLanes);
     const Index step = min(round_up(kWidestRow / x.D, kLanes), Scratch::kMostRows);
-    in_parallel(ceil_div(rows, each), x.threads, [&](Index task, int) {
-      for (Index first = task * each, end = min(rows, first + each); first < end; first += step)
-        body(first, min(step, end - first));
+    in_parallel(ceil_div(rows, each), threads, [&](Index task, int) {
+      for (Index first = task * each, last = min(rows, first + each); first < last; first += step)
+        body(start + first, min(step, last - first));
     });
   }
 

@@ -30,6 +30,12 @@ template <class Matrix> auto part_of(Matrix x, Index row, Index column) {
   return [=](Index i) { return x(row + i) + column; };
 }
 
+inline Array rows_of(Array x, Index first, Index count) {
+  x.numbers = static_cast<char*>(x.numbers) + first * x.strides[0] * (x.is_bfloat16 ? 2 : 4);
+  x.sizes[0] = count;
+  return x;
+}
+
 // Some rows' addresses. The products work on these, and so are compiled once for all matrices.
 template <class Float, Index most> struct RowList {
   Float* rows[most];
