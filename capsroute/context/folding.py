@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from capsroute.context.call import Call
+from capsroute.runtime.products import product
 from capsroute.runtime.tracing import without_autocast
 
 # For each module that has prepared capsules: what it was folded from, and the two products.
@@ -45,10 +46,10 @@ def _folded_once(W: Tensor, W_v: Tensor, gamma: float, owner: Any) -> tuple[Tens
     if owner is None:
         return _folded(W, W_v, gamma)
     key = gamma, W.shape, W_v.shape, torch.is_inference_mode_enabled()
-    marks = torch.cat([x.mv(_random_vector(x.shape[1])) for x in (W.flatten(0, 1), W_v)])
+    marks = torch.cat([product(_random_vector(x.shape[1]), x) for x in (W.flatten(0, 1), W_v)])
     kept = _kept.get(owner)
     if kept is None or kept[0] != key or not torch.equal(kept[1], marks):
-        kept = _kept[owner] = key, marks, _folded(W, W_v, gamma)
+        kept = _kept[owner] = key, marks, _folded(W.float(), W_v.float(), gamma)
     A, G = kept[2]
     return A.detach(), G.detach()
 

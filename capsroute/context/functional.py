@@ -214,6 +214,10 @@ def arrange(
             wanted[1] = short
         if call.query_weight.dtype == short and not choice.order.folds:
             wanted[2:] = [short] * 5
+        matrices = call.gate_weight, call.vote_weight  # An owner may have them folded already.
+        if owner is not None and all(x.dtype == short for x in matrices):
+            learns = torch.is_grad_enabled() and any(x.requires_grad for x in matrices)
+            wanted[4] = wanted[6] = dtype if learns else short
     call = in_dtypes(call, wanted)
     if choice.order.folds and not call.is_folded:
         call = folded(call, choice.mode == "eager" and not is_reference, owner)

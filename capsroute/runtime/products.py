@@ -21,7 +21,7 @@ def linear(x: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
     learns = torch.is_grad_enabled() and (x.requires_grad or W.requires_grad)
     if (learns and work < WORTH_AUTOGRAD) or not _suits_kernel(x, W, bias):
         return functional.linear(x, W, bias)
-    y = _Linear.apply(x, W) if learns else _product(x, W)
+    y = _Linear.apply(x, W) if learns else product(x, W)
     return y if bias is None else y.add_(bias)
 
 
@@ -41,7 +41,8 @@ def _outruns_mkl() -> bool:
     return not CPU.missing() and CPU.library.IS_AMD and CPU.kernels.name.startswith("avx512")
 
 
-def _product(x: Tensor, W: Tensor) -> Tensor:
+def product(x: Tensor, W: Tensor) -> Tensor:
+    """x W^T by the kernel, for x in float32. W may be in bfloat16."""
     y = x.new_empty(*x.shape[:-1], W.shape[0])
     launch("linear", (x, W), (y,))
     return y
@@ -52,7 +53,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, W: Tensor) -> Tensor:
         learns_x, learns_W = ctx.needs_input_grad
         ctx.save_for_backward(x if learns_W else None, W if learns_x else None)
-        return _product(x, W)
+        return product(x, W)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, Tensor | None]:

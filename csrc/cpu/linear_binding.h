@@ -1,4 +1,4 @@
-// The products of a linear layer in float32, from their arguments to agreement/linear.h.
+// The products of a linear layer, from their arguments to agreement/linear.h.
 #pragma once
 
 #include "arguments.h"
@@ -7,10 +7,10 @@ namespace capsroute::binding {
 
 // All axes but the last, as the rows of one matrix.
 inline Array matrix_of(const Tensor& x) {
-  return {x.numbers, false, {x.numel() / x.last(), 1, x.last()}, {x.last(), x.last(), 1}};
+  return {x.numbers, x.is_bfloat16(), {x.numel() / x.last(), 1, x.last()}, {x.last(), x.last(), 1}};
 }
 
-// x and W; then y = x W^T.
+// x and W; then y = x W^T in float32.
 inline void linear(const InstructionSet& set, Arguments& given) {
   const Tensor x = given.dense(), W = given.dense(), y = given.result();
   given.run(0, [&](char*) { set.kernels->linear(matrix_of(x), matrix_of(W), matrix_of(y), given.threads); });

@@ -201,6 +201,26 @@ def test_prepared_capsules_in_bfloat16():
     assert_close(found, with_gradients(module, data))
 
 
+def test_prepare_sees_the_least_change_of_weights_in_bfloat16():
+    module = make_module("cpu", 300, 300).bfloat16().requires_grad_(False)
+    capsules = torch.randn(1, 5, 300).bfloat16()
+
+    def folded():
+        return module.prepare(capsules)._fields["gate_weight"]
+
+    first = folded()
+    assert first.dtype == torch.float32 and folded().data_ptr() == first.data_ptr()
+    module.vote_weight.data.view(torch.int16).view(-1)[module.vote_weight.argmax()] += 1
+    wanted = module.gate_weight.double() @ module.vote_weight.double()
+    assert not torch.equal(folded(), first) and error(folded(), wanted) < 1e-6
+
+
+@pytest.mark.parametrize("D", [1, 2, 4])
+@pytest.mark.parametrize("count", [32, 77, 174])
+def test_one_sum_of_one_narrow_output(count, D):
+    assert_matches_procedure("cpu", [make_votes("cpu", 5, count, 1, D)[0], None], iterations=1)
+
+
 @pytest.mark.parametrize(("Dv", "plan"), [(4_096, "cpu.unfolded"), (16_384, "cpu")])
 def test_very_wide_votes(Dv, plan):
     inputs = make_inputs("cpu", B=1, T=1, Dm=32, Du=32, Dv=Dv, dtype=torch.bfloat16)

@@ -51,6 +51,18 @@ template <class Real> CAPSROUTE_INLINE void add_rows(float* to, const Real* x, I
     }
     return store_some(to, even + odd, width);
   }
+  if (stride == width && width <= 4 && width != 3 && count * width >= 2 * kLanes) {  // Each lane keeps its column.
+    const Index size = count * width;
+    Vec even{}, odd{};
+    Index k = 0;
+    for (; k + 2 * kLanes <= size; k += 2 * kLanes) even += load(x + k), odd += load(x + k + kLanes);
+    for (; k < size; k += kLanes) even += load_some(x + k, size - k);
+    const Vec sums = fold_lanes<4>(even + odd);
+    if (width == 4) return store_quad(to, Quad{sums[0], sums[1], sums[2], sums[3]});
+    to[0] = sums[0] + sums[2];
+    to[width - 1] = (width == 1 ? to[0] : 0) + (sums[1] + sums[3]);
+    return;
+  }
   Index group = 1;
   while (stride == width && group * width < kFewColumns / 2 && 8 * group <= count) group *= 2;
   if (width >= kLanes && group == 1) return add_wide_rows(to, x, count, width, stride);
