@@ -126,6 +126,10 @@ class Samples {
             inverse_norms(p)[k] = known[1];
           }
           if (in.statistics) continue;
+          // The processor does not follow four rows that are read side by side.
+          for (Index k = i + 8; k < min(i + 12, end); k++)
+            for (Index d = 0; d < sizes.features; d += 64 / sizeof(*numbers))
+              __builtin_prefetch(numbers + start(k) + d);
           const auto u = [&](Index k) { return numbers + start(i + k); };
           const Moments of_u = moments(u, end - i, sizes.features, problem.options.eps);
           store_quad(means(p) + i, of_u.mean());
