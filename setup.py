@@ -24,7 +24,7 @@ COMPILE = f"{CXX} -std=c++17 -O3 -fPIC -fvisibility=hidden -pthread"
 AVX512 = "-mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx2 -mfma"
 INSTRUCTION_SETS = {"portable": (4, "")}
 if IS_X86:
-    INSTRUCTION_SETS["avx2"] = (8, "-mavx2 -mfma")
+    INSTRUCTION_SETS["avx2"] = (8, "-mavx2 -mfma -mf16c")
     INSTRUCTION_SETS["avx512"] = (16, AVX512)
 AVX512_BF16 = 16, f"{AVX512} -mavx512bf16"
 

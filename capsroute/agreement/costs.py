@@ -62,6 +62,12 @@ class Costs(NamedTuple):
         vectors = ceil_div(B, 2 * LANES) + 0.4  # for each thread; wider ones leave more lanes idle
         return LANES * vectors * (each + 45 * R * tile * (tile > 16_000))
 
+    def across_outputs(self) -> float:
+        (B, N, _, D, _, R, *_), J = self, round_up(self.J, CPU_PADDING)
+        each = R * (N * (280 * J + 43_000) + 980 * J * D + 95_000) + 44 * self.passes * N * J * D
+        is_split = B == 1 and N * self.J * (D + 16) >= 262_144
+        return (0.5 if is_split else ceil_div(B, 2)) * each + 2_000_000
+
     def shared_weights(self, has_weights: bool = True) -> float:
         """Without weights, it routes votes that all outputs share."""
         B, J, R, P = self.B, self.J, self.R, self.passes

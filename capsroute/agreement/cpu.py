@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from capsroute.agreement.call import WIDEST_PAIRED, AgreementPlan, Call, Form, Request
+from capsroute.agreement.costs import NARROW
 from capsroute.runtime.backends import CPU_PADDING
 from capsroute.runtime.cpu import launch, launch_backward, new_floats
 from capsroute.runtime.plan import Order
@@ -100,8 +101,29 @@ class AcrossSamples(GivenVotes):
         return [(0, 0)]
 
 
+class AcrossOutputs(GivenVotes):
+    """For votes that many outputs share. It has a lane for each output."""
+
+    form, kernel = "shared", "across_outputs"
+
+    def takes(self, request: Request) -> bool:
+        has_more = request.has_input_weights or request.has_output_mask or request.has_bias
+        is_plain = request.has_logits and request.softmax_over_outputs and not has_more
+        return request.has_shared_votes and is_plain
+
+    def cost(self, request: Request) -> float:
+        return request.costs.across_outputs()
+
+    def layout(self, request: Request) -> str:
+        return self.name
+
+    def tape_shapes(self, B: int, R: int, J: int, D: int, K: int) -> list[tuple[int, ...]]:
+        """It has no s of the usual shape, but s^T."""
+        return [(0, 0), (B, R, D, round_up(J, CPU_PADDING))]
+
+
 class OwnVotes(GivenVotes):
-    """It makes the layer's votes for another plan's kernel, and keeps them for backward."""
+    """It makes the layer's votes for another plan's kernel."""
 
     def __init__(self, name: str, routing: GivenVotes) -> None:
         super().__init__(name)
@@ -120,9 +142,11 @@ class OwnVotes(GivenVotes):
         return self.kernel
 
     def new_tape(self, call: Call) -> list[Tensor]:
-        (B, N, J, D, _), W = call.sizes, call.weight
+        """It ends in the votes, but those of narrow capsules are as quickly made again."""
+        (B, N, J, D, K), W = call.sizes, call.weight
         assert W is not None
-        shapes = *self.routing.tape_shapes(B, call.iterations, J, D, D), (B, N, W.shape[-3], D)
+        votes = B, N * (K > NARROW), W.shape[-3], D
+        shapes = *self.routing.tape_shapes(B, call.iterations, J, D, D), votes
         return [new_floats(call.inputs, *shape) for shape in shapes]
 
     def backward(
@@ -148,6 +172,11 @@ class OneIteration(GivenVotes):
 
     def cost(self, request: Request) -> float:
         return 0
+
+    def compute_dtype(self, request: Request) -> torch.dtype:
+        """A copy of given votes would take longer than their sum."""
+        is_half = request.form == "votes" and request.dtype == torch.float16
+        return request.dtype if is_half else torch.float32
 
     def layout(self, request: Request) -> str:
         return self.name

@@ -15,11 +15,13 @@ FROM_VOTES = (
 PLANS = (
     GIVEN := cpu.GivenVotes("cpu"),
     ACROSS := cpu.AcrossSamples("cpu.across_samples"),
+    OUTPUTS := cpu.AcrossOutputs("cpu.across_outputs"),
     SHARED := cpu.SharedWeights("cpu"),
     cpu.PairedWeights("cpu"),
     cpu.OwnVotes("cpu.with_votes", GIVEN),
     cpu.OwnVotes("cpu.with_votes", SHARED),
     cpu.OwnVotes("cpu.few_votes", ACROSS),
+    cpu.OwnVotes("cpu.across_outputs", OUTPUTS),
     cpu.OneIteration("cpu.one_iteration"),
     cpu.SamplesLast("cpu.one_iteration"),
     *FROM_VOTES,

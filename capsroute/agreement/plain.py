@@ -42,13 +42,13 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     B, N, J, D, _, R, *_ = request.costs
     if request.has_extras or request.cosine or request.N == 0:
         return None
-    if R == 1 and request.form != "votes":  # A launch needs fewer buffers than its loops would.
-        has_one_output = request.J == request.matrices == 1 and request.softmax_over_outputs
-        return _one_output if has_one_output and request.has_logits else None
+    if R == 1 and request.form != "votes":
+        return _one_iteration_of_layer(request, learns)
     if not request.is_one_sum:
-        return by_sums if _work(request) * R**2 <= FUSED_WORK else None
+        fills_lanes = request.has_samples_last and B >= 2 * LANES
+        return by_sums if _work(request) * R**2 <= FUSED_WORK * (32 if fills_lanes else 1) else None
     # A compiler goes down each column of the votes, which is slow if they are many or narrow.
-    if B * N * J * D > 8e5 and (N > 100 or not request.has_samples_last):
+    if B * N * J * D > 8e5 and (N > 100 or (J * D > 64 and not request.has_samples_last)):
         return None
     if not request.has_samples_last:
         has_narrow_columns = J * D < 2 * LANES and N >= LANES and B * N > 2_000
@@ -59,6 +59,17 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     if B * N * J * D <= 20_000:
         return _sum_in_float32
     return _sum_samples_last if 1 < D < LANES and B * J >= 2_000 else _sum_and_transpose
+
+
+def _one_iteration_of_layer(request: Request, learns: bool) -> Form | None:
+    """As a rule, a launch needs fewer buffers than a compiler's loops would."""
+    if request.has_logits:
+        has_one_output = request.J == request.matrices == 1 and request.softmax_over_outputs
+        return _one_output if has_one_output else None
+    # For one sample, both only read the weights, and a compiler is slow only over long rows.
+    reads_weights = request.B == 1 and request.matrices * request.D * request.K > FUSED_WORK
+    is_as_fast = reads_weights and request.K <= 256 and request.dtype == torch.float32
+    return _one_sample if is_as_fast and not learns else None
 
 
 def _work(request: Request) -> int:
@@ -80,7 +91,12 @@ def by_sums(call: Call, request: Request) -> Tensor:
     if W is not None and W.dim() == 4:
         u, W = (u[:, :, :, None] * W).sum(4), None
     dim, count = (2, request.J) if call.softmax_over_outputs else (1, request.N)
-    b = b if b is None else b.expand(request.B, -1, -1)[..., None]
+    b, bias = b if b is None else b.expand(request.B, -1, -1)[..., None], call.bias
+    if (
+        request.has_samples_last
+    ):  # They become a fifth axis, so that a compiler's lanes are samples.
+        u, b = (x if x is None else x[..., None].transpose(0, 4) for x in (u, b))
+        bias = bias if bias is None else bias[..., None]
     present = None if b is None else b != -torch.inf
     for iteration in range(call.iterations):
         if b is None:
@@ -88,13 +104,15 @@ def by_sums(call: Call, request: Request) -> Tensor:
         else:
             s = (masked_softmax(b, present, dim) * u).sum(1, keepdim=True)
         s = s if W is None else (s[..., None, :] * W).sum(4)
-        s = s if call.bias is None else s + call.bias
+        s = s if bias is None else s + bias
         v = squash(s, 3, call.squash_constant)
         if iteration + 1 < call.iterations:
             agreement = (u * (v if W is None else (v[..., None] * W).sum(3))).sum(3, keepdim=True)
             agreement = agreement.detach() if call.detach else agreement
             b = b + agreement if b is not None and call.accumulate else agreement
-    return cast((v if call.squash_output else s).squeeze(1), request.dtype).contiguous()
+    out = (v if call.squash_output else s).squeeze(1)
+    out = out[0].permute(2, 0, 1) if request.has_samples_last else out
+    return cast(out, request.dtype).contiguous()
 
 
 def one_iteration(call: Call, request: Request) -> Tensor:
@@ -114,6 +132,12 @@ def _one_output(call: Call, request: Request) -> Tensor:
     c = ((b := call.initial_logits.float()) - b).round().add(1).where(b != -torch.inf, 0)
     p = (c * call.inputs.float()).sum(1, keepdim=True)
     return _from_sum(linear(p, call.weight.squeeze(0).float()), call, request)
+
+
+def _one_sample(call: Call, request: Request) -> Tensor:
+    """A compiler fuses this product, and would leave `linear` to a library."""
+    s = torch.einsum("bk,jdk->bjd", call.inputs.sum(1), call.weight)
+    return _from_sum(s, call, request)
 
 
 def _from_sum(s: Tensor, call: Call, request: Request) -> Tensor:

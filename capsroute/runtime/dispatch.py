@@ -74,7 +74,7 @@ def _choose(named: str, request: Request, mode: Mode) -> Choice:
         dtype = at_least_float32(request.dtype)
         return Choice(named, request, mode, "reference", dtype, request.cheapest_order())
     default = next((plan for plan in plans if plan.name == forced.get("forward")), plans[0])
-    backend, dtype = default.backend.name, default.backend.compute_dtype(request.dtype)
+    backend, dtype = default.backend.name, default.compute_dtype(request)
     has_kernels = not all(plan.is_oracle for plan in plans)
     is_tuned = request.device.type == tuner.clock.device_type and has_kernels and not forced
     rounded = request.rounded() if is_tuned else None

@@ -116,6 +116,10 @@ class Plan(ABC, Generic[C, R]):
         """If not, it is never timed against that default."""
         return True
 
+    def compute_dtype(self, request: R) -> torch.dtype:
+        """Of the tensors that it takes and returns."""
+        return self.backend.compute_dtype(request.dtype)
+
     def order(self, request: R) -> Order:
         return request.cheapest_order()
 

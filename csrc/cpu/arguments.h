@@ -22,8 +22,10 @@ struct Tensor {
   void* numbers = nullptr;
   int axes = 0;
   Index sizes[5] = {}, strides[5] = {}, itemsize = 0;
+  bool is_bfloat = false;
 
-  bool is_bfloat16() const { return itemsize == 2; }
+  bool is_bfloat16() const { return is_bfloat; }
+  bool is_float16() const { return itemsize == 2 && !is_bfloat; }
   Index numel(int first = 0) const { return first == axes ? 1 : sizes[first] * numel(first + 1); }
   Index last(int back = 0) const { return sizes[axes - 1 - back]; }
   template <class T = float> T* data() const { return static_cast<T*>(numbers); }
@@ -99,6 +101,7 @@ class Arguments {
     Tensor x{static_cast<char*>(given.data) + given.byte_offset, given.ndim};
     for (int axis = 0; axis < x.axes; axis++) x.sizes[axis] = given.shape[axis], x.strides[axis] = given.strides[axis];
     x.itemsize = given.bits / 8;
+    x.is_bfloat = given.code == dlpack::kBfloat;
     return x;
   }
 

@@ -56,6 +56,8 @@ void launch(const InstructionSet& set, std::string_view kernel, const py::tuple&
       {"paired_weights_backward", agreement<&Kernels::paired_weights, true>},
       {"across_samples", agreement<&Kernels::across_samples, false>},
       {"across_samples_backward", agreement<&Kernels::across_samples, true>},
+      {"across_outputs", agreement<&Kernels::across_outputs, false>},
+      {"across_outputs_backward", agreement<&Kernels::across_outputs, true>},
       {"one_iteration", agreement<&Kernels::one_iteration, false>},
       {"one_iteration_backward", agreement<&Kernels::one_iteration, true>},
       {"samples_last", agreement<&Kernels::samples_last, false>},
@@ -64,6 +66,8 @@ void launch(const InstructionSet& set, std::string_view kernel, const py::tuple&
       {"own_given_votes_backward", own_votes<&Kernels::given_votes, true>},
       {"own_shared_weights", own_votes<&Kernels::shared_weights, false>},
       {"own_shared_weights_backward", own_votes<&Kernels::shared_weights, true>},
+      {"own_across_outputs", own_votes<&Kernels::across_outputs, false>},
+      {"own_across_outputs_backward", own_votes<&Kernels::across_outputs, true>},
       {"own_across_samples", own_votes<&Kernels::across_samples, false>},
       {"own_across_samples_backward", own_votes<&Kernels::across_samples, true>}};
   Arguments given(items);

@@ -21,7 +21,7 @@ struct Tensor {
 };
 
 constexpr std::int32_t kCpu = 1;
-constexpr std::uint8_t kFloat = 2;
+constexpr std::uint8_t kFloat = 2, kBfloat = 4;
 
 struct ManagedTensor {
   Version version;

@@ -5,6 +5,7 @@
 #include "context/backward.h"
 #include "context/forward.h"
 #ifndef CAPSROUTE_BFLOAT16
+#include "agreement/across_outputs.h"
 #include "agreement/across_samples.h"
 #include "agreement/one_iteration.h"
 #include "agreement/per_pair.h"
@@ -22,6 +23,7 @@ constexpr Needs kVotes{votes::workspace, votes::run, kPadding, false, false};
 constexpr Needs kShared{shared::workspace, shared::run, kPadding, false, false, shared::shares_tiles};
 constexpr Needs kPairs{per_pair::workspace, per_pair::run, 1, true, false};
 constexpr Needs kAcross{across_samples::workspace, across_samples::run, 1, false, true};
+constexpr Needs kOutputs{across_outputs::workspace, across_outputs::run, 1, false, false};
 }  // namespace agreement
 #endif
 
@@ -38,6 +40,7 @@ const Kernels kernels = {
     {agreement::workspace<agreement::kShared>, agreement::run<agreement::kShared>},
     {agreement::workspace<agreement::kPairs>, agreement::run<agreement::kPairs>},
     {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>},
+    {agreement::workspace<agreement::kOutputs>, agreement::run<agreement::kOutputs>},
     {agreement::one_iteration::workspace<agreement::one_iteration::Layer>,
      agreement::one_iteration::run<agreement::one_iteration::Layer>},
     {agreement::one_iteration::workspace<agreement::one_iteration::samples_last::Layer>,

@@ -85,6 +85,7 @@ struct Agreement {
   const std::uint8_t *mask, *output_mask;  // [B, I] and [B, J]
   bool has_bfloat16_inputs, has_bfloat16_weight, has_bfloat16_logits;
   bool has_bfloat16_result;
+  bool is_float16;  // The votes of one iteration may be, and then so are their result and the gradients of both.
   bool has_pairs;
   Index features, output_features;  // K and D before padding, which staging fills in
 
@@ -111,6 +112,7 @@ struct Array {
   void* numbers;  // null for no tensor
   bool is_bfloat16;
   Index sizes[3], strides[3];
+  bool is_float16 = false;  // Only agreement/sums.h reads that.
 };
 
 constexpr Index kWidestRow = 1024;
@@ -127,7 +129,8 @@ struct Kernels {
   void (*linear)(const Array& x, const Array& W, const Array& y, int threads);
   void (*linear_gradient)(const Array& d_y, const Array& other, const Array& out, bool transposes, int threads);
 
-  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, one_iteration, samples_last;
+  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, across_outputs, one_iteration,
+      samples_last;
 };
 
 // clang-format off

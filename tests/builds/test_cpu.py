@@ -13,7 +13,7 @@ KERNEL_TESTS = [
     f"tests/routing/test_{name}.py"
     for name in (
         "results", "edges", "properties", "agreement", "layer", "cpu_kernels", "variants", "conv",
-        "one_iteration", "linear", "narrow", "decoding", "products", "shortcuts",
+        "one_iteration", "linear", "narrow", "decoding", "products", "shortcuts", "many_outputs",
     )
 ]  # fmt: skip
 SUITE = (

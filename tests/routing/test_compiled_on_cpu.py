@@ -164,6 +164,30 @@ def test_one_sum_of_votes_is_left_to_the_compiler(sizes, has_samples_last, optio
     assert is_near(out, wanted[0])
 
 
+@pytest.mark.parametrize("logits_for_each", [False, True])
+def test_tiny_samples_that_are_last_are_left_to_the_compiler(logits_for_each):
+    def route(votes, logits, bias):
+        return capsroute.dynamic_routing(votes, logits, bias=bias)
+
+    given, logits = make_votes("cpu", 40, 3, 2, 2)
+    logits = torch.randn(40, 3, 2) if logits_for_each else logits
+    inputs = [given.movedim(0, 3).contiguous().movedim(3, 0), logits, torch.randn(2, 2)]
+    compiled = torch.compile(route, fullgraph=True, backend="aot_eager")
+    found, out = with_gradients(compiled, inputs), compiled(*inputs)
+    assert not (HIDES_CALLS and capsroute.calls_by_plan()) and out.is_contiguous()
+    assert_close(found, with_gradients(route, inputs))
+
+
+@pytest.mark.skipif(not HIDES_CALLS, reason="an older PyTorch takes the op")
+@pytest.mark.parametrize(("B", "learns"), [(1, False), (1, True), (2, False)])
+def test_one_iteration_of_the_layer_takes_the_kernel_unless_it_infers_one_sample(B, learns):
+    module = capsroute.DynamicRouting(64, 32, 20, iterations=1, bias=True).requires_grad_(learns)
+    torch.nn.init.normal_(module.bias)
+    out = torch.compile(module, fullgraph=True, backend="aot_eager")(U := torch.randn(B, 5, 64))
+    assert capsroute.calls_by_plan()["cpu.one_iteration"] == (B > 1 or learns)
+    torch.testing.assert_close(out, module(U))
+
+
 @pytest.mark.slow
 def test_a_wrapper_in_cpp_launches_through_the_dispatcher():
     function, inputs = votes()

@@ -181,6 +181,12 @@ def test_shared_weights_make_the_votes_where_that_is_cheaper(sizes, plan):
     assert calls_by_plan() == {plan: 1}
 
 
+@pytest.mark.parametrize(("J", "takes_it"), [(4, False), (400, True)])
+def test_only_many_outputs_of_one_matrix_get_a_lane_each(J, takes_it):
+    test_layer.check("auto", test_layer.make_layer_inputs("cpu", "one", 7, 20, 16, J, 4)[:3])
+    assert ("cpu.across_outputs" in calls_by_plan()) == takes_it
+
+
 def test_few_rows_take_the_weights_in_turn_and_many_fold_them():
     for B in (1, 200):
         on("auto")(*make_inputs("cpu", B=B, Dm=64, Du=64, Dv=64))

@@ -24,6 +24,9 @@ SIZES = [  # B, I, K, J, D
     (29, 3, 301, 5, 7),  # an odd number of terms, which bfloat16 pairs in both directions
     (3, 90, 71, 3, 5),  # a small sum of many inputs, which the threads share
     (5, 7, 19, 1, 12),  # as many terms as are written in place, for several inputs at once
+    (1, 5, 8, 10, 16),  # narrow capsules, for which the weights are transposed
+    (3, 1, 2, 30, 71),  # the same in several runs of columns,
+    (203, 2, 3, 3, 37),  # and of rows
 ]
 
 
@@ -39,6 +42,17 @@ def test_products(sizes, dtype):
         if weights != "one":
             test_layer.check("auto", [U, W], iterations=1)
     assert calls_by_plan() == {"cpu.few_votes": 3, "cpu.one_iteration": 2}
+
+
+@pytest.mark.parametrize("plan", ["cpu.few_votes", "cpu.with_votes"])
+@pytest.mark.parametrize("K", range(1, 10))
+def test_every_narrow_width_and_backward_twice(K, plan):
+    inputs = test_layer.make_layer_inputs("cpu", "pair", 19, 3, K, 5, 7)[:2]
+    with dispatch.force_plan(plan):
+        test_layer.check("cpu", inputs)
+        loss = test_layer.layer_on("cpu", *[x.requires_grad_() for x in inputs]).sum()
+        first, second = (torch.autograd.grad(loss, inputs, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 @pytest.mark.parametrize(

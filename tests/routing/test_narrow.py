@@ -35,6 +35,16 @@ def test_given_votes(sizes, dtype):
 
 
 @DTYPES
+@pytest.mark.parametrize("plan", ["cpu", "cpu.across_samples"])
+@pytest.mark.parametrize("width", range(1, 10))
+def test_dense_rows_of_every_narrow_width(width, plan, dtype):
+    with dispatch.force_plan(plan):
+        for sizes in (37, 1, width, 1), (2, 37, width, 1), (37, 2, 1, width):
+            votes, logits = make_votes("cpu", *sizes, dtype)
+            assert_matches_procedure("cpu", [votes, logits.repeat(len(votes), 1, 1)])
+
+
+@DTYPES
 @pytest.mark.parametrize("plan", ["cpu", "cpu.with_votes"])
 @pytest.mark.parametrize("sizes", [(3, 37, 1, 2, 3), (3, 70, 7, 19, 5)], ids=str)
 def test_one_matrix(sizes, plan, dtype):

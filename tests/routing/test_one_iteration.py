@@ -92,6 +92,17 @@ def test_a_float16_sum_may_pass_its_largest_number():
     assert s.eq(100).all()
 
 
+@pytest.mark.parametrize("D", [1, 2, 4, 64])
+def test_float16_is_read_exactly_and_rounded_to_the_nearest(D):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    for other in (every, every.roll(1), every[torch.randperm(2**16)]):
+        votes = torch.stack([every, other]).view(2, -1, 1, D).transpose(0, 1)
+        for over, c in ("outputs", 1), ("inputs", 0.5):
+            s = agree_on("cpu", iterations=1, softmax_over=over, squash_output=False)(votes)
+            wanted = (c * votes.float().sum(1)).half()
+            torch.testing.assert_close(s, wanted, rtol=0, atol=0, equal_nan=True)
+
+
 def test_batched_gradients_and_no_second_derivative():
     votes = make_votes("cpu", D=3)[0]
     ours, theirs = (agree_on(name, iterations=1) for name in ("auto", "reference"))

@@ -32,6 +32,7 @@ inline Agreement read_agreement(Arguments& given, const Tensor& inputs, bool is_
   x.D = weight.axes ? weight.last(1) : x.K;
   x.inputs = inputs.data();
   x.has_bfloat16_inputs = inputs.is_bfloat16();
+  x.is_float16 = inputs.is_float16();
   x.sample_stride = inputs.is_dense() ? inputs.numel(1) : inputs.strides[0];
   x.input_stride = inputs.is_dense() ? inputs.numel(2) : inputs.strides[1];
   x.shares_votes = inputs.axes == 3 && !weight.axes;
@@ -57,16 +58,16 @@ inline Agreement read_agreement(Arguments& given, const Tensor& inputs, bool is_
   return x;
 }
 
-// Any tape, and in backward the five gradients. If it `has_votes`, the tape ends in them.
+// Any tape, and in backward the five gradients. If it `has_votes`, the tape ends in them, or in an empty tensor.
 inline float* read_tape(Arguments& given, Agreement& x, bool has_votes) {
-  const auto next = [&] { return (x.d_out ? given.dense() : given.result()).data(); };
+  const auto next = [&] { return x.d_out ? given.dense() : given.result(); };
   const size_t kept = given.left() - (x.d_out ? 5 : 0);
   float** tape[] = {&x.sums, &x.pooled, &x.probes};
-  for (size_t n = 0; n + has_votes < kept && n < 3; n++) *tape[n] = next();
-  float* const votes = has_votes && kept ? next() : nullptr;
+  for (size_t n = 0; n + has_votes < kept && n < 3; n++) *tape[n] = next().data();
+  const Tensor votes = has_votes && kept ? next() : Tensor{};
   if (x.d_out)
     for (float** d : {&x.d_inputs, &x.d_logits, &x.d_input_weights, &x.d_weight, &x.d_bias}) *d = given.result().data();
-  return votes;
+  return votes.numel() ? votes.data() : nullptr;
 }
 
 inline const Kernels* products_for(const InstructionSet& set, const Agreement& x) {
@@ -84,6 +85,8 @@ void agreement(const InstructionSet& set, Arguments& given) {
   if (which == &Kernels::across_samples || which == &Kernels::samples_last) axis = inputs.axes;
   if (!inputs.is_dense(axis)) inputs = given.dense_copy();
   Agreement x = read_agreement(given, inputs, is_backward);
+  const bool is_one_sum = which == &Kernels::one_iteration || which == &Kernels::samples_last;
+  require(!x.is_float16 || (is_one_sum && !x.weight), "this kernel does not read float16");
   read_tape(given, x, false);
   x.products = products_for(set, x);
   if (which == &Kernels::paired_weights) std::swap(x.pooled, x.normalizers);
@@ -121,6 +124,7 @@ class Linear {
 };
 
 // Makes the layer's votes, and routes them by that kernel. From one matrix, all outputs share them.
+// Unless they are kept, backward makes them again, and their gradient takes their place.
 template <AgreementKernel Kernels::* which, bool is_backward>
 void own_votes(const InstructionSet& set, Arguments& given) {
   const AgreementKernel& kernel = set.kernels->*which;
@@ -143,7 +147,7 @@ void own_votes(const InstructionSet& set, Arguments& given) {
     x.inputs = votes;
     x.d_inputs = is_backward ? spare : nullptr;
     x.workspace = workspace + bytes;
-    if (!is_backward) linear.forward(votes);
+    if (!is_backward || !kept) linear.forward(votes);
     kernel.run(x);
     if (is_backward) linear.backward(spare);
   });

@@ -1,8 +1,7 @@
 // Moves numbers between a tensor of any strides and vectors whose lanes are samples.
 #pragma once
 
-#include "../simd/matrix.h"
-#include "../simd/terms.h"
+#include "../simd/transpose.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement {
 
@@ -55,7 +54,9 @@ class Lanes {
       __builtin_prefetch(from + offset + ahead, 0, 2);  // Rows a power of two apart would share one set of L1.
       to[k] = __builtin_expect(offset + kLanes - 1 <= last, 1) ? load(from + offset) : load_some(from + offset, rest);
     });
-    for_runs(with_last, [&](Index k, Index offset, Index size, const Index* lanes, Index) {
+    for_runs(with_last, [&](Index k, Index offset, Index size, const Index* lanes, Index present) {
+      if (is_dense(size))
+        return read_dense({reinterpret_cast<float*>(to + k), kLanes}, from + offset + lanes[0], present, size);
       for (Index d = 0; d < size && size < kLanes; d++)
         for (Index b = 0; b < kLanes; b++) to[k + d][b] = to_float(from[offset + lanes[b] + d]);
       for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
@@ -71,6 +72,8 @@ class Lanes {
   template <class Real> void scatter(Real* to, const Vec* from) const {
     for_vectors(false, [&](Index k, Index offset) { store(to + offset, from[k]); });
     for_runs(false, [&](Index k, Index offset, Index size, const Index* lanes, Index present) {
+      if (is_dense(size))
+        return write_dense(to + offset + lanes[0], {reinterpret_cast<const float*>(from + k), kLanes}, present, size);
       for (Index b = 0; b < present && size < kLanes; b++)
         for (Index d = 0; d < size; d++) store_one(to + offset + lanes[b] + d, from[k + d][b]);
       for (Index next = 0; next < size && size >= kLanes; next += kLanes) {
@@ -84,6 +87,9 @@ class Lanes {
       }
     });
   }
+
+  // Whether the samples' runs of that size are narrow, and lie side by side.
+  bool is_dense(Index size) const { return 2 * size <= kLanes && at.places == 1 && at.sample_stride == size; }
 
   bool is_vector(Index tile, bool with_last) const {
     return side_by_side[tile] == kLanes || (with_last && tile == tiles - 1);

@@ -14,16 +14,15 @@ struct Scratch {
   float s[kFloats], d_v[kFloats], result[kFloats], factors[kMostRows], slopes[kMostRows];
 };
 
-// Calls body(D), as a constant if the rows are so narrow that the compiler should put several in a vector.
+// Calls body(D) for D > 1, as a constant if the rows are so narrow that the compiler should put several in a vector.
 template <class Body> CAPSROUTE_INLINE void with_width(Index D, Body body) {
-  D > 4 ? body(D) : with_constant<4>(D, [&](auto width) { body(Width<width.kValue>{}); });
+  D > 4 ? body(D) : with_constant<3>(D - 1, [&](auto less) { body(Width<less.kValue + 1>{}); });
 }
 
 // to[row] = x[row] . y[row], for dense rows. What follows a row may be NaN.
 inline void dot_rows(float* to, const float* x, const float* y, Index rows, Index D) {
   const Index last = (D - 1) / kLanes * kLanes;
-  IntVec is_own;
-  for (int lane = 0; lane < kLanes; lane++) is_own[lane] = last + lane < D ? -1 : 0;
+  const IntVec is_own = lane_numbers() < int(D - last);
   for (Index row = 0; row < rows; row += 4, x += 4 * D, y += 4 * D) {
     Vec sums[4];
     CAPSROUTE_UNROLL for (int n = 0; n < 4; n++) {
@@ -81,7 +80,7 @@ class Layer {
   Layer(const Agreement& x, Arena& arena)
       : x(x), width(x.J * x.D), I(x.has_pairs ? x.I : 1), c(1.f / float(x.softmax_over_outputs ? x.J : x.I)) {
     const bool pools = x.weight && !x.has_pairs;
-    s = x.sums ? x.sums : x.has_bfloat16_result ? arena.take<float>(x.B * width) : x.out;
+    s = x.sums ? x.sums : x.has_bfloat16_result || x.is_float16 ? arena.take<float>(x.B * width) : x.out;
     p = x.sums || !pools ? x.pooled : arena.take<float>(x.B * x.K);
     spare = arena.take<float>(x.d_out && (x.weight || x.d_bias) ? x.B * width : 0);
   }
@@ -112,8 +111,11 @@ class Layer {
  private:
   void forward(Index begin, Index end, int threads) const {
     const Index K = x.weight ? x.K : width;
-    const Array inputs{
-        const_cast<float*>(x.inputs), x.has_bfloat16_inputs, {x.B, x.I, K}, {x.sample_stride, x.input_stride, 1}};
+    const Array inputs{const_cast<float*>(x.inputs),
+                       x.has_bfloat16_inputs,
+                       {x.B, x.I, K},
+                       {x.sample_stride, x.input_stride, 1},
+                       x.is_float16};
     const auto own = [&](const Array& all) { return rows_of(all, begin, end - begin); };
     if (!x.has_pairs) sum_inputs(own(inputs), (x.weight ? p : s) + begin * K, threads);
     if (x.weight) x.products->linear(own(capsules()), weights(x.weight), own(sums(s)), threads);
@@ -153,7 +155,7 @@ class Layer {
   void squash(Index first, Index count) const {
     Scratch& own = read_sums(first, count);
     if (x.squash_output) squash_rows<false>(own, count, x.D, x.squash_constant);
-    with_numbers(x.out, x.has_bfloat16_result,
+    with_numbers(x.out, x.has_bfloat16_result, x.is_float16,
                  [&](auto* out) { convert(out + first * x.D, x.squash_output ? own.result : own.s, count * x.D); });
   }
 
@@ -161,12 +163,14 @@ class Layer {
   void squash_backward(Index first, Index count) const {
     Scratch& own = read_sums(first, count);
     const Index start = first * x.D, size = count * x.D;
-    with_numbers(x.d_out, x.has_bfloat16_result, [&](auto* d_out) { convert(own.d_v, d_out + start, size); });
+    with_numbers(x.d_out, x.has_bfloat16_result, x.is_float16,
+                 [&](auto* d_out) { convert(own.d_v, d_out + start, size); });
     if (x.squash_output) squash_rows<true>(own, count, x.D, x.squash_constant);
     const float* d_s = x.squash_output ? own.result : own.d_v;
     if (x.weight || x.d_bias) convert(spare + start, d_s, size, c);
     if (!x.weight)
-      with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* to) { convert(to + start, d_s, size, c); });
+      with_numbers(x.d_inputs, x.has_bfloat16_inputs, x.is_float16,
+                   [&](auto* to) { convert(to + start, d_s, size, c); });
   }
 
   const Agreement& x;

@@ -27,23 +27,25 @@ class Layer {
   Layer(const Agreement& x, Arena& arena)
       : x(x), c(1.f / float(x.softmax_over_outputs ? x.J : x.I)), size(x.J * x.D * x.B),
         adds_by_tile(!x.sums && 0 < x.I && x.I <= kFewInputs) {
-    s = x.sums ? x.sums : x.has_bfloat16_result && !adds_by_tile ? arena.take<float>(size) : x.out;
+    s = x.sums ? x.sums : (x.has_bfloat16_result || x.is_float16) && !adds_by_tile ? arena.take<float>(size) : x.out;
     d_s = arena.take<float>(x.d_bias ? size : 0);
   }
 
   void forward() const {
-    const Array votes{const_cast<float*>(x.inputs), x.has_bfloat16_inputs, {1, x.I, size}, {0, x.input_stride, 1}};
+    const Array votes{
+        const_cast<float*>(x.inputs), x.has_bfloat16_inputs, {1, x.I, size}, {0, x.input_stride, 1}, x.is_float16};
     if (!adds_by_tile) sum_inputs(votes, s, x.threads);
     for_tiles([&](Scratch& own, const Tile& tile) {
       read_sums(own, tile);
-      with_numbers(x.out, x.has_bfloat16_result, [&](auto* out) { squash(own, tile, out); });
+      with_numbers(x.out, x.has_bfloat16_result, x.is_float16, [&](auto* out) { squash(own, tile, out); });
     });
   }
 
   void backward() const {
     for_tiles([&](Scratch& own, const Tile& tile) {
       read_sums(own, tile);
-      with_numbers(x.d_inputs, x.has_bfloat16_inputs, [&](auto* d_vote) { squash_backward(own, tile, d_vote); });
+      with_numbers(x.d_inputs, x.has_bfloat16_inputs, x.is_float16,
+                   [&](auto* d_vote) { squash_backward(own, tile, d_vote); });
     });
     if (x.d_bias) sum_inputs({d_s, false, {x.J * x.D, x.B, 1}, {x.B, 1, 1}}, x.d_bias, x.threads);
   }
@@ -69,7 +71,7 @@ class Layer {
 
   // What the tape has is not yet multiplied by c.
   void read_sums(Scratch& own, const Tile& tile) const {
-    with_numbers(x.inputs, x.has_bfloat16_inputs, [&](auto* votes) {
+    with_numbers(x.inputs, x.has_bfloat16_inputs, x.is_float16, [&](auto* votes) {
       for_runs(tile, [&](Index k, Index at, Index length) {
         if (adds_by_tile) add_few(own.s + k, votes + at, length);
         else convert(own.s + k, s + at, length, c);
@@ -103,7 +105,7 @@ class Layer {
 
   template <class Real> void squash_backward(Scratch& own, const Tile& tile, Real* d_vote) const {
     float* const d_v = own.d_v;
-    with_numbers(x.d_out, x.has_bfloat16_result, [&](auto* d_out) {
+    with_numbers(x.d_out, x.has_bfloat16_result, x.is_float16, [&](auto* d_out) {
       for_runs(tile, [&](Index k, Index at, Index length) { convert(d_v + k, d_out + at, length); });
     });
     for (Index b = 0; b < tile.n && x.squash_output; b += kLanes) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../parallel.h"
+#include "../simd/float16.h"
 
 namespace capsroute::CAPSROUTE_ISA::agreement::one_iteration {
 
@@ -84,7 +85,7 @@ inline void sum_in_runs(const Array& x, float* out, Index runs) {
   float* const partials = of_this_thread<Partials>().sums;
   in_parallel(runs, int(runs), [&](Index run, int) {
     const Index begin = run * count / runs, end = (run + 1) * count / runs;
-    with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
+    with_numbers(x.numbers, x.is_bfloat16, x.is_float16, [&](auto* first) {
       for (Index b = 0; b < B; b++)
         add_rows(partials + (b * runs + run) * width, first + b * x.strides[0] + begin * x.strides[1], end - begin,
                  width, x.strides[1]);
@@ -97,7 +98,7 @@ inline void sum_inputs(const Array& x, float* out, int threads) {
   const Index B = x.sizes[0], count = x.sizes[1], width = x.sizes[2];
   if (B * width == 0) return;
   if (count == 1 && B > 1 && x.strides[0] == width)
-    return sum_inputs({x.numbers, x.is_bfloat16, {1, 1, B * width}, {0, B * width, 1}}, out, threads);
+    return sum_inputs({x.numbers, x.is_bfloat16, {1, 1, B * width}, {0, B * width, 1}, x.is_float16}, out, threads);
   if (B * count * width <= 4 * kNumbersForATask) threads = 1;
   const bool has_long_runs = threads > 1 && count >= 16 * threads && B * threads * width <= Partials::kFloats;
   if (B % threads && B < 4 * threads && has_long_runs && width <= kMostColumns) return sum_in_runs(x, out, threads);
@@ -105,7 +106,7 @@ inline void sum_inputs(const Array& x, float* out, int threads) {
   const Index parts = round_up(ceil_div(width, kMostColumns), shares_columns ? threads : 1);
   const Index each = ceil_div(kNumbersForATask * parts, (count + 4) * width);
   in_parallel(ceil_div(B * parts, each), threads, [&](Index task, int) {
-    with_numbers(x.numbers, x.is_bfloat16, [&](auto* first) {
+    with_numbers(x.numbers, x.is_bfloat16, x.is_float16, [&](auto* first) {
       for (Index n = task * each; n < min(B * parts, (task + 1) * each); n++) {
         Index b = n, begin = 0, end = width;
         if (parts > 1) b = n / parts, begin = n % parts * width / parts, end = (n % parts + 1) * width / parts;

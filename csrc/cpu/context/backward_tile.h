@@ -36,8 +36,8 @@ struct BackwardScratch {
     samples = Samples(sizes, tiling, arena);
     m = arena.rows(all, sizes.Dm);
     d_projected = arena.rows(all, sizes.Dm + sizes.Du);
-    d_votes = arena.rows(all, sizes.Dv);
-    d_pooled = arena.rows(all, sizes.Du);
+    d_votes = arena.rows(sizes.has_few_capsules || sizes.is_folded() ? 0 : all, sizes.Dv);
+    d_pooled = arena.rows(sizes.has_few_capsules ? 0 : all, sizes.Du);
     d_query = arena.rows(all, sizes.Du);
     weights = arena.rows(all, N);
     d_scores = arena.rows(all, N);
@@ -329,12 +329,11 @@ class BackwardTile : TileOfRows {
     for (Index row = 0; row < rows; row += alike(r)) {
       const float* q = now.query(row);
       float* d_q = d_query(row);
-      fill(d_q + features, Du - features, 0);
       const float mean = sum(d_q, Du) / float(features), inverse_norm = *now.query_norm(row);
       for (Index d = 0; d < Du; d += kLanes) store(d_q + d, load(d_q + d) - mean);
       const float along_q = dot(q, d_q, Du);
       for (Index d = 0; d < Du; d += kLanes) store(d_q + d, (load(d_q + d) - along_q * load(q + d)) * inverse_norm);
-      fill(d_q + features, Du - features, 0);
+      clear_padding(d_q, features);
     }
     weights.query.multiply_rows(rows / alike(r), d_query.every(0, alike(r)), 0, d_m.every(0, alike(r)), Write::kAdd);
   }

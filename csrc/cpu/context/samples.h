@@ -15,8 +15,8 @@ struct Moments {
 // Of row(0) to row(3). Past `count`, the last stands in.
 template <class Row> CAPSROUTE_INLINE Moments moments(Row row, Index count, Index features, float eps) {
   const Index last = max<Index>(features - kLanes, 0), whole = round_up(last, kLanes);
-  IntVec is_new;  // The last vector overlaps the one before it.
-  for (int lane = 0; lane < kLanes; lane++) is_new[lane] = last + lane >= whole && lane < features ? -1 : 0;
+  // The last vector overlaps the one before it.
+  const IntVec is_new = (lane_numbers() >= int(whole - last)) & (lane_numbers() < int(features));
   const ElementOf<Row>* x[4];
   Vec ends[4];
   Moments found;
@@ -75,7 +75,7 @@ struct Sample {
     in_splits(Du, splits, [&](Index begin, Index count, Index) {
       multiply(rows, n, count, factors, part_of(U(), 0, begin), part_of(sums, 0, begin), Write::kReplace);
     });
-    for (Index row = 0; row < rows && features < Du; row++) fill(sums(row) + features, Du - features, 0);
+    for (Index row = 0; row < rows; row++) clear_padding(sums(row), features);
   }
 };
 

@@ -56,7 +56,7 @@ class Weight : public UnpaddedStack {
         });
       });
     }
-    for (Index row = 0; row < rows && !is_transposed; row++) fill(c(row) + width, columns - width, 0);
+    for (Index row = 0; row < rows && !is_transposed; row++) clear_padding(c(row), width);
   }
 
  private:

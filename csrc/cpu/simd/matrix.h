@@ -31,7 +31,7 @@ template <class Matrix> auto part_of(Matrix x, Index row, Index column) {
 }
 
 inline Array rows_of(Array x, Index first, Index count) {
-  x.numbers = static_cast<char*>(x.numbers) + first * x.strides[0] * (x.is_bfloat16 ? 2 : 4);
+  x.numbers = static_cast<char*>(x.numbers) + first * x.strides[0] * (x.is_bfloat16 || x.is_float16 ? 2 : 4);
   x.sizes[0] = count;
   return x;
 }

@@ -22,36 +22,44 @@ CAPSROUTE_INLINE void softmax_over_outputs(Index J, Rows b, const Vec (&maxima)[
   }
 }
 
-// c = softmax(b). Over inputs, b must be -infinity in the padding. c may be b.
-// A sum is at least 1 unless all its logits are -infinity, and then c is 0.
-inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
-  if (over_outputs) {
-    // Several columns at once, because each one's max and sum wait for themselves.
-    return for_row_blocks<4>(n / kLanes, [=](Index first, auto count) {
-      const Rows logits = b.from_column(first * kLanes);
-      Vec maxima[count.kValue];
-      for (Vec& x : maxima) x = splat(kLowest);
-      for (Index j = 0; j < J; j++) {
-        CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) {
-          maxima[k] = max(maxima[k], load(logits(j) + k * kLanes));
-        }
-      }
-      softmax_over_outputs(J, logits, maxima, c.from_column(first * kLanes));
-    });
-  }
-  for (Index j = 0; j < J && n > 0; j++) {
-    const float* logits = b(j);
-    float* coupling = c(j);
-    Vec maxima = splat(kLowest), sums{};
-    for (Index i = 0; i < n; i += kLanes) maxima = max(maxima, load(logits + i));
-    const float row_max = max_lanes(maxima);
-    for (Index i = 0; i < n; i += kLanes) {
-      store(coupling + i, exp_nonpositive(load(logits + i) - row_max));
-      sums += load(coupling + i);
+// c = softmax(b) along each row, which is -infinity in its padding. Each step takes many rows, since a short row's
+// steps would wait for each other.
+inline void softmax_of_rows(Index rows, Index n, Rows b, Rows c) {
+  constexpr Index kRows = 32;
+  for_chunks(rows, n > 128 ? 4 : kRows, [=](Index first, Index count) {
+    float maxima[kRows];
+    Vec sums[kRows];
+    for (Index k = 0; k < count; k++) {
+      Vec largest = splat(kLowest);
+      for (Index i = 0; i < n; i += kLanes) largest = max(largest, load(b(first + k) + i));
+      maxima[k] = max_lanes(largest);
     }
-    const float inverse_sum = 1 / max(sum_lanes(sums), 1.f);
-    for (Index i = 0; i < n; i += kLanes) store(coupling + i, load(coupling + i) * inverse_sum);
-  }
+    for (Index k = 0; k < count; k++) {
+      Vec sum{};
+      for (Index i = 0; i < n; i += kLanes) {
+        const Vec power = exp_nonpositive(load(b(first + k) + i) - maxima[k]);
+        store(c(first + k) + i, power);
+        sum += power;
+      }
+      sums[k] = sum;
+    }
+    for (Index k = 0; k < count; k++) scale(c(first + k), 1 / max(sum_lanes(sums[k]), 1.f), n);
+  });
+}
+
+// c = softmax(b), where c may be b. A sum is at least 1 unless all its logits are -infinity, and then c is 0.
+inline void softmax(Index J, Index n, bool over_outputs, Rows b, Rows c) {
+  if (!over_outputs) return softmax_of_rows(J, n, b, c);
+  // Several columns at once, because each one's max and sum wait for themselves.
+  for_row_blocks<4>(n / kLanes, [=](Index first, auto count) {
+    const Rows logits = b.from_column(first * kLanes);
+    Vec maxima[count.kValue];
+    for (Vec& x : maxima) x = splat(kLowest);
+    for (Index j = 0; j < J; j++) {
+      CAPSROUTE_UNROLL for (int k = 0; k < count.kValue; k++) maxima[k] = max(maxima[k], load(logits(j) + k * kLanes));
+    }
+    softmax_over_outputs(J, logits, maxima, c.from_column(first * kLanes));
+  });
 }
 
 // A row of softmax(0), where the first `present` of the n inputs are there.

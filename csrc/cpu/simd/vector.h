@@ -126,16 +126,19 @@ template <int half> struct Zip {
   static constexpr int source(int lane) { return half * kLanes / 2 + lane / 2 + lane % 2 * kLanes; }
 };
 
-CAPSROUTE_INLINE void transpose(Vec (&x)[kLanes]) {
-  CAPSROUTE_UNROLL for (int stage = 1; stage < kLanes; stage *= 2) {
-    Vec y[kLanes];
-    CAPSROUTE_UNROLL for (int i = 0; i < kLanes / 2; i++) {
-      y[2 * i] = shuffle<Zip<0>>(x[i], x[i + kLanes / 2]);
-      y[2 * i + 1] = shuffle<Zip<1>>(x[i], x[i + kLanes / 2]);
+// The vectors become the columns of a matrix, which they then hold row by row.
+template <int count> CAPSROUTE_INLINE void zip(Vec (&x)[count]) {
+  CAPSROUTE_UNROLL for (int stage = 1; stage < count; stage *= 2) {
+    Vec y[count];
+    CAPSROUTE_UNROLL for (int i = 0; i < count / 2; i++) {
+      y[2 * i] = shuffle<Zip<0>>(x[i], x[i + count / 2]);
+      y[2 * i + 1] = shuffle<Zip<1>>(x[i], x[i + count / 2]);
     }
-    CAPSROUTE_UNROLL for (int i = 0; i < kLanes; i++) x[i] = y[i];
+    CAPSROUTE_UNROLL for (int i = 0; i < count; i++) x[i] = y[i];
   }
 }
+
+CAPSROUTE_INLINE void transpose(Vec (&x)[kLanes]) { zip(x); }
 
 // Adds up the lanes that are a multiple of `distance` apart.
 template <int distance> CAPSROUTE_INLINE Vec fold_lanes(Vec x) {
@@ -180,12 +183,16 @@ inline void fill(float* x, Index count, float value) {
   for (Index i = 0; i < count; i++) x[i] = value;
 }
 
-// Zeros from `count` up to a multiple of kPadding.
-CAPSROUTE_INLINE void clear_padding(float* x, Index count) {
+CAPSROUTE_INLINE IntVec lane_numbers() {
   IntVec lanes;
   for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+  return lanes;
+}
+
+// Zeros from `count` up to a multiple of kPadding.
+CAPSROUTE_INLINE void clear_padding(float* x, Index count) {
   for (Index i = count & -kLanes; i < round_up(count, kPadding); i += kLanes)
-    store(x + i, lanes < int(count - i) ? load(x + i) : Vec{});
+    store(x + i, lane_numbers() < int(count - i) ? load(x + i) : Vec{});
 }
 
 inline void copy(float* to, const float* from, Index count) {
