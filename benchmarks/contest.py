@@ -140,6 +140,13 @@ class Contest:
         prepared = module.prepare(capsules)
         return lambda: [module(context, prepared)[:, :, None]]
 
+    def as_module(self, name: str) -> tuple[nn.Module, tuple]:
+        """Our call and its arguments. A layer holds its weights."""
+        if not isinstance(self.shape, Layer):
+            return Function(partial(self.operator, backend=name)), tuple(self.inputs)
+        module, (U, module.vote_weight, *logits) = self._modules[name], self.inputs
+        return module, (U, *[None] * len(logits), *logits)
+
     def timed(self, results: Results) -> Timed:
         return Timed.of(results, self.device, graphed=not self.eager)
 

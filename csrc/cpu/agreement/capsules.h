@@ -40,10 +40,11 @@ class Sample : public Couplings {
 
   // sums(j) = factors(j) U
   void weighted_sum(Rows factors, Rows sums, Index outputs) const {
+    const Index ahead = b + 1 < x.B && !x.has_bfloat16_inputs && is_worth_fetching(n * x.K) ? x.sample_stride : 0;
     for_runs(outputs, splits, [&](Index first, Index rows) {
       const Rows c = factors.every(first), to = sums.every(first);
       if (is_narrow(x) && n > 0) dot_products(rows, x.features, padded_n, c, transposed, to);
-      else multiply(rows, n, x.K, c, [this](Index i) { return input(i); }, to, Write::kReplace);
+      else multiply(rows, n, x.K, c, [this](Index i) { return input(i); }, to, Write::kReplace, ahead);
       for (Index j = 0; j < rows; j++) clear_padding(to(j), x.features);
     });
   }

@@ -13,7 +13,9 @@ struct Moments {
 };
 
 // Of row(0) to row(3). Past `count`, the last stands in.
-template <class Row> CAPSROUTE_INLINE Moments moments(Row row, Index count, Index features, float eps) {
+// It fetches what lies `ahead` of each, since the processor does not follow four rows that are read side by side.
+template <class Row>
+CAPSROUTE_INLINE Moments moments(Row row, Index count, Index features, float eps, Index ahead = 0) {
   const Index last = max<Index>(features - kLanes, 0), whole = round_up(last, kLanes);
   // The last vector overlaps the one before it.
   const IntVec is_new = (lane_numbers() >= int(whole - last)) & (lane_numbers() < int(features));
@@ -24,16 +26,22 @@ template <class Row> CAPSROUTE_INLINE Moments moments(Row row, Index count, Inde
     found.origin[k] = to_float(*(x[k] = row(min<Index>(k, count - 1))));
     ends[k] = features >= kLanes ? load(x[k] + last) : load_some(x[k], features);
   }
-  const auto sum_of = [&](auto term) {
+  const auto fetch = [&](Index offset) {
+    for (Index n = 0; n < 2 * kLanes; n += 64 / sizeof(*x[0])) __builtin_prefetch(x[0] + ahead + offset + n, 0, 2);
+  };
+  const auto sum_of = [&](Index fetched, auto term) {
     Vec sums[4];
+    fetch(fetched + 2 * last);
     CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] = Vec(IntVec(term(ends[k] - found.origin[k], k)) & is_new);
     for (Index d = 0; d < whole; d += kLanes) {
+      fetch(fetched + 2 * d);
       CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) sums[k] += term(load(x[k] + d) - found.origin[k], k);
     }
     return sum_lanes(sums);
   };
-  found.offset = sum_of([](Vec y, int) { return y; }) / float(features);
-  const Quad squares = sum_of([offset = found.offset](Vec y, int k) { return (y - offset[k]) * (y - offset[k]); });
+  found.offset = sum_of(0, [](Vec y, int) { return y; }) / float(features);
+  const Quad squares =
+      sum_of(2 * features, [offset = found.offset](Vec y, int k) { return (y - offset[k]) * (y - offset[k]); });
   Quad norm;
   CAPSROUTE_UNROLL for (int k = 0; k < 4; k++) norm[k] = __builtin_sqrtf(squares[k] + eps);
   found.inverse_norm = squares <= eps ? Quad{} : 1 / norm;
@@ -43,7 +51,7 @@ template <class Row> CAPSROUTE_INLINE Moments moments(Row row, Index count, Inde
 inline void statistics(const float* capsules, Index count, Index features, float eps, float* out, int threads) {
   in_splits(count, count * features > 32 << 10 ? threads : 1, [&](Index first, Index some, Index) {
     for (Index i = first, end = first + some; i < end; i += 4) {
-      const Moments of_u = moments(ConstRows{capsules, features}.every(i), end - i, features, eps);
+      const Moments of_u = moments(ConstRows{capsules, features}.every(i), end - i, features, eps, 12 * features);
       for (Index k = 0; k < min<Index>(4, end - i); k++) {
         out[2 * (i + k)] = of_u.mean()[k];
         out[2 * (i + k) + 1] = of_u.inverse_norm[k];
@@ -59,6 +67,7 @@ struct Sample {
   float alpha, beta;
   const float** capsules;
   float *means, *inverse_norms;
+  Index ahead;  // of the next sample's capsules, if they are worth fetching early
 
   Listed<const float> U() const { return {capsules}; }
 
@@ -73,7 +82,7 @@ struct Sample {
   template <class A, class C> void weighted_sums(Index rows, Index features, A factors, C sums, int splits) const {
     const Index Du = round_up(features, kPadding);
     in_splits(Du, splits, [&](Index begin, Index count, Index) {
-      multiply(rows, n, count, factors, part_of(U(), 0, begin), part_of(sums, 0, begin), Write::kReplace);
+      multiply(rows, n, count, factors, part_of(U(), 0, begin), part_of(sums, 0, begin), Write::kReplace, ahead);
     });
     for (Index row = 0; row < rows; row++) clear_padding(sums(row), features);
   }
@@ -126,12 +135,8 @@ class Samples {
             inverse_norms(p)[k] = known[1];
           }
           if (in.statistics) continue;
-          // The processor does not follow four rows that are read side by side.
-          for (Index k = i + 8; k < min(i + 12, end); k++)
-            for (Index d = 0; d < sizes.features; d += 64 / sizeof(*numbers))
-              __builtin_prefetch(numbers + start(k) + d);
           const auto u = [&](Index k) { return numbers + start(i + k); };
-          const Moments of_u = moments(u, end - i, sizes.features, problem.options.eps);
+          const Moments of_u = moments(u, end - i, sizes.features, problem.options.eps, 12 * in.capsule_stride);
           store_quad(means(p) + i, of_u.mean());
           store_quad(inverse_norms(p) + i, of_u.inverse_norm);
         }
@@ -150,7 +155,16 @@ class Samples {
       return exponent == 0 ? 1 : exponent == 1 ? 1 / count : __builtin_powf(count, -exponent);
     };
     const float alpha = power(problem.options.alpha_power), beta = power(problem.options.beta_power);
-    return samples[p] = {first, n, padded_n, alpha, beta, capsules + first, means(p), inverse_norms(p)};
+    const bool fetches = b + 1 < sizes.B && !widens && is_worth_fetching(n * sizes.Du);
+    return samples[p] = {first,
+                         n,
+                         padded_n,
+                         alpha,
+                         beta,
+                         capsules + first,
+                         means(p),
+                         inverse_norms(p),
+                         fetches ? in.sample_stride : 0};
   }
 
   // Over few capsules, a row for each (capsule, j): its gate and its z side by side, and its vote.

@@ -13,10 +13,11 @@ constexpr int sum_rows(int vectors) { return min(8, (kRegisters - vectors - 1) /
 constexpr Index kPanelWidth = kPanelVectors * kLanes;
 constexpr Index kMostTerms = 128, kUnpackedTerms = 64, kRowsWorthPacking = 24;
 
-// A's element (i, k) is a[i][k * step]. Meanwhile it fetches a cache line of `upcoming` for each term.
+// A's element (i, k) is a[i][k * step]. Meanwhile it fetches a cache line of `upcoming` for each term, or what lies
+// `ahead` of each number of B.
 template <int rows, int vectors, class B>
 CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, B b, float* const* c, Index column,
-                                Write write, const float* upcoming) {
+                                Write write, const float* upcoming, Index ahead = 0) {
   Vec sums[rows][vectors] = {};
   CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
     CAPSROUTE_UNROLL for (int j = 0; j < vectors * kLanes; j += kPadding) __builtin_prefetch(c[i] + column + j, 1);
@@ -24,6 +25,9 @@ CAPSROUTE_INLINE void sum_block(const float* const* a, Index step, Index lanes, 
   const auto add_term = [&](Index k, Vec(&to)[rows][vectors]) __attribute__((always_inline)) {
     if (upcoming) __builtin_prefetch(upcoming + k * kPadding, 0, 2);
     const auto* right = b(k);
+    CAPSROUTE_UNROLL for (int j = 0; j < vectors * kLanes; j += kPadding) {
+      if (ahead) __builtin_prefetch(right + j + ahead, 0, 2);
+    }
     Vec y[vectors];
     CAPSROUTE_UNROLL for (int j = 0; j < vectors; j++) y[j] = load_once(right + j * kLanes);
     CAPSROUTE_UNROLL for (int i = 0; i < rows; i++) {
@@ -94,7 +98,7 @@ CAPSROUTE_NOINLINE void sum_packed(Index rows, Index lanes, Index begin, Index e
 
 template <class Real>
 CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const float* const* a, Index step,
-                                   const Real* const* b, float* const* c, Write write) {
+                                   const Real* const* b, float* const* c, Write write, Index ahead = 0) {
   if (kPairsTerms || rows >= kRowsWorthPacking) {
     // Rows a power of two apart fall into the same few cache sets; a packed panel stays in L1.
     alignas(64) static thread_local float panel[kMostTerms * kPanelWidth];
@@ -108,7 +112,8 @@ CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const f
   const auto in_place = [&](Index column, auto vectors) {
     for_row_blocks<sum_rows(vectors.kValue)>(rows, [&](Index row, auto count) {
       const auto right = [=](Index k) { return b[k] + column; };
-      sum_block<count.kValue, vectors.kValue>(a + row, step, terms, right, c + row, column, write, nullptr);
+      sum_block<count.kValue, vectors.kValue>(a + row, step, terms, right, c + row, column, write, nullptr,
+                                              row ? 0 : ahead);
     });
   };
   if (kPanelVectors < 4 && rows <= sum_rows(4)) for_panels<4>(0, width, in_place);
@@ -121,7 +126,7 @@ template <class C> void clear(Index rows, Index width, C c, Write write) {
 
 // c(i) = sum over k of a(i)[k * step] b(k), or that added to c(i). Paired terms need a step of 1.
 template <class A, class B, class C>
-void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C c, Write write) {
+void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C c, Write write, Index ahead = 0) {
   if (terms == 0) return clear(rows, width, c, write);
   float* paired = paired_terms();
   for_chunks(terms, rows < kRowsWorthPacking ? kUnpackedTerms : kMostTerms, [&](Index first, Index some) {
@@ -129,7 +134,7 @@ void weighted_sums(Index rows, Index terms, Index width, A a, Index step, B b, C
     const auto columns = part_of(a, 0, first * step);
     for_lanes_of(columns, rows, some, paired, 0, [&](Index row, Index count, const float* const* left) {
       const RowList<float, kMostRows> results(c, row, count);
-      sum_listed(count, some, width, left, step, right.rows, results.rows, first ? Write::kAdd : write);
+      sum_listed(count, some, width, left, step, right.rows, results.rows, first ? Write::kAdd : write, ahead);
     });
   });
 }
@@ -178,9 +183,13 @@ template <class B, class C> void write_sums(Index rows, Index terms, Index width
   });
 }
 
-// C = A B, or C += A B.
-template <class A, class B, class C> void multiply(Index rows, Index terms, Index width, A a, B b, C c, Write write) {
-  weighted_sums(rows, terms, width, a, 1, b, c, write);
+// Whether to fetch a matrix early. The processor reaches a small one in time, and a large one would not stay in L2.
+inline bool is_worth_fetching(Index floats) { return 2 << 10 <= floats && floats <= 96 << 10; }
+
+// C = A B, or C += A B. With few rows, it meanwhile fetches the next B, if that lies so far `ahead`.
+template <class A, class B, class C>
+void multiply(Index rows, Index terms, Index width, A a, B b, C c, Write write, Index ahead = 0) {
+  weighted_sums(rows, terms, width, a, 1, b, c, write, ahead);
 }
 
 // The same for a B that is packed already.
