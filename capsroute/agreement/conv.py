@@ -14,7 +14,7 @@ from capsroute.agreement.functional import Similarity, route
 from capsroute.agreement.module import RoutingLayer
 from capsroute.runtime import checks, fx, tracing
 from capsroute.runtime.checks import BackendName, SoftmaxOver
-from capsroute.runtime.tensors import ceil_div
+from capsroute.runtime.tensors import ceil_div, needs_gradient
 
 # The votes that are made at once. A CPU's stay in its cache, and a GPU's must keep it busy.
 SLAB_ON_CPU, SLAB_ELSEWHERE = 1 << 21, 1 << 25
@@ -126,7 +126,7 @@ class ConvRouting(RoutingLayer):
 
         pictures = capsules.split(ceil_div(B, ceil_div(B, max(1, rows // places[0]))))
         leaves = capsules, W, self.bias
-        learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in leaves)
+        learns = needs_gradient(*leaves)
         if learns or tracing.mode_of(leaves) != "eager":
             # Each slab's votes are kept for backward, but their gradient is not.
             parts = [self._route(self._votes(x, is_last), dtype, is_last) for x in pictures]

@@ -11,7 +11,7 @@ from capsroute.agreement.call import Call, Request
 from capsroute.agreement.costs import LANES
 from capsroute.definition import masked_softmax, squash
 from capsroute.runtime.dispatch import Choice, forced
-from capsroute.runtime.tensors import cast
+from capsroute.runtime.tensors import cast, needs_gradient
 
 FUSED_WORK = 32_000  # the multiply-adds that a compiler's own loops make in the time of one launch
 OP_NUMBERS = 20_000  # what PyTorch adds up, or copies, in the time that a call of our op takes
@@ -24,8 +24,7 @@ def plain_form(call: Call, choice: Choice) -> Form | None:
     if choice.mode == "eager" or choice.backend != "cpu" or choice.named != "auto" or forced:
         return None
     if choice.mode == "compiled":
-        learns = any(x is not None and x.requires_grad for x in call.leaves)
-        return _compiled_form(request, learns and torch.is_grad_enabled())
+        return _compiled_form(request, needs_gradient(*call.leaves))
     return one_iteration if request.is_one_sum and _is_quick(request) else None
 
 
@@ -45,8 +44,7 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     if R == 1 and request.form != "votes":
         return _one_iteration_of_layer(request, learns)
     if not request.is_one_sum:
-        fills_lanes = request.has_samples_last and B >= 2 * LANES
-        return by_sums if _work(request) * R**2 <= FUSED_WORK * (32 if fills_lanes else 1) else None
+        return by_sums if _work(request) * R**2 <= _most_work(request, learns) else None
     # A compiler goes down each column of the votes, which is slow if they are many or narrow.
     if B * N * J * D > 8e5 and (N > 100 or (J * D > 64 and not request.has_samples_last)):
         return None
@@ -72,6 +70,19 @@ def _one_iteration_of_layer(request: Request, learns: bool) -> Form | None:
     return _one_sample if is_as_fast and not learns else None
 
 
+def _most_work(request: Request, learns: bool) -> int:
+    """Given votes need no product, so a compiler keeps up for longer."""
+    if request.form != "votes":
+        return FUSED_WORK
+    is_suited = _fills_lanes(request) if request.has_samples_last else learns
+    return FUSED_WORK * (30 if is_suited else 6)
+
+
+def _fills_lanes(request: Request) -> bool:
+    """Whether a compiler's lanes should be samples. It then has to transpose the result."""
+    return request.has_samples_last and request.J * request.D <= LANES <= request.B / 2
+
+
 def _work(request: Request) -> int:
     """The multiply-adds of `by_sums`. A number of a squash or a softmax counts as ten."""
     B, N, J, D, K, R, *_ = request.costs
@@ -92,10 +103,9 @@ def by_sums(call: Call, request: Request) -> Tensor:
         u, W = (u[:, :, :, None] * W).sum(4), None
     dim, count = (2, request.J) if call.softmax_over_outputs else (1, request.N)
     b, bias = b if b is None else b.expand(request.B, -1, -1)[..., None], call.bias
-    if (
-        request.has_samples_last
-    ):  # They become a fifth axis, so that a compiler's lanes are samples.
-        u, b = (x if x is None else x[..., None].transpose(0, 4) for x in (u, b))
+    if _fills_lanes(request):  # The samples become a fifth axis.
+        u = u[..., None].transpose(0, 4)
+        b = b if b is None else b[..., None].transpose(0, 4)
         bias = bias if bias is None else bias[..., None]
     present = None if b is None else b != -torch.inf
     for iteration in range(call.iterations):
@@ -111,7 +121,7 @@ def by_sums(call: Call, request: Request) -> Tensor:
             agreement = agreement.detach() if call.detach else agreement
             b = b + agreement if b is not None and call.accumulate else agreement
     out = (v if call.squash_output else s).squeeze(1)
-    out = out[0].permute(2, 0, 1) if request.has_samples_last else out
+    out = out[0].permute(2, 0, 1) if _fills_lanes(request) else out
     return cast(out, request.dtype).contiguous()
 
 

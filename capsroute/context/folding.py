@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from capsroute.context.call import Call
 from capsroute.runtime.products import product
+from capsroute.runtime.tensors import needs_gradient
 from capsroute.runtime.tracing import without_autocast
 
 # For each module that has prepared capsules: what it was folded from, and the two products.
@@ -30,7 +31,7 @@ def folded(call: Call, is_eager: bool = True, owner: nn.Module | None = None) ->
         if not is_eager:
             (J, _, Du), A = W.shape, torch.bmm(W_v.expand(W.shape[0], -1, -1), W)
             G = W.transpose(1, 2).bmm(W * gamma) if gamma else W.new_zeros(J, Du, Du)
-        elif torch.is_grad_enabled() and (W.requires_grad or W_v.requires_grad):
+        elif needs_gradient(W, W_v):
             A, G = _Fold.apply(W, W_v, gamma, owner)
         else:
             A, G = _folded_once(W, W_v, gamma, owner)

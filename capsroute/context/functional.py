@@ -18,7 +18,7 @@ from capsroute.runtime.checks import BackendName, SoftmaxOver, check_like, check
 from capsroute.runtime.dispatch import Choice
 from capsroute.runtime.entry import entry_point
 from capsroute.runtime.plan import in_dtypes
-from capsroute.runtime.tensors import at_least_float32, cast, zero_absent
+from capsroute.runtime.tensors import at_least_float32, cast, needs_gradient, zero_absent
 from capsroute.runtime.tracing import mode_of, quiet_jit, without_autocast
 
 Scale = Literal["mean", "sqrt", "none"]
@@ -216,8 +216,7 @@ def arrange(
             wanted[2:] = [short] * 5
         matrices = call.gate_weight, call.vote_weight  # An owner may have them folded already.
         if owner is not None and all(x.dtype == short for x in matrices):
-            learns = torch.is_grad_enabled() and any(x.requires_grad for x in matrices)
-            wanted[4] = wanted[6] = dtype if learns else short
+            wanted[4] = wanted[6] = dtype if needs_gradient(*matrices) else short
     call = in_dtypes(call, wanted)
     if choice.order.folds and not call.is_folded:
         call = folded(call, choice.mode == "eager" and not is_reference, owner)

@@ -14,7 +14,7 @@ from capsroute.context.functional import arrange
 from capsroute.context.origin import Origin
 from capsroute.context.reference import capsule_statistics
 from capsroute.runtime import dispatch
-from capsroute.runtime.tensors import at_least_float32
+from capsroute.runtime.tensors import at_least_float32, needs_gradient
 from capsroute.runtime.tracing import is_traced, mode_of, without_autocast
 
 
@@ -126,7 +126,7 @@ def prepare(
         for name, x in call._asdict().items()
     }
     del fields["context"]
-    learns = torch.is_grad_enabled() and any(x.requires_grad for x in call.leaves)
+    learns = needs_gradient(*call.leaves)
     with without_autocast(call.capsules):
         projections = (with_projections(call, 1), 2) if is_eager_on_cpu and not learns else ()
     return PreparedCapsules(choice.backend, named, dtype, fields, origin, *projections)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from capsroute.runtime.backends import CPU
 from capsroute.runtime.cpu import launch
+from capsroute.runtime.tensors import needs_gradient
 from capsroute.runtime.tracing import is_plain_backward, is_plainly_eager, is_traced
 
 # The multiply-adds that pay for the way to a kernel, and for the way through autograd.
@@ -18,7 +19,7 @@ WORTH_A_LAUNCH, WORTH_AUTOGRAD = 500_000, 4_000_000
 def linear(x: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_traced() or type(x) is not Tensor or (work := x.numel() * W.shape[0]) < WORTH_A_LAUNCH:
         return functional.linear(x, W, bias)
-    learns = torch.is_grad_enabled() and (x.requires_grad or W.requires_grad)
+    learns = needs_gradient(x, W)
     if (learns and work < WORTH_AUTOGRAD) or not _suits_kernel(x, W, bias):
         return functional.linear(x, W, bias)
     y = _Linear.apply(x, W) if learns else product(x, W)

@@ -17,6 +17,7 @@ from torch import Tensor
 from capsroute.runtime import dispatch
 from capsroute.runtime.backends import CPU
 from capsroute.runtime.dispatch import Choice, shortcuts
+from capsroute.runtime.tensors import needs_gradient
 from capsroute.runtime.tracing import is_plainly_eager
 
 MOST_SHORTCUTS = 4_096
@@ -62,7 +63,7 @@ def _shortcut(items: tuple, operator: Any, call: Any, choice: Choice) -> Callabl
     constants = [None if isinstance(x, Tensor) else x for x in call]
     fields = itemgetter(*[places.get(id(x), len(items) + n) for n, x in enumerate(call)])
     make = type(call)._make
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call.leaves):
+    if needs_gradient(*call.leaves):
         return lambda items: operator(make(fields((*items, *constants))), choice)
     plan, _ = dispatch.choose_plan(choice, call, "inference", None, False)
 

@@ -31,6 +31,10 @@ def half_octave(size: int) -> int:
     return half if half >= size else power_of_two(size)
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Even when it changes nothing, `Tensor.to` costs a decoding step a few microseconds."""
     return x if x.dtype == dtype else x.to(dtype)
