@@ -142,10 +142,11 @@ class OwnVotes(GivenVotes):
         return self.kernel
 
     def new_tape(self, call: Call) -> list[Tensor]:
-        """It ends in the votes, but those of narrow capsules are as quickly made again."""
+        """It ends in the votes, unless linear_narrow.h makes them again as fast as they are read."""
         (B, N, J, D, K), W = call.sizes, call.weight
         assert W is not None
-        votes = B, N * (K > NARROW), W.shape[-3], D
+        is_kept = K > NARROW or W.shape[-3] * D < 64
+        votes = B, N * is_kept, W.shape[-3], D
         shapes = *self.routing.tape_shapes(B, call.iterations, J, D, D), votes
         return [new_floats(call.inputs, *shape) for shape in shapes]
 

@@ -68,10 +68,11 @@ static void agree(const AgreementKernel& kernel, Index K, Index matrices) {
     x.weight = noise(matrices * D * K, 0.3f);
     x.weight_stride = D * K;
   }
+  if (&kernel == &portable::kernels.across_outputs) x.logits = noise(I * J);
   x.mask = mask(B * I);
   x.threads = kThreads;
   x.sums = zeros(B * R * J * D);
-  x.pooled = zeros(B * R * J * K);
+  x.pooled = zeros(B * R * kPadding * K);
   x.probes = zeros(B * R * J * K);
   x.normalizers = zeros(B * R * J * 2);
   x.out = result(B * J * D);
@@ -90,6 +91,7 @@ int main() {
   route(1, 5, 70, 16);  // unfolded
   agree(portable::kernels.given_votes, 16, 0);
   agree(portable::kernels.across_samples, 16, 0);
+  agree(portable::kernels.across_outputs, 16, 0);
   agree(portable::kernels.shared_weights, 32, 3);
   agree(portable::kernels.paired_weights, 8, 21 * 3);
   for (const auto* numbers : results) {

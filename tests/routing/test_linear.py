@@ -47,7 +47,7 @@ def test_products(sizes, dtype):
 @pytest.mark.parametrize("plan", ["cpu.few_votes", "cpu.with_votes"])
 @pytest.mark.parametrize("K", range(1, 10))
 def test_every_narrow_width_and_backward_twice(K, plan):
-    inputs = test_layer.make_layer_inputs("cpu", "pair", 19, 3, K, 5, 7)[:2]
+    inputs = test_layer.make_layer_inputs("cpu", "pair", 19, 3, K, 5, 13)[:2]
     with dispatch.force_plan(plan):
         test_layer.check("cpu", inputs)
         loss = test_layer.layer_on("cpu", *[x.requires_grad_() for x in inputs]).sum()

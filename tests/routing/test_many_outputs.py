@@ -24,7 +24,7 @@ SIZES = [  # B, I, K, J, D
     (2, 150, 5, 70, 1),  # several blocks of inputs
     (1, 301, 9, 90, 17),  # The threads share the one sample.
     (5, 1, 20, 1_024, 3),
-    (2, 30, 6, 33, 140),
+    (2, 30, 6, 33, 140),  # Backward makes these votes again.
 ]
 OPTIONS = [
     {},

@@ -46,7 +46,7 @@ def test_dense_rows_of_every_narrow_width(width, plan, dtype):
 
 @DTYPES
 @pytest.mark.parametrize("plan", ["cpu", "cpu.with_votes"])
-@pytest.mark.parametrize("sizes", [(3, 37, 1, 2, 3), (3, 70, 7, 19, 5)], ids=str)
+@pytest.mark.parametrize("sizes", [(3, 37, 1, 2, 3), (3, 70, 7, 19, 5), (5, 9, 4, 3, 67)], ids=str)
 def test_one_matrix(sizes, plan, dtype):
     U, W, logits, input_weights = test_layer.make_layer_inputs("cpu", "one", *sizes, dtype)
     U, mask = U / sizes[1] ** 0.5, torch.rand(sizes[:2]) > 0.3
