@@ -142,7 +142,7 @@ class OwnVotes(GivenVotes):
         return self.kernel
 
     def new_tape(self, call: Call) -> list[Tensor]:
-        """It ends in the votes, unless linear_narrow.h makes them again as fast as they are read."""
+        """It ends in the votes, unless linear_narrow.h makes them as fast as they are read."""
         (B, N, J, D, K), W = call.sizes, call.weight
         assert W is not None
         is_kept = K > NARROW or W.shape[-3] * D < 64

@@ -15,6 +15,7 @@ from capsroute.runtime.tensors import cast, needs_gradient
 
 FUSED_WORK = 32_000  # the multiply-adds that a compiler's own loops make in the time of one launch
 OP_NUMBERS = 20_000  # what PyTorch adds up, or copies, in the time that a call of our op takes
+MANY_VOTES = 800_000  # numbers, which no longer stay in the cache
 
 Form = Callable[[Call, Any], Tensor]
 
@@ -38,25 +39,36 @@ def _is_quick(request: Request) -> bool:
 
 def _compiled_form(request: Request, learns: bool) -> Form | None:
     """A compiler's own loops do as well as a kernel for a single sum, and for a tiny call."""
-    B, N, J, D, _, R, *_ = request.costs
     if request.has_extras or request.cosine or request.N == 0:
         return None
-    if R == 1 and request.form != "votes":
+    if request.iterations == 1 and request.form != "votes":
         return _one_iteration_of_layer(request, learns)
-    if not request.is_one_sum:
-        return by_sums if _work(request) * R**2 <= _most_work(request, learns) else None
-    # A compiler goes down each column of the votes, which is slow if they are many or narrow.
-    if B * N * J * D > 8e5 and (N > 100 or (J * D > 64 and not request.has_samples_last)):
+    if request.is_one_sum:
+        return (_one_sum_samples_last if request.has_samples_last else _one_sum)(request, learns)
+    is_tiny = _work(request) * request.iterations**2 <= _most_work(request, learns)
+    return by_sums if is_tiny else None
+
+
+def _one_sum(request: Request, learns: bool) -> Form | None:
+    """A compiler goes down each column of the votes, which is slow if they are many or narrow."""
+    B, N, J, D, *_ = request.costs
+    has_many_votes = B * N * J * D > MANY_VOTES and (N > 100 or J * D > 64)
+    has_narrow_columns = J * D < 2 * LANES and N >= LANES and B * N > 2_000
+    has_large_result = learns and N > 2 and B * J * D > 8_000
+    return None if has_many_votes or has_narrow_columns or has_large_result else _sum_in_float32
+
+
+def _one_sum_samples_last(request: Request, learns: bool) -> Form | None:
+    """A transposition of s pays where samples are few, or where it is small and in float32."""
+    (B, N, J, D, *_), is_float32 = request.costs, request.dtype == torch.float32
+    if B * N * J * D > MANY_VOTES and N > 100:
         return None
-    if not request.has_samples_last:
-        has_narrow_columns = J * D < 2 * LANES and N >= LANES and B * N > 2_000
-        has_large_result = learns and N > 2 and B * J * D > 8_000
-        return None if has_narrow_columns or has_large_result else _sum_in_float32
     if not learns:
         return _sum_and_transpose if B < LANES and D > 1 else _sum_samples_last
     if B * N * J * D <= 20_000:
         return _sum_in_float32
-    return _sum_samples_last if 1 < D < LANES and B * J >= 2_000 else _sum_and_transpose
+    is_large = B * J >= 2_000 if 1 < D < LANES else B * J * D > 200_000
+    return _sum_and_transpose if B < LANES or (is_float32 and not is_large) else _sum_samples_last
 
 
 def _one_iteration_of_layer(request: Request, learns: bool) -> Form | None:
@@ -165,13 +177,13 @@ def _coupled(s: Tensor, bias: Tensor | None, call: Call, request: Request) -> tu
 
 def _sum_in_float32(call: Call, request: Request) -> Tensor:
     x = call.inputs  # If it learns, backward would write out each gradient, only to convert it.
-    return _from_sum(_sum_inputs(x if x.requires_grad else x.float()), call, request)
+    return _from_sum(_sum_inputs(x if x.requires_grad else x.float()).float(), call, request)
 
 
 def _sum_samples_last(call: Call, request: Request) -> Tensor:
     """All is [J, D, B], or else a compiler would transpose the gradient."""
     bias = None if call.bias is None else call.bias[..., None]
-    s, k = _coupled(_sum_inputs(call.inputs.permute(1, 2, 3, 0), 0), bias, call, request)
+    s, k = _coupled(_sum_inputs(call.inputs.permute(1, 2, 3, 0), 0).float(), bias, call, request)
     if not call.squash_output:
         return cast(s, request.dtype).permute(2, 0, 1)
     squares = s.square().sum(1, keepdim=True)  # A norm is slow over any axis but the last.
@@ -184,9 +196,9 @@ def _sum_and_transpose(call: Call, request: Request) -> Tensor:
     """Of votes with their samples last. `as_strided` makes a compiler sum in the memory's order."""
     x, (B, J, D) = call.inputs.permute(1, 2, 3, 0), call.out_shape
     s = _sum_inputs(x if x.requires_grad else x.float(), 0).contiguous()
-    return _from_sum(s.as_strided((B, J, D), (1, D * B, B)).contiguous(), call, request)
+    return _from_sum(s.as_strided((B, J, D), (1, D * B, B)).contiguous().float(), call, request)
 
 
 def _sum_inputs(x: Tensor, dim: int = 1) -> Tensor:
     dtype = torch.float32 if x.dtype == torch.float16 else None  # which would cost bfloat16 a copy
-    return cast(x.sum(dim, dtype=dtype), torch.float32)
+    return x.sum(dim, dtype=dtype)

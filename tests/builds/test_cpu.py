@@ -122,5 +122,5 @@ def test_the_portable_kernels_on_arm_and_with_clang(tools, tmp_path):
         pytest.skip(f"needs {tools} (Debian: g++-aarch64-linux-gnu, qemu-user, clang)")
     found = results_of_every_kernel(tmp_path / "other", *tools)
     wanted = results_of_every_kernel(tmp_path / "native", "c++")
-    assert len(found) == len(wanted) == 34 and all(x.any() for x in wanted)
+    assert len(found) == len(wanted) == 36 and all(x.any() for x in wanted)
     assert all(map(is_near, found, wanted))

@@ -145,15 +145,19 @@ def test_one_output_is_left_to_the_compiler(shares_logits):
         ((5, 4, 3, 6), True, {"squash_output": False}),
         ((40, 30, 3, 9), True, {"softmax_over": "inputs", "squash_constant": 0.5}),
         ((1_000, 5, 2, 3), True, {}),
+        ((2, 60, 20, 10), True, {}),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_one_sum_of_votes_is_left_to_the_compiler(sizes, has_samples_last, options, has_bias):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_sum_of_votes_is_left_to_the_compiler(
+    sizes, has_samples_last, options, has_bias, dtype
+):
     def route(votes, bias):
         return capsroute.dynamic_routing(votes, bias=bias, iterations=1, **options)
 
-    given = make_votes("cpu", *sizes)[0]
+    given = make_votes("cpu", *sizes, dtype)[0]
     given[1] = 0
     given = given.movedim(0, 3).contiguous().movedim(3, 0) if has_samples_last else given
     inputs = [given, torch.randn(sizes[2:]) if has_bias else None]
