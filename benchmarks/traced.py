@@ -20,7 +20,7 @@ from benchmarks.shapes import FORWARD
 from benchmarks.versus import CASES, CPU
 
 ROUNDS = 41
-DEFAULT_SHAPES = "least", "least-votes", "least-layer", "one", "beam", "text-layer", "capsnet-layer"
+DEFAULT_SHAPES = "least-votes", "least-layer", "one", "beam", "text-layer"
 
 
 def ahead_of_time(module: nn.Module, inputs: tuple[Tensor, ...]) -> Callable:
