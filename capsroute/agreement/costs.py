@@ -62,6 +62,14 @@ class Costs(NamedTuple):
         vectors = ceil_div(B, 2 * LANES) + 0.4  # for each thread; wider ones leave more lanes idle
         return LANES * vectors * (each + 45 * R * tile * (tile > 16_000))
 
+    def few_inputs(self) -> float:
+        (B, N, _, D, _, R, *_), J = self, round_up(self.J, CPU_PADDING)
+        if J * (N * (D + 5) + 8 * D) > LANES * LARGEST_TILE:
+            return math.inf
+        number = 38 * self.passes + 410 + 1_000 * self.transposes_votes
+        each = J * (N * (number * D + 640 * R + 1_800) + 380 * R * D) + 11_000 * N * R
+        return ceil_div(B, 2) * (each + 47_000)
+
     def across_outputs(self) -> float:
         (B, N, _, D, _, R, *_), J = self, round_up(self.J, CPU_PADDING)
         each = R * (N * (280 * J + 43_000) + 980 * J * D + 95_000) + 44 * self.passes * N * J * D

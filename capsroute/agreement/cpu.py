@@ -101,6 +101,18 @@ class AcrossSamples(GivenVotes):
         return [(0, 0)]
 
 
+class FewInputs(AcrossSamples):
+    """The same routing with a lane for each output, for few inputs and many outputs."""
+
+    kernel = "few_inputs"
+
+    def takes(self, request: Request) -> bool:
+        return not request.has_places and super().takes(request)
+
+    def cost(self, request: Request) -> float:
+        return request.costs.few_inputs()
+
+
 class AcrossOutputs(GivenVotes):
     """For votes that many outputs share. It has a lane for each output."""
 

@@ -137,6 +137,27 @@ def by_sums(call: Call, request: Request) -> Tensor:
     return cast(out, request.dtype).contiguous()
 
 
+def _one_input(call: Call, request: Request) -> Tensor:
+    """Each s_j is a multiple of its vote u_j, so the agreement is |u_j| |v_j|."""
+    u, b, W = (
+        x if x is None else x.float() for x in (call.inputs, call.initial_logits, call.weight)
+    )
+    assert u is not None
+    u = u.squeeze(1) if W is None else linear(u, W.flatten(0, -2))
+    u, k = u.reshape(request.B, -1, request.D), call.squash_constant
+    length = torch.linalg.vector_norm(u, dim=2)
+    b = b if b is None else b.squeeze(-2)
+    present = None if b is None else b != -torch.inf
+    for iteration in range(call.iterations):
+        c = 1 / request.J if b is None else masked_softmax(b, present, -1)
+        factor = c * (s := c * length) / (k + s.square())  # v_j = factor_j u_j
+        if iteration + 1 < call.iterations:
+            agreement = factor * length * length
+            agreement = agreement.detach() if call.detach else agreement
+            b = b + agreement if b is not None and call.accumulate else agreement
+    return cast(u * (factor if call.squash_output else c)[..., None], request.dtype).contiguous()
+
+
 def one_iteration(call: Call, request: Request) -> Tensor:
     """From equal couplings c: v_j = squash(c sum_i W_ij u_i)."""
     x, W = call.inputs, call.weight

@@ -58,6 +58,8 @@ void launch(const InstructionSet& set, std::string_view kernel, const py::tuple&
       {"across_samples_backward", agreement<&Kernels::across_samples, true>},
       {"across_outputs", agreement<&Kernels::across_outputs, false>},
       {"across_outputs_backward", agreement<&Kernels::across_outputs, true>},
+      {"few_inputs", agreement<&Kernels::few_inputs, false>},
+      {"few_inputs_backward", agreement<&Kernels::few_inputs, true>},
       {"one_iteration", agreement<&Kernels::one_iteration, false>},
       {"one_iteration_backward", agreement<&Kernels::one_iteration, true>},
       {"samples_last", agreement<&Kernels::samples_last, false>},
@@ -68,6 +70,8 @@ void launch(const InstructionSet& set, std::string_view kernel, const py::tuple&
       {"own_shared_weights_backward", own_votes<&Kernels::shared_weights, true>},
       {"own_across_outputs", own_votes<&Kernels::across_outputs, false>},
       {"own_across_outputs_backward", own_votes<&Kernels::across_outputs, true>},
+      {"own_few_inputs", own_votes<&Kernels::few_inputs, false>},
+      {"own_few_inputs_backward", own_votes<&Kernels::few_inputs, true>},
       {"own_across_samples", own_votes<&Kernels::across_samples, false>},
       {"own_across_samples_backward", own_votes<&Kernels::across_samples, true>}};
   Arguments given(items);

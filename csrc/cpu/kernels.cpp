@@ -7,6 +7,7 @@
 #ifndef CAPSROUTE_BFLOAT16
 #include "agreement/across_outputs.h"
 #include "agreement/across_samples.h"
+#include "agreement/few_inputs.h"
 #include "agreement/one_iteration.h"
 #include "agreement/per_pair.h"
 #include "agreement/samples_last.h"
@@ -24,6 +25,7 @@ constexpr Needs kShared{shared::workspace, shared::run, kPadding, false, false, 
 constexpr Needs kPairs{per_pair::workspace, per_pair::run, 1, true, false};
 constexpr Needs kAcross{across_samples::workspace, across_samples::run, 1, false, true};
 constexpr Needs kOutputs{across_outputs::workspace, across_outputs::run, 1, false, false};
+constexpr Needs kFew{few_inputs::workspace, few_inputs::run, 1, false, false};
 }  // namespace agreement
 #endif
 
@@ -41,6 +43,7 @@ const Kernels kernels = {
     {agreement::workspace<agreement::kPairs>, agreement::run<agreement::kPairs>},
     {agreement::workspace<agreement::kAcross>, agreement::run<agreement::kAcross>},
     {agreement::workspace<agreement::kOutputs>, agreement::run<agreement::kOutputs>},
+    {agreement::workspace<agreement::kFew>, agreement::run<agreement::kFew>},
     {agreement::one_iteration::workspace<agreement::one_iteration::Layer>,
      agreement::one_iteration::run<agreement::one_iteration::Layer>},
     {agreement::one_iteration::workspace<agreement::one_iteration::samples_last::Layer>,

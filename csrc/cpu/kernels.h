@@ -129,8 +129,8 @@ struct Kernels {
   void (*linear)(const Array& x, const Array& W, const Array& y, int threads);
   void (*linear_gradient)(const Array& d_y, const Array& other, const Array& out, bool transposes, int threads);
 
-  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, across_outputs, one_iteration,
-      samples_last;
+  AgreementKernel given_votes, shared_weights, paired_weights, across_samples, across_outputs, few_inputs,
+      one_iteration, samples_last;
 };
 
 // clang-format off

@@ -92,6 +92,7 @@ int main() {
   agree(portable::kernels.given_votes, 16, 0);
   agree(portable::kernels.across_samples, 16, 0);
   agree(portable::kernels.across_outputs, 16, 0);
+  agree(portable::kernels.few_inputs, 16, 0);
   agree(portable::kernels.shared_weights, 32, 3);
   agree(portable::kernels.paired_weights, 8, 21 * 3);
   for (const auto* numbers : results) {

@@ -14,6 +14,7 @@ KERNEL_TESTS = [
     for name in (
         "results", "edges", "properties", "agreement", "layer", "cpu_kernels", "variants", "conv",
         "one_iteration", "linear", "narrow", "decoding", "products", "shortcuts", "many_outputs",
+        "few_inputs",
     )
 ]  # fmt: skip
 SUITE = (
@@ -122,5 +123,5 @@ def test_the_portable_kernels_on_arm_and_with_clang(tools, tmp_path):
         pytest.skip(f"needs {tools} (Debian: g++-aarch64-linux-gnu, qemu-user, clang)")
     found = results_of_every_kernel(tmp_path / "other", *tools)
     wanted = results_of_every_kernel(tmp_path / "native", "c++")
-    assert len(found) == len(wanted) == 36 and all(x.any() for x in wanted)
+    assert len(found) == len(wanted) == 38 and all(x.any() for x in wanted)
     assert all(map(is_near, found, wanted))

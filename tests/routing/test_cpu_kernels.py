@@ -187,6 +187,12 @@ def test_only_many_outputs_of_one_matrix_get_a_lane_each(J, takes_it):
     assert ("cpu.across_outputs" in calls_by_plan()) == takes_it
 
 
+@pytest.mark.parametrize(("count", "J", "takes_it"), [(3, 400, True), (400, 3, False)])
+def test_only_few_inputs_leave_the_lanes_to_their_outputs(count, J, takes_it):
+    assert_matches_procedure("auto", [make_votes("cpu", 2, count, J, 7)[0], None])
+    assert ("cpu.few_inputs" in calls_by_plan()) == takes_it
+
+
 def test_few_rows_take_the_weights_in_turn_and_many_fold_them():
     for B in (1, 200):
         on("auto")(*make_inputs("cpu", B=B, Dm=64, Du=64, Dv=64))
