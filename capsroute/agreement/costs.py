@@ -68,7 +68,7 @@ class Costs(NamedTuple):
             return math.inf
         number = 38 * self.passes + 410 + 1_000 * self.transposes_votes
         each = J * (N * (number * D + 640 * R + 1_800) + 380 * R * D) + 11_000 * N * R
-        return ceil_div(B, 2) * (each + 47_000)
+        return ceil_div(B, 2) * (each + 47_000) + 5_000_000 * self.transposes_votes
 
     def across_outputs(self) -> float:
         (B, N, _, D, _, R, *_), J = self, round_up(self.J, CPU_PADDING)

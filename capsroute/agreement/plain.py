@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from capsroute.agreement.call import Call, Request
-from capsroute.agreement.costs import LANES
+from capsroute.agreement.costs import LANES, NARROW
 from capsroute.definition import masked_softmax, squash
 from capsroute.runtime.dispatch import Choice, forced
 from capsroute.runtime.tensors import cast, needs_gradient
@@ -45,6 +45,8 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
         return _one_iteration_of_layer(request, learns)
     if request.is_one_sum:
         return (_one_sum_samples_last if request.has_samples_last else _one_sum)(request, learns)
+    if request.N == 1 and _suits_one_input(request, learns):
+        return _one_input
     is_tiny = _work(request) * request.iterations**2 <= _most_work(request, learns)
     return by_sums if is_tiny else None
 
@@ -82,6 +84,13 @@ def _one_iteration_of_layer(request: Request, learns: bool) -> Form | None:
     return _one_sample if is_as_fast and not learns else None
 
 
+def _suits_one_input(request: Request, learns: bool) -> bool:
+    """A kernel is faster over narrow votes, at long products, and for a transposed gradient."""
+    is_cheap = request.form == "votes" or request.K <= 32
+    transposes = learns and request.has_samples_last
+    return request.D > NARROW and is_cheap and not transposes and not request.has_bias
+
+
 def _most_work(request: Request, learns: bool) -> int:
     """Given votes need no product, so a compiler keeps up for longer."""
     if request.form != "votes":
@@ -104,12 +113,14 @@ def _work(request: Request) -> int:
     return B * (N * J * D * (passes + K * (request.form == "pairs")) + slow)
 
 
+def _in_float32(call: Call) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    b, W = (x if x is None else x.float() for x in (call.initial_logits, call.weight))
+    return call.inputs.float(), b, W
+
+
 def by_sums(call: Call, request: Request) -> Tensor:
     """Broadcast products and sums over [B, I, J, .], which a compiler fuses into one function."""
-    u, b, W = (
-        x if x is None else x.float() for x in (call.inputs, call.initial_logits, call.weight)
-    )
-    assert u is not None
+    u, b, W = _in_float32(call)
     u = u if u.dim() == 4 else u[:, :, None]
     if W is not None and W.dim() == 4:
         u, W = (u[:, :, :, None] * W).sum(4), None
@@ -139,10 +150,7 @@ def by_sums(call: Call, request: Request) -> Tensor:
 
 def _one_input(call: Call, request: Request) -> Tensor:
     """Each s_j is a multiple of its vote u_j, so the agreement is |u_j| |v_j|."""
-    u, b, W = (
-        x if x is None else x.float() for x in (call.inputs, call.initial_logits, call.weight)
-    )
-    assert u is not None
+    u, b, W = _in_float32(call)
     u = u.squeeze(1) if W is None else linear(u, W.flatten(0, -2))
     u, k = u.reshape(request.B, -1, request.D), call.squash_constant
     length = torch.linalg.vector_norm(u, dim=2)

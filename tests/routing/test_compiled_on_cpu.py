@@ -123,6 +123,32 @@ def test_a_tiny_call_is_left_to_the_compiler(weights, options):
         dispatch.forget()
 
 
+@pytest.mark.parametrize("weights", ["pair", "output", "one", "none"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"squash_constant": 0.5, "accumulate": False}, {"detach": True, "squash_output": False}],
+)
+def test_one_input_is_left_to_the_compiler(weights, options):
+    U, W, logits, _ = make_layer_inputs("cpu", weights.replace("none", "output"), 60, 1, 6, 50, 12)
+    U[2], logits[0, :, 3], logits[1] = 0, -torch.inf, -torch.inf
+    count, is_one = 1 if weights == "pair" else None, weights == "one"
+    route = capsroute.DynamicRouting(6, 12, 50, count, one_matrix=is_one, **options)
+    route.load_state_dict({"vote_weight": W})
+    if weights == "none":
+        U, route = torch.einsum("jdk,bik->bijd", W, U), partial(route_votes, **options)
+    for own_logits in [logits, logits[0], None][: 2 if is_one else 3]:
+        torch.compiler.reset()
+        inputs = [4 * U, None, own_logits]
+        found = with_gradients(torch.compile(route, fullgraph=True, backend="aot_eager"), inputs)
+        assert not (HIDES_CALLS and capsroute.calls_by_plan())
+        assert_close(found, with_gradients(route, inputs))
+        dispatch.forget()
+
+
+def route_votes(votes, mask, logits, **options):
+    return capsroute.dynamic_routing(votes, logits, mask=mask, **options)
+
+
 @pytest.mark.parametrize("shares_logits", [False, True])
 def test_one_output_is_left_to_the_compiler(shares_logits):
     U, W, logits, _ = make_layer_inputs("cpu", "one", 40, 30, 20, 1, 9)
