@@ -48,12 +48,16 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
     if request.N == 1 and _suits_one_input(request, learns):
         return _one_input
     is_tiny = _work(request) * request.iterations**2 <= _most_work(request, learns)
-    return by_sums if is_tiny else None
+    # For one sample's few wide votes, both only read the weights.
+    reads_weights = request.form == "pairs" and request.B == 1 and request.N <= 3
+    return by_sums if is_tiny or (reads_weights and request.D > NARROW) else None
 
 
 def _one_sum(request: Request, learns: bool) -> Form | None:
     """A compiler goes down each column of the votes, which is slow if they are many or narrow."""
     B, N, J, D, *_ = request.costs
+    if J * D == 1:  # Its lanes then go along the inputs.
+        return _sum_in_float32
     has_many_votes = B * N * J * D > MANY_VOTES and (N > 100 or J * D > 64)
     has_narrow_columns = J * D < 2 * LANES and N >= LANES and B * N > 2_000
     has_large_result = learns and N > 2 and B * J * D > 8_000
@@ -78,6 +82,11 @@ def _one_iteration_of_layer(request: Request, learns: bool) -> Form | None:
     if request.has_logits:
         has_one_output = request.J == request.matrices == 1 and request.softmax_over_outputs
         return _one_output if has_one_output else None
+    if request.J * request.D == 1:
+        if request.N <= 3 or _work(request) <= 3 * FUSED_WORK:
+            return _one_number
+        if request.form == "pairs" and request.dtype != torch.float16:  # s may not fit that.
+            return _one_long_product
     # For one sample, both only read the weights, and a compiler is slow only over long rows.
     reads_weights = request.B == 1 and request.matrices * request.D * request.K > FUSED_WORK
     is_as_fast = reads_weights and request.K <= 256 and request.dtype == torch.float32
@@ -157,7 +166,7 @@ def _one_input(call: Call, request: Request) -> Tensor:
     b = b if b is None else b.squeeze(-2)
     present = None if b is None else b != -torch.inf
     for iteration in range(call.iterations):
-        c = 1 / request.J if b is None else masked_softmax(b, present, -1)
+        c = length.new_full((), 1 / request.J) if b is None else masked_softmax(b, present, -1)
         factor = c * (s := c * length) / (k + s.square())  # v_j = factor_j u_j
         if iteration + 1 < call.iterations:
             agreement = factor * length * length
@@ -189,6 +198,20 @@ def _one_sample(call: Call, request: Request) -> Tensor:
     """A compiler fuses this product, and would leave `linear` to a library."""
     s = torch.einsum("bk,jdk->bjd", call.inputs.sum(1), call.weight)
     return _from_sum(s, call, request)
+
+
+def _one_number(call: Call, request: Request) -> Tensor:
+    """One output of one feature is a single dot product, which needs no buffer."""
+    u, _, W = _in_float32(call)
+    assert W is not None
+    return _from_sum((u * W.reshape(-1, request.K)).sum((1, 2), keepdim=True), call, request)
+
+
+def _one_long_product(call: Call, request: Request) -> Tensor:
+    """The same for large pairs, whose backward a library makes faster."""
+    assert call.weight is not None
+    u, W = cast(call.inputs, request.dtype), cast(call.weight, request.dtype)
+    return _from_sum(torch.einsum("bik,ijdk->bjd", u, W).float(), call, request)
 
 
 def _from_sum(s: Tensor, call: Call, request: Request) -> Tensor:

@@ -145,6 +145,18 @@ def test_one_input_is_left_to_the_compiler(weights, options):
         dispatch.forget()
 
 
+@pytest.mark.parametrize(
+    ("count", "B", "J", "D"), [(None, 9, 1, 1), (3, 9, 1, 1), (40, 200, 1, 1), (3, 1, 70, 20)]
+)
+def test_the_thinnest_layers_are_left_to_the_compiler(count, B, J, D):
+    module = capsroute.DynamicRouting(30, D, J, count, bias=True, squash_constant=0.5)
+    torch.nn.init.normal_(module.bias)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    found = with_gradients(compiled, inputs := [torch.randn(B, count or 3, 30)])
+    assert not (HIDES_CALLS and capsroute.calls_by_plan())
+    assert_close(found, with_gradients(module, inputs))
+
+
 def route_votes(votes, mask, logits, **options):
     return capsroute.dynamic_routing(votes, logits, mask=mask, **options)
 
@@ -172,6 +184,7 @@ def test_one_output_is_left_to_the_compiler(shares_logits):
         ((40, 30, 3, 9), True, {"softmax_over": "inputs", "squash_constant": 0.5}),
         ((1_000, 5, 2, 3), True, {}),
         ((2, 60, 20, 10), True, {}),
+        ((300, 20, 1, 1), False, {}),
     ],
     ids=str,
 )
