@@ -51,7 +51,8 @@ class Couplings {
       : x(x), splits(splits), copies(pads && !are_usable(x)), each(vectors_each),
         output_stride(copies ? x.K : x.output_stride) {
     copied = arena.take<float>(copies ? x.I * each * x.K : 0);
-    d_copied = arena.take<float>(copies && x.d_out ? x.I * each * x.K : 0);
+    // The gradient of votes comes last, and only that of a cosine reads them.
+    d_copied = each > 1 && !x.cosine ? copied : arena.take<float>(copies && x.d_out ? x.I * each * x.K : 0);
     const Index padded = round_up(x.I, kPadding);
     present = arena.take<Index>(padded);
     weights = arena.take<float>(padded);
