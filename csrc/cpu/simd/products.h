@@ -96,6 +96,13 @@ CAPSROUTE_NOINLINE void sum_packed(Index rows, Index lanes, Index begin, Index e
   });
 }
 
+// If it is inlined, GCC parks the outer loops' integers in vector registers, and then spills vectors.
+template <int rows, int vectors, class Real>
+CAPSROUTE_NOINLINE void sum_in_place(const float* const* a, Index step, Index terms, const Real* const* b,
+                                     float* const* c, Index column, Write write, Index ahead) {
+  sum_block<rows, vectors>(a, step, terms, [=](Index k) { return b[k] + column; }, c, column, write, nullptr, ahead);
+}
+
 template <class Real>
 CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const float* const* a, Index step,
                                    const Real* const* b, float* const* c, Write write, Index ahead = 0) {
@@ -111,9 +118,7 @@ CAPSROUTE_NOINLINE void sum_listed(Index rows, Index terms, Index width, const f
   }
   const auto in_place = [&](Index column, auto vectors) {
     for_row_blocks<sum_rows(vectors.kValue)>(rows, [&](Index row, auto count) {
-      const auto right = [=](Index k) { return b[k] + column; };
-      sum_block<count.kValue, vectors.kValue>(a + row, step, terms, right, c + row, column, write, nullptr,
-                                              row ? 0 : ahead);
+      sum_in_place<count.kValue, vectors.kValue>(a + row, step, terms, b, c + row, column, write, row ? 0 : ahead);
     });
   };
   if (kPanelVectors < 4 && rows <= sum_rows(4)) for_panels<4>(0, width, in_place);
