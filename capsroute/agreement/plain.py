@@ -45,7 +45,7 @@ def _compiled_form(request: Request, learns: bool) -> Form | None:
         return _one_iteration_of_layer(request, learns)
     if request.is_one_sum:
         return (_one_sum_samples_last if request.has_samples_last else _one_sum)(request, learns)
-    if request.N == 1 and _suits_one_input(request, learns):
+    if request.N == 1 and request.softmax_over_outputs and _suits_one_input(request, learns):
         return _one_input
     is_tiny = _work(request) * request.iterations**2 <= _most_work(request, learns)
     # For one sample's few wide votes, both only read the weights.

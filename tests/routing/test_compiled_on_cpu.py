@@ -157,6 +157,13 @@ def test_the_thinnest_layers_are_left_to_the_compiler(count, B, J, D):
     assert_close(found, with_gradients(module, inputs))
 
 
+def test_a_softmax_over_one_input_ignores_its_logits():
+    given, logits = make_votes("cpu", 60, 1, 50, 12)
+    route = partial(route_votes, softmax_over="inputs")
+    compiled = torch.compile(route, fullgraph=True, backend="aot_eager")
+    assert is_near(compiled(given, None, logits), capsroute.squash(given[:, 0]))
+
+
 def route_votes(votes, mask, logits, **options):
     return capsroute.dynamic_routing(votes, logits, mask=mask, **options)
 

@@ -171,7 +171,8 @@ def test_lanes_across_samples_read_any_order_of_axes_in_place(axes):
     ("sizes", "plan"),
     [
         ({"B": 64, "count": 6, "K": 512, "J": 128, "D": 4}, "cpu.few_votes"),
-        ({"B": 2, "count": 10, "K": 133, "J": 40, "D": 94}, "cpu.with_votes"),
+        ({"B": 2, "count": 10, "K": 133, "J": 40, "D": 94}, "cpu.few_inputs"),
+        ({"B": 2, "count": 8, "K": 512, "J": 3, "D": 100}, "cpu.with_votes"),
         ({"B": 8, "count": 50, "K": 32, "J": 300, "D": 32}, "cpu"),
     ],
 )
