@@ -11,14 +11,6 @@
 namespace capsroute::binding {
 namespace {
 
-bool is_amd() {
-#ifdef CAPSROUTE_X86
-  return __builtin_cpu_is("amd");
-#else
-  return false;
-#endif
-}
-
 // Those that this processor runs, the fastest first.
 std::vector<InstructionSet> supported_sets() {
   std::vector<InstructionSet> sets;

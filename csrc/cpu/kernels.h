@@ -148,6 +148,8 @@ void run_tasks(Index tasks, int threads, Job job, const void* state);
 
 extern const bool kKeepsThreads;  // If not, run_tasks starts them anew each time.
 
+bool is_amd();
+
 // Asks that a large buffer which is about to be written be faulted in by huge pages.
 void prefer_huge_pages(void* start, Index bytes);
 

@@ -73,6 +73,14 @@ void run_tasks(Index tasks, int threads, Job job, const void* state) {
 #endif
 }
 
+bool is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] Index bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHugePage = 2 << 20;

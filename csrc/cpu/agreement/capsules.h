@@ -40,7 +40,9 @@ class Sample : public Couplings {
 
   // sums(j) = factors(j) U
   void weighted_sum(Rows factors, Rows sums, Index outputs) const {
-    const Index ahead = b + 1 < x.B && !x.has_bfloat16_inputs && is_worth_fetching(n * x.K) ? x.sample_stride : 0;
+    // On Intel's processors, these fetches would hold up the loads beside them.
+    const bool fetches = b + 1 < x.B && !x.has_bfloat16_inputs && is_worth_fetching(n * x.K) && is_amd();
+    const Index ahead = fetches ? x.sample_stride : 0;
     for_runs(outputs, splits, [&](Index first, Index rows) {
       const Rows c = factors.every(first), to = sums.every(first);
       if (is_narrow(x) && n > 0) dot_products(rows, x.features, padded_n, c, transposed, to);
